@@ -3,8 +3,9 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
-#include <charconv>
 
+#include "cli/flags.hpp"
+#include "cli/planning_flags.hpp"
 #include "cost/cluster_file.hpp"
 #include "models/load_model.hpp"
 
@@ -12,123 +13,6 @@ namespace tp_plan {
 namespace {
 
 using Words = std::vector<std::string>;
-
-constexpr const char* kModelHelp =
-    "A preset, a config.json, a folder that holds one, or a graph file";
-constexpr const char* kClusterHelp = "GPU:COUNT (h100:8), cpu:RANKS, local, or a cluster file";
-
-/// Reads a number in full and within bounds, so that "1.5", "010" or "nan" is never misread.
-template <class Number, class Target>
-CLI::Option* add_number(CLI::App& command, const std::string& flag, Target& target, Number least,
-                        Number most, const std::string& help) {
-  const auto read = [&target, flag, least, most](const std::string& text) {
-    Number value{};
-    const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || rest != text.data() + text.size() ||
-        !(value >= least && value <= most)) {
-      throw InputError(fmt::format("{}: cannot be '{}'", flag, text),
-                       fmt::format("give a {}number from {} to {}",
-                                   std::is_integral_v<Number> ? "whole " : "", least, most));
-    }
-    target = value;
-  };
-  return command.add_option_function<std::string>(flag, read, help)
-      ->type_name(std::is_integral_v<Number> ? "N" : "X");
-}
-
-template <class Target>
-CLI::Option* add_count(CLI::App& command, const std::string& flag, Target& target,
-                       const std::string& help) {
-  return add_number(command, flag, target, 1, kMaxDevices, help);
-}
-
-CLI::Option* add_choice(CLI::App& command, const std::string& flag, const Words& choices,
-                        const std::function<void(const std::string&)>& take,
-                        const std::string& help) {
-  const auto read = [=](const std::string& text) {
-    if (std::ranges::count(choices, lower_case(text)) == 0) {
-      throw InputError(fmt::format("{}: cannot be '{}'", flag, text), suggest(text, choices));
-    }
-    take(lower_case(text));
-  };
-  return command.add_option_function<std::string>(flag, read, help)->type_name(join(choices, "|"));
-}
-
-template <class Target>
-auto into(Target& target) {
-  return [&target](const std::string& text) { target = text; };
-}
-
-template <class Target>
-CLI::Option* add_path(CLI::App& command, const std::string& flag, Target& target,
-                      const std::string& help) {
-  return command.add_option_function<std::string>(flag, into(target), help)->type_name("FILE");
-}
-
-/// Flags of strategies that this release lacks. A neutral value is accepted, one with nothing to
-/// act on is ignored, and any other is refused with the reason.
-void add_reserved_flags(CLI::App& command, PlanOptions& options) {
-  const auto ignore = [](const std::string&) {};
-  for (CLI::Option* option :
-       {add_choice(command, "--task", {"train", "infer"}, into(options.task), ""),
-        command.add_option("--target", options.target), add_count(command, "--cp", options.cp, ""),
-        add_choice(command, "--objective", {"latency", "throughput"}, ignore, ""),
-        add_choice(command, "--kv-dtype", {"fp32", "bf16", "fp16", "fp8"}, ignore, "")}) {
-    option->group("");
-  }
-  for (const char* flag : {"--ep", "--expert-tp", "--input-len", "--output-len", "--batch"}) {
-    add_count(command, flag, options.inert_flags[flag], "")->group("");
-  }
-}
-
-void add_planning(CLI::App& command, PlanOptions& options) {
-  command.add_option("MODEL", options.model, kModelHelp)->required()->type_name("");
-  command.add_option("--cluster", options.cluster, kClusterHelp)->required()->type_name("CLUSTER");
-  add_number(command, "--seq-len", options.seq_len, std::int64_t{1}, kMaxSeqLen,
-             "Tokens in a sequence");
-  add_number(command, "--global-batch", options.global_batch, 1, kMaxGlobalBatch,
-             "Sequences in a step");
-  add_choice(
-      command, "--dtype", {"fp32", "bf16", "fp16", "fp8"},
-      [&](const std::string& word) { options.dtype = enum_from<DType>(word); },
-      "By default bf16 on GPUs, fp32 on CPUs");
-  Pins& pins = options.pins;
-  for (CLI::Option* option :
-       {add_count(command, "--dp", pins.dp, "Data-parallel replicas"),
-        add_count(command, "--tp", pins.tp, "Ways that the weights are split"),
-        add_count(command, "--pp", pins.pp, "Pipeline stages"),
-        add_choice(
-            command, "--schedule", names_of<Schedule>(),
-            [&](const std::string& word) { pins.schedule = enum_from<Schedule>(word); },
-            "Of the pipeline"),
-        add_count(command, "--virtual-stages", pins.virtual_stages,
-                  "Chunks of each stage, when interleaved"),
-        add_number(command, "--zero", pins.zero, 0, 3,
-                   "Shard optimizer state (1), gradients (2) and weights (3) over the replicas"),
-        add_choice(
-            command, "--recompute", names_of<Recompute>(),
-            [&](const std::string& word) { pins.recompute = enum_from<Recompute>(word); },
-            "In every layer; else in as few as memory demands"),
-        add_count(command, "--micro-batch", pins.micro_batch,
-                  "Sequences that a replica works on at once"),
-        add_choice(
-            command, "--sequence-parallel", {"on", "off"},
-            [&](const std::string& word) { pins.sequence_parallel = word == "on"; },
-            "Split tokens over tp at the norms"),
-        command
-            .add_option("--strategy", options.strategies,
-                        "An operator's strategy, such as down=row or up=2d")
-            ->type_name("OP=WORD")
-            ->allow_extra_args(false),
-        command
-            .add_option("--sharding", options.shardings,
-                        "A tensor's sharding, such as mlp_norm=seq")
-            ->type_name("TENSOR=WORD")
-            ->allow_extra_args(false)}) {
-    option->group("Pins (the rest is searched)");
-  }
-  add_reserved_flags(command, options);
-}
 
 void add_backend(CLI::App& command, RunOptions& options) {
   add_choice(command, "--backend", {"cpu", "cuda"}, into(options.backend),
