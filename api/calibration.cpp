@@ -53,8 +53,17 @@ Measurements load_for(const Cluster& cluster, const std::string& path) {
 
 }  // namespace
 
+void check_uniform(const Cluster& cluster, const std::string& command) {
+  if (cluster.groups.empty()) return;
+  throw InputError(
+      fmt::format("cluster {}: {} fits one kind of GPU, and this has several", cluster.name,
+                  command),
+      R"(calibrate each kind alone, and copy its "device" and "links" into its group)");
+}
+
 Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& stats_files,
                       const Reporter& reporter, Job& job) {
+  check_uniform(cluster, "calibrate");
   std::vector<Measurements> runs;
   runs.reserve(stats_files.size());
   for (const std::string& path : stats_files) runs.push_back(load_for(cluster, path));

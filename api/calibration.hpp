@@ -23,4 +23,7 @@ struct Calibration {
 Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& stats_files,
                       const Reporter& reporter = {}, Job& job = lone_job());
 
+/// Refuses a mixed cluster for `command`: measurements do not say which GPU they were taken on.
+void check_uniform(const Cluster& cluster, const std::string& command);
+
 }  // namespace tp_plan

@@ -23,6 +23,7 @@ Json stage_json(const StageMemory& stage) {
   return {{"allocated_bytes", stage.allocated_bytes},
           {"reserved_bytes", stage.reserved_bytes},
           {"device_bytes", stage.device_bytes},
+          {"capacity_bytes", stage.capacity_bytes},
           {"bytes_by_kind", kinds}};
 }
 
@@ -36,11 +37,6 @@ Json prediction_json(const Plan& plan, const Prediction& prediction) {
           {"tokens_per_s", throughput(plan, prediction.step_time_s)},
           {"utilisation", utilisation(plan, prediction.step_time_s)},
           {"capacity_bytes", prediction.capacity_bytes}};
-}
-
-Json finalist_json(const Finalist& finalist) {
-  return {{"layout", layout_json(finalist.plan)},
-          {"prediction", prediction_json(finalist.plan, finalist.prediction)}};
 }
 
 Json operators_json(const Plan& plan) {
@@ -71,6 +67,11 @@ Json time_json(const ComparedTime& time) {
 }
 
 }  // namespace
+
+Json finalist_json(const Finalist& finalist) {
+  return {{"layout", layout_json(finalist.plan)},
+          {"prediction", prediction_json(finalist.plan, finalist.prediction)}};
+}
 
 Json model_document(const Graph& graph) {
   const ModelSummary summary = summarise(graph);
@@ -103,10 +104,17 @@ Json plan_document(const PlanOutcome& outcome) {
   return document;
 }
 
-Json simulation_document(const Plan& plan, const Simulation& simulation) {
+Json simulation_document(const Plan& plan, const Simulation& simulation, const Slowdown& slowdown) {
   if (simulation.finding) return {{"error", simulation.finding->message}};
-  return {{"layout", layout_json(plan)},
-          {"prediction", prediction_json(plan, simulation.prediction)}};
+  Json document = finalist_json({plan, simulation.prediction});
+  if (slowdown.stragglers.empty()) return document;
+  document["stragglers"] = list_of(slowdown.stragglers, [&](const Straggler& straggler) {
+    Json entry = {{"rank", straggler.rank}, {"factor", straggler.factor}};
+    if (straggler.link >= 0) entry["link"] = plan.cluster.links[straggler.link].name;
+    return entry;
+  });
+  document["nominal_step_time_s"] = slowdown.nominal_step_s;
+  return document;
 }
 
 Json verification_document(const Verification& verification) {

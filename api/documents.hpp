@@ -3,6 +3,7 @@
 #include "api/calibration.hpp"
 #include "api/comparison.hpp"
 #include "api/planning.hpp"
+#include "api/stragglers.hpp"
 #include "api/tuning.hpp"
 #include "api/verification.hpp"
 
@@ -10,9 +11,13 @@
 
 namespace tp_plan {
 
+/// The `layout` and the `prediction`.
+Json finalist_json(const Finalist& finalist);
+
 Json model_document(const Graph& graph);
 Json plan_document(const PlanOutcome& outcome);
-Json simulation_document(const Plan& plan, const Simulation& simulation);
+Json simulation_document(const Plan& plan, const Simulation& simulation,
+                         const Slowdown& slowdown = {});
 Json verification_document(const Verification& verification);
 Json comparison_document(const Comparison& comparison);
 Json calibration_document(const Calibration& calibration);

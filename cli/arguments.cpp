@@ -42,6 +42,16 @@ void add_running(CLI::App& command, RunOptions& options) {
            "Write the last step's loss, logits and gradients as safetensors");
 }
 
+void add_stragglers(CLI::App& command, StragglerOptions& options) {
+  command
+      .add_option("--slow-device", options.devices, "A rank's kernels take FACTOR times as long")
+      ->type_name("RANK=FACTOR")
+      ->allow_extra_args(false);
+  command.add_option("--slow-link", options.links, "A rank's link has 1/FACTOR of its bandwidth")
+      ->type_name("LINK:RANK=FACTOR")
+      ->allow_extra_args(false);
+}
+
 std::string wrapped(const std::string& title, const Words& names) {
   constexpr std::size_t kWidth = 96;
   std::string text = title + ":";
@@ -89,6 +99,7 @@ void define_commands(CLI::App& app, Arguments& arguments) {
   add_other_cluster(simulate);
   add_path(simulate, "--trace", arguments.trace, "Write a trace for ui.perfetto.dev");
   simulate.add_flag("--all-ranks", arguments.all_ranks, "Replay every rank, not one of each kind");
+  add_stragglers(simulate, arguments.stragglers);
 
   CLI::App& verify =
       add(Command::Verify, "Hold a plan's numbers against the unsharded model", "plan.json");

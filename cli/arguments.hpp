@@ -7,6 +7,7 @@
 
 #include "api/planning.hpp"
 #include "api/running.hpp"
+#include "api/stragglers.hpp"
 #include "api/tuning.hpp"
 
 namespace tp_plan {
@@ -30,6 +31,7 @@ struct Arguments {
   PlanOptions planning;  // also holds MODEL and CLUSTER for the commands that take only those
   RunOptions running;
   TuneOptions tuning;
+  StragglerOptions stragglers;
   std::string plan_file;
   std::vector<std::string> stats_files;
   std::optional<std::string> output;

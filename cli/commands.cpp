@@ -87,14 +87,20 @@ ExitStatus simulate(const Arguments& arguments, Console& console, Job& job) {
                                  kMostReplayedRanks, plan.cluster.devices),
                      "leave it out; ranks that do the same work are replayed once");
   }
+  Slowdown slowdown{read_stragglers(arguments.stragglers, plan.cluster)};
+  const Stragglers& stragglers = slowdown.stragglers;
   const Program program = lower(plan);
-  const Simulation simulation = simulate(program, plan.cluster, arguments.all_ranks);
-  std::string text = simulation_text(plan, simulation);
+  const Simulation simulation = simulate(program, plan.cluster, arguments.all_ranks, stragglers);
+  if (!stragglers.empty())
+    slowdown.nominal_step_s =
+        simulate(program, plan.cluster, arguments.all_ranks).prediction.step_time_s;
+  std::string text = simulation_text(plan, simulation, slowdown);
   if (arguments.trace && !simulation.finding) {
-    write_atomically(*arguments.trace, perfetto_trace(program, plan.cluster, arguments.all_ranks));
+    write_atomically(*arguments.trace,
+                     perfetto_trace(program, plan.cluster, arguments.all_ranks, stragglers));
     text += fmt::format("\nWrote {}; open it at https://ui.perfetto.dev\n", *arguments.trace);
   }
-  console.result(simulation_document(plan, simulation), text);
+  console.result(simulation_document(plan, simulation, slowdown), text);
   return answer(!simulation.finding && simulation.prediction.fits);
 }
 
@@ -141,6 +147,7 @@ ExitStatus calibrate(const Arguments& arguments, Console& console, Job& job) {
 ExitStatus tune(const Arguments& arguments, Console& console, Job& job) {
   const Reporter reporter = console.reporter();
   SearchRequest request = make_request(arguments.planning, reporter, job);
+  check_uniform(request.cluster, "tune");
   const Site site = choose_site(std::nullopt, request.cluster.device.kind, job);
   check_process_count(request.cluster.devices, job);
   warn_of_other_gpu(request.cluster.device, site, reporter);

@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include <map>
+
 #include "api/explanation.hpp"
 #include "cli/table.hpp"
 #include "cli/text.hpp"
@@ -90,7 +91,8 @@ std::string time_text(const Prediction& prediction) {
   for (const TimeShare& share : prediction.shares) {
     if (!share.communicates) add(share.name, share.seconds);
   }
-  add("pipeline bubble", prediction.bubble_s);
+  add(prediction.stages.size() > 1 ? "pipeline bubble" : "waiting for other ranks",
+      prediction.bubble_s);
   add("exposed communication", prediction.exposed_communication_s);
   for (const TimeShare& share : prediction.shares) {
     if (!share.communicates) continue;
@@ -124,12 +126,19 @@ std::string memory_text(const Prediction& prediction) {
                      table.text());
 }
 
+std::string stage_gpus(const Plan& plan, int stage) {
+  const auto [stages, stride] = plan.layout.stages();
+  const int last_rank = plan.cluster.devices - ((stages - 1 - stage) * stride) - 1;
+  return part_of(plan.cluster, stage * stride, last_rank).device.name;
+}
+
 std::string stages_text(const Plan& plan, const Prediction& prediction) {
   const Layout& layout = plan.layout;
   if (layout.pp == 1) return "";
   const std::vector<std::vector<Segment>> chunks = segments_of(plan.graph, layout.chunks);
-  Table table("><<>");
-  table.add({"stage", "layers", "recomputed", "memory"});
+  const bool is_mixed = !plan.cluster.groups.empty();
+  Table table("><<<>");
+  table.add({"stage", is_mixed ? "GPU" : "", "layers", "recomputed", "memory"});
   for (int stage = 0; stage < layout.pp; ++stage) {
     std::map<int, int> of_block;
     std::map<Recompute, int> of_level;
@@ -151,7 +160,8 @@ std::string stages_text(const Plan& plan, const Prediction& prediction) {
     levels.reserve(of_level.size());
     for (const auto& [level, count] : of_level)
       levels.push_back(fmt::format("{} {}", count, name_of(level)));
-    table.add({std::to_string(stage), join(layers), levels.empty() ? "-" : join(levels),
+    table.add({std::to_string(stage), is_mixed ? stage_gpus(plan, stage) : "", join(layers),
+               levels.empty() ? "-" : join(levels),
                format_bytes(prediction.stages[stage].device_bytes)});
   }
   const char* const order = layout.pipelines_inside ? "each pipeline's ranks are consecutive"
@@ -215,6 +225,29 @@ std::string shortfall_text(const Shortfall& shortfall) {
   return text + "\nWhat would fit\n" + table.text();
 }
 
+/// Such as "8 × H100 SXM + 8 × A100 SXM 80GB".
+std::string devices_text(const Cluster& cluster) {
+  if (cluster.groups.empty()) return fmt::format("{} × {}", cluster.devices, cluster.device.name);
+  std::vector<std::string> groups;
+  groups.reserve(cluster.groups.size());
+  for (const NodeGroup& group : cluster.groups)
+    groups.push_back(fmt::format("{} × {}", group.devices, group.device.name));
+  return join(groups, " + ");
+}
+
+std::string slowdown_text(const Cluster& cluster, const Slowdown& slowdown, double step_s) {
+  if (slowdown.stragglers.empty()) return "";
+  std::string text = fmt::format("\nStragglers: {} a step with them and {} without, {}\n",
+                                 format_seconds(step_s), format_seconds(slowdown.nominal_step_s),
+                                 signed_percent((step_s / slowdown.nominal_step_s) - 1));
+  for (const auto& [rank, factor, link] : slowdown.stragglers) {
+    text += link < 0 ? fmt::format("  rank {}: kernels take {:g} times as long\n", rank, factor)
+                     : fmt::format("  rank {}: its {} link has 1/{:g} of the bandwidth\n", rank,
+                                   cluster.links[link].name, factor);
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string plan_title(const Plan& plan) { return plan.graph.name + " on " + plan.cluster.name; }
@@ -226,8 +259,8 @@ std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
   if (!options.global_batch) defaults.emplace_back("--global-batch");
   if (!options.seq_len && counts_tokens(plan)) defaults.emplace_back("--seq-len");
   const std::string text = fmt::format(
-      "{} ({} × {})\n{}{}\n\n", plan_title(plan), plan.cluster.devices, plan.cluster.device.name,
-      workload_text(plan), defaults.empty() ? "" : " (default " + join(defaults, " and ") + ")");
+      "{} ({})\n{}{}\n\n", plan_title(plan), devices_text(plan.cluster), workload_text(plan),
+      defaults.empty() ? "" : " (default " + join(defaults, " and ") + ")");
   if (outcome.shortfall) return text + shortfall_text(*outcome.shortfall);
   const SearchResult& search = outcome.search;
   return text + ranking_text(search.ranked) + time_text(headline.prediction) +
@@ -240,7 +273,8 @@ std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
          basis_text(plan.cluster);
 }
 
-std::string simulation_text(const Plan& plan, const Simulation& simulation) {
+std::string simulation_text(const Plan& plan, const Simulation& simulation,
+                            const Slowdown& slowdown) {
   const std::string text =
       fmt::format("{}, {}\n{}\n\n", plan_title(plan), describe_layout(plan), workload_text(plan));
   if (const auto& finding = simulation.finding) {
@@ -253,8 +287,8 @@ std::string simulation_text(const Plan& plan, const Simulation& simulation) {
          "or overlaid.\n" +
          (prediction.fits ? "It fits.\n"
                           : "It does not fit: " + overflow_text(prediction) + ".\n") +
-         time_text(prediction) + memory_text(prediction) + stages_text(plan, prediction) + "\n" +
-         basis_text(plan.cluster);
+         slowdown_text(plan.cluster, slowdown, prediction.step_time_s) + time_text(prediction) +
+         memory_text(prediction) + stages_text(plan, prediction) + "\n" + basis_text(plan.cluster);
 }
 
 }  // namespace tp_plan

@@ -5,6 +5,7 @@
 #include "api/calibration.hpp"
 #include "api/comparison.hpp"
 #include "api/planning.hpp"
+#include "api/stragglers.hpp"
 #include "api/tuning.hpp"
 #include "api/verification.hpp"
 
@@ -17,7 +18,8 @@ std::string model_text(const Graph& graph);
 /// Such as "llama-3-8b on h100:8".
 std::string plan_title(const Plan& plan);
 std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options);
-std::string simulation_text(const Plan& plan, const Simulation& simulation);
+std::string simulation_text(const Plan& plan, const Simulation& simulation,
+                            const Slowdown& slowdown = {});
 
 std::string verification_text(const Plan& plan, const VerifiedPlan& verified);
 std::string run_text(const Plan& plan, const Measurements& measurements, int processes);

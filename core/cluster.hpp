@@ -23,6 +23,8 @@ struct KernelRates {
   double compute_efficiency = 0.7;
   double memory_efficiency = 0.8;
   double latency_s = 4e-6;
+
+  friend bool operator==(const KernelRates&, const KernelRates&) = default;
 };
 
 struct DeviceSpec {
@@ -43,6 +45,7 @@ struct DeviceSpec {
     const auto found = kernel_rates.find(kernel);
     return found == kernel_rates.end() ? default_rates : found->second;
   }
+  friend bool operator==(const DeviceSpec&, const DeviceSpec&) = default;
 };
 
 /// One level of the interconnect.
@@ -60,6 +63,14 @@ struct Link {
     const auto found = efficiencies.find(kind);
     return found == efficiencies.end() ? default_efficiency : found->second;
   }
+  friend bool operator==(const Link&, const Link&) = default;
+};
+
+/// Consecutive ranks with one kind of GPU. All groups have link levels of the same names and sizes.
+struct NodeGroup {
+  int devices = 0;
+  DeviceSpec device;
+  std::vector<Link> links;
 };
 
 struct Cluster {
@@ -71,11 +82,21 @@ struct Cluster {
   double jitter = 1;        // elapsed time over busy time: ranks wait for the slowest
   std::map<Signature, double> timings;  // busy seconds that were measured for exactly these steps
   int calibration_runs = 0;
+  /// In the order of their ranks; empty if all devices are alike. With groups, `device` and `links`
+  /// hold the weakest of each figure, so whatever ignores the groups errs on the safe side.
+  std::vector<NodeGroup> groups{};
 
   [[nodiscard]] bool spans_all(const Link& link) const { return link.devices >= devices; }
   /// A CPU rank is one thread, which copies or computes but never does both at once.
   [[nodiscard]] bool overlaps_communication() const { return device.kind == DeviceKind::Gpu; }
 };
+
+/// A uniform cluster of as many devices, with the weakest figures of the groups that these ranks
+/// lie in. An efficiency is compared as the rate that it leaves of its own peak.
+Cluster part_of(const Cluster& cluster, int first_rank, int last_rank);
+
+/// Likewise, with the best of each figure over all groups.
+Cluster strongest_of(const Cluster& cluster);
 
 /// How many ranks take turns on each core.
 inline double ranks_per_core(int ranks, int host_cores) {

@@ -10,7 +10,7 @@ namespace tp_plan {
 
 constexpr int kClusterFormatVersion = 1;
 
-/// `cluster` is GPU:COUNT, cpu:RANKS or a cluster file.
+/// `cluster` is GPU:COUNT, several of those joined by +, cpu:RANKS or a cluster file.
 Cluster load_cluster(const std::string& cluster);
 
 /// Reads a cluster file, as docs/clusters.md describes it.

@@ -8,6 +8,7 @@
 
 #include "core/host.hpp"
 #include "cost/cluster_file.hpp"
+#include "cost/cluster_groups.hpp"
 #include "cost/data.hpp"
 
 namespace tp_plan {
@@ -100,10 +101,24 @@ void read_device(const JsonNode& node, DeviceSpec& device) {
   }
 }
 
-void read_link(const JsonNode& node, Link& link) {
-  node.allow_keys({"devices", "bandwidth", "latency", "hop_latency", "pair_share", "efficiency"});
-  if (const auto devices = node.find("devices")) link.devices = devices->count(1, kMaxDevices);
-  read_positive(node, "bandwidth", Unit::BytesPerSecond, link.bandwidth);
+/// An oversubscribed level is the one `below` with less bandwidth, unless it says otherwise.
+void read_bandwidth(const JsonNode& node, const Link* below, Link& link) {
+  if (node.has("bandwidth")) read_positive(node, "bandwidth", Unit::BytesPerSecond, link.bandwidth);
+  const auto ratio = node.find("oversubscription");
+  if (!ratio) return;
+  if (node.has("bandwidth")) ratio->fail(R"(contradicts "bandwidth")", "give only one of them");
+  if (below == nullptr) ratio->fail("has no level below it to divide", R"(give a "bandwidth")");
+  if (link.bandwidth == 0) {
+    Link alike = *below;
+    alike.name = link.name;
+    alike.devices = link.devices;
+    link = std::move(alike);
+  }
+  link.bandwidth = below->bandwidth / ratio->number(1, 1e4);
+}
+
+void read_link(const JsonNode& node, const Link* below, Link& link) {
+  read_bandwidth(node, below, link);
   read_seconds(node, "latency", link.latency_s);
   read_seconds(node, "hop_latency", link.hop_latency_s);
   if (const auto share = node.find("pair_share")) link.pair_share = share->number(0.01, 1);
@@ -121,15 +136,10 @@ void read_link(const JsonNode& node, Link& link) {
   });
 }
 
-void read_links(const JsonNode& node, std::vector<Link>& links) {
-  for (const auto& [name, entry] : node.members()) {
-    const auto known = std::ranges::find(links, lower_case(name), &Link::name);
-    read_link(entry, known != links.end() ? *known : links.emplace_back(lower_case(name)));
-  }
+void check_nesting(const JsonNode& node, const std::vector<Link>& links) {
   if (links.size() > kMaxLinkLevels) {
     node.fail("has too many levels", fmt::format("give at most {}", kMaxLinkLevels));
   }
-  std::ranges::stable_sort(links, {}, &Link::devices);
   for (std::size_t level = 1; level < links.size(); ++level) {
     const Link& inner = links[level - 1];
     const Link& outer = links[level];
@@ -142,11 +152,40 @@ void read_links(const JsonNode& node, std::vector<Link>& links) {
   }
 }
 
-void read_hardware(const JsonNode& document, Cluster& cluster) {
+/// Later `tables` override earlier ones. Sizes are read first, as they say which level is below.
+void read_links(const std::vector<JsonNode>& tables, std::vector<Link>& links) {
+  if (tables.empty()) return;
+  std::map<std::string, std::vector<JsonNode>> entries;
+  for (const JsonNode& table : tables) {
+    for (const auto& [key, entry] : table.members()) {
+      entry.allow_keys({"devices", "bandwidth", "oversubscription", "latency", "hop_latency",
+                        "pair_share", "efficiency"});
+      const std::string name = lower_case(key);
+      const auto known = std::ranges::find(links, name, &Link::name);
+      Link& link = known != links.end() ? *known : links.emplace_back(name);
+      if (const auto devices = entry.find("devices")) link.devices = devices->count(1, kMaxDevices);
+      entries[name].push_back(entry);
+    }
+  }
+  std::ranges::stable_sort(links, {}, &Link::devices);
+  check_nesting(tables.back(), links);
+  const Link* below = nullptr;
+  for (Link& link : links) {
+    const std::vector<JsonNode>& own = entries[link.name];
+    for (const JsonNode& entry : own) read_link(entry, below, link);
+    if (link.bandwidth == 0)
+      read_positive(own.back(), "bandwidth", Unit::BytesPerSecond, link.bandwidth);
+    below = &link;
+  }
+}
+
+/// `tables` has any links that the document's own override.
+void read_hardware(const JsonNode& document, Cluster& cluster, std::vector<JsonNode> tables = {}) {
   if (document.has("device") || cluster.device.memory_bandwidth == 0) {
     read_device(document["device"], cluster.device);
   }
-  if (const auto links = document.find("links")) read_links(*links, cluster.links);
+  if (const auto links = document.find("links")) tables.push_back(*links);
+  read_links(tables, cluster.links);
 }
 
 /// A preset may be a variation of another.
@@ -169,8 +208,49 @@ void read_calibration(const JsonNode& node, Cluster& cluster) {
   }
 }
 
-Cluster preset_cluster(const std::string& name, const std::string& count,
-                       const std::string& given) {
+/// What a whole cluster and a group of nodes have in common.
+Cluster read_uniform(const JsonNode& node, const std::vector<JsonNode>& shared_links = {}) {
+  Cluster cluster;
+  cluster.devices = node["devices"].count(1, kMaxDevices);
+  cluster.device.name = "custom device";
+  if (const auto preset = node.find("preset")) {
+    const std::string name = lower_case(preset->text());
+    if (!presets().has(name)) static_cast<void>(preset->one_of(cluster_preset_names()));
+    apply_preset(presets(), name, cluster);
+    cluster.name = fmt::format("{}:{}", name, cluster.devices);
+  }
+  read_hardware(node, cluster, shared_links);
+  return cluster;
+}
+
+Cluster read_mixed(const JsonNode& document) {
+  for (const char* key : {"preset", "device"}) {
+    if (const auto stated = document.find(key))
+      stated->fail(R"(cannot stand beside "groups")", "state it in each group");
+  }
+  if (const auto calibration = document.find("calibration"))
+    calibration->fail("holds timings of one kind of GPU, but there are groups", "remove it");
+  std::vector<JsonNode> shared_links;
+  if (const auto links = document.find("links")) shared_links.push_back(*links);
+  std::vector<Cluster> parts;
+  for (const JsonNode& node : document["groups"].items()) {
+    node.allow_keys({"preset", "devices", "device", "links"});
+    parts.push_back(read_uniform(node, shared_links));
+  }
+  Cluster cluster = join_groups(parts, document["groups"]);
+  const auto devices = document.find("devices");
+  if (devices && devices->count(1, kMaxDevices) != cluster.devices) {
+    devices->fail(fmt::format("is not the {} that the groups add up to", cluster.devices),
+                  "correct it, or leave it out");
+  }
+  return cluster;
+}
+
+/// Reads GPU:COUNT into the keys of a cluster file.
+Json preset_keys(const std::string& text, const std::string& given) {
+  const std::size_t colon = text.find(':');
+  const std::string name = text.substr(0, colon);
+  const std::string count = colon == std::string::npos ? "" : text.substr(colon + 1);
   if (!presets().has(name)) {
     throw InputError(fmt::format("cluster '{}': there is no preset '{}'", given, name),
                      suggest(name, cluster_preset_names()) + "; or write a cluster file");
@@ -183,7 +263,15 @@ Cluster preset_cluster(const std::string& name, const std::string& count,
         fmt::format("cluster '{}': the device count must be from 1 to {}", given, kMaxDevices),
         fmt::format("write it as {}:8", name));
   }
-  return read_cluster({{{"preset", name}, {"devices", devices}}, "cluster " + given});
+  return {{"preset", name}, {"devices", devices}};
+}
+
+Cluster shorthand_cluster(const std::string& given) {
+  Json groups = Json::array();
+  for (const std::string& text : split(lower_case(given), '+'))
+    groups.push_back(preset_keys(text, given));
+  return read_cluster(
+      {groups.size() == 1 ? groups[0] : Json{{"groups", groups}}, "cluster " + given});
 }
 
 }  // namespace
@@ -191,19 +279,10 @@ Cluster preset_cluster(const std::string& name, const std::string& count,
 Cluster read_cluster(const JsonNode& document) {
   document.check_format("cluster", kClusterFormatVersion);
   document.allow_keys({"format", "format_version", "name", "preset", "devices", "device", "links",
-                       "host_cores", "calibration"});
-  Cluster cluster;
-  cluster.devices = document["devices"].count(1, kMaxDevices);
-  cluster.device.name = "custom device";
-  cluster.name = std::filesystem::path(document.source()).stem().string();
-  if (const auto preset = document.find("preset")) {
-    const std::string name = lower_case(preset->text());
-    if (!presets().has(name)) static_cast<void>(preset->one_of(cluster_preset_names()));
-    apply_preset(presets(), name, cluster);
-    cluster.name = fmt::format("{}:{}", name, cluster.devices);
-  }
+                       "groups", "host_cores", "calibration"});
+  Cluster cluster = document.has("groups") ? read_mixed(document) : read_uniform(document);
+  if (cluster.name.empty()) cluster.name = std::filesystem::path(document.source()).stem().string();
   if (const auto name = document.find("name")) cluster.name = name->text();
-  read_hardware(document, cluster);
   if (cluster.devices > 1 && (cluster.links.empty() || !cluster.spans_all(cluster.links.back()))) {
     document["links"].fail(fmt::format("none joins all {} devices", cluster.devices),
                            R"(add one without "devices": "network": {"bandwidth": "400 Gb/s"})");
@@ -222,9 +301,9 @@ Cluster load_cluster(const std::string& cluster) {
   std::error_code ignored;
   if (std::filesystem::is_regular_file(cluster, ignored))
     return read_cluster(JsonNode::load(cluster));
-  const std::vector<std::string> parts = split(lower_case(cluster), ':');
-  if (parts.size() == 2) return preset_cluster(parts[0], parts[1], cluster);
-  if (presets().has(parts[0])) return preset_cluster(parts[0], "", cluster);
+  const std::string first = split(lower_case(cluster), '+')[0];
+  if (std::ranges::count(first, ':') == 1 || presets().has(split(first, ':')[0]))
+    return shorthand_cluster(cluster);
   if (std::filesystem::exists(cluster, ignored)) return read_cluster(JsonNode::load(cluster));
   throw InputError(fmt::format("cluster '{}': no such file", cluster),
                    "give GPU:COUNT (h100:8), cpu:RANKS, local, or a cluster file");

@@ -54,16 +54,25 @@ Json link_json(const Link& link) {
   return node;
 }
 
+Json hardware_json(int devices, const DeviceSpec& device, const std::vector<Link>& links) {
+  Json node = {{"devices", devices}, {"device", device_json(device)}, {"links", Json::object()}};
+  for (const Link& link : links) node["links"][link.name] = link_json(link);
+  return node;
+}
+
 }  // namespace
 
 Json cluster_json(const Cluster& cluster) {
   Json document = {{"format", "cluster"},
                    {"format_version", kClusterFormatVersion},
                    {"name", cluster.name},
-                   {"devices", cluster.devices},
-                   {"device", device_json(cluster.device)},
-                   {"links", Json::object()}};
-  for (const Link& link : cluster.links) document["links"][link.name] = link_json(link);
+                   {"devices", cluster.devices}};
+  if (cluster.groups.empty())
+    document.update(hardware_json(cluster.devices, cluster.device, cluster.links));
+  for (NodeGroup group : cluster.groups) {
+    group.device.attention = cluster.device.attention;
+    document["groups"].push_back(hardware_json(group.devices, group.device, group.links));
+  }
   if (cluster.host_cores > 0) document["host_cores"] = cluster.host_cores;
   if (cluster.calibration_runs == 0) return document;
   Json timings = Json::array();

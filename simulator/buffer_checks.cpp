@@ -12,8 +12,6 @@
 namespace tp_plan {
 namespace {
 
-using BodyRanges = std::vector<std::vector<LiveRange>>;
-
 std::optional<Finding> check_races(const Loop& loop, const Mesh& mesh) {
   std::vector<std::vector<Access>> accesses;
   accesses.reserve(loop.steps.size());
@@ -150,14 +148,12 @@ std::optional<Finding> check_arena(const Role& role, const BodyRanges& ranges, i
 
 }  // namespace
 
-std::optional<Finding> check_buffers(const Role& role, const Program& program) {
-  const Mesh& mesh = program.mesh;
-  BodyRanges ranges;
+std::optional<Finding> check_buffers(const Role& role, const BodyRanges& ranges,
+                                     const Program& program) {
   for (const Body& body : role.bodies) {
     for (const Loop& loop : body.loops) {
-      if (auto finding = check_races(loop, mesh)) return finding;
+      if (auto finding = check_races(loop, program.mesh)) return finding;
     }
-    ranges.push_back(live_ranges(role, body, mesh));
   }
   if (auto finding = check_written(role, ranges, program.micro_batches)) return finding;
   return check_arena(role, ranges, program.micro_batches);

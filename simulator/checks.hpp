@@ -4,6 +4,7 @@
 
 #include "core/program.hpp"
 #include "simulator/finding.hpp"
+#include "simulator/liveness.hpp"
 
 namespace tp_plan {
 
@@ -11,6 +12,7 @@ namespace tp_plan {
 std::optional<Finding> check_structure(const Program& program);
 
 /// No buffer is read before it is written, raced across streams, or overlaid while it lives.
-std::optional<Finding> check_buffers(const Role& role, const Program& program);
+std::optional<Finding> check_buffers(const Role& role, const BodyRanges& ranges,
+                                     const Program& program);
 
 }  // namespace tp_plan

@@ -63,6 +63,13 @@ std::vector<LiveRange> live_ranges(const Role& role, const Body& body, const Mes
   return ranges;
 }
 
+BodyRanges live_ranges(const Role& role, const Mesh& mesh) {
+  BodyRanges ranges;
+  ranges.reserve(role.bodies.size());
+  for (const Body& body : role.bodies) ranges.push_back(live_ranges(role, body, mesh));
+  return ranges;
+}
+
 std::vector<FrameLife> frame_lives(const std::vector<ScheduleEntry>& schedule,
                                    const std::vector<std::vector<int>>& users, int micro_batches) {
   std::vector<std::vector<int>> frames_of;

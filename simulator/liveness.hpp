@@ -23,6 +23,10 @@ struct LiveRange {
 /// The buffers of a body that are not persistent, in order of first use.
 std::vector<LiveRange> live_ranges(const Role& role, const Body& body, const Mesh& mesh);
 
+/// Those of each body of a role.
+using BodyRanges = std::vector<std::vector<LiveRange>>;
+BodyRanges live_ranges(const Role& role, const Mesh& mesh);
+
 /// When a micro-batch's frame is in use, in entries of the schedule.
 struct FrameLife {
   int frame = 0;

@@ -3,9 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-
 #include <map>
+
 #include "core/arithmetic.hpp"
+#include "simulator/rank_classes.hpp"
 #include "simulator/timeline.hpp"
 
 namespace tp_plan {
@@ -14,7 +15,7 @@ namespace {
 /// The ranks that one timeline stands for.
 struct Actor {
   Timeline timeline;
-  std::vector<int> ranks;
+  RankSpan ranks;
   std::map<Group, std::vector<int>> partners{};
 
   // The two halves of a transfer may meet their partners at different times.
@@ -29,22 +30,20 @@ struct Actor {
   }
 
   [[nodiscard]] std::string describe() const {
-    if (timeline.done()) return fmt::format("rank {} has finished", ranks[0]);
-    return fmt::format("rank {} is at {} of {}", ranks[0], action_name(timeline.step().action),
+    if (timeline.done()) return fmt::format("rank {} has finished", ranks.first);
+    return fmt::format("rank {} is at {} of {}", ranks.first, action_name(timeline.step().action),
                        timeline.step().label);
   }
 };
 
 class Replayer {
  public:
-  Replayer(const Program& program, const Cluster& cluster, const ReplayOptions& options) {
-    for (int rank = 0; rank < program.ranks(); ++rank) {
-      actor_of_.push_back(options.all_ranks ? rank : program.role_index(rank));
-      if (actor_of_.back() == length(actors_)) {
-        actors_.push_back({Timeline(program, cluster, options, rank), {}});
-      }
-      actors_[actor_of_.back()].ranks.push_back(rank);
-    }
+  Replayer(const Program& program, const Cluster& cluster, const ReplayOptions& options)
+      : classes_(program, options.all_ranks, options.stragglers) {
+    const StepPrices prices(program, cluster, options.all_ranks, options.stragglers);
+    actors_.reserve(classes_.spans().size());
+    for (const RankSpan& ranks : classes_.spans())
+      actors_.push_back({Timeline(program, prices, options, ranks.first), ranks});
   }
 
   Replay run() && {
@@ -82,20 +81,14 @@ class Replayer {
   /// The actors that stand for the group's members.
   const std::vector<int>& partners_of(Actor& actor, const Group& group) {
     const auto [entry, is_new] = actor.partners.try_emplace(group);
-    std::vector<int>& partners = entry->second;
-    if (!is_new) return partners;
-    for (const int member : group.members(actor.ranks[0])) {
-      if (partners.empty() || partners.back() != actor_of_[member])
-        partners.push_back(actor_of_[member]);
-    }
-    std::ranges::sort(partners);
-    partners.erase(std::ranges::unique(partners).begin(), partners.end());
-    return partners;
+    if (is_new) entry->second = classes_.in_group(group, actor.ranks.first);
+    return entry->second;
   }
 
   bool try_collective(Actor& actor, const Collective& mine) {
     const std::vector<int>& partners = partners_of(actor, mine.group);
     double start_s = 0;
+    double seconds = 0;
     for (const int index : partners) {
       const Actor& partner = actors_[index];
       const auto* theirs = partner.at<Collective>();
@@ -105,8 +98,10 @@ class Replayer {
         return mismatch(actor, mine.chunk_bytes(), partner, theirs->chunk_bytes());
       }
       start_s = std::max(start_s, partner.timeline.ready_s());
+      seconds = std::max(seconds, partner.timeline.step_seconds());
     }
-    for (const int partner : partners) finish(actors_[partner], start_s, partners.size() > 1);
+    for (const int partner : partners)
+      actors_[partner].timeline.finish_step(start_s, start_s + seconds, partners.size() > 1);
     return true;
   }
 
@@ -121,14 +116,14 @@ class Replayer {
   }
 
   bool try_send(Actor& sender, const Message& message) {
-    Actor& receiver = actors_[actor_of_[message.peer.of(sender.ranks[0])]];
+    Actor& receiver = actors_[classes_.of(message.peer.of(sender.ranks.first))];
     const auto* theirs = receiver.at<Transfer>();
     if (theirs == nullptr || !theirs->receive || receiver.received) return false;
     const Message& expected = *theirs->receive;
     const auto is_awaited = [&](int rank) {
       return expected.peer.of(message.peer.of(rank)) == rank;
     };
-    if (!is_awaited(sender.ranks.front()) || !is_awaited(sender.ranks.back())) return false;
+    if (!is_awaited(sender.ranks.first) || !is_awaited(sender.ranks.last)) return false;
     if (expected.bytes != message.bytes || expected.tag != message.tag ||
         sender.timeline.entry().micro_batch != receiver.timeline.entry().micro_batch) {
       return mismatch(sender, message.bytes, receiver, expected.bytes);
@@ -150,8 +145,8 @@ class Replayer {
     return false;
   }
 
+  RankClasses classes_;
   std::vector<Actor> actors_;
-  std::vector<int> actor_of_;
   Replay result_;
 };
 

@@ -8,6 +8,7 @@
 #include "core/cluster.hpp"
 #include "core/program.hpp"
 #include "simulator/finding.hpp"
+#include "simulator/straggler.hpp"
 
 namespace tp_plan {
 
@@ -23,10 +24,11 @@ struct ReplayEvent {
 };
 
 struct ReplayOptions {
-  bool all_ranks = false;  // rather than one rank for each role
+  bool all_ranks = false;  // rather than one for all that take the same time
   /// Hears of every entry, and of the steps of the first `detailed_micro_batches`.
   std::function<void(const ReplayEvent&)> observer{};
   int detailed_micro_batches = 2;
+  Stragglers stragglers{};
 };
 
 struct RankTimes {

@@ -2,24 +2,26 @@
 
 #include <algorithm>
 
-#include "cost/price.hpp"
+#include "core/arithmetic.hpp"
 #include "simulator/checks.hpp"
+#include "simulator/memory_curve.hpp"
 #include "simulator/replay.hpp"
+#include "simulator/step_prices.hpp"
 
 namespace tp_plan {
 namespace {
 
-std::vector<TimeShare> time_shares(const Role& role, const Mesh& mesh, const Cluster& cluster) {
+std::vector<TimeShare> time_shares(const Role& role, const StepPrices& prices, int rank) {
   std::vector<TimeShare> shares;
   for (const auto& [step, calls] : counted_steps(role)) {
-    const Signature signature = signature_of(step->action, mesh, cluster);
+    const Signature signature = prices.signature(*step);
     const auto known = std::ranges::find(shares, share_name(signature), &TimeShare::name);
     TimeShare& share =
         known != shares.end()
             ? *known
             : shares.emplace_back(std::string(share_name(signature)), step->communicates());
     share.calls += calls;
-    share.seconds += static_cast<double>(calls) * price_seconds(signature, cluster);
+    share.seconds += static_cast<double>(calls) * prices.seconds(*step, signature, rank);
     if (share.communicates) share.wire_bytes += static_cast<double>(calls) * wire_bytes(signature);
   }
   std::ranges::stable_sort(shares, std::greater<>(), &TimeShare::seconds);
@@ -52,26 +54,33 @@ std::string_view share_name(const Signature& signature) {
 }
 
 const StageMemory& Prediction::fullest_stage() const {
-  return *std::ranges::max_element(stages, {}, &StageMemory::device_bytes);
+  return *std::ranges::min_element(stages, {}, &StageMemory::spare_bytes);
 }
 
-Simulation simulate(const Program& program, const Cluster& cluster, bool all_ranks) {
+Simulation simulate(const Program& program, const Cluster& cluster, bool all_ranks,
+                    const Stragglers& stragglers) {
   if (auto finding = check_structure(program)) return {std::move(finding), {}};
   Prediction prediction;
-  for (const Role& role : program.roles) {
-    if (auto finding = check_buffers(role, program)) return {std::move(finding), {}};
-    prediction.stages.push_back(stage_memory(role, program.mesh, cluster.device));
+  const StepPrices of_roles(program, cluster, false, {});
+  for (int index = 0; index < length(program.roles); ++index) {
+    const Role& role = program.roles[index];
+    const BodyRanges ranges = live_ranges(role, program.mesh);
+    if (auto finding = check_buffers(role, ranges, program)) return {std::move(finding), {}};
+    prediction.stages.push_back(
+        stage_memory(role, ranges, of_roles.part(index * program.ranks_per_role).device));
   }
-  Replay played = replay(program, cluster, {all_ranks});
+  Replay played = replay(program, cluster, {.all_ranks = all_ranks, .stragglers = stragglers});
   if (played.finding) return {std::move(played.finding), {}};
 
-  prediction.capacity_bytes = cluster.device.memory_bytes;
-  prediction.fits = prediction.fullest_stage().device_bytes <= prediction.capacity_bytes;
+  prediction.capacity_bytes = prediction.fullest_stage().capacity_bytes;
+  prediction.fits = prediction.fullest_stage().spare_bytes() >= 0;
   prediction.step_time_s = std::ranges::max(played.ranks, {}, &RankTimes::end_s).end_s;
   const RankTimes busiest = std::ranges::max(played.ranks, {}, &RankTimes::compute_s);
   prediction.compute_s = busiest.compute_s;
   prediction.bubble_s = busiest.bubble_s + (prediction.step_time_s - busiest.end_s);
-  prediction.shares = time_shares(program.role_of(busiest.rank), program.mesh, cluster);
+  prediction.shares =
+      time_shares(program.role_of(busiest.rank),
+                  StepPrices(program, cluster, all_ranks, stragglers), busiest.rank);
   if (std::ranges::any_of(prediction.shares, &TimeShare::communicates)) {
     prediction.exposed_communication_s =
         std::max(0.0, busiest.end_s - busiest.compute_s - busiest.bubble_s);

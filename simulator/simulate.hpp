@@ -9,6 +9,7 @@
 #include "core/program.hpp"
 #include "simulator/finding.hpp"
 #include "simulator/memory.hpp"
+#include "simulator/straggler.hpp"
 
 namespace tp_plan {
 
@@ -23,7 +24,7 @@ struct TimeShare {
 
 struct Prediction {
   bool fits = false;
-  std::int64_t capacity_bytes = 0;
+  std::int64_t capacity_bytes = 0;  // of the fullest stage
   std::vector<StageMemory> stages;
 
   // Of the rank that computes most. The three parts add up to the step time.
@@ -33,6 +34,7 @@ struct Prediction {
   double bubble_s = 0;
   std::vector<TimeShare> shares;  // longest first
 
+  /// The one with least to spare.
   [[nodiscard]] const StageMemory& fullest_stage() const;
 };
 
@@ -42,7 +44,8 @@ struct Simulation {
 };
 
 /// Checks a Program without trusting whoever made it, and predicts its time and memory.
-Simulation simulate(const Program& program, const Cluster& cluster, bool all_ranks = false);
+Simulation simulate(const Program& program, const Cluster& cluster, bool all_ranks = false,
+                    const Stragglers& stragglers = {});
 
 /// For a Program of this project's own making, where a finding is a bug.
 Prediction predict(const Program& program, const Cluster& cluster);

@@ -6,30 +6,38 @@
 #include "cost/price.hpp"
 
 namespace tp_plan {
+namespace {
+
+LinkSide side_of(const Signature& signature, const Cluster& cluster) {
+  if (!signature.communicates()) return LinkSide::None;
+  return outermost_link(signature, cluster) == 0 ? LinkSide::Innermost : LinkSide::Outer;
+}
+
+}  // namespace
 
 double round_seconds(const Loop& loop, const Mesh& mesh, const Cluster& cluster) {
   Program program{mesh, {Role{}}};
   program.roles[0].bodies = {{Phase::Forward, {{"", 1, 0, false, loop.steps}}}};
   program.roles[0].schedule = {{}};
   const ReplayOptions options;
-  Timeline timeline(program, cluster, options, 0);
+  Timeline timeline(program, StepPrices(program, cluster, false, {}), options, 0);
   while (!timeline.done())
     timeline.finish_step(timeline.ready_s(), timeline.ready_s() + timeline.step_seconds(), false);
   return timeline.times().end_s;
 }
 
-Timeline::Timeline(const Program& program, const Cluster& cluster, const ReplayOptions& options,
+Timeline::Timeline(const Program& program, const StepPrices& prices, const ReplayOptions& options,
                    int rank)
     : role_(program.role_of(rank)), options_(options), times_{rank} {
   for (const Body& body : role_.bodies) {
     std::vector<LoopRecord>& records = records_.emplace_back();
     for (const Loop& each : body.loops) {
       LoopRecord& record = records.emplace_back();
+      record.prices.reserve(each.steps.size());
       for (const Step& priced : each.steps) {
-        const Signature signature = signature_of(priced.action, program.mesh, cluster);
-        const double seconds = price_seconds(signature, cluster);
-        record.prices.push_back(
-            {seconds, priced.communicates() ? outermost_link(signature, cluster) : -1});
+        const Signature signature = prices.signature(priced);
+        const double seconds = prices.seconds(priced, signature, rank);
+        record.prices.push_back({seconds, side_of(signature, prices.part(rank))});
         if (!priced.communicates()) record.compute_s += seconds;
       }
       if (each.steps.empty()) record.round_s = 0;
@@ -41,7 +49,7 @@ Timeline::Timeline(const Program& program, const Cluster& cluster, const ReplayO
 double Timeline::ready_s() const {
   double ready = std::max(round_start_s_, stream_free_s_[step().stream]);
   for (const int awaited : step().waits) ready = std::max(ready, step_ends_s_[awaited]);
-  return price().link < 0 ? ready : std::max(ready, link_free_s_[price().link]);
+  return std::max(ready, link_free_s_[ordinal(price().links)]);
 }
 
 bool Timeline::is_detailed() const {
@@ -56,7 +64,7 @@ void Timeline::finish_step(double start_s, double end_s, bool with_others) {
                        position_, start_s, end_s});
   }
   stream_free_s_[step().stream] = end_s;
-  if (price().link >= 0) link_free_s_[price().link] = end_s;
+  if (price().links != LinkSide::None) link_free_s_[ordinal(price().links)] = end_s;
   step_ends_s_.push_back(end_s);
   round_met_others_ |= with_others;
   ++position_;

@@ -5,13 +5,18 @@
 #include <vector>
 
 #include "simulator/replay.hpp"
+#include "simulator/step_prices.hpp"
 
 namespace tp_plan {
 
-/// The price of a step, and the link level that it holds meanwhile (-1 for a kernel).
+/// Steps on one side take turns. Whatever leaves the innermost level starts out over the same
+/// links, however far it goes.
+enum class LinkSide : std::uint8_t { None, Innermost, Outer };
+
+/// The price of a step, and the links that it holds meanwhile.
 struct StepPrice {
   double seconds = 0;
-  int link = -1;
+  LinkSide links = LinkSide::None;
 };
 
 /// The time of one round of a loop, on a rank that need not wait for partners.
@@ -20,7 +25,8 @@ double round_seconds(const Loop& loop, const Mesh& mesh, const Cluster& cluster)
 /// One rank's way through its schedule: where it stands, and when its streams and links are free.
 class Timeline {
  public:
-  Timeline(const Program& program, const Cluster& cluster, const ReplayOptions& options, int rank);
+  Timeline(const Program& program, const StepPrices& prices, const ReplayOptions& options,
+           int rank);
 
   [[nodiscard]] bool done() const { return entry_ == static_cast<int>(role_.schedule.size()); }
   [[nodiscard]] const ScheduleEntry& entry() const { return role_.schedule[entry_]; }
@@ -64,7 +70,7 @@ class Timeline {
   bool round_met_others_ = false;
   std::vector<double> step_ends_s_;
   std::array<double, kMaxStreams> stream_free_s_{};
-  std::array<double, kMaxLinkLevels> link_free_s_{};
+  std::array<double, 3> link_free_s_{};  // of each LinkSide
 };
 
 }  // namespace tp_plan

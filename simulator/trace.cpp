@@ -5,7 +5,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "simulator/memory.hpp"
+#include "simulator/memory_curve.hpp"
 #include "simulator/replay.hpp"
 
 namespace tp_plan {
@@ -21,7 +21,8 @@ class TraceWriter {
  public:
   TraceWriter(const Program& program, const Cluster& cluster)
       : program_(program), cluster_(cluster) {
-    for (const Role& role : program.roles) curves_.emplace_back(role, program.mesh);
+    for (const Role& role : program.roles)
+      curves_.emplace_back(role, live_ranges(role, program.mesh));
   }
 
   void add(const ReplayEvent& event) {
@@ -45,7 +46,13 @@ class TraceWriter {
             {"args", {{"live_bytes", curve.live_bytes(event.entry, event.position)}}}});
   }
 
-  void name_tracks(int rank) {
+  void name_tracks(int rank, const Stragglers& stragglers) {
+    std::string title = fmt::format("rank {}", rank);
+    for (const auto& [slow_rank, factor, link] : stragglers) {
+      if (slow_rank != rank) continue;
+      title +=
+          fmt::format(", {} {:g}× slower", link < 0 ? "device" : cluster_.links[link].name, factor);
+    }
     const auto name = [&](const char* what, int track, const std::string& text) {
       append({{"name", what},
               {"ph", "M"},
@@ -53,7 +60,7 @@ class TraceWriter {
               {"tid", track},
               {"args", {{"name", text}}}});
     };
-    name("process_name", kScheduleTrack, fmt::format("rank {}", rank));
+    name("process_name", kScheduleTrack, title);
     name("thread_name", kScheduleTrack, "schedule");
     name("thread_name", kFirstStreamTrack + kComputeStream, "compute");
     name("thread_name", kFirstStreamTrack + kCommStream, "communication");
@@ -84,11 +91,14 @@ class TraceWriter {
 
 }  // namespace
 
-std::string perfetto_trace(const Program& program, const Cluster& cluster, bool all_ranks) {
+std::string perfetto_trace(const Program& program, const Cluster& cluster, bool all_ranks,
+                           const Stragglers& stragglers) {
   TraceWriter writer(program, cluster);
-  const ReplayOptions options{all_ranks, [&](const ReplayEvent& event) { writer.add(event); }};
+  const ReplayOptions options{.all_ranks = all_ranks,
+                              .observer = [&](const ReplayEvent& event) { writer.add(event); },
+                              .stragglers = stragglers};
   for (const RankTimes& times : replay(program, cluster, options).ranks)
-    writer.name_tracks(times.rank);
+    writer.name_tracks(times.rank, stragglers);
   return writer.text();
 }
 

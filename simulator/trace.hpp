@@ -4,11 +4,13 @@
 
 #include "core/cluster.hpp"
 #include "core/program.hpp"
+#include "simulator/straggler.hpp"
 
 namespace tp_plan {
 
 /// The replay of a checked Program in the Trace Event format, which Perfetto opens. It shows every
 /// entry of the schedule, the steps of the first two micro-batches, and the memory curve.
-std::string perfetto_trace(const Program& program, const Cluster& cluster, bool all_ranks);
+std::string perfetto_trace(const Program& program, const Cluster& cluster, bool all_ranks,
+                           const Stragglers& stragglers = {});
 
 }  // namespace tp_plan

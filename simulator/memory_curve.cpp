@@ -1,11 +1,10 @@
-#include "simulator/memory.hpp"
+#include "simulator/memory_curve.hpp"
 
 #include <algorithm>
 #include <numeric>
 #include <set>
 
 #include "core/arithmetic.hpp"
-#include "simulator/liveness.hpp"
 
 namespace tp_plan {
 namespace {
@@ -37,16 +36,15 @@ int communicator_count(const Role& role) {
 
 }  // namespace
 
-MemoryCurve::MemoryCurve(const Role& role, const Mesh& mesh)
+MemoryCurve::MemoryCurve(const Role& role, const BodyRanges& ranges)
     : role_(role), growth_(role.bodies.size()) {
   std::vector<BodyEffect> effects(role.bodies.size());
-  std::vector<std::vector<LiveRange>> ranges;
   std::vector<std::vector<Phase>> last_use(role.buffers.size());  // of each copy
-  for (const Body& body : role.bodies) {
-    for (const LiveRange& range : ranges.emplace_back(live_ranges(role, body, mesh))) {
+  for (int body = 0; body < length(role.bodies); ++body) {
+    for (const LiveRange& range : ranges[body]) {
       std::vector<Phase>& phases = last_use[range.copy.buffer];
       phases.resize(role.buffers[range.copy.buffer].copies);
-      phases[range.copy.copy] = std::max(phases[range.copy.copy], body.phase);
+      phases[range.copy.copy] = std::max(phases[range.copy.copy], role.bodies[body].phase);
     }
   }
   for (int body = 0; body < length(role.bodies); ++body) {
@@ -85,11 +83,12 @@ std::int64_t MemoryCurve::live_bytes(int entry, std::int64_t position) const {
   return at_entry_[entry] + growth_[role_.schedule[entry].body][position];
 }
 
-StageMemory stage_memory(const Role& role, const Mesh& mesh, const DeviceSpec& device) {
-  const BytesByKind peak = MemoryCurve(role, mesh).peak();
+StageMemory stage_memory(const Role& role, const BodyRanges& ranges, const DeviceSpec& device) {
+  const BytesByKind peak = MemoryCurve(role, ranges).peak();
   const std::int64_t overhead =
       device.context_bytes + (communicator_count(role) * device.communicator_bytes);
-  return {total(peak), role.arena_bytes(), role.arena_bytes() + overhead, peak};
+  return {total(peak), role.arena_bytes(), role.arena_bytes() + overhead, peak,
+          device.memory_bytes};
 }
 
 }  // namespace tp_plan

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/cluster.hpp"
+#include "simulator/straggler.hpp"
+
+namespace tp_plan {
+
+/// The arguments of `simulate` that slow something down.
+struct StragglerOptions {
+  std::vector<std::string> devices;  // RANK=FACTOR
+  std::vector<std::string> links;    // LINK:RANK=FACTOR
+};
+
+Stragglers read_stragglers(const StragglerOptions& options, const Cluster& cluster);
+
+/// What a prediction with stragglers is held against.
+struct Slowdown {
+  Stragglers stragglers;
+  double nominal_step_s = 0;
+};
+
+}  // namespace tp_plan

@@ -1,0 +1,137 @@
+#include "simulator/rank_classes.hpp"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "core/arithmetic.hpp"
+
+namespace tp_plan {
+namespace {
+
+/// Whom the ranks of a role talk to.
+struct Contacts {
+  std::set<Group> groups;
+  std::vector<Peer> peers;
+};
+
+Contacts contacts_of(const Role& role) {
+  Contacts contacts;
+  for (const CountedStep& counted : counted_steps(role)) {
+    if (const auto* collective = std::get_if<Collective>(&counted.step->action))
+      contacts.groups.insert(collective->group);
+    const auto* transfer = std::get_if<Transfer>(&counted.step->action);
+    if (transfer == nullptr) continue;
+    for (const auto& message : {transfer->send, transfer->receive}) {
+      if (message && std::ranges::count(contacts.peers, message->peer) == 0)
+        contacts.peers.push_back(message->peer);
+    }
+  }
+  return contacts;
+}
+
+/// Gives equal lists one number, counting in the order in which they first come.
+class Numbering {
+ public:
+  int operator()(const std::vector<int>& list) {
+    return numbers_.try_emplace(list, length(numbers_)).first->second;
+  }
+
+ private:
+  std::map<std::vector<int>, int> numbers_;
+};
+
+std::vector<int> sorted_set(std::vector<int> values) {
+  std::ranges::sort(values);
+  values.erase(std::ranges::unique(values).begin(), values.end());
+  return values;
+}
+
+/// Splits each class by the classes that its ranks meet in each group and message.
+std::vector<int> refined(const std::vector<int>& class_of, const Program& program,
+                         const std::vector<Contacts>& contacts) {
+  Numbering companies;
+  std::map<Group, std::vector<int>> company_of;  // of each rank
+  const auto company = [&](const Group& group, int rank) {
+    std::vector<int>& known = company_of.try_emplace(group, class_of.size(), -1).first->second;
+    if (known[rank] >= 0) return known[rank];
+    const std::vector<int> members = group.members(rank);
+    std::vector<int> classes = members;
+    for (int& member : classes) member = class_of[member];
+    const int number = companies(sorted_set(std::move(classes)));
+    for (const int member : members) known[member] = number;
+    return number;
+  };
+  Numbering numbering;
+  std::vector<int> next(class_of.size());
+  std::vector<int> traits;
+  for (int rank = 0; rank < length(class_of); ++rank) {
+    const Contacts& own = contacts[program.role_index(rank)];
+    traits.assign(1, class_of[rank]);
+    for (const Group& group : own.groups) traits.push_back(company(group, rank));
+    for (const Peer& peer : own.peers) traits.push_back(class_of[peer.of(rank)]);
+    next[rank] = numbering(traits);
+  }
+  return next;
+}
+
+/// Colour refinement: each straggler starts as a class of its own.
+std::vector<int> classes_around(const Stragglers& stragglers, const Program& program) {
+  std::vector<Contacts> contacts;
+  contacts.reserve(program.roles.size());
+  for (const Role& role : program.roles) contacts.push_back(contacts_of(role));
+  std::vector<int> class_of(program.ranks());
+  for (int rank = 0; rank < program.ranks(); ++rank) class_of[rank] = program.role_index(rank);
+  for (const Straggler& straggler : stragglers) class_of[straggler.rank] = -1 - straggler.rank;
+  while (true) {
+    std::vector<int> next = refined(class_of, program, contacts);
+    if (next == class_of) return next;
+    class_of = std::move(next);
+  }
+}
+
+}  // namespace
+
+std::vector<RankSpan> role_spans(const Program& program) {
+  std::vector<RankSpan> spans;
+  const int ranks = program.ranks();
+  for (int first = 0; first < ranks; first += program.ranks_per_role) {
+    const int role = program.role_index(first);
+    if (role == length(spans)) spans.push_back({first});
+    spans[role].last = std::min(first + program.ranks_per_role, ranks) - 1;
+  }
+  return spans;
+}
+
+RankClasses::RankClasses(const Program& program, bool all_ranks, const Stragglers& stragglers)
+    : program_(program) {
+  if (all_ranks) {
+    class_of_.resize(program.ranks());
+    std::iota(class_of_.begin(), class_of_.end(), 0);
+  } else if (stragglers.empty()) {
+    spans_ = role_spans(program);
+  } else {
+    class_of_ = classes_around(stragglers, program);
+  }
+  for (int rank = 0; rank < length(class_of_); ++rank) {
+    if (class_of_[rank] == length(spans_)) spans_.push_back({rank});
+    spans_[class_of_[rank]].last = rank;
+  }
+}
+
+std::vector<int> RankClasses::in_group(const Group& group, int rank) const {
+  Group walked;
+  const int period = program_.ranks_per_role * length(program_.roles);
+  for (const RankStride& step : group.strides) {
+    // Thousands of replicas need no visit if none can have another role.
+    const bool keeps_role =
+        step.stride % period == 0 || program_.ranks_per_role % (step.size * step.stride) == 0;
+    if (!class_of_.empty() || !keeps_role) walked.strides.push_back(step);
+  }
+  std::vector<int> classes = walked.members(rank);
+  for (int& member : classes) member = of(member);
+  return sorted_set(std::move(classes));
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <vector>
+
+#include "core/program.hpp"
+#include "simulator/straggler.hpp"
+
+namespace tp_plan {
+
+/// The first and the last of some ranks.
+struct RankSpan {
+  int first = 0;
+  int last = 0;
+};
+
+/// Of each role that has a rank.
+std::vector<RankSpan> role_spans(const Program& program);
+
+/// Sets of ranks that pass every step at the same time, so that one can be replayed for all. They
+/// are the roles, split as far as it matters how a rank is joined to the stragglers.
+class RankClasses {
+ public:
+  RankClasses(const Program& program, bool all_ranks, const Stragglers& stragglers);
+
+  /// In the order of their first ranks.
+  [[nodiscard]] const std::vector<RankSpan>& spans() const { return spans_; }
+  [[nodiscard]] int of(int rank) const {
+    return class_of_.empty() ? program_.role_index(rank) : class_of_[rank];
+  }
+  /// The classes in the group of `rank`, in ascending order.
+  [[nodiscard]] std::vector<int> in_group(const Group& group, int rank) const;
+
+ private:
+  const Program& program_;
+  std::vector<int> class_of_;  // empty if the classes are the roles
+  std::vector<RankSpan> spans_;
+};
+
+}  // namespace tp_plan
