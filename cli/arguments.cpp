@@ -42,6 +42,29 @@ void add_running(CLI::App& command, RunOptions& options) {
            "Write the last step's loss, logits and gradients as safetensors");
 }
 
+void add_questions(CLI::App& command, Questions& questions) {
+  for (CLI::Option* option :
+       {command.add_flag("--fewest-devices", questions.fewest_devices,
+                         "Plan on the fewest of these devices that fit"),
+        command
+            .add_option_function<std::string>(
+                "--sweep", into(questions.sweep),
+                "Also plan on these device counts: 8,24,64 or, doubling, 8..512")
+            ->type_name("COUNTS"),
+        command
+            .add_option_function<std::string>("--token-budget", into(questions.token_budget),
+                                              "Show the days that so many tokens take, such as 15T")
+            ->type_name("TOKENS"),
+        add_number(command, "--price", questions.price, 0.0, 1e9,
+                   "Of one device for an hour; shows what the token budget costs"),
+        command.add_flag("--memory-front", questions.memory_front,
+                         "Show what it costs in step time to use less memory"),
+        command.add_flag("--why", questions.why,
+                         "Show why the pinned layout loses to the best, term by term")}) {
+    option->group("Questions");
+  }
+}
+
 void add_stragglers(CLI::App& command, StragglerOptions& options) {
   command
       .add_option("--slow-device", options.devices, "A rank's kernels take FACTOR times as long")
@@ -92,6 +115,7 @@ void define_commands(CLI::App& app, Arguments& arguments) {
                        "llama-3-8b --cluster h100:8 -o plan.json");
   add_planning(plan, arguments.planning);
   add_path(plan, "-o,--output", arguments.output, "Write the best plan");
+  add_questions(plan, arguments.questions);
 
   CLI::App& simulate = add(Command::Simulate, "Check a plan, and predict its time and memory",
                            "plan.json --trace trace.json");

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/planning.hpp"
+#include "api/questions.hpp"
 #include "api/running.hpp"
 #include "api/stragglers.hpp"
 #include "api/tuning.hpp"
@@ -29,6 +30,7 @@ constexpr auto enum_names(Command) {
 struct Arguments {
   Command command{};
   PlanOptions planning;  // also holds MODEL and CLUSTER for the commands that take only those
+  Questions questions;
   RunOptions running;
   TuneOptions tuning;
   StragglerOptions stragglers;

@@ -67,17 +67,30 @@ ExitStatus inspect(const Arguments& arguments, Console& console) {
   return ExitStatus::Done;
 }
 
-ExitStatus show_plan(const Arguments& arguments, const PlanOutcome& outcome, Console& console) {
+/// Only a plan that fits is written.
+ExitStatus show_plan(const Arguments& arguments, const PlanOutcome& outcome, const Json& document,
+                     const std::string& text, Console& console) {
   const std::string saved =
       outcome.shortfall ? "" : save(arguments, plan_json(outcome.headline().plan));
-  console.result(plan_document(outcome), plan_text(outcome, arguments.planning) + saved);
+  console.result(document, text + saved);
   return answer(!outcome.shortfall);
+}
+
+ExitStatus show_plan(const Arguments& arguments, const PlanOutcome& outcome, Console& console) {
+  return show_plan(arguments, outcome, plan_document(outcome),
+                   plan_text(outcome, arguments.planning), console);
 }
 
 ExitStatus plan(const Arguments& arguments, Console& console, Job& job) {
   const Reporter reporter = console.reporter();
-  return show_plan(arguments, find_plan(make_request(arguments.planning, reporter, job), reporter),
-                   console);
+  const PlanOptions& options = arguments.planning;
+  const Questions& questions = arguments.questions;
+  SearchRequest request = make_request(options, reporter, job);
+  if (!questions.any()) return show_plan(arguments, find_plan(request, reporter), console);
+  const Answers answers =
+      answer_questions(std::move(request), questions, !options.global_batch, reporter);
+  return show_plan(arguments, answers.outcome, answers_document(questions, answers),
+                   answers_text(questions, answers, options), console);
 }
 
 ExitStatus simulate(const Arguments& arguments, Console& console, Job& job) {

@@ -21,15 +21,6 @@ std::string workload_text(const Plan& plan) {
                                          : counted(workload.global_batch, "sample"));
 }
 
-std::string basis_text(const Cluster& cluster) {
-  if (cluster.calibration_runs > 0)
-    return fmt::format("Times rest on {} of this cluster.\n",
-                       counted(cluster.calibration_runs, "measured run"));
-  return cluster.device.kind == DeviceKind::Cpu
-             ? "Times rest on a guess at a CPU's speed; `tp-plan calibrate` measures this one.\n"
-             : "Times rest on nominal rates, not on runs of this cluster.\n";
-}
-
 std::string ranking_text(const std::vector<Finalist>& ranked) {
   const auto any = [&](const auto& holds) {
     return std::ranges::any_of(ranked,
@@ -252,18 +243,33 @@ std::string slowdown_text(const Cluster& cluster, const Slowdown& slowdown, doub
 
 std::string plan_title(const Plan& plan) { return plan.graph.name + " on " + plan.cluster.name; }
 
-std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
-  const Finalist& headline = outcome.headline();
-  const Plan& plan = headline.plan;
+std::string basis_text(const Cluster& cluster) {
+  if (cluster.calibration_runs > 0)
+    return fmt::format("Times rest on {} of this cluster.\n",
+                       counted(cluster.calibration_runs, "measured run"));
+  return cluster.device.kind == DeviceKind::Cpu
+             ? "Times rest on a guess at a CPU's speed; `tp-plan calibrate` measures this one.\n"
+             : "Times rest on nominal rates, not on runs of this cluster.\n";
+}
+
+std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& options) {
+  const Plan& plan = outcome.headline().plan;
   std::vector<std::string> defaults;
   if (!options.global_batch) defaults.emplace_back("--global-batch");
   if (!options.seq_len && counts_tokens(plan)) defaults.emplace_back("--seq-len");
   const std::string text = fmt::format(
       "{} ({})\n{}{}\n\n", plan_title(plan), devices_text(plan.cluster), workload_text(plan),
       defaults.empty() ? "" : " (default " + join(defaults, " and ") + ")");
-  if (outcome.shortfall) return text + shortfall_text(*outcome.shortfall);
+  return text + (outcome.shortfall ? shortfall_text(*outcome.shortfall)
+                                   : ranking_text(outcome.search.ranked));
+}
+
+std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
+  if (outcome.shortfall) return plan_summary_text(outcome, options);
+  const Finalist& headline = outcome.headline();
+  const Plan& plan = headline.plan;
   const SearchResult& search = outcome.search;
-  return text + ranking_text(search.ranked) + time_text(headline.prediction) +
+  return plan_summary_text(outcome, options) + time_text(headline.prediction) +
          memory_text(headline.prediction) + stages_text(plan, headline.prediction) +
          operators_text(plan) +
          fmt::format("\nOf {}, bounds left {} to solve {}, and {} to simulate.\n",

@@ -5,6 +5,7 @@
 #include "api/calibration.hpp"
 #include "api/comparison.hpp"
 #include "api/planning.hpp"
+#include "api/questions.hpp"
 #include "api/stragglers.hpp"
 #include "api/tuning.hpp"
 #include "api/verification.hpp"
@@ -17,6 +18,12 @@ std::string model_text(const Graph& graph);
 
 /// Such as "llama-3-8b on h100:8".
 std::string plan_title(const Plan& plan);
+/// What the predicted times rest on.
+std::string basis_text(const Cluster& cluster);
+/// The workload, and the ranking or why nothing fits.
+std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& options);
+std::string answers_text(const Questions& questions, const Answers& answers,
+                         const PlanOptions& options);
 std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options);
 std::string simulation_text(const Plan& plan, const Simulation& simulation,
                             const Slowdown& slowdown = {});

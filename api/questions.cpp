@@ -1,0 +1,111 @@
+#include "api/questions.hpp"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <numeric>
+#include <set>
+
+#include "api/memory_front.hpp"
+#include "core/arithmetic.hpp"
+
+namespace tp_plan {
+namespace {
+
+constexpr std::size_t kMostSweepPoints = 64;
+
+int read_sweep_count(const std::string& word, const std::string& given, const Cluster& cluster) {
+  int count = 0;
+  const auto [rest, error] = std::from_chars(word.data(), word.data() + word.size(), count);
+  if (error != std::errc() || rest != word.data() + word.size() || count < 1) {
+    throw InputError(fmt::format("--sweep {}: '{}' is no device count", given, word),
+                     "list counts, as in 8,24,64, or double them, as in 8..512");
+  }
+  if (count <= largest_size(cluster)) return count;
+  throw InputError(
+      fmt::format("--sweep {}: {} does not extend to {} devices", given, cluster.name, count),
+      fmt::format("give at most {}, or describe a larger cluster", largest_size(cluster)));
+}
+
+std::vector<int> read_sweep(const std::string& given, const Cluster& cluster) {
+  std::set<int> counts;
+  for (const std::string& item : split(given, ',')) {
+    const std::size_t dots = item.find("..");
+    const int first = read_sweep_count(item.substr(0, dots), given, cluster);
+    const int last =
+        dots == std::string::npos ? first : read_sweep_count(item.substr(dots + 2), given, cluster);
+    if (last < first) {
+      throw InputError(fmt::format("--sweep {}: {} runs backward", given, item),
+                       fmt::format("write {}..{}", last, first));
+    }
+    for (int count = first; count < last; count *= 2) counts.insert(count);
+    counts.insert(last);
+  }
+  if (counts.size() > kMostSweepPoints) {
+    throw InputError(fmt::format("--sweep: has {} counts", counts.size()),
+                     fmt::format("give at most {}", kMostSweepPoints));
+  }
+  return {counts.begin(), counts.end()};
+}
+
+/// Enough for the largest count, and a multiple of all counts unless that would be far more.
+int batch_for_sweep(const SearchRequest& request, std::vector<int> counts) {
+  constexpr int kMostGrowth = 4;
+  const int devices = request.cluster.devices;
+  const std::int64_t batch =
+      ceil_div(request.workload.global_batch, devices) * std::max(devices, counts.back());
+  counts.push_back(devices);
+  const std::int64_t unit = request.pins.micro_batch.value_or(1);
+  std::int64_t common = 1;
+  for (auto count = counts.rbegin(); count != counts.rend(); ++count) {
+    if (std::lcm(common, *count) * unit <= kMostGrowth * batch) common = std::lcm(common, *count);
+  }
+  common *= unit;
+  while (common < batch) common *= 2;  // which leaves micro-batches many sizes
+  return static_cast<int>(std::min<std::int64_t>(common, kMaxGlobalBatch));
+}
+
+void check_questions(const Questions& questions, const SearchRequest& request) {
+  if (questions.price && !questions.token_budget)
+    throw InputError("--price: has no run to price", "add --token-budget, such as 15T");
+  if (questions.fewest_devices && questions.sweep)
+    throw InputError("--fewest-devices and --sweep both choose the device count",
+                     "ask one at a time");
+  if (questions.why && !request.pins.any()) {
+    throw InputError("--why: there is no layout of yours to hold against the best",
+                     "pin one, as in --why --tp 8 --pp 2");
+  }
+}
+
+}  // namespace
+
+Answers answer_questions(SearchRequest request, const Questions& questions, bool batch_is_default,
+                         const Reporter& reporter) {
+  check_questions(questions, request);
+  Answers answers;
+  if (questions.token_budget)
+    answers.budget = Budget{read_token_count(*questions.token_budget), questions.price};
+  std::vector<int> counts;
+  if (questions.sweep) {
+    counts = read_sweep(*questions.sweep, request.cluster);
+    if (batch_is_default) request.workload.global_batch = batch_for_sweep(request, counts);
+  }
+  if (questions.fewest_devices) {
+    answers.fewest = fewest_devices(request, batch_is_default, reporter);
+    if (answers.fewest->request) request = *answers.fewest->request;
+  }
+  answers.outcome = find_plan(request, reporter);
+  const Finalist& headline = answers.outcome.headline();
+  answers.sweep = sweep_devices(request, counts, reporter);
+  if (questions.memory_front && !answers.outcome.shortfall)
+    answers.front = memory_front(request, headline, reporter);
+  if (questions.why) {
+    reporter.progress("planning without the pins");
+    request.pins = {};
+    if (std::optional<Finalist> best = fastest_fit(std::move(request)))
+      answers.difference = difference_between(headline.prediction, *std::move(best));
+  }
+  return answers;
+}
+
+}  // namespace tp_plan

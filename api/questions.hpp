@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/budget.hpp"
+#include "api/difference.hpp"
+#include "api/planning.hpp"
+#include "api/sizing.hpp"
+
+namespace tp_plan {
+
+/// The flags of `plan` that ask for more than the fastest layout.
+struct Questions {
+  bool fewest_devices = false;
+  std::optional<std::string> sweep{};  // such as 8,24,64..512
+  std::optional<std::string> token_budget{};
+  std::optional<double> price{};
+  bool memory_front = false;
+  bool why = false;
+
+  [[nodiscard]] bool any() const {
+    return fewest_devices || sweep || token_budget || price || memory_front || why;
+  }
+};
+
+/// The plan, and whatever was asked about it.
+struct Answers {
+  PlanOutcome outcome;
+  std::optional<FewestDevices> fewest{};
+  std::vector<SweepPoint> sweep{};
+  std::optional<Budget> budget{};
+  std::vector<Finalist> front{};           // empty if nothing fits
+  std::optional<Difference> difference{};  // none if nothing fits even without the pins
+};
+
+/// `batch_is_default` lets the global batch follow the device count.
+Answers answer_questions(SearchRequest request, const Questions& questions, bool batch_is_default,
+                         const Reporter& reporter = {});
+
+/// `plan_document`, with a key for each question.
+Json answers_document(const Questions& questions, const Answers& answers);
+
+}  // namespace tp_plan
