@@ -13,10 +13,12 @@ namespace tp_plan {
 namespace {
 
 std::optional<Finding> check_races(const Loop& loop, const Mesh& mesh) {
+  const std::vector<std::pair<int, int>> concurrent = concurrent_steps(loop);
+  if (concurrent.empty()) return std::nullopt;
   std::vector<std::vector<Access>> accesses;
   accesses.reserve(loop.steps.size());
   for (const Step& step : loop.steps) accesses.push_back(accesses_of(step.action, mesh));
-  for (const auto& [earlier, later] : concurrent_steps(loop)) {
+  for (const auto& [earlier, later] : concurrent) {
     const Step& first = loop.steps[earlier];
     const Step& second = loop.steps[later];
     if (conflict(accesses[earlier], accesses[later])) {
@@ -33,26 +35,29 @@ std::optional<Finding> check_races(const Loop& loop, const Mesh& mesh) {
 /// A body may read only what it wrote, or what another body left for its micro-batch.
 std::optional<Finding> check_written(const Role& role, const BodyRanges& ranges,
                                      int micro_batches) {
-  std::map<BufferCopy, int> writer;
-  for (int body = 0; body < length(ranges); ++body) {
+  std::vector<std::vector<int>> writers(role.buffers.size());  // the first body, for each copy
+  const auto writer_of = [&](BufferCopy copy) -> int& {
+    writers[copy.buffer].resize(role.buffers[copy.buffer].copies, -1);
+    return writers[copy.buffer][copy.copy];
+  };
+  for (int body = length(ranges) - 1; body >= 0; --body) {
     for (const LiveRange& range : ranges[body]) {
-      if (!range.read_first && role.buffers[range.copy.buffer].region == Region::Frame) {
-        writer.emplace(range.copy, body);
-      }
+      if (!range.read_first && role.buffers[range.copy.buffer].region == Region::Frame)
+        writer_of(range.copy) = body;
     }
   }
   std::vector<std::set<int>> needs(ranges.size());
   for (int body = 0; body < length(ranges); ++body) {
     for (const LiveRange& range : ranges[body]) {
       if (!range.read_first) continue;
-      const auto found = writer.find(range.copy);
-      if (found == writer.end()) {
+      const int writer = writer_of(range.copy);
+      if (writer < 0) {
         return Finding{Check::Unwritten,
                        fmt::format("{} of {} reads {} before anything writes it",
                                    action_name(range.first_step->action), range.first_step->label,
                                    role.buffers[range.copy.buffer].name)};
       }
-      needs[body].insert(found->second);
+      needs[body].insert(writer);
     }
   }
   std::vector<std::vector<bool>> has_run(ranges.size(), std::vector<bool>(micro_batches));
@@ -82,15 +87,19 @@ class Occupancy {
     if (start < 0 || stop > region_bytes_) {
       return Finding{Check::Arena, fmt::format("{} lies outside its part of the arena", name)};
     }
-    for (auto other = tenants_.upper_bound(start);
-         other != tenants_.end() && other->second.start < stop;) {
+    auto other = tenants_.upper_bound(start);
+    while (other != tenants_.end() && other->second.start < stop) {
       if (other->second.end > first) {
         return Finding{Check::Arena, fmt::format("{} overlays {}, which is still in use", name,
                                                  other->second.name)};
       }
+      if (other->first == stop) {  // the usual case: a long schedule hands the same places on
+        other->second = {start, end, name};
+        return std::nullopt;
+      }
       other = tenants_.erase(other);
     }
-    tenants_[stop] = {start, end, name};
+    tenants_.insert_or_assign(other, stop, Tenant{start, end, name});
     return std::nullopt;
   }
 

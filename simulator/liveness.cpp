@@ -14,6 +14,7 @@ std::vector<std::pair<int, int>> concurrent_steps(const Loop& loop) {
   std::array<Clock, kMaxStreams> known{};
   std::array<std::vector<int>, kMaxStreams> issued;
   std::vector<Clock> after;
+  after.reserve(loop.steps.size());
   std::vector<std::pair<int, int>> pairs;
   for (int index = 0; index < length(loop.steps); ++index) {
     const Step& step = loop.steps[index];
@@ -80,6 +81,7 @@ std::vector<FrameLife> frame_lives(const std::vector<ScheduleEntry>& schedule,
     }
   }
   std::vector<FrameLife> lives;
+  lives.reserve(users.size() * micro_batches);
   std::vector<int> life_of(users.size() * micro_batches, -1);
   for (int index = 0; index < length(schedule); ++index) {
     const auto [body, micro_batch] = schedule[index];

@@ -22,6 +22,7 @@ BytesByKind operator+(BytesByKind left, const BytesByKind& right) {
 struct BodyEffect {
   BytesByKind peak{};
   BytesByKind net{};
+  std::int64_t peak_bytes = 0;
 };
 
 int communicator_count(const Role& role) {
@@ -60,10 +61,13 @@ MemoryCurve::MemoryCurve(const Role& role, const BodyRanges& ranges)
       }
     }
     BodyEffect& effect = effects[body];
+    growth_[body].reserve(changes.size());
     for (const BytesByKind& change : changes) {
       effect.net = effect.net + change;
       growth_[body].push_back(total(effect.net));
-      if (growth_[body].back() > total(effect.peak)) effect.peak = effect.net;
+      if (growth_[body].back() <= effect.peak_bytes) continue;
+      effect.peak = effect.net;
+      effect.peak_bytes = growth_[body].back();
     }
   }
   BytesByKind live{};
@@ -71,12 +75,24 @@ MemoryCurve::MemoryCurve(const Role& role, const BodyRanges& ranges)
     if (buffer.region == Region::Persistent)
       live[ordinal(buffer.kind)] += buffer.bytes * buffer.copies;
   }
+  // Schedules are long, so only the total is followed. The kinds are added up for the peak alone.
+  std::int64_t bytes = total(live);
+  std::int64_t highest = 0;
+  int peak_entry = -1;
+  at_entry_.reserve(role.schedule.size());
   for (const ScheduleEntry& entry : role.schedule) {
-    at_entry_.push_back(total(live));
-    const BytesByKind high = live + effects[entry.body].peak;
-    if (total(high) > total(peak_)) peak_ = high;
-    live = live + effects[entry.body].net;
+    const BodyEffect& effect = effects[entry.body];
+    if (bytes + effect.peak_bytes > highest) {
+      highest = bytes + effect.peak_bytes;
+      peak_entry = length(at_entry_);
+    }
+    at_entry_.push_back(bytes);
+    bytes += growth_[entry.body].back();
   }
+  if (peak_entry < 0) return;
+  for (int entry = 0; entry < peak_entry; ++entry)
+    live = live + effects[role.schedule[entry].body].net;
+  peak_ = live + effects[role.schedule[peak_entry].body].peak;
 }
 
 std::int64_t MemoryCurve::live_bytes(int entry, std::int64_t position) const {

@@ -91,6 +91,21 @@ std::vector<int> classes_around(const Stragglers& stragglers, const Program& pro
   }
 }
 
+/// A part of the group that meets the same roles. Thousands of replicas need no visit.
+Group across_roles(const Group& group, const Program& program) {
+  const int block = program.ranks_per_role;
+  const int period = block * length(program.roles);
+  Group part;
+  for (RankStride step : group.strides) {
+    int span = step.size * step.stride;
+    if (step.stride % period == 0 || block % span == 0) continue;
+    if (period % step.stride == 0 && span % period == 0) span = period;
+    if (block % step.stride == 0 && span % block == 0) step.stride = block;
+    part.strides.push_back({span / step.stride, step.stride});
+  }
+  return part;
+}
+
 }  // namespace
 
 std::vector<RankSpan> role_spans(const Program& program) {
@@ -121,15 +136,8 @@ RankClasses::RankClasses(const Program& program, bool all_ranks, const Straggler
 }
 
 std::vector<int> RankClasses::in_group(const Group& group, int rank) const {
-  Group walked;
-  const int period = program_.ranks_per_role * length(program_.roles);
-  for (const RankStride& step : group.strides) {
-    // Thousands of replicas need no visit if none can have another role.
-    const bool keeps_role =
-        step.stride % period == 0 || program_.ranks_per_role % (step.size * step.stride) == 0;
-    if (!class_of_.empty() || !keeps_role) walked.strides.push_back(step);
-  }
-  std::vector<int> classes = walked.members(rank);
+  std::vector<int> classes =
+      (class_of_.empty() ? across_roles(group, program_) : group).members(rank);
   for (int& member : classes) member = of(member);
   return sorted_set(std::move(classes));
 }

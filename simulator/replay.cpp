@@ -12,11 +12,19 @@
 namespace tp_plan {
 namespace {
 
+/// Where an actor's messages to one peer go. A schedule takes few routes, very often.
+struct Route {
+  Peer peer;
+  int receiver = 0;
+  std::optional<Peer> reverse{};  // once it is known to lead back
+};
+
 /// The ranks that one timeline stands for.
 struct Actor {
   Timeline timeline;
   RankSpan ranks;
   std::map<Group, std::vector<int>> partners{};
+  std::vector<Route> routes{};
 
   // The two halves of a transfer may meet their partners at different times.
   bool sent = false;
@@ -115,15 +123,26 @@ class Replayer {
     return true;
   }
 
+  Route& route_of(Actor& sender, const Peer& peer) const {
+    for (Route& route : sender.routes) {
+      if (route.peer == peer) return route;
+    }
+    return sender.routes.emplace_back(peer, classes_.of(peer.of(sender.ranks.first)));
+  }
+
   bool try_send(Actor& sender, const Message& message) {
-    Actor& receiver = actors_[classes_.of(message.peer.of(sender.ranks.first))];
+    Route& route = route_of(sender, message.peer);
+    Actor& receiver = actors_[route.receiver];
     const auto* theirs = receiver.at<Transfer>();
     if (theirs == nullptr || !theirs->receive || receiver.received) return false;
     const Message& expected = *theirs->receive;
     const auto is_awaited = [&](int rank) {
       return expected.peer.of(message.peer.of(rank)) == rank;
     };
-    if (!is_awaited(sender.ranks.first) || !is_awaited(sender.ranks.last)) return false;
+    if (route.reverse != expected.peer) {
+      if (!is_awaited(sender.ranks.first) || !is_awaited(sender.ranks.last)) return false;
+      route.reverse = expected.peer;
+    }
     if (expected.bytes != message.bytes || expected.tag != message.tag ||
         sender.timeline.entry().micro_batch != receiver.timeline.entry().micro_batch) {
       return mismatch(sender, message.bytes, receiver, expected.bytes);

@@ -72,7 +72,7 @@ void Timeline::finish_step(double start_s, double end_s, bool with_others) {
 }
 
 void Timeline::finish_round() {
-  LoopRecord& record = records_[entry().body][loop_];
+  LoopRecord& record = *record_at_;
   if (!round_met_others_) record.round_s = times_.end_s - round_start_s_;
   times_.compute_s += record.compute_s;
   round_met_others_ = false;
@@ -83,28 +83,30 @@ void Timeline::finish_round() {
 }
 
 void Timeline::seek_next_step() {
-  while (!done()) {
-    if (loop_ == length(records_[entry().body])) {
-      if (options_.observer) {
-        options_.observer(
-            {times_.rank, entry_, nullptr, 0, position_, entry_start_s_, times_.end_s});
+  for (; entry_ < length(role_.schedule); ++entry_) {
+    const std::vector<Loop>& loops = role_.bodies[entry().body].loops;
+    std::vector<LoopRecord>& records = records_[entry().body];
+    const bool detailed = is_detailed();
+    for (; loop_ < length(loops); ++loop_, round_ = 0) {
+      const Loop& each = loops[loop_];
+      LoopRecord& record = records[loop_];
+      const int rounds_left = each.count - round_;
+      if (rounds_left > 0 && (record.round_s < 0 || (detailed && !each.steps.empty()))) {
+        loop_at_ = &each;
+        record_at_ = &record;
+        round_start_s_ = times_.end_s;
+        return;
       }
-      entry_start_s_ = times_.end_s;
-      position_ = loop_ = 0;
-      ++entry_;
-      continue;
+      times_.end_s += rounds_left * record.round_s;
+      times_.compute_s += rounds_left * record.compute_s;
+      position_ += rounds_left * std::ssize(each.steps);
     }
-    const LoopRecord& record = records_[entry().body][loop_];
-    const int rounds_left = loop().count - round_;
-    const bool must_play = record.round_s < 0 || (is_detailed() && !loop().steps.empty());
-    if (rounds_left > 0 && must_play) break;
-    times_.end_s += rounds_left * record.round_s;
-    times_.compute_s += rounds_left * record.compute_s;
-    position_ += rounds_left * std::ssize(loop().steps);
-    round_ = 0;
-    ++loop_;
+    if (options_.observer)
+      options_.observer({times_.rank, entry_, nullptr, 0, position_, entry_start_s_, times_.end_s});
+    entry_start_s_ = times_.end_s;
+    position_ = loop_ = 0;
   }
-  round_start_s_ = times_.end_s;
+  loop_at_ = nullptr;
 }
 
 }  // namespace tp_plan

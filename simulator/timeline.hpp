@@ -27,8 +27,10 @@ class Timeline {
  public:
   Timeline(const Program& program, const StepPrices& prices, const ReplayOptions& options,
            int rank);
+  // It points into its own records, which a move keeps in place.
+  Timeline(Timeline&&) = default;
 
-  [[nodiscard]] bool done() const { return entry_ == static_cast<int>(role_.schedule.size()); }
+  [[nodiscard]] bool done() const { return loop_at_ == nullptr; }
   [[nodiscard]] const ScheduleEntry& entry() const { return role_.schedule[entry_]; }
   [[nodiscard]] const Step& step() const { return loop().steps[step_]; }
   [[nodiscard]] double step_seconds() const { return price().seconds; }
@@ -46,10 +48,8 @@ class Timeline {
     double round_s = -1;  // until it is known
   };
 
-  [[nodiscard]] const Loop& loop() const { return role_.bodies[entry().body].loops[loop_]; }
-  [[nodiscard]] const StepPrice& price() const {
-    return records_[entry().body][loop_].prices[step_];
-  }
+  [[nodiscard]] const Loop& loop() const { return *loop_at_; }
+  [[nodiscard]] const StepPrice& price() const { return record_at_->prices[step_]; }
   [[nodiscard]] bool is_detailed() const;
   void finish_round();
   void seek_next_step();
@@ -61,6 +61,8 @@ class Timeline {
 
   int entry_ = 0;
   int loop_ = 0;
+  const Loop* loop_at_ = nullptr;
+  LoopRecord* record_at_ = nullptr;
   int round_ = 0;
   int step_ = 0;
   std::int64_t position_ = 0;
