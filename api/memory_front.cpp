@@ -19,10 +19,11 @@ SearchRequest within_memory(SearchRequest request, std::int64_t bytes) {
   return request;
 }
 
-/// Keeps the front free of plans that another beats on both counts.
+/// Keeps the front free of plans that another beats on both counts, or that save under 1%.
 void add_to_front(Finalist finalist, std::vector<Finalist>& front) {
   const Prediction& prediction = finalist.prediction;
-  if (most_device_bytes(prediction) >= most_device_bytes(front.back().prediction)) return;
+  const std::int64_t last_bytes = most_device_bytes(front.back().prediction);
+  if (most_device_bytes(prediction) >= last_bytes - (last_bytes / 100)) return;
   while (!front.empty() && front.back().prediction.step_time_s >= prediction.step_time_s)
     front.pop_back();
   front.push_back(std::move(finalist));
