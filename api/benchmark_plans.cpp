@@ -24,7 +24,7 @@ constexpr std::array kGpuProbes = {Probe{"llama", 1024, 16, 1024}, Probe{"gpt2",
                                    Probe{"llama", 4096, 32, 4096}, Probe{"gpt2", 4096, 32, 512}};
 
 SearchRequest request_for(const Probe& probe, const Cluster& cluster, Pins pins, int finalists) {
-  pins.pp = 1;
+  pins.pp = pins.cp = 1;
   pins.recompute = Recompute::None;
   const Json config = {{"model_type", probe.family},
                        {"hidden_size", probe.hidden},

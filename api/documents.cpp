@@ -44,7 +44,8 @@ Json operators_json(const Plan& plan) {
     return Json{{"phase", name_of(exchange.phase)},
                 {"kind", exchange.kind},
                 {"over", exchange.over},
-                {"bytes", exchange.bytes}};
+                {"bytes", exchange.bytes},
+                {"calls", exchange.calls}};
   };
   Json operators = Json::array();
   for (const BlockLines& block : explain(plan).blocks) {
@@ -80,6 +81,8 @@ Json model_document(const Graph& graph) {
   };
   return {{"name", graph.name},
           {"parameters", parameter_count(graph)},
+          {"active_parameters", active_parameter_count(graph)},
+          {"trained_parameters", trained_parameter_count(graph)},
           {"blocks", list_of(summary.blocks, block_json)},
           {"seq_len", summary.seq_len},
           {"training_flops_per_token", summary.flops_per_token},

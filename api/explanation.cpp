@@ -18,6 +18,13 @@ std::string group_name(const Group& group, const Plan& plan, const Signature& si
   }
   if (plan.layout.zero > 0 && group == group_along({plan.layout.zero_group()}))
     return "a ZeRO group";
+  if (plan.graph.has_experts()) {
+    const Mesh experts = mesh.of_experts();
+    for (AxisSet axes = 1; axes <= experts.all_axes(); ++axes) {
+      if (experts.group(axes) == group) return experts.describe(axes);
+    }
+    if (group == group_along({plan.layout.zero_group(true)})) return "a ZeRO group of experts";
+  }
   if (plan.layout.pp > 1 &&
       group.size() >= plan.layout.pp * plan.layout.zero_shards * plan.layout.tp())
     return "all stages";
@@ -27,10 +34,14 @@ std::string group_name(const Group& group, const Plan& plan, const Signature& si
 Exchange describe_exchange(const Step& step, Phase phase, const Program& program,
                            const Plan& plan) {
   const Signature signature = signature_of(step.action, program.mesh, plan.cluster);
-  const auto* collective = std::get_if<Collective>(&step.action);
-  return {phase, std::string(signature.name()),
-          collective != nullptr ? group_name(collective->group, plan, signature) : "pairs",
-          signature.bytes};
+  std::string over = "pairs";
+  if (const auto* collective = std::get_if<Collective>(&step.action)) {
+    over = group_name(collective->group, plan, signature);
+  } else if (const auto& sent = std::get<Transfer>(step.action).send;
+             sent && sent->peer.turn != 0) {
+    over = "a ring of " + group_name({{sent->peer.ring}}, plan, signature);
+  }
+  return {phase, std::string(signature.name()), over, signature.bytes};
 }
 
 std::vector<Exchange> exchanges_labelled(const std::string& label, const std::string& block,
@@ -39,8 +50,17 @@ std::vector<Exchange> exchanges_labelled(const std::string& label, const std::st
   for (const Phase phase : {Phase::Forward, Phase::Backward}) {
     const std::vector<Loop>& loops = program.roles[0].body(phase).loops;
     for (const Step& step : std::ranges::find(loops, block, &Loop::block)->steps) {
-      if (step.communicates() && step.label == label)
-        exchanges.push_back(describe_exchange(step, phase, program, plan));
+      if (!step.communicates() || step.label != label) continue;
+      const Exchange one = describe_exchange(step, phase, program, plan);
+      const auto same = std::ranges::find_if(exchanges, [&](const Exchange& other) {
+        return other.phase == phase && other.kind == one.kind && other.over == one.over &&
+               other.bytes == one.bytes;
+      });
+      if (same != exchanges.end() && std::holds_alternative<Transfer>(step.action)) {
+        ++same->calls;
+      } else {
+        exchanges.push_back(one);
+      }
     }
   }
   return exchanges;
@@ -95,10 +115,15 @@ std::vector<Exchange> other_traffic(const Plan& plan) {
 Explanation explain(const Plan& plan) {
   // Operators communicate alike on every stage, so one stage with all layers shows them.
   Plan one_stage = plan;
-  one_stage.layout = {
-      .dp = plan.layout.dp, .tp_axes = plan.layout.tp_axes, .chunks = {{total_layers(plan.graph)}}};
-  one_stage.cluster.device.kind = DeviceKind::Cpu;  // which keeps reductions out of backward
-  const Program program = lower(one_stage);
+  const Layout& layout = plan.layout;
+  one_stage.layout = {.dp = layout.dp,
+                      .tp_axes = layout.tp_axes,
+                      .chunks = {{total_layers(plan.graph)}},
+                      .cp = layout.cp,
+                      .cp_exchange = layout.cp_exchange,
+                      .ep = layout.ep,
+                      .expert_tp = layout.expert_tp};
+  const Program program = lower(one_stage, {.reduce_in_backward = false});
   Explanation explanation{{}, other_traffic(plan)};
   for (const int index : plan.graph.blocks_in_order()) {
     const Block& block = plan.graph.blocks[index];

@@ -16,13 +16,11 @@ void refuse_unsupported(const PlanOptions& options) {
   const auto refuse = [](bool asked, const std::string& flag, const char* what) {
     if (!asked) return;
     throw InputError(fmt::format("{}: this release does not plan {}", flag, what),
-                     "leave the flag out; it plans training with data, tensor, sequence and "
-                     "pipeline parallelism");
+                     "leave the flag out; it plans training on its own backend");
   };
   refuse(options.task != "train", "--task " + options.task, "inference");
   refuse(options.target != "native", "--target " + options.target,
          "for other software than its own backend, native");
-  refuse(options.cp > 1, fmt::format("--cp {}", options.cp), "context parallelism");
 }
 
 /// The defaults keep a GPU busy, and a CPU step short.
@@ -35,21 +33,40 @@ Workload choose_workload(const PlanOptions& options, const Graph& graph, const C
       seq_len = std::min(seq_len, graph.id_range(index));
   }
   const int dp = options.pins.dp.value_or(
-      std::max(1, cluster.devices / options.pins.tp.value_or(1) / options.pins.pp.value_or(1)));
+      std::max(1, cluster.devices / options.pins.tp.value_or(1) / options.pins.pp.value_or(1) /
+                      options.pins.cp.value_or(1)));
   const std::int64_t least =
       std::int64_t{dp} * options.pins.micro_batch.value_or(1) * options.pins.pp.value_or(1);
   const std::int64_t batch = round_up(std::int64_t{cluster.devices} * (is_cpu ? 2 : 8), least);
   return {graph.uses_dim(kSeqDim) ? options.seq_len.value_or(seq_len) : 1,
           options.global_batch.value_or(
               static_cast<int>(std::min<std::int64_t>(batch, kMaxGlobalBatch))),
-          options.dtype.value_or(usual_dtype(cluster.device))};
+          options.dtype.value_or(usual_dtype(cluster.device)),
+          options.optimizer,
+          options.tp_overlap,
+          options.expert_imbalance.value_or(Workload{}.expert_imbalance),
+          options.expert_capacity};
+}
+
+void ignore_expert_flags(const PlanOptions& options, SearchRequest& request,
+                         const Reporter& reporter) {
+  for (const auto& [flag, given] :
+       {std::pair{"--ep", options.pins.ep > 1},
+        std::pair{"--expert-tp", options.pins.expert_tp > 1},
+        std::pair{"--expert-imbalance", options.expert_imbalance.has_value()},
+        std::pair{"--expert-capacity", options.expert_capacity.has_value()}}) {
+    if (given) reporter.note(fmt::format("{} has nothing to act on in a dense model", flag));
+  }
+  request.pins.ep = request.pins.expert_tp = std::nullopt;
+  request.workload.expert_capacity.reset();
 }
 
 /// Micro-batches divide the global batch, so one with few divisors narrows the search.
 void warn_of_awkward_batch(const SearchRequest& request, const Reporter& reporter) {
   const int batch = request.workload.global_batch;
-  const int dp = request.pins.dp.value_or(request.cluster.devices / request.pins.tp.value_or(1) /
-                                          request.pins.pp.value_or(1));
+  const int dp =
+      request.pins.dp.value_or(request.cluster.devices / request.pins.tp.value_or(1) /
+                               request.pins.pp.value_or(1) / request.pins.cp.value_or(1));
   const std::vector<int> sizes = divisors(batch);
   const auto least = std::ranges::lower_bound(sizes, dp);
   if (dp < 1 || least == sizes.end() || *least <= 2 * dp) return;
@@ -69,7 +86,7 @@ DType usual_dtype(const DeviceSpec& device) {
 }
 
 SearchRequest make_request(const PlanOptions& options, const Reporter& reporter, Job& job) {
-  SearchRequest request{load_model(options.model),
+  SearchRequest request{fine_tuned(load_model(options.model), options.fine_tuning, options.model),
                         find_cluster(options.cluster, job, reporter),
                         {},
                         options.pins,
@@ -86,14 +103,16 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
                               request.workload.seq_len, graph.trained_seq_len, graph.name));
   }
   for (const auto& [flag, value] : options.inert_flags) {
-    if (value > 1) reporter.note(flag + " has nothing to act on in training a dense model");
+    if (value > 1) reporter.note(flag + " has nothing to act on in training");
   }
+  if (!graph.has_experts()) ignore_expert_flags(options, request, reporter);
   Pins& pins = request.pins;
   for (const std::string& pin : options.strategies) pin_strategy(pin, graph, pins);
   for (const std::string& pin : options.shardings) pin_sharding(pin, graph, pins);
   const bool has_tp =
       request.cluster.devices > 1 && pins.tp != 1 &&
-      std::int64_t{pins.dp.value_or(1)} * pins.pp.value_or(1) != request.cluster.devices;
+      std::int64_t{pins.dp.value_or(1)} * pins.pp.value_or(1) * pins.cp.value_or(1) !=
+          request.cluster.devices;
   if (!has_tp && !(pins.strategies.empty() && pins.shardings.empty())) {
     reporter.note("--strategy and --sharding have nothing to act on at tp = 1");
     pins.strategies.clear();
@@ -146,9 +165,13 @@ double throughput(const Plan& plan, double step_time_s) {
 
 double utilisation(const Plan& plan, double step_time_s) {
   const Cluster& cluster = plan.cluster;
-  const double processors = cluster.devices / ranks_per_core(cluster.devices, cluster.host_cores);
+  const auto peak_of = [&](const auto& part) {
+    return part.devices * part.device.peak_flops[ordinal(plan.workload.dtype)];
+  };
+  double peak = cluster.groups.empty() ? peak_of(cluster) : 0;
+  for (const auto& group : cluster.groups) peak += peak_of(group);
   return plan.flops_per_step() /
-         (step_time_s * processors * cluster.device.peak_flops[ordinal(plan.workload.dtype)]);
+         (step_time_s * peak / ranks_per_core(cluster.devices, cluster.host_cores));
 }
 
 }  // namespace tp_plan

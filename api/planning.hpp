@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/job/job.hpp"
+#include "models/fine_tuning.hpp"
 #include "planner/search/shortfall.hpp"
 
 namespace tp_plan {
@@ -25,8 +26,12 @@ struct PlanOptions {
   Pins pins{};
   std::vector<std::string> strategies{};  // NAME=WORDS
   std::vector<std::string> shardings{};
-  int cp = 1;
-  /// Of experts and inference, neither of which a dense training plan has.
+  FineTuning fine_tuning{};
+  Optimizer optimizer = Optimizer::AdamW;
+  bool tp_overlap = false;
+  std::optional<double> expert_imbalance{};
+  std::optional<double> expert_capacity{};
+  /// Of inference.
   std::map<std::string, int> inert_flags{};
 
   int finalists = 5;

@@ -103,8 +103,10 @@ void warn_of_other_config(const std::filesystem::path& folder, const Graph& grap
   std::error_code ignored;
   if (!graph.document->contains("config") || !std::filesystem::exists(config, ignored)) return;
   const Graph theirs = read_config(JsonNode::load(config), graph.name);
+  // The graph itself may have adapters by now.
+  const Graph ours = read_config({graph.document->at("config"), "the plan's config"}, graph.name);
   if (nlohmann::json(theirs.document->at("blocks")) !=
-      nlohmann::json(graph.document->at("blocks"))) {
+      nlohmann::json(ours.document->at("blocks"))) {
     reporter.note(fmt::format("{} differs from the plan's model, {}; the plan's is what runs",
                               config.string(), graph.name));
   }

@@ -58,6 +58,11 @@ Plan on_site(const Plan& plan, const Site& site, std::optional<DType> dtype,
 
 Program program_to_run(Plan& plan, const LoweringOptions& options, const Site& site,
                        const Reporter& reporter) {
+  if (plan.workload.optimizer == Optimizer::Adam8Bit) {
+    throw InputError(
+        "workload.optimizer: adam8bit is priced, but no backend runs it",
+        "plan with --optimizer adamw or sgd; `verify` checks this plan's sharding with adamw");
+  }
   Program program = lower(plan, options);
   if (site.gpus != nullptr) {
     place_ranks(program, site);  // too few GPUs or too little memory comes before any work

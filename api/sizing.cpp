@@ -104,8 +104,8 @@ FewestDevices fewest_devices(const SearchRequest& request, bool scales_batch,
   };
   // Doubling shows whether anything fits at all, before every count is tried.
   const Pins& pins = request.pins;
-  const std::int64_t pinned =
-      std::int64_t{pins.dp.value_or(1)} * pins.tp.value_or(1) * pins.pp.value_or(1);
+  const std::int64_t pinned = std::int64_t{pins.dp.value_or(1)} * pins.tp.value_or(1) *
+                              pins.pp.value_or(1) * pins.cp.value_or(1);
   std::set<int> probes = {request.cluster.devices};
   for (std::int64_t count = pinned; count <= counts.back(); count *= 2) {
     if (std::ranges::binary_search(counts, count)) probes.insert(static_cast<int>(count));

@@ -38,6 +38,21 @@ double largest_difference(const HostTensor& reference, const HostTensor& actual)
   return largest;
 }
 
+bool computes_in_half(const Program& program) {
+  return is_half(program.roles.back().output->operand.layout.dtype);
+}
+
+/// Values that shards round to the other side of ReLU's kink, or of a tie between experts, would
+/// flip whole gradients.
+void smooth_out(Graph& graph) {
+  for (Operator& op : graph.ops) {
+    if (op.attributes.function == Nonlinearity::Relu) op.attributes.function = Nonlinearity::Gelu;
+    if (op.kind == OpKind::Experts)
+      op.attributes.top_k =
+          static_cast<int>(graph.dims[graph.tensors[op.inputs[1]].dims.back()].size);
+  }
+}
+
 /// Nothing else goes from a reduce-scatter straight into an all-reduce in place.
 bool has_two_level_all_reduce(const Program& program) {
   const Collective* previous = nullptr;
@@ -67,6 +82,8 @@ HostTensors results_of(const Program& program, const Site& site) {
   HostTensors results;
   const double norm = trainer.step(&results).statistics.gradient_norm;
   results["gradient norm"] = {{}, {static_cast<float>(norm)}};
+  // In 16 bits, Adam turns the rounding of a small gradient into a step of any size.
+  if (!computes_in_half(program)) results.merge(trainer.trained_weights());
   results["loss after the update"] = {{}, {static_cast<float>(trainer.step().statistics.loss)}};
   return results;
 }
@@ -117,16 +134,12 @@ VerifiedPlan verify_plan(const Plan& plan, DType dtype, Site site, const Reporte
   if (on_gpus && plan.cluster.device.kind == DeviceKind::Cpu)
     shrunken = on_site(shrunken, site, std::nullopt, {});
   shrunken.workload.dtype = dtype;
-  // A value that shards round to the other side of ReLU's kink would flip a whole gradient.
-  for (Operator& op : shrunken.graph.ops) {
-    if (is_half(dtype) && op.kind == OpKind::Activation &&
-        op.attributes.function == Nonlinearity::Relu)
-      op.attributes.function = Nonlinearity::Gelu;
-  }
+  if (is_half(dtype)) smooth_out(shrunken.graph);
   site.may_share_gpu = true;
   // Small tensors would be reduced flat, and leave the real plan's route untried.
   Verification verification = verify_against_unsharded(
-      shrunken, {.force_two_level = has_two_level_all_reduce(full_size)}, site, reporter);
+      shrunken, {.force_two_level = has_two_level_all_reduce(full_size), .force_tp_overlap = true},
+      site, reporter);
   const bool shared = on_gpus && place_ranks(lower(shrunken), site).share_gpu;
   return {std::move(shrunken), std::move(verification), on_gpus, shared};
 }

@@ -26,8 +26,13 @@ GlobalIndexing global_indexing(const Shape& shape, int batch_dim, int micro_batc
   return indexing;
 }
 
+Zigzag zigzag_of(const Shape& shape, int batch_dim, int seq_dim, int ranks) {
+  if (seq_dim < 0) return {};
+  return {ranks, shape[seq_dim], global_indexing(shape, batch_dim, 0).strides[seq_dim]};
+}
+
 Batch::Batch(const Program& program, std::uint64_t seed, const std::optional<JsonNode>& tokens)
-    : seed_(seed) {
+    : seed_(seed), zigzag_ranks_(program.attention_ring.size) {
   std::int64_t samples = 0;
   const InputEntry* labels = nullptr;
   for (const Role& role : program.roles) {
@@ -96,13 +101,15 @@ std::vector<std::byte> Batch::shard(const InputEntry& input, int micro_batch,
   };
   const GlobalIndexing indexing =
       global_indexing(input.operand.layout.shape, input.batch_dim, micro_batch);
+  const Zigzag order =
+      zigzag_of(input.operand.layout.shape, input.batch_dim, input.seq_dim, zigzag_ranks_);
   const DType dtype = input.operand.layout.dtype;
   std::vector<std::byte> bytes(box.size() * bytes_per_element(dtype));
   std::byte* next = bytes.data();
   for_each_row(box, [&](const Shape& index, std::int64_t count) {
     const std::int64_t first = indexing.offset + dot(index, indexing.strides);
     for (std::int64_t i = 0; i < count; ++i, next += bytes_per_element(dtype)) {
-      const std::int64_t element = first + (i * indexing.strides.back());
+      const std::int64_t element = order(first + (i * indexing.strides.back()));
       if (input.kind == InputKind::Features) {
         narrow(dtype, std::array{random_normal(key, element)}, next);
       } else {

@@ -7,6 +7,7 @@
 
 #include "core/json.hpp"
 #include "core/program.hpp"
+#include "core/zigzag.hpp"
 
 namespace tp_plan {
 
@@ -28,6 +29,7 @@ class Batch {
   [[nodiscard]] std::int32_t token(std::int64_t sample, std::int64_t position) const;
 
   std::uint64_t seed_;
+  int zigzag_ranks_;
   std::int64_t seq_len_ = 0;
   std::int64_t vocabulary_ = 0;
   std::int64_t label_count_ = 1;
@@ -42,5 +44,7 @@ struct GlobalIndexing {
   Shape strides;
 };
 GlobalIndexing global_indexing(const Shape& shape, int batch_dim, int micro_batch);
+/// What takes those positions from the order in which `ranks` hold a sequence to the true one.
+Zigzag zigzag_of(const Shape& shape, int batch_dim, int seq_dim, int ranks);
 
 }  // namespace tp_plan

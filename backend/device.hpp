@@ -61,6 +61,26 @@ class Device {
   virtual void abandon() = 0;
 };
 
+/// Bytes of a rank's buffer that go to, or come from, one member of a group.
+struct Piece {
+  int member = 0;
+  std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+};
+
+/// An all-to-all of any sizes. Two members list the pieces between them in the same order.
+struct UnevenExchange {
+  Group group;
+  std::vector<Piece> sent{};
+  std::vector<Piece> received{};
+
+  [[nodiscard]] std::int64_t wire_bytes(int rank) const {
+    std::int64_t bytes = 0;
+    for (const Piece& piece : sent) bytes += piece.member == group.position(rank) ? 0 : piece.bytes;
+    return bytes;
+  }
+};
+
 /// One rank's end of all communication. Each call returns the bytes that crossed to or from others.
 class Communicator {
  public:
@@ -72,6 +92,8 @@ class Communicator {
   virtual std::int64_t run(const Collective& collective, const std::byte* source,
                            std::byte* destination) = 0;
   virtual std::int64_t run(const Transfer& transfer, const std::byte* source,
+                           std::byte* destination) = 0;
+  virtual std::int64_t run(const UnevenExchange& exchange, const std::byte* source,
                            std::byte* destination) = 0;
 };
 

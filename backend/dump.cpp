@@ -16,40 +16,48 @@ HostTensor zeros(const Shape& shape) {
 /// Of the ranks that hold the same shard, only the first reports it.
 Box reported_box(const TensorLayout& layout, const Mesh& mesh, int rank) {
   Box box = local_box(layout, mesh, rank);
-  box.present = box.present &&
-                mesh.group(axes_with(layout.sharding, {Spread::Identical})).position(rank) == 0;
+  box.present = box.present && holds_first_copy(layout, mesh, rank);
   return box;
 }
 
 /// `held` begins at the box's element `first`. It may begin before the box, and end anywhere.
 void scatter(std::span<const float> held, std::int64_t first, const Box& box,
-             const GlobalIndexing& indexing, HostTensor& whole) {
+             const GlobalIndexing& indexing, HostTensor& whole, Zigzag order = {}) {
   std::int64_t row = -first;
   for_each_row(box, [&](const Shape& index, std::int64_t count) {
     const std::int64_t start = indexing.offset + dot(index, indexing.strides);
     for (std::int64_t i = std::max<std::int64_t>(0, -row);
          i < std::min(count, std::ssize(held) - row); ++i)
-      whole.values[start + (i * indexing.strides.back())] = held[row + i];
+      whole.values[order(start + (i * indexing.strides.back()))] = held[row + i];
     row += count;
   });
 }
 
-void gather_gradients(const Program& program, const Executor& executor, const Weights& weights,
-                      float gradient_scale, HostTensors& dump) {
-  // The first ZeRO group has every gradient once.
-  const int first_of_group = executor.rank() - (executor.zero_shard() * program.zero_group.stride);
+/// Divided by `scale`.
+void gather_parameters(const Program& program, const Executor& executor, const Weights& weights,
+                       std::string_view prefix, float scale, HostTensors& dump) {
+  const int rank = executor.rank();
   for (const BucketEntry& bucket : executor.role().buckets) {
-    const Operand& gradient = bucket.gradient;
-    for (int copy = 0; !bucket.is_duplicate && copy < layer_count(executor.role(), bucket);
-         ++copy) {
+    if (!bucket.gradient || bucket.is_duplicate) continue;
+    const Operand& held = prefix == kGradientPrefix ? *bucket.gradient : bucket.master;
+    // The first ZeRO group has every value once.
+    const int first_of_group =
+        rank - (bucket.zero_group.coordinate(rank) * bucket.zero_group.stride);
+    for (int copy = 0; copy < layer_count(executor.role(), bucket); ++copy) {
       std::vector<float> values =
-          executor.read(gradient.ref, copy, 0, DType::Fp32, gradient.layout.shape[0]);
-      for (float& value : values) value /= gradient_scale;
+          executor.read(held.ref, copy, 0, DType::Fp32, held.layout.shape[0]);
+      for (float& value : values) value /= scale;
       for (const ParameterEntry& parameter : bucket.parameters) {
-        scatter(values, first_held(bucket, gradient, executor.zero_shard()) - parameter.start,
-                reported_box(parameter.layout, program.mesh, first_of_group),
-                {parameter.view.offset, parameter.view.strides},
-                dump.at("grad." + weights.stored_name(parameter, parameter.first_layer + copy)));
+        std::int64_t first = first_held(bucket, held, rank) - parameter.start;
+        for_each_stored_part(
+            parameter, reported_box(parameter.layout, program.mesh, first_of_group),
+            [&](std::int64_t expert, const Box& part) {
+              const std::string name =
+                  weights.stored_name(parameter, parameter.first_layer + copy, expert);
+              scatter(values, first, part, {parameter.view.offset, parameter.view.strides},
+                      dump.at(std::string(prefix) + name));
+              first -= part.size();
+            });
       }
     }
   }
@@ -57,13 +65,27 @@ void gather_gradients(const Program& program, const Executor& executor, const We
 
 }  // namespace
 
-HostTensors empty_dump(const Program& program, const Weights& weights) {
-  HostTensors dump;
+HostTensors empty_parameters(const Program& program, const Weights& weights,
+                             std::string_view prefix) {
+  HostTensors all;
   for (const Role& role : program.roles) {
-    for_each_parameter(role, [&](const ParameterEntry& parameter, int layer) {
-      const std::string name = "grad." + weights.stored_name(parameter, layer);
-      if (!dump.contains(name)) dump[name] = zeros(parameter.view.stored_shape);
+    for_each_stored(role, [&](const BucketEntry& bucket, const ParameterEntry& parameter, int layer,
+                              std::int64_t expert) {
+      const std::string name = std::string(prefix) + weights.stored_name(parameter, layer, expert);
+      if (bucket.gradient && !all.contains(name)) all[name] = zeros(parameter.view.stored_shape);
     });
+  }
+  return all;
+}
+
+void gather_weights(const Program& program, const Executor& executor, const Weights& weights,
+                    HostTensors& all) {
+  gather_parameters(program, executor, weights, kWeightPrefix, 1, all);
+}
+
+HostTensors empty_dump(const Program& program, const Weights& weights) {
+  HostTensors dump = empty_parameters(program, weights, kGradientPrefix);
+  for (const Role& role : program.roles) {
     if (!role.output) continue;
     const Shape& shape = role.output->operand.layout.shape;
     const int batch = role.output->batch_dim;
@@ -77,9 +99,11 @@ HostTensors empty_dump(const Program& program, const Weights& weights) {
 std::int64_t dump_bytes(const Program& program) {
   std::int64_t values = 0;
   for (const Role& role : program.roles) {
-    for_each_parameter(role, [&](const ParameterEntry& parameter, int) {
-      values += element_count(parameter.layout.shape);
-    });
+    for (const BucketEntry& bucket : role.buckets) {
+      for (const ParameterEntry& parameter : bucket.parameters)
+        values +=
+            bucket.gradient ? element_count(parameter.layout.shape) * layer_count(role, bucket) : 0;
+    }
     if (role.output)
       values += element_count(role.output->operand.layout.shape) * program.micro_batches;
   }
@@ -100,10 +124,12 @@ Executor::Observer dump_observer(const Program& program, const Executor& executo
                             box.size()),
               0, box,
               global_indexing(output.layout.shape, role.output->batch_dim, at.entry.micro_batch),
-              dump.at(output_name(*role.output)));
+              dump.at(output_name(*role.output)),
+              zigzag_of(output.layout.shape, role.output->batch_dim, role.output->seq_dim,
+                        program.attention_ring.size));
     }
     if (body.phase == Phase::Update && !std::exchange(has_gradients, true))
-      gather_gradients(program, executor, weights, context.gradient_scale, dump);
+      gather_parameters(program, executor, weights, kGradientPrefix, context.gradient_scale, dump);
   };
 }
 

@@ -22,7 +22,7 @@ std::vector<Shard> shards_of(const std::vector<Operand>& operands, const Mesh& m
 
 Executor::Executor(const Program& program, int rank, Device& device)
     : rank_(rank),
-      zero_shard_(program.zero_group.coordinate(rank)),
+      ring_place_(program.attention_ring.coordinate(rank)),
       role_(program.role_of(rank)),
       device_(device),
       arena_(device.prepare(program, rank)) {
@@ -57,11 +57,13 @@ Executor::Outcome Executor::run(const StepContext& context, const Observer& obse
           const StepPosition position{entry, loop, loop.layer_at(round), step};
           if (observer) observer(position);
           BoundStep& bound = bound_[entry.body][index][step];
+          read_counts(loop.steps[step], position);
           device_.begin_step(loop.steps[step]);
           outcome.bytes_moved += issue(loop.steps[step], bound.call, position);
           device_.end_step(bound.timer);
         }
         device_.join_streams();
+        routed_.clear();
       }
     }
   }
@@ -69,11 +71,28 @@ Executor::Outcome Executor::run(const StepContext& context, const Observer& obse
   return outcome;
 }
 
+/// This is the one place where a step makes the host wait for the device.
+void Executor::read_counts(const Step& step, const StepPosition& position) {
+  const Routing* routing = nullptr;
+  if (const auto* kernel = std::get_if<Kernel>(&step.action)) routing = kernel->routing.get();
+  if (const auto* collective = std::get_if<Collective>(&step.action))
+    routing = collective->routing.get();
+  if (routing == nullptr || routed_.contains(routing)) return;
+  std::vector<std::int32_t> counts(routing->counts_bytes() / sizeof(std::int32_t));
+  device_.download(std::as_writable_bytes(std::span(counts)),
+                   locate(routing->counts, routing->counts_bytes(), position));
+  routed_.try_emplace(routing, *routing, std::move(counts), rank_);
+}
+
 std::int64_t Executor::issue(const Step& step, KernelCall& call, const StepPosition& position) {
   if (const auto* collective = std::get_if<Collective>(&step.action)) {
-    return communicator_->run(
-        *collective, locate(collective->source, collective->source_bytes(), position),
-        locate(collective->destination, collective->destination_bytes(), position));
+    const std::byte* const source =
+        locate(collective->source, collective->source_bytes(), position);
+    std::byte* const destination =
+        locate(collective->destination, collective->destination_bytes(), position);
+    if (!collective->routing) return communicator_->run(*collective, source, destination);
+    return communicator_->run(routed_.at(collective->routing.get()).exchange(*collective), source,
+                              destination);
   }
   if (const auto* transfer = std::get_if<Transfer>(&step.action)) {
     const auto data = [&](const std::optional<Message>& message) {
@@ -83,23 +102,29 @@ std::int64_t Executor::issue(const Step& step, KernelCall& call, const StepPosit
   }
   const auto bind = [&](const std::vector<Operand>& operands, std::vector<Shard>& shards) {
     for (std::size_t i = 0; i < operands.size(); ++i) {
-      shards[i].data = locate(operands[i].ref, shards[i].bytes(), position);
+      const std::optional<int>& below = operands[i].later_half_below;
+      const std::int64_t bytes = shards[i].bytes();
+      shards[i].data = locate(operands[i].ref, below ? 2 * bytes : bytes, position) +
+                       (below > ring_place_ ? bytes : 0);
     }
   };
   bind(call.kernel->inputs, call.inputs);
   bind(call.kernel->outputs, call.outputs);
-  device_.launch(call);
+  if (call.kernel->routing) {
+    routed_.at(call.kernel->routing.get()).launch(call, device_);
+  } else {
+    device_.launch(call);
+  }
   return 0;
 }
 
 std::int64_t Executor::address(BufferRef ref, int layer, int micro_batch) const {
-  return role_.address(role_.resolve(ref, layer, micro_batch), micro_batch) + ref.offset +
-         (ref.shard_bytes * zero_shard_);
+  return role_.address(role_.resolve(ref, layer, micro_batch), micro_batch) + ref.offset_on(rank_);
 }
 
 std::byte* Executor::locate(BufferRef ref, std::int64_t bytes, const StepPosition& position) {
   const std::int64_t start = address(ref, position.layer, position.entry.micro_batch);
-  high_water_ = std::max(high_water_, start + round_up(bytes, kBufferAlignment));
+  high_water_ = std::max(high_water_, round_up(start + bytes, kBufferAlignment));
   return arena_ + start;
 }
 

@@ -5,7 +5,9 @@
 #include <vector>
 
 #include <atomic>
+#include <map>
 #include "backend/device.hpp"
+#include "backend/routed_rows.hpp"
 #include "core/program.hpp"
 
 namespace tp_plan {
@@ -43,8 +45,6 @@ class Executor {
                                         std::int64_t elements) const;
 
   [[nodiscard]] int rank() const { return rank_; }
-  /// The rank's place in its ZeRO group.
-  [[nodiscard]] int zero_shard() const { return zero_shard_; }
   [[nodiscard]] const Role& role() const { return role_; }
   /// The end of the highest byte of the arena that a step has used.
   [[nodiscard]] std::int64_t high_water_bytes() const { return high_water_; }
@@ -61,19 +61,21 @@ class Executor {
     int timer = 0;
   };
 
+  void read_counts(const Step& step, const StepPosition& position);
   std::int64_t issue(const Step& step, KernelCall& call, const StepPosition& position);
   std::byte* locate(BufferRef ref, std::int64_t bytes, const StepPosition& position);
 
   [[nodiscard]] std::int64_t address(BufferRef ref, int layer, int micro_batch) const;
 
   int rank_;
-  int zero_shard_;
+  int ring_place_;
   const Role& role_;
   Device& device_;
   Communicator* communicator_ = nullptr;
   std::byte* arena_;
   std::vector<std::vector<std::vector<BoundStep>>> bound_;  // by body, loop and step
   StepContext context_;
+  std::map<const Routing*, RoutedRows> routed_;  // in this round of the loop
   std::int64_t high_water_ = 0;
   std::atomic<std::int64_t> writes_ = 0;
 };

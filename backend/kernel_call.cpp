@@ -1,4 +1,5 @@
 #include "backend/kernel_call.hpp"
+#include "backend/batch.hpp"
 
 #include <cmath>
 
@@ -43,14 +44,36 @@ Shape permuted_strides(const KernelCall& call) {
   return strides;
 }
 
+DropoutMask dropout_mask(const KernelCall& call) {
+  const auto& options = options_of<DropoutOptions>(call);
+  return {options, *call.context,
+          zigzag_of(call.inputs[0].layout->shape, options.batch_dim, options.seq_dim,
+                    options.zigzag_ranks)};
+}
+
 WeightIndexing weight_indexing(const KernelCall& call) {
   const auto& options = options_of<AttentionOptions>(call);
+  const auto& [ring, turn, exchanged_dim, exchanging] = options.part;
   const Shard& query = call.inputs[0];
-  const AttentionSize whole = attention_size(query.layout->shape, options);
-  const Shape& offset = query.box.offset;
+  AttentionSize whole = attention_size(query.layout->shape, options);
+  Shape offset = query.box.offset;
+  if (exchanged_dim >= 0) {
+    // The layout nests tp's shards inside the exchanged ones, but they lie the other way round.
+    const std::int64_t extent = query.box.extent[exchanged_dim];
+    const std::int64_t tp_shards = query.layout->shape[exchanged_dim] / extent / exchanging;
+    const std::int64_t shard = offset[exchanged_dim] / extent;
+    offset[exchanged_dim] = ((shard % tp_shards * exchanging) + (shard / tp_shards)) * extent;
+  }
+  if (ring.size > 1) whole.seq *= 2;
+  const int place = ring.coordinate(call.rank);
+  const auto first_position = [&](int input, int holder) {
+    const int half = call.kernel->inputs[input].later_half_below > place ? 1 : 0;
+    return Zigzag{ring.size, whole.seq}(((2 * holder) + half) * query.box.extent[options.seq_dim]);
+  };
   const Shape strides = dense_strides({1, whole.kv_heads, whole.group, whole.seq, whole.seq});
   const Shape first = {(call.context->micro_batch * whole.batch) + offset[1 - options.seq_dim],
-                       offset[2], offset.size() > 4 ? offset[3] : 0, 0, 0};
+                       offset[2], offset.size() > 4 ? offset[3] : 0, first_position(0, place),
+                       first_position(1, (place + ring.size - turn) % ring.size)};
   return {dot(first, strides), strides[0], strides[1], strides[2], strides[3]};
 }
 
@@ -58,6 +81,7 @@ AdamWStep::AdamWStep(const StepContext& context) : unscale(1 / context.gradient_
   const OptimizerSettings& settings = context.optimizer;
   const auto single = [](double value) { return static_cast<float>(value); };
   max_norm = single(settings.max_gradient_norm.value_or(INFINITY));
+  learning_rate = single(settings.learning_rate);
   first_share = single(1 - settings.beta1);
   second_share = single(1 - settings.beta2);
   decay = single(1 - (settings.learning_rate * settings.weight_decay));

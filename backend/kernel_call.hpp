@@ -8,12 +8,13 @@
 
 #include "core/random.hpp"
 #include "core/step.hpp"
+#include "core/zigzag.hpp"
 
 // A kernel's operands on one rank, and the parts of its meaning that all devices share.
 
 namespace tp_plan {
 
-/// AdamW, with PyTorch's defaults.
+/// PyTorch's defaults. SGD has neither momentum nor decay.
 struct OptimizerSettings {
   double learning_rate = 1e-3;
   double beta1 = 0.9;
@@ -87,21 +88,26 @@ Shape permuted_strides(const KernelCall& call);
 /// The factor that dropout gives the element at each global index.
 class DropoutMask {
  public:
-  DropoutMask(const DropoutOptions& options, const StepContext& context)
+  DropoutMask(const DropoutOptions& options, const StepContext& context, Zigzag order = {})
       : key_(random_bits(random_bits(random_bits(context.seed, context.step), context.layer),
                          options.salt)),
         probability_(static_cast<float>(options.probability)),
-        kept_(1 / (1 - probability_)) {}
+        kept_(1 / (1 - probability_)),
+        order_(order) {}
 
   constexpr float operator()(std::int64_t index) const {
-    return probability_ > 0 && random_uniform(key_, index) < probability_ ? 0 : kept_;
+    return probability_ > 0 && random_uniform(key_, order_(index)) < probability_ ? 0 : kept_;
   }
 
  private:
   std::uint64_t key_;
   float probability_;
   float kept_;
+  Zigzag order_;
 };
+
+/// For Dropout.
+DropoutMask dropout_mask(const KernelCall& call);
 
 /// The global index of an attention weight is the sum of `first`, its key, and these for each step
 /// from this rank's first sample, KV head, member of a group, and query.
@@ -110,7 +116,7 @@ struct WeightIndexing {
 };
 WeightIndexing weight_indexing(const KernelCall& call);
 
-/// The constants of one AdamW step.
+/// The constants of one step of AdamW or SGD.
 struct AdamWStep {
   explicit AdamWStep(const StepContext& context);
 
@@ -123,6 +129,7 @@ struct AdamWStep {
 
   float unscale;
   float max_norm;
+  float learning_rate;
   float first_share;
   float second_share;
   float decay;

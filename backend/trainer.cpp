@@ -115,7 +115,7 @@ void Trainer::load(Executor& executor) const {
       }
       const auto write = [&](const Operand& operand) {
         executor.write(operand, copy,
-                       std::span(values).subspan(first_held(bucket, operand, executor.zero_shard()),
+                       std::span(values).subspan(first_held(bucket, operand, executor.rank()),
                                                  operand.layout.shape[0]));
       };
       write(bucket.weight);
@@ -127,6 +127,14 @@ void Trainer::load(Executor& executor) const {
       executor.write(input.operand.ref, copy,
                      batch_.shard(input, copy, box_of(input.operand.layout)));
   }
+}
+
+HostTensors Trainer::trained_weights() {
+  HostTensors all = empty_parameters(program_, settings_.weights, kWeightPrefix);
+  ranks_.separately(
+      [&](Executor& executor) { gather_weights(program_, executor, settings_.weights, all); });
+  for (auto& [name, tensor] : all) site_.job->add_up(tensor.values);
+  return all;
 }
 
 StepResult Trainer::step(HostTensors* dump) {

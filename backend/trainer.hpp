@@ -33,6 +33,8 @@ class Trainer {
 
   /// With `dump`, also gathers the step's loss, output and gradients, before clipping.
   StepResult step(HostTensors* dump = nullptr);
+  /// `weight.NAME` for each parameter that is not frozen, as the optimizer holds it now.
+  HostTensors trained_weights();
 
   [[nodiscard]] const Program& program() const { return program_; }
   [[nodiscard]] const Batch& batch() const { return batch_; }

@@ -15,8 +15,9 @@ Weights::Weights(const std::filesystem::path& folder, std::string optional_prefi
     : checkpoint_(std::make_shared<const Checkpoint>(folder)),
       optional_prefix_(std::move(optional_prefix)) {}
 
-std::string Weights::stored_name(const ParameterEntry& parameter, int layer) const {
-  std::string name = parameter.view.name_at(layer);
+std::string Weights::stored_name(const ParameterEntry& parameter, int layer,
+                                 std::int64_t expert) const {
+  std::string name = parameter.view.name_at(layer, expert);
   if (!checkpoint_ || checkpoint_->tensors().contains(name) || !name.starts_with(optional_prefix_))
     return name;
   const std::string bare = name.substr(optional_prefix_.size());
@@ -28,10 +29,12 @@ std::vector<std::string> Weights::check(const Program& program) const {
   const char* const remedy = "plan from this checkpoint's own config.json";
   std::set<std::string> used;
   for (const Role& role : program.roles) {
-    for_each_parameter(role, [&](const ParameterEntry& parameter, int layer) {
-      const std::string name = stored_name(parameter, layer);
+    for_each_stored(role, [&](const BucketEntry&, const ParameterEntry& parameter, int layer,
+                              std::int64_t expert) {
+      const std::string name = stored_name(parameter, layer, expert);
       const auto found = checkpoint_->tensors().find(name);
       if (found == checkpoint_->tensors().end()) {
+        if (parameter.is_adapter) return;
         throw InputError(fmt::format("{}: {}: is missing", checkpoint_->source(), name), remedy);
       }
       const StoredTensor& tensor = found->second;
@@ -57,10 +60,24 @@ std::vector<std::string> Weights::check(const Program& program) const {
 
 std::vector<float> Weights::shard(const ParameterEntry& parameter, int layer,
                                   const Box& box) const {
-  std::vector<float> values(box.size(), parameter.initial == Initial::Ones ? 1.0F : 0.0F);
-  if (!checkpoint_ && parameter.initial != Initial::Normal) return values;
-  const std::string name = stored_name(parameter, layer);
-  const StoredTensor* const stored = checkpoint_ ? &checkpoint_->tensors().at(name) : nullptr;
+  std::vector<float> values(box.size());
+  std::span left(values);
+  for_each_stored_part(parameter, box, [&](std::int64_t expert, const Box& part) {
+    fill(parameter, stored_name(parameter, layer, expert), part, left.first(part.size()));
+    left = left.subspan(part.size());
+  });
+  return values;
+}
+
+void Weights::fill(const ParameterEntry& parameter, const std::string& name, const Box& box,
+                   std::span<float> values) const {
+  const StoredTensor* const stored = checkpoint_ && checkpoint_->tensors().contains(name)
+                                         ? &checkpoint_->tensors().at(name)
+                                         : nullptr;
+  if (stored == nullptr && parameter.initial != Initial::Normal) {
+    std::ranges::fill(values, parameter.initial == Initial::Ones ? 1.0F : 0.0F);
+    return;
+  }
   const std::uint64_t key = named_key(seed_, name);
   const auto deviation = static_cast<float>(parameter.deviation);
   const CheckpointView& view = parameter.view;
@@ -79,7 +96,6 @@ std::vector<float> Weights::shard(const ParameterEntry& parameter, int layer,
       !std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
     stored->entry.fail("holds NaN or infinity", "use a checkpoint from before training diverged");
   }
-  return values;
 }
 
 }  // namespace tp_plan

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,11 +23,15 @@ class Weights {
   [[nodiscard]] std::vector<std::string> check(const Program& program) const;
 
   /// The name under which the checkpoint has this parameter.
-  [[nodiscard]] std::string stored_name(const ParameterEntry& parameter, int layer) const;
+  [[nodiscard]] std::string stored_name(const ParameterEntry& parameter, int layer,
+                                        std::int64_t expert) const;
   [[nodiscard]] std::vector<float> shard(const ParameterEntry& parameter, int layer,
                                          const Box& box) const;
 
  private:
+  void fill(const ParameterEntry& parameter, const std::string& name, const Box& box,
+            std::span<float> values) const;
+
   std::uint64_t seed_ = 0;
   std::shared_ptr<const Checkpoint> checkpoint_;
   std::string optional_prefix_;
@@ -37,17 +42,33 @@ inline int layer_count(const Role& role, const BucketEntry& bucket) {
 }
 
 /// The first of a bucket's elements that a rank has in `operand`.
-inline std::int64_t first_held(const BucketEntry& bucket, const Operand& operand, int zero_shard) {
-  return zero_shard * operand.layout.shape[0] % bucket.elements;
+inline std::int64_t first_held(const BucketEntry& bucket, const Operand& operand, int rank) {
+  return bucket.zero_group.coordinate(rank) * operand.layout.shape[0] % bucket.elements;
 }
 
-/// Calls `visit(parameter, layer)` for each layer's copy of each parameter.
+/// Calls `visit(expert, part)` for each part of `box` that lies in one tensor of a checkpoint.
 template <class Visit>
-void for_each_parameter(const Role& role, const Visit& visit) {
+void for_each_stored_part(const ParameterEntry& parameter, const Box& box, const Visit& visit) {
+  if (!parameter.view.is_per_expert()) {
+    visit(0, box);
+    return;
+  }
+  Box part = box;
+  for (part.extent[0] = 1; part.offset[0] < box.offset[0] + box.extent[0]; ++part.offset[0])
+    visit(part.offset[0], part);
+}
+
+/// Calls `visit(bucket, parameter, layer, expert)` for each tensor that a parameter is stored in.
+template <class Visit>
+void for_each_stored(const Role& role, const Visit& visit) {
   for (const BucketEntry& bucket : role.buckets) {
     for (const ParameterEntry& parameter : bucket.parameters) {
-      for (int copy = 0; copy < layer_count(role, bucket); ++copy)
-        visit(parameter, parameter.first_layer + copy);
+      for (int copy = 0; copy < layer_count(role, bucket); ++copy) {
+        for_each_stored_part(parameter, whole_box(parameter.layout.shape),
+                             [&](std::int64_t expert, const Box&) {
+                               visit(bucket, parameter, parameter.first_layer + copy, expert);
+                             });
+      }
     }
   }
 }

@@ -14,7 +14,8 @@ namespace tp_plan {
 
 constexpr const char* kModelHelp =
     "A preset, a config.json, a folder that holds one, or a graph file";
-constexpr const char* kClusterHelp = "GPU:COUNT (h100:8), cpu:RANKS, local, or a cluster file";
+constexpr const char* kClusterHelp =
+    "GPU:COUNT (h100:8, h100:8+a100:8), cpu:RANKS, local, or a cluster file";
 
 /// Reads a number in full and within bounds, so that "1.5", "010" or "nan" is never misread.
 template <class Number, class Target>

@@ -14,6 +14,10 @@ std::string model_text(const Graph& graph) {
     text += fmt::format(", of which {} are shared between blocks",
                         with_separators(summary.shared_parameters));
   }
+  if (graph.has_experts())
+    text += fmt::format("; a token meets {}", with_separators(active_parameter_count(graph)));
+  if (trained_parameter_count(graph) < parameter_count(graph))
+    text += fmt::format("; {} are trained", with_separators(trained_parameter_count(graph)));
   text += fmt::format("\nTraining takes {}FLOP a {}\n", format_count(summary.flops_per_token),
                       graph.uses_dim(kSeqDim)
                           ? fmt::format("token, in sequences of {}", summary.seq_len)

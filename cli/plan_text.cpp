@@ -11,66 +11,33 @@
 namespace tp_plan {
 namespace {
 
-bool counts_tokens(const Plan& plan) { return plan.graph.uses_dim(kSeqDim); }
-
 std::string workload_text(const Plan& plan) {
   const Workload& workload = plan.workload;
-  return fmt::format("Training in {}, {} a step", name_of(workload.dtype),
-                     counts_tokens(plan) ? counted(workload.global_batch, "sequence") + " of " +
-                                               counted(workload.seq_len, "token")
-                                         : counted(workload.global_batch, "sample"));
+  const Graph& graph = plan.graph;
+  return fmt::format(
+      "Training in {}{}, {} a step", name_of(workload.dtype),
+      workload.optimizer == Optimizer::AdamW ? ""
+                                             : fmt::format(" with {}", name_of(workload.optimizer)),
+      graph.uses_dim(kSeqDim)
+          ? counted(workload.global_batch, "sequence") + " of " + counted(workload.seq_len, "token")
+          : counted(workload.global_batch, "sample"));
 }
 
-std::string ranking_text(const std::vector<Finalist>& ranked) {
-  const auto any = [&](const auto& holds) {
-    return std::ranges::any_of(ranked,
-                               [&](const Finalist& each) { return holds(each.plan.layout); });
-  };
-  const bool pipelines = any([](const Layout& layout) { return layout.pp > 1; });
-  const bool shards = any([](const Layout& layout) { return layout.zero > 0; });
-  const bool recomputes =
-      any([](const Layout& layout) { return layout.recompute() != Recompute::None; });
-  using Cells = std::vector<std::string>;
-  std::vector<Cells> rows = {
-      {"", "dp", "tp", "pp", "schedule", "micro-batch", "sp", "zero", "recompute", "step", "",
-       counts_tokens(ranked[0].plan) ? "tokens/s" : "samples/s", "utilisation", "memory"}};
-  for (const Finalist& finalist : ranked) {
-    const Plan& plan = finalist.plan;
-    const Layout& layout = plan.layout;
-    const double seconds = finalist.prediction.step_time_s;
-    const bool is_best = &finalist == ranked.data();
-    const char* const sequence_parallel = plan.sequence_parallel() ? "on" : "off";
-    rows.push_back({is_best ? "best" : std::to_string(rows.size()), std::to_string(layout.dp),
-                    layout.tp() == 1 ? "1" : fmt::format("{}", fmt::join(layout.tp_axes, "×")),
-                    std::to_string(layout.pp), layout.pp == 1 ? "-" : schedule_text(layout),
-                    std::to_string(plan.micro_batch()), layout.tp() == 1 ? "-" : sequence_parallel,
-                    layout.dp == 1 ? "-" : zero_text(layout), recompute_text(plan.graph, layout),
-                    format_seconds(seconds),
-                    is_best ? "" : signed_percent((seconds / ranked[0].prediction.step_time_s) - 1),
-                    format_count(throughput(plan, seconds)), percent(utilisation(plan, seconds)),
-                    format_bytes(finalist.prediction.fullest_stage().device_bytes)});
-  }
-  // Columns that would say nothing are left out.
-  const std::vector shown = {true,   true,       true, pipelines, pipelines, true, true,
-                             shards, recomputes, true, true,      true,      true, true};
-  const auto columns = [&](int first, int end) {
-    const auto keep = [&](const auto& cells) {
-      std::remove_cvref_t<decltype(cells)> kept = {cells[0]};
-      for (int i = first; i < end; ++i) {
-        if (shown[i]) kept.push_back(cells[i]);
-      }
-      return kept;
-    };
-    Table table(keep(std::string("<>>><><<<>>>>>")));
-    for (const Cells& row : rows) table.add(keep(row));
-    return table.text();
-  };
-  constexpr int kFirstFigure = 9;
-  constexpr std::size_t kWidth = 100;
-  const std::string whole = columns(1, length(shown));
-  return whole.find('\n') <= kWidth
-             ? whole
-             : columns(1, kFirstFigure) + "\n" + columns(kFirstFigure, length(shown));
+/// What is trained, and what is taken for granted of the experts.
+std::string premises_text(const Plan& plan) {
+  const Workload& workload = plan.workload;
+  const Graph& graph = plan.graph;
+  std::string text;
+  if (trained_parameter_count(graph) < parameter_count(graph))
+    text += fmt::format("{} of {} are trained\n", with_separators(trained_parameter_count(graph)),
+                        counted(parameter_count(graph), "parameter"));
+  if (!graph.has_experts()) return text;
+  return text + fmt::format(
+                    "The busiest rank's experts get {:g} times the mean (--expert-imbalance); {}\n",
+                    workload.expert_imbalance,
+                    workload.expert_capacity ? fmt::format("tokens past {:g} times are dropped",
+                                                           *workload.expert_capacity)
+                                             : "no token is dropped");
 }
 
 std::string time_text(const Prediction& prediction) {
@@ -164,9 +131,10 @@ std::string stages_text(const Plan& plan, const Prediction& prediction) {
 void add_exchanges(Table& table, const std::string& subject,
                    const std::vector<Exchange>& exchanges) {
   for (const Exchange& exchange : exchanges) {
-    table.add_line(fmt::format("      {} {} over {}, {}{}",
-                               exchange.phase == Phase::Forward ? "↓" : "↑", exchange.kind,
-                               exchange.over, format_bytes(exchange.bytes), subject));
+    table.add_line(fmt::format(
+        "      {} {} over {}, {}{}{}", exchange.phase == Phase::Forward ? "↓" : "↑", exchange.kind,
+        exchange.over, exchange.calls > 1 ? fmt::format("{} × ", exchange.calls) : "",
+        format_bytes(exchange.bytes), subject));
   }
 }
 
@@ -256,10 +224,10 @@ std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& opt
   const Plan& plan = outcome.headline().plan;
   std::vector<std::string> defaults;
   if (!options.global_batch) defaults.emplace_back("--global-batch");
-  if (!options.seq_len && counts_tokens(plan)) defaults.emplace_back("--seq-len");
+  if (!options.seq_len && plan.graph.uses_dim(kSeqDim)) defaults.emplace_back("--seq-len");
   const std::string text = fmt::format(
-      "{} ({})\n{}{}\n\n", plan_title(plan), devices_text(plan.cluster), workload_text(plan),
-      defaults.empty() ? "" : " (default " + join(defaults, " and ") + ")");
+      "{} ({})\n{}{}\n{}\n", plan_title(plan), devices_text(plan.cluster), workload_text(plan),
+      defaults.empty() ? "" : " (default " + join(defaults, " and ") + ")", premises_text(plan));
   return text + (outcome.shortfall ? shortfall_text(*outcome.shortfall)
                                    : ranking_text(outcome.search.ranked));
 }
@@ -281,8 +249,8 @@ std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
 
 std::string simulation_text(const Plan& plan, const Simulation& simulation,
                             const Slowdown& slowdown) {
-  const std::string text =
-      fmt::format("{}, {}\n{}\n\n", plan_title(plan), describe_layout(plan), workload_text(plan));
+  const std::string text = fmt::format("{}, {}\n{}\n{}\n", plan_title(plan), describe_layout(plan),
+                                       workload_text(plan), premises_text(plan));
   if (const auto& finding = simulation.finding) {
     return text +
            fmt::format("Failed the {} check: {}\n", name_of(finding->check), finding->message);

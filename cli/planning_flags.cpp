@@ -5,18 +5,45 @@
 namespace tp_plan {
 namespace {
 
+void add_fine_tuning(CLI::App& command, PlanOptions& options) {
+  FineTuning& tuning = options.fine_tuning;
+  const auto add_names = [&](const char* flag, std::vector<std::string>& names, const char* help) {
+    return command.add_option(flag, names, help)
+        ->type_name("NAME,...")
+        ->delimiter(',')
+        ->allow_extra_args(false);
+  };
+  for (CLI::Option* option :
+       {add_choice(
+            command, "--optimizer", names_of<Optimizer>(),
+            [&](const std::string& word) {
+              options.optimizer = enum_from<Optimizer>(word).value();
+            },
+            "By default adamw; adam8bit is priced, but does not run"),
+        add_names("--freeze", tuning.frozen,
+                  "Parameters, operators or blocks that are not trained"),
+        add_count(command, "--lora-rank", tuning.lora_rank,
+                  "Freeze the model, and train adapters of this rank"),
+        add_number(command, "--lora-alpha", tuning.lora_alpha, 1e-2, 1e6,
+                   "Scale adapters by this over the rank (the rank)"),
+        add_names("--lora-on", tuning.lora_on,
+                  "Operators that get adapters (all linear ones but routers and the head)")}) {
+    option->group("Fine-tuning");
+  }
+}
+
 /// Flags of strategies that this release lacks. A neutral value is accepted, one with nothing to
 /// act on is ignored, and any other is refused with the reason.
 void add_reserved_flags(CLI::App& command, PlanOptions& options) {
   const auto ignore = [](const std::string&) {};
   for (CLI::Option* option :
        {add_choice(command, "--task", {"train", "infer"}, into(options.task), ""),
-        command.add_option("--target", options.target), add_count(command, "--cp", options.cp, ""),
+        command.add_option("--target", options.target),
         add_choice(command, "--objective", {"latency", "throughput"}, ignore, ""),
         add_choice(command, "--kv-dtype", {"fp32", "bf16", "fp16", "fp8"}, ignore, "")}) {
     option->group("");
   }
-  for (const char* flag : {"--ep", "--expert-tp", "--input-len", "--output-len", "--batch"}) {
+  for (const char* flag : {"--input-len", "--output-len", "--batch"}) {
     add_count(command, flag, options.inert_flags[flag], "")->group("");
   }
 }
@@ -34,11 +61,29 @@ void add_planning(CLI::App& command, PlanOptions& options) {
       command, "--dtype", {"fp32", "bf16", "fp16", "fp8"},
       [&](const std::string& word) { options.dtype = enum_from<DType>(word); },
       "By default bf16 on GPUs, fp32 on CPUs");
+  add_choice(
+      command, "--tp-overlap", {"on", "off"},
+      [&](const std::string& word) { options.tp_overlap = word == "on"; },
+      "Run tp's collectives in pieces beside their products, where that pays (off)");
+  add_number(command, "--expert-imbalance", options.expert_imbalance, 1.0, kMaxExpertLoad,
+             fmt::format("The tokens of the busiest rank's experts, over the mean ({})",
+                         Workload{}.expert_imbalance));
+  add_number(command, "--expert-capacity", options.expert_capacity, 1 / kMaxExpertLoad,
+             kMaxExpertLoad,
+             "Drop what an expert gets from a rank beyond this multiple of an even share");
+  add_fine_tuning(command, options);
   Pins& pins = options.pins;
   for (CLI::Option* option :
        {add_count(command, "--dp", pins.dp, "Data-parallel replicas"),
         add_count(command, "--tp", pins.tp, "Ways that the weights are split"),
         add_count(command, "--pp", pins.pp, "Pipeline stages"),
+        add_count(command, "--cp", pins.cp, "Ways that each sequence is split"),
+        add_choice(
+            command, "--cp-exchange", names_of<ContextExchange>(),
+            [&](const std::string& word) { pins.cp_exchange = enum_from<ContextExchange>(word); },
+            "How attention sees the other parts"),
+        add_count(command, "--ep", pins.ep, "Ranks of a stage that share out the experts"),
+        add_count(command, "--expert-tp", pins.expert_tp, "Ways that each expert is split"),
         add_choice(
             command, "--schedule", names_of<Schedule>(),
             [&](const std::string& word) { pins.schedule = enum_from<Schedule>(word); },

@@ -20,6 +20,7 @@ std::string model_text(const Graph& graph);
 std::string plan_title(const Plan& plan);
 /// What the predicted times rest on.
 std::string basis_text(const Cluster& cluster);
+std::string ranking_text(const std::vector<Finalist>& ranked);
 /// The workload, and the ranking or why nothing fits.
 std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& options);
 std::string answers_text(const Questions& questions, const Answers& answers,

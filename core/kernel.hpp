@@ -38,13 +38,20 @@ enum class KernelKind : std::uint8_t {
   AdamW,                 // squared gradient norm -> gradient (cleared), moments, master, [weight]
   TiledAttention,        // as Attention, in the steps of core/attention.hpp
   TiledAttentionBackward,
+  MergeAttention,  // out, log-sum-exp of more keys -> out and log-sum-exp so far
+  Route,           // logits -> each token's experts, weights and rows; each expert's count
+  RouteBackward,   // logits, experts, weights, rows, results, d out -> d weights, d logits
+  Dispatch,        // x, rows, [weights] -> a copy of each token in each of its rows
+  Combine,         // results, rows, [weights] -> the sum of each token's rows
+  Sgd,             // squared gradient norm -> gradient (cleared), master, [weight]
 };
 constexpr auto enum_names(KernelKind) {
   return name_list("matmul", "attention", "attention_backward", "norm", "norm_backward",
                    "activation", "activation_backward", "rotary", "embedding", "embedding_backward",
                    "add", "sum", "permute", "copy", "pack", "unpack", "zero", "dropout", "row_max",
                    "row_sums", "cross_entropy", "cross_entropy_backward", "square_sum", "scale",
-                   "adamw", "tiled_attention", "tiled_attention_backward");
+                   "adamw", "tiled_attention", "tiled_attention_backward", "merge_attention",
+                   "route", "route_backward", "dispatch", "combine", "sgd");
 }
 
 constexpr bool is_tiled_attention(KernelKind kind) {
@@ -68,6 +75,7 @@ struct MatmulOptions {
   int m_dims = 0;
   bool transpose_a = false;
   bool transpose_b = false;
+  double scale = 1;  // not of the bias
 };
 
 /// A mask that depends only on the seed, the step, the layer, `salt` and the global index.
@@ -75,6 +83,17 @@ struct DropoutOptions {
   double probability = 0;
   int salt = 0;
   int batch_dim = -1;
+  int seq_dim = -1;
+  int zigzag_ranks = 1;
+};
+
+/// Which part of the whole attention a kernel of context parallelism is. Only dropout needs it.
+struct AttentionPart {
+  RankStride ring{};
+  int turn = 0;  // the keys come from this many places back in the ring
+  /// Or else: a dimension of heads that this many ranks have cut further, within tp's shards.
+  int exchanged_dim = -1;
+  int exchanging = 1;
 };
 
 /// Queries are [tokens, kv heads, (group,) head size]; tokens are batch and sequence in any order.
@@ -83,6 +102,7 @@ struct AttentionOptions {
   bool causal = true;
   double scale = 1;
   DropoutOptions dropout;
+  AttentionPart part{};
 };
 
 /// Query rows that a CPU holds scores for at a time, which keeps its memory linear.
@@ -111,13 +131,20 @@ struct EmbeddingOptions {
   std::int64_t padding_id = -1;  // this row gets no gradient
 };
 
+/// A token takes the experts of its highest logits, weighted by their softmax.
+struct RouteOptions {
+  int top_k = 1;
+  bool normalised = true;     // the softmax is over the chosen experts only
+  std::int64_t capacity = 0;  // rows for one expert; later tokens are dropped, and get row -1
+};
+
 struct ScaleOptions {
   double scale = 1;
 };
 
 using KernelOptions = std::variant<std::monostate, MatmulOptions, AttentionOptions, NormOptions,
                                    Nonlinearity, RotaryOptions, DimensionMap, PackOptions,
-                                   DropoutOptions, EmbeddingOptions, ScaleOptions>;
+                                   DropoutOptions, EmbeddingOptions, ScaleOptions, RouteOptions>;
 
 struct MatmulSize {
   std::int64_t batch, m, n, k;

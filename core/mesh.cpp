@@ -41,6 +41,10 @@ int Group::members_per_domain(int domain) const {
   return count;
 }
 
+Mesh Mesh::of_experts() const {
+  return {{{"expert_dp", size() / ep / expert_tp}, {"ep", ep}, {"expert_tp", expert_tp}}};
+}
+
 int Mesh::size_of(AxisSet set) const {
   int count = 1;
   for (int axis = 0; axis < axis_count(); ++axis) {

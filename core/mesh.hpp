@@ -1,6 +1,7 @@
 #pragma once
 
 #include <compare>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -51,10 +52,17 @@ struct MeshAxis {
   friend bool operator==(const MeshAxis&, const MeshAxis&) = default;
 };
 
+enum ExpertAxis : std::uint8_t { kExpertReplicaAxis, kExpertAxis, kExpertTpAxis };
+
 /// The ranks of a pipeline stage as a grid. The last axis runs fastest, so it lies on the fastest
 /// links.
 struct Mesh {
   std::vector<MeshAxis> axes;
+  int ep = 1;
+  int expert_tp = 1;
+
+  /// The same ranks as the grid on which experts lie, with the axes of `ExpertAxis`.
+  [[nodiscard]] Mesh of_experts() const;
 
   [[nodiscard]] int axis_count() const { return static_cast<int>(axes.size()); }
   [[nodiscard]] AxisSet all_axes() const { return axis_bit(axis_count()) - 1; }

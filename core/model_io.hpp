@@ -16,13 +16,16 @@ constexpr auto enum_names(Initial) { return name_list("normal", "zeros", "ones")
 
 /// A parameter as a strided view of a checkpoint's tensor, which may be transposed or fused.
 struct CheckpointView {
-  std::string name;  // "{layer}" stands for the layer's number
+  std::string name;  // "{layer}" stands for the layer's number, and "{expert}" for the first index
   Shape stored_shape;
   std::int64_t offset = 0;
   Shape strides;  // one for each dimension of the parameter
 
-  [[nodiscard]] std::string name_at(int layer) const {
-    return replace_all(name, "{layer}", std::to_string(layer));
+  /// Whether each index of the first dimension has a tensor of its own. Its stride is then 0.
+  [[nodiscard]] bool is_per_expert() const { return name.find("{expert}") != std::string::npos; }
+  [[nodiscard]] std::string name_at(int layer, std::int64_t expert = 0) const {
+    return replace_all(replace_all(name, "{layer}", std::to_string(layer)), "{expert}",
+                       std::to_string(expert));
   }
 };
 

@@ -116,6 +116,7 @@ struct ParameterEntry {
   int first_layer = 0;
   Initial initial{};
   double deviation = 0;
+  bool is_adapter = false;  // which a checkpoint may lack
 };
 
 /// Parameters of one layer, back to back. Each operand is all of that, or else this rank's part of
@@ -124,8 +125,9 @@ struct BucketEntry {
   std::vector<ParameterEntry> parameters;
   std::int64_t elements = 0;
   Operand weight;
-  Operand master;             // fp32; the weight itself unless the model computes in fewer bits
-  Operand gradient;           // once it is reduced
+  Operand master;  // fp32; the weight itself unless the model computes in fewer bits
+  std::optional<Operand> gradient;  // once it is reduced; frozen parameters have none
+  RankStride zero_group{};
   bool is_duplicate = false;  // of tied weights that an earlier stage has too
 };
 
@@ -146,6 +148,7 @@ struct OutputEntry {
   int batch_dim = -1;
   BufferRef labels{};  // the input that it is scored against, if any
   int body = 0;
+  int seq_dim = -1;
 };
 
 /// What a class of ranks does. Ranks of a role differ only in which shards they hold.
@@ -182,7 +185,7 @@ struct Program {
   int ranks_per_role = 1;  // consecutive ranks that share a role
   int micro_batches = 1;
   int stages = 1;
-  RankStride zero_group{};  // the replicas that share out their state
+  RankStride attention_ring{};  // whose ranks hold each sequence in zigzag order
 
   [[nodiscard]] int ranks() const { return stages * mesh.size(); }
 

@@ -9,6 +9,11 @@
 namespace tp_plan {
 namespace {
 
+TensorLayout on_own_mesh(TensorLayout layout) {
+  layout.on_experts = false;
+  return layout;
+}
+
 /// Into how many shards each dimension is cut.
 Shape shard_counts(int rank, const Sharding& sharding, const Mesh& mesh) {
   Shape counts = Shape::filled(rank, 1);
@@ -81,6 +86,7 @@ std::optional<Placement> placement_from(const std::string& word,
 }
 
 Box local_box(const TensorLayout& layout, const Mesh& mesh, int rank) {
+  if (layout.on_experts) return local_box(on_own_mesh(layout), mesh.of_experts(), rank);
   Box box;
   box.present = mesh.group(axes_with(layout.sharding, {Spread::Single})).position(rank) == 0;
   for (int dim = 0; dim < layout.shape.size(); ++dim) {
@@ -94,6 +100,7 @@ Box local_box(const TensorLayout& layout, const Mesh& mesh, int rank) {
 }
 
 Shape largest_shard(const TensorLayout& layout, const Mesh& mesh) {
+  if (layout.on_experts) return largest_shard(on_own_mesh(layout), mesh.of_experts());
   Shape extent = shard_counts(layout.shape.size(), layout.sharding, mesh);
   for (int dim = 0; dim < extent.size(); ++dim) {
     extent[dim] = extent[dim] == 1 ? layout.shape[dim] : ceil_div(layout.shape[dim], extent[dim]);
@@ -103,6 +110,18 @@ Shape largest_shard(const TensorLayout& layout, const Mesh& mesh) {
 
 std::int64_t largest_shard_bytes(const TensorLayout& layout, const Mesh& mesh) {
   return element_count(largest_shard(layout, mesh)) * bytes_per_element(layout.dtype);
+}
+
+bool holds_first_copy(const TensorLayout& layout, const Mesh& mesh, int rank) {
+  if (layout.on_experts) return holds_first_copy(on_own_mesh(layout), mesh.of_experts(), rank);
+  return mesh.group(axes_with(layout.sharding, {Spread::Identical})).position(rank) == 0;
+}
+
+bool divides_evenly(const TensorLayout& layout, const Mesh& mesh) {
+  if (layout.on_experts) return divides_evenly(on_own_mesh(layout), mesh.of_experts());
+  return std::ranges::equal(
+      layout.shape, shard_counts(layout.shape.size(), layout.sharding, mesh),
+      [](std::int64_t size, std::int64_t shards) { return size % shards == 0; });
 }
 
 bool has_empty_shards(const Shape& shape, const Sharding& sharding, const Mesh& mesh) {

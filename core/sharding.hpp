@@ -59,6 +59,7 @@ struct TensorLayout {
   DType dtype = DType::Fp32;
   Shape shape;
   Sharding sharding;
+  bool on_experts = false;  // the sharding is over the mesh of experts
 
   friend auto operator<=>(const TensorLayout&, const TensorLayout&) = default;
 };
@@ -69,6 +70,10 @@ Box local_box(const TensorLayout& layout, const Mesh& mesh, int rank);
 Shape largest_shard(const TensorLayout& layout, const Mesh& mesh);
 std::int64_t largest_shard_bytes(const TensorLayout& layout, const Mesh& mesh);
 
+/// Whether the rank is the first of those that hold its shard.
+bool holds_first_copy(const TensorLayout& layout, const Mesh& mesh, int rank);
+/// Whether all ranks' shards have one shape.
+bool divides_evenly(const TensorLayout& layout, const Mesh& mesh);
 /// Whether some dimension is cut into more shards than it has elements.
 bool has_empty_shards(const Shape& shape, const Sharding& sharding, const Mesh& mesh);
 

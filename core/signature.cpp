@@ -15,9 +15,30 @@ namespace {
 
 constexpr std::int64_t kLargestSize = std::int64_t{1} << 60U;
 
+Shape priced_shard(const Kernel& kernel, const Operand& operand, const Mesh& mesh) {
+  Shape shape = largest_shard(operand.layout, mesh);
+  if (kernel.routing && shape.size() == 2) shape[0] = kernel.routing->expected_rows;
+  return shape;
+}
+
+/// A product for each of the rank's experts, all with the mean number of rows.
+MatmulSize routed_size(const Kernel& kernel, const MatmulOptions& options, const Mesh& mesh) {
+  const Routing& routing = *kernel.routing;
+  const std::int64_t experts = std::min(
+      routing.expected_rows, ceil_div(routing.experts, routing.group.size() / routing.expert_tp));
+  const auto of_one = [&](const Operand& operand) {
+    const Shape shape = priced_shard(kernel, operand, mesh);
+    return shape.size() == 2 ? Shape{ceil_div(shape[0], experts), shape[1]} : shape.slice(1, 3);
+  };
+  MatmulSize size = matmul_size(of_one(kernel.inputs[0]), of_one(kernel.outputs[0]), options);
+  size.batch = experts;
+  return size;
+}
+
 std::int64_t traffic_of(const Kernel& kernel, const Mesh& mesh) {
   const auto bytes = [&](const Operand& operand) {
-    return largest_shard_bytes(operand.layout, mesh);
+    return element_count(priced_shard(kernel, operand, mesh)) *
+           bytes_per_element(operand.layout.dtype);
   };
   // These touch only part of their larger operand.
   if (kernel.kind == KernelKind::Embedding) return 2 * bytes(kernel.outputs[0]);
@@ -42,9 +63,12 @@ std::int64_t traffic_of(const Kernel& kernel, const Mesh& mesh) {
 Shape sizes_of(const Kernel& kernel, const Mesh& mesh) {
   if (const auto* matmul = std::get_if<MatmulOptions>(&kernel.options)) {
     const auto [batch, m, n, k] =
-        matmul_size(largest_shard(kernel.inputs[0].layout, mesh),
-                    largest_shard(kernel.outputs[0].layout, mesh), *matmul);
-    return {batch, m, n, k, (matmul->transpose_a ? 2 : 0) + (matmul->transpose_b ? 1 : 0)};
+        kernel.routing ? routed_size(kernel, *matmul, mesh)
+                       : matmul_size(largest_shard(kernel.inputs[0].layout, mesh),
+                                     largest_shard(kernel.outputs[0].layout, mesh), *matmul);
+    const Shape sizes = {batch, m, n, k,
+                         (matmul->transpose_a ? 2 : 0) + (matmul->transpose_b ? 1 : 0)};
+    return kernel.routing ? sizes + Shape{1} : sizes;
   }
   if (const auto* attention = std::get_if<AttentionOptions>(&kernel.options)) {
     const auto [batch, seq, kv_heads, group, head_size] =
@@ -81,6 +105,7 @@ bool stays_inside(const Peer& peer, const Link& link, const Cluster& cluster) {
     return link.devices % peer.period == 0 ||
            (repeats_alike && peer.first_rank / link.devices == peer.last_rank / link.devices);
   }
+  if (peer.turn != 0) return Group{{peer.ring}}.members_per_domain(link.devices) == peer.ring.size;
   const RankStride widest =
       peer.offset != 0 ? RankStride{2, std::abs(peer.offset)}
                        : std::ranges::max(peer.first, peer.second, {}, &RankStride::stride);
@@ -124,7 +149,9 @@ Signature signature_of(const Action& action, const Mesh& mesh, const Cluster& cl
   }
   if (const auto* collective = std::get_if<Collective>(&action)) {
     return {collective->kind, collective->dtype, span_of(collective->group, cluster),
-            std::max(collective->source_bytes(), collective->destination_bytes())};
+            collective->routing
+                ? collective->routing->expected_rows * collective->chunk_bytes()
+                : std::max(collective->source_bytes(), collective->destination_bytes())};
   }
   return transfer_signature(std::get<Transfer>(action), cluster);
 }

@@ -4,35 +4,65 @@
 #include <cmath>
 
 namespace tp_plan {
+namespace {
+
+bool in_other_turns(const Access& one, const Access& other) {
+  BufferRef turned = one.ref;
+  turned.turn = other.ref.turn;
+  return one.ref != other.ref && turned == other.ref &&
+         std::max(one.bytes, other.bytes) <= one.ref.shard_bytes;
+}
+
+}  // namespace
 
 std::int64_t Collective::source_bytes() const {
+  if (routing) return chunk_bytes() * (returns ? routing->held_rows : routing->sent_rows);
   const bool chunked =
       kind == CommKind::ReduceScatter || kind == CommKind::AllToAll || kind == CommKind::Scatter;
   return chunk_bytes() * (chunked ? group.size() : 1);
 }
 
 std::int64_t Collective::destination_bytes() const {
+  if (routing)
+    return chunk_bytes() * (returns ? routing->sent_rows * routing->expert_tp : routing->held_rows);
   const bool chunked =
       kind == CommKind::AllGather || kind == CommKind::AllToAll || kind == CommKind::Gather;
   return chunk_bytes() * (chunked ? group.size() : 1);
 }
 
 int Peer::of(int rank) const {
+  if (turn != 0) {
+    const int place = ring.coordinate(rank);
+    return rank + ((((place + turn) % ring.size) - place) * ring.stride);
+  }
   const int difference = second.coordinate(rank) - first.coordinate(rank);
   return rank + (difference * (first.stride - second.stride)) + offset;
 }
 
+Transfer pass_on(RankStride ring, BufferRef from, BufferRef into, std::int64_t bytes) {
+  return {Message{{.ring = ring, .turn = 1}, from, bytes},
+          Message{{.ring = ring, .turn = ring.size - 1}, into, bytes}};
+}
+
 std::vector<Access> accesses_of(const Action& action, const Mesh& mesh) {
   std::vector<Access> accesses;
+  const auto read_counts = [&](const Routing* routing) {
+    if (routing != nullptr)
+      accesses.push_back({routing->counts, routing->counts_bytes(), true, false});
+  };
   if (const auto* kernel = std::get_if<Kernel>(&action)) {
-    for (const Operand& input : kernel->inputs) {
-      accesses.push_back({input.ref, largest_shard_bytes(input.layout, mesh), true, false});
-    }
-    for (const Operand& output : kernel->outputs) {
-      accesses.push_back(
-          {output.ref, largest_shard_bytes(output.layout, mesh), output.accumulate, true});
-    }
+    const auto bytes = [&](const Operand& operand) {
+      return largest_shard_bytes(operand.layout, mesh) * (operand.later_half_below ? 2 : 1);
+    };
+    accesses.reserve(kernel->inputs.size() + kernel->outputs.size() + 1);
+    read_counts(kernel->routing.get());
+    for (const Operand& input : kernel->inputs)
+      accesses.push_back({input.ref, bytes(input), true, false});
+    for (const Operand& output : kernel->outputs)
+      accesses.push_back({output.ref, bytes(output), output.accumulate, true});
   } else if (const auto* collective = std::get_if<Collective>(&action)) {
+    accesses.reserve(3);
+    read_counts(collective->routing.get());
     accesses.push_back({collective->source, collective->source_bytes(), true, false});
     accesses.push_back({collective->destination, collective->destination_bytes(), false, true});
   } else {
@@ -46,7 +76,8 @@ std::vector<Access> accesses_of(const Action& action, const Mesh& mesh) {
 bool conflict(const std::vector<Access>& first, const std::vector<Access>& second) {
   return std::ranges::any_of(first, [&](const Access& one) {
     return std::ranges::any_of(second, [&](const Access& other) {
-      return one.ref.same_copy(other.ref) && (one.writes || other.writes);
+      return one.ref.same_copy(other.ref) && (one.writes || other.writes) &&
+             !in_other_turns(one, other);
     });
   });
 }

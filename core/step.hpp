@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -16,9 +17,14 @@ struct BufferRef {
   int buffer = -1;
   int layer_shift = 0;      // 1 for the copy that belongs to the layer after this one
   std::int64_t offset = 0;  // in bytes
-  std::int64_t shard_bytes =
-      0;  // added to the offset for each rank before this one in its ZeRO group
+  // Each rank of `shards` may have a part of its own, or that of the one `turn` places on.
+  std::int64_t shard_bytes = 0;
+  RankStride shards{};
+  int turn = 0;
 
+  [[nodiscard]] std::int64_t offset_on(int rank) const {
+    return offset + (shard_bytes * ((shards.coordinate(rank) + turn) % shards.size));
+  }
   [[nodiscard]] bool same_copy(const BufferRef& other) const {
     return buffer == other.buffer && layer_shift == other.layer_shift;
   }
@@ -30,6 +36,27 @@ struct Operand {
   BufferRef ref;
   TensorLayout layout;
   bool accumulate = false;  // of an output: it is read too, and the result is added to it
+  /// If set, the operand is half of what its buffer holds: the later half on ranks whose place in
+  /// the ring of attention is below this, and the earlier half on the others.
+  std::optional<int> later_half_below{};
+};
+
+/// How many rows go to each expert, which is known only at run time. Layouts have the bound.
+///
+/// A rank sends its rows in the order of their experts. It holds those of its own experts in that
+/// order too, and for each expert in the order of their senders.
+struct Routing {
+  BufferRef counts;  // int32 [members of the group, experts]
+  Group group;       // ep, and within that the ranks that split an expert
+  int experts = 1;
+  int expert_tp = 1;
+  std::int64_t sent_rows = 0;
+  std::int64_t held_rows = 0;
+  std::int64_t expected_rows = 0;  // held by the busiest rank, which prices go by
+
+  [[nodiscard]] std::int64_t counts_bytes() const {
+    return std::int64_t{4} * group.size() * experts;
+  }
 };
 
 inline Operand accumulating(Operand operand, bool accumulate = true) {
@@ -42,6 +69,9 @@ struct Kernel {
   std::vector<Operand> inputs;
   std::vector<Operand> outputs;
   KernelOptions options{};
+  /// If set, operands of two dimensions are held rows, and those of three have a matrix for each
+  /// expert.
+  std::shared_ptr<const Routing> routing{};
 };
 
 enum class CommKind : std::uint8_t {
@@ -71,6 +101,10 @@ struct Collective {
   BufferRef source;
   BufferRef destination;
   Reduction reduction = Reduction::Sum;
+  /// If set, this all-to-all moves rows of one chunk each to their experts. Or it `returns` them,
+  /// as a set of rows from each rank that splits an expert.
+  std::shared_ptr<const Routing> routing{};
+  bool returns = false;
 
   [[nodiscard]] std::int64_t chunk_bytes() const {
     return chunk_elements * bytes_per_element(dtype);
@@ -89,6 +123,9 @@ struct Peer {
   int first_rank = 0;
   int last_rank = 0;
   int period = 0;
+  /// Or else the rank that is `turn` places on in this ring.
+  RankStride ring{};
+  int turn = 0;
 
   [[nodiscard]] int of(int rank) const;
   friend bool operator==(const Peer&, const Peer&) = default;
@@ -106,6 +143,9 @@ struct Transfer {
   std::optional<Message> send;
   std::optional<Message> receive;
 };
+
+/// Each rank sends `from` to the next in the ring, and receives `into` from the one before.
+Transfer pass_on(RankStride ring, BufferRef from, BufferRef into, std::int64_t bytes);
 
 using Action = std::variant<Kernel, Collective, Transfer>;
 

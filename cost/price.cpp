@@ -17,17 +17,23 @@ double size_at(const Signature& signature, int index) {
   return static_cast<double>(signature.sizes[index]);
 }
 
+/// The products of experts differ in size, so they cannot be one batch.
+std::int64_t matmul_launches(const Signature& signature) {
+  return signature.sizes.size() > 5 ? signature.sizes[0] : 1;
+}
+
 /// Work done over work wanted: tiles overhang the edges, and the last wave is part empty.
 double matmul_waste(const Signature& signature, const DeviceSpec& device) {
+  const double together = size_at(signature, 0) / static_cast<double>(matmul_launches(signature));
   const double m = size_at(signature, 1);
   const double n = size_at(signature, 2);
   const double k = size_at(signature, 3);
   // Libraries answer a product of few tiles with smaller ones, at some cost in reuse.
   double least = INFINITY;
   for (const auto& [side, slowdown] : {std::pair{kTile, 1.0}, std::pair{kTile / 2, 1.5}}) {
-    const double tiles = size_at(signature, 0) * std::ceil(m / side) * std::ceil(n / side);
+    const double tiles = together * std::ceil(m / side) * std::ceil(n / side);
     const double slots = std::ceil(tiles / device.multiprocessors) * device.multiprocessors;
-    least = std::min(least, slots * side * side * slowdown / (size_at(signature, 0) * m * n));
+    least = std::min(least, slots * side * side * slowdown / (together * m * n));
   }
   return least * std::ceil(k / kTensorCoreDepth) * kTensorCoreDepth / k;
 }
@@ -46,9 +52,9 @@ double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceS
   if (flops == 0) return rates.latency_s + memory_s;
   const double compute_s = flops * shape_waste(kind, signature, device) /
                            (device.peak_flops[ordinal(signature.dtype)] * rates.compute_efficiency);
-  const std::int64_t launches =
-      is_tiled_attention(kind) ? tiled_launches(signature.sizes[1], is_attention_backward(kind))
-                               : 1;
+  std::int64_t launches = kind == KernelKind::Matmul ? matmul_launches(signature) : 1;
+  if (is_tiled_attention(kind))
+    launches = tiled_launches(signature.sizes[1], is_attention_backward(kind));
   return (static_cast<double>(launches) * rates.latency_s) + std::max(compute_s, memory_s) +
          (device.exposed_share * std::min(compute_s, memory_s));
 }
@@ -68,7 +74,9 @@ double communication_seconds(CommKind kind, const Signature& signature, const Cl
     const double members = level == top ? ranks : size_at(signature, level);
     if (members <= inner) continue;
     const double fan = members / inner;
-    const double hops = tree && level > 0 ? std::ceil(std::log2(fan)) : fan - 1;
+    // Beyond the node, a ring has a hop for each further node, whichever level it crosses.
+    const double nodes_below = level == 0 ? 1 : inner / std::min(inner, size_at(signature, 0));
+    const double hops = tree && level > 0 ? std::ceil(std::log2(fan)) : (fan - 1) * nodes_below;
     latency_s += link.hop_latency_s * hops * (kind == CommKind::AllReduce ? 2 : 1);
     // Rings leave a domain over the links of all its members; direct messages use only their own.
     const double bytes = kind == CommKind::AllToAll || rooted

@@ -1,15 +1,31 @@
 #include "models/graph.hpp"
 
 #include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <boost/graph/adjacency_list.hpp>
 #include <boost/graph/connected_components.hpp>
 #include <limits>
+#include <ranges>
 
 #include "core/arithmetic.hpp"
 
 namespace tp_plan {
+namespace {
+
+template <class Counted>
+std::int64_t count_parameters(const Graph& graph, const Counted& counted) {
+  std::int64_t count = 0;
+  for (const Tensor& tensor : graph.tensors) {
+    if (tensor.role != TensorRole::Parameter) continue;
+    count += counted(tensor, element_count(graph.shape_of(tensor.dims))) *
+             graph.layer_count(tensor.block);
+  }
+  return count;
+}
+
+}  // namespace
 
 Shape Graph::shape_of(const Dims& list) const {
   Shape shape;
@@ -34,6 +50,11 @@ std::vector<std::string> Graph::factor_labels(const Operator& op) const {
 std::string Graph::full_name(int tensor) const {
   const Tensor& named = tensors[tensor];
   return named.block < 0 ? named.name : blocks[named.block].name + "." + named.name;
+}
+
+bool Graph::is_called(int tensor, const std::string& pattern) const {
+  return fnmatch(pattern.c_str(), full_name(tensor).c_str(), 0) == 0 ||
+         fnmatch(pattern.c_str(), tensors[tensor].name.c_str(), 0) == 0;
 }
 
 int Graph::layer_count(int block) const {
@@ -71,6 +92,16 @@ bool Graph::is_kept(int tensor) const {
   });
 }
 
+bool Graph::has_experts() const {
+  return std::ranges::count(ops, OpKind::Experts, &Operator::kind) > 0;
+}
+
+bool Graph::is_router(const Operator& op) const {
+  return std::ranges::any_of(tensors[op.output].uses, [&](const Use& use) {
+    return ops[use.op].kind == OpKind::Experts && use.input == 1;
+  });
+}
+
 std::int64_t Graph::id_range(int tensor) const {
   std::int64_t range = std::numeric_limits<std::int32_t>::max();
   for (const Use& use : tensors[tensor].uses) {
@@ -91,6 +122,7 @@ Dims factor_dims(const Rule& rule) {
 }
 
 std::vector<Placement> legal_homes(const Tensor& tensor) {
+  if (tensor.of_experts) return {{Spread::Replicated}};
   std::vector<Placement> placements = {{Spread::Identical}, {Spread::Replicated}, {Spread::Single}};
   // An optimizer cannot update the terms of a sum apart.
   if (tensor.role != TensorRole::Parameter) placements.push_back({Spread::Partial});
@@ -119,12 +151,19 @@ std::vector<int> boundary_representatives(const Graph& graph) {
 }
 
 std::int64_t parameter_count(const Graph& graph) {
-  std::int64_t count = 0;
-  for (const Tensor& tensor : graph.tensors) {
-    if (tensor.role != TensorRole::Parameter) continue;
-    count += element_count(graph.shape_of(tensor.dims)) * graph.layer_count(tensor.block);
-  }
-  return count;
+  return count_parameters(graph, [](const Tensor&, std::int64_t size) { return size; });
+}
+
+std::int64_t trained_parameter_count(const Graph& graph) {
+  return count_parameters(
+      graph, [](const Tensor& tensor, std::int64_t size) { return tensor.frozen ? 0 : size; });
+}
+
+std::int64_t active_parameter_count(const Graph& graph) {
+  return count_parameters(graph, [&](const Tensor& tensor, std::int64_t size) {
+    if (!tensor.of_experts) return size;
+    return size / graph.dims[tensor.dims[0]].size * graph.ops[tensor.uses[0].op].attributes.top_k;
+  });
 }
 
 double training_flops(const Graph& graph, const Operator& op) {
@@ -132,15 +171,22 @@ double training_flops(const Graph& graph, const Operator& op) {
   for (const Factor& factor : op.rule.factors) {
     points *= static_cast<double>(graph.dims[factor.dim].size);
   }
+  const auto learns = [&](int tensor) { return graph.tensors[tensor].has_gradient() ? 1 : 0; };
   if (op.kind == OpKind::Attention) {
     const double keys =
         static_cast<double>(graph.dims[kSeqDim].size) / (op.attributes.causal ? 2 : 1);
-    return 3 * 4 * points * keys;
+    return (1 + (2 * learns(op.output))) * 4 * points * keys;
+  }
+  if (op.kind == OpKind::Experts) {
+    int products = 0;
+    for (const int matrix : op.inputs | std::views::drop(kFirstExpertMatrix))
+      products += 1 + learns(op.output) + learns(matrix);
+    const auto experts =
+        static_cast<double>(graph.dims[graph.tensors[op.inputs[1]].dims.back()].size);
+    return products * 2 * points / experts * op.attributes.top_k;
   }
   if (op.kind != OpKind::Linear && op.kind != OpKind::Matmul) return 0;
-  int products = 1;
-  for (const int input : {0, 1}) products += graph.tensors[op.inputs[input]].has_gradient() ? 1 : 0;
-  return products * 2 * points;
+  return (1 + learns(op.inputs[0]) + learns(op.inputs[1])) * 2 * points;
 }
 
 double training_flops(const Graph& graph) {

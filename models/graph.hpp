@@ -45,11 +45,16 @@ struct Tensor {
   Initial initial = Initial::Normal;
   double deviation = 0.02;
   std::optional<CheckpointView> checkpoint{};
+  bool frozen = false;      // a parameter that is not trained, or what follows from such alone
+  bool is_adapter = false;  // a parameter that a checkpoint may lack
+  bool of_experts = false;  // a parameter that lies on the mesh of experts
 
   [[nodiscard]] bool holds_ids() const {
     return role == TensorRole::Input && input_kind != InputKind::Features;
   }
-  [[nodiscard]] bool has_gradient() const { return role != TensorRole::Input; }
+  /// Inputs are fed as each reader wants them, and the loss is one number.
+  [[nodiscard]] bool has_home() const { return role != TensorRole::Input && !dims.empty(); }
+  [[nodiscard]] bool has_gradient() const { return role != TensorRole::Input && !frozen; }
 };
 
 enum class OpKind : std::uint8_t {
@@ -64,10 +69,11 @@ enum class OpKind : std::uint8_t {
   Activation,
   CrossEntropy,
   MeanSquare,
+  Experts,
 };
 constexpr auto enum_names(OpKind) {
   return name_list("linear", "matmul", "add", "attention", "embedding", "layer_norm", "rms_norm",
-                   "rotary", "activation", "cross_entropy", "mean_square");
+                   "rotary", "activation", "cross_entropy", "mean_square", "experts");
 }
 
 /// Slows rotations of long wavelength by `factor`, blending between two bounds as Llama 3 does.
@@ -87,6 +93,8 @@ struct Attributes {
   double theta = 10000;
   RotaryScaling scaling;
   std::int64_t padding_id = -1;
+  int top_k = 1;
+  bool normalised = true;
 };
 
 struct Operator {
@@ -137,6 +145,8 @@ struct Graph {
   [[nodiscard]] std::vector<std::string> factor_labels(const Operator& op) const;
   /// Such as "decoder.q".
   [[nodiscard]] std::string full_name(int tensor) const;
+  /// Whether a pattern, which may omit the block and hold `*`, names the tensor.
+  [[nodiscard]] bool is_called(int tensor, const std::string& pattern) const;
   /// How many layers are of this block's kind; 1 for what belongs to no block.
   [[nodiscard]] int layer_count(int block) const;
   /// The view that the graph file states, or else the whole tensor under its own name.
@@ -146,10 +156,16 @@ struct Graph {
   [[nodiscard]] bool uses_dim(int dim) const;
   /// Whether the backward pass of any consumer needs this tensor.
   [[nodiscard]] bool is_kept(int tensor) const;
+  [[nodiscard]] bool has_experts() const;
+  /// Whether the operator makes the logits by which experts are chosen.
+  [[nodiscard]] bool is_router(const Operator& op) const;
   [[nodiscard]] const Operator& loss() const { return ops[blocks[layers.back().block].ops.back()]; }
   /// The bound below which an input's ids must lie, for all that read them.
   [[nodiscard]] std::int64_t id_range(int tensor) const;
 };
+
+/// The inputs of an `experts` operator: x, the router's logits, and then its matrices.
+constexpr int kFirstExpertMatrix = 2;
 
 Dims factor_dims(const Rule& rule);
 
@@ -162,6 +178,10 @@ std::vector<int> boundary_representatives(const Graph& graph);
 
 /// Tied weights count once.
 std::int64_t parameter_count(const Graph& graph);
+/// Those that are not frozen.
+std::int64_t trained_parameter_count(const Graph& graph);
+/// Those that one token meets: without the experts that it does not choose.
+std::int64_t active_parameter_count(const Graph& graph);
 
 /// The arithmetic of products and attention, forward and backward, at the graph's present sizes.
 double training_flops(const Graph& graph, const Operator& op);

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <set>
 
 #include "core/arithmetic.hpp"
@@ -184,6 +185,7 @@ class GraphReader {
       graph_.blocks[index].input = length(graph_.tensors);
       graph_.tensors.push_back(
           {std::string(kCarriedName), TensorRole::Carried, graph_.tensors[previous].dims, index});
+      graph_.tensors.back().frozen = graph_.tensors[previous].frozen && !may_follow_trained(index);
       declare(node, scope);
     }
     if (document_.has("blocks")) {
@@ -204,6 +206,27 @@ class GraphReader {
     graph_.blocks[index].output = graph_.ops.back().output;
   }
 
+  /// Whether a layer of this block, other than its first, may come after a trained parameter.
+  [[nodiscard]] bool may_follow_trained(int block) const {
+    if (graph_.layer_count(block) == 1) return false;
+    const auto trains = [](const JsonNode& owner) {
+      return std::ranges::any_of(owner.members_of("parameters"), [](const auto& member) {
+        return !member.second.has("frozen") || !member.second["frozen"].boolean();
+      });
+    };
+    return std::ranges::count(graph_.layers, block, &LayerRun::block) > 1 || trains(document_) ||
+           trains(block_nodes_[block]);
+  }
+
+  /// Backward passes over an operator that only frozen parameters lead to.
+  [[nodiscard]] bool is_frozen(const Operator& op) const {
+    const auto inputs = op.inputs | std::views::transform([&](int tensor) -> const Tensor& {
+                          return graph_.tensors[tensor];
+                        });
+    return std::ranges::any_of(inputs, &Tensor::frozen) &&
+           std::ranges::none_of(inputs, &Tensor::has_gradient);
+  }
+
   [[nodiscard]] bool is_final(int block) const { return block == graph_.layers.back().block; }
 
   void read_operator(const JsonNode& node, int block, Scope& scope) {
@@ -215,13 +238,27 @@ class GraphReader {
     }
     define_operator(op, graph_, node);
     for (int input = 0; input < length(op.inputs); ++input) {
-      graph_.tensors[op.inputs[input]].uses.push_back({length(graph_.ops), input});
+      Tensor& used = graph_.tensors[op.inputs[input]];
+      used.uses.push_back({length(graph_.ops), input});
+      used.of_experts =
+          used.of_experts || (op.kind == OpKind::Experts && input >= kFirstExpertMatrix);
+      if (used.of_experts && used.uses.size() > 1)
+        node["inputs"].fail(fmt::format("{} is used twice", used.name),
+                            "a matrix of experts serves one operator");
+    }
+    const bool frozen = is_frozen(op);
+    if (frozen && op.is_loss())
+      node.fail("has only frozen parameters before it", "leave something to train");
+    if (frozen) {
+      op.rule.keeps_input.assign(op.inputs.size(), false);
+      op.rule.keeps_output = false;
     }
     Dims dims;
     for (const int factor : op.rule.output) dims.push_back(op.rule.factors[factor].dim);
     check_size(graph_, dims, 1, node);
     op.output = length(graph_.tensors);
     graph_.tensors.push_back({node["name"].text(), TensorRole::Activation, dims, block});
+    graph_.tensors.back().frozen = frozen;
     declare(node["name"], scope);
     graph_.blocks[block].ops.push_back(length(graph_.ops));
     graph_.ops.push_back(std::move(op));

@@ -49,6 +49,11 @@ class Settings {
     return derived;
   }
 
+  bool trait(std::string_view setting, bool usual) {
+    const auto stated = find(setting);
+    return stated ? stated->boolean() : usual;
+  }
+
   double probability(std::string_view setting) {
     const auto stated = find(setting);
     return stated ? stated->number(0, 0.999) : 0;
@@ -138,6 +143,24 @@ void read_positions(Settings& settings, TransformerSpec& spec) {
     spec.scaling = read_rope_scaling(*scaling);
 }
 
+std::optional<ExpertsSpec> read_experts(Settings& settings) {
+  const auto count = settings.find("experts");
+  if (!count) return std::nullopt;
+  ExpertsSpec experts{count->integer(1, kMaxWidth), settings.width("top_k"),
+                      settings.get("normalised").boolean()};
+  if (experts.top_k > experts.count) {
+    settings.fail("top_k",
+                  fmt::format("{} is more than the {} experts", experts.top_k, experts.count),
+                  "choose fewer");
+  }
+  if (const auto shared = settings.find("shared_ffn"))
+    experts.shared_ffn = shared->integer(0, kMaxWidth);
+  if (const auto step = settings.find("sparse_step"); step && step->value() != 1)
+    step->fail("asks for dense layers between those with experts, which is not supported",
+               "set it to 1");
+  return experts;
+}
+
 TransformerSpec read_spec(Settings& settings, const JsonNode& activations) {
   TransformerSpec spec;
   read_sizes(settings, spec);
@@ -149,6 +172,9 @@ TransformerSpec read_spec(Settings& settings, const JsonNode& activations) {
   spec.gated = settings.get("gated").boolean();
   spec.tied = settings.get("tied").boolean();
   spec.attention_bias = settings.get("attention_bias").boolean();
+  spec.attention_out_bias = spec.attention_bias && settings.trait("attention_out_bias", true);
+  spec.head_norms = settings.trait("head_norms", false);
+  spec.experts = read_experts(settings);
   spec.mlp_bias = settings.get("mlp_bias").boolean();
   spec.scale_attention = settings.get("scale_attention").boolean();
   if (const auto padding = settings.find("padding_id")) {
@@ -161,11 +187,21 @@ TransformerSpec read_spec(Settings& settings, const JsonNode& activations) {
   return spec;
 }
 
+/// A family may be `like` another, and state only where it differs.
+Json family_called(const std::string& name, const JsonNode& families) {
+  const JsonNode own = families[name];
+  if (!own.has("like")) return own.value();
+  Json merged = family_called(own["like"].text(), families);
+  merged.merge_patch(own.value());
+  return merged;
+}
+
 /// Stops at a setting that would change the model and that the builder does not have.
 void refuse_unsupported(const JsonNode& config, const JsonNode& keys) {
   for (const JsonNode& key : keys.items()) {
     const auto stated = config.find(key.text());
-    if (stated && stated->value() != false) {
+    if (stated && stated->value() != false && stated->value() != 0 &&
+        stated->value() != Json::array()) {
       stated->fail("is not supported", "remove it to plan the model without it");
     }
   }
@@ -176,18 +212,18 @@ void refuse_unsupported(const JsonNode& config, const JsonNode& keys) {
 Graph read_config(const JsonNode& config, const std::string& name) {
   const JsonNode data = JsonNode::parse(families_json(), "the model families");
   const JsonNode type = config["model_type"];
-  const auto family = data["families"].find(lower_case(type.text()));
-  if (!family) {
+  if (!data["families"].has(lower_case(type.text()))) {
     type.fail(fmt::format("'{}' models are not supported", type.text()),
               fmt::format("these are: {}; describe any other network as a graph "
                           "(docs/graph-format.md)",
                           join(data["families"].keys())));
   }
+  const JsonNode family(family_called(lower_case(type.text()), data["families"]), data.source());
   refuse_unsupported(config, data["unsupported"]);
-  refuse_unsupported(config, (*family)["unsupported"]);
-  Settings settings(config, *family);
+  refuse_unsupported(config, family["unsupported"]);
+  Settings settings(config, family);
   Json document =
-      transformer_document(read_spec(settings, data["activations"]), (*family)["checkpoint"]);
+      transformer_document(read_spec(settings, data["activations"]), family["checkpoint"]);
   document["name"] = name;
   document["config"] = config.value();
   Graph graph = read_graph({std::move(document), config.source()});

@@ -103,7 +103,7 @@ void keep_product_inputs(const Definition& def) {
 }
 
 void define_linear(const Definition& def) {
-  def.takes(2, 3, "x, a weight and optionally a bias", {"dropout"});
+  def.takes(2, 3, "x, a weight and optionally a bias", {"scale", "dropout"});
   def.require_ids_at(-1);
   def.require_parameter(1);
   const Dims& x = def.input(0).dims;
@@ -119,6 +119,7 @@ void define_linear(const Definition& def) {
   const Dims out = def.add_factors(features, FactorKind::Free);
   def.rule.inputs = {rows + in, out + in};
   def.rule.output = rows + out;
+  if (const auto scale = def.node.find("scale")) def.attributes.scale = scale->number(1e-9, 1e9);
   keep_product_inputs(def);
   if (def.has_input(2)) {
     def.require_parameter(2);
@@ -199,7 +200,7 @@ void define_add(const Definition& def) {
   def.rule.output = def.add_factors(dims, FactorKind::Free);
   def.rule.inputs = {def.rule.output, matched};
   if (larger == 1) std::swap(def.op.inputs[0], def.op.inputs[1]);
-  def.rule.linear_in_all_inputs = def.input(0).has_gradient() && def.input(1).has_gradient();
+  def.rule.linear_in_all_inputs = def.input(0).has_home() && def.input(1).has_home();
 }
 
 void define_attention(const Definition& def) {
@@ -292,6 +293,40 @@ void define_activation(const Definition& def) {
   def.attributes.function = def.node["function"].choice<Nonlinearity>();
 }
 
+void define_experts(const Definition& def) {
+  def.takes(4, 5, "x, the router's logits, optionally a gate, and the matrices up and down",
+            {"function", "top_k", "normalised", "dropout"});
+  def.require_ids_at(-1);
+  const Dims& x = def.input(0).dims;
+  const Dims rows = x.slice(0, x.size() - 1);
+  def.require(rows.contains(kBatchDim), 0, "it must be [..., batch, ..., features]");
+  const int experts = def.input(1).dims.back();
+  def.require_dims(1, rows + Dims{experts});
+  const Dims& first = def.input(kFirstExpertMatrix).dims;
+  def.require(first.size() == 3, kFirstExpertMatrix, "it must be [experts, inner, features]");
+
+  const Dims tokens = def.add_factors(rows, FactorKind::Free);
+  const Dims up = def.add_factors({experts, first[1], x.back()}, FactorKind::Unsplittable);
+  def.rule.output = tokens + Dims{up[2]};
+  def.rule.inputs = {def.rule.output, tokens + Dims{up[0]}};
+  def.rule.keeps_input.assign(def.op.inputs.size(), true);
+  def.rule.keeps_input[0] = false;
+  def.rule.must_split = true;
+  for (int input = kFirstExpertMatrix; def.has_input(input); ++input) {
+    const bool is_down = !def.has_input(input + 1);
+    def.require_parameter(input);
+    def.require_dims(
+        input, is_down ? Dims{experts, x.back(), first[1]} : Dims{experts, first[1], x.back()});
+    def.rule.inputs.push_back(is_down ? Dims{up[0], up[2], up[1]} : up);
+    if (!is_down && def.input(input).has_gradient()) def.rule.keeps_input[0] = true;
+  }
+  def.attributes.function = def.node["function"].choice<Nonlinearity>();
+  def.attributes.top_k =
+      static_cast<int>(def.node["top_k"].integer(1, def.graph.dims[experts].size));
+  if (const auto normalised = def.node.find("normalised"))
+    def.attributes.normalised = normalised->boolean();
+}
+
 void define_cross_entropy(const Definition& def) {
   def.takes(2, 2, "logits and labels", {});
   def.require_ids_at(1);
@@ -326,6 +361,7 @@ void define_operator(Operator& op, const Graph& graph, const JsonNode& node) {
     case OpKind::RmsNorm: define_norm(def); break;
     case OpKind::Rotary: define_rotary(def); break;
     case OpKind::Activation: define_activation(def); break;
+    case OpKind::Experts: define_experts(def); break;
     case OpKind::CrossEntropy: define_cross_entropy(def); break;
     case OpKind::MeanSquare: define_mean_square(def); break;
   }

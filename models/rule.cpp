@@ -21,14 +21,15 @@ Sharding operand_sharding(const Rule& rule, const Strategy& strategy, const Dims
 }  // namespace
 
 std::vector<Placement> legal_placements(const Rule& rule) {
-  std::vector<Placement> placements = {{Spread::Identical}};
+  std::vector<Placement> placements;
+  if (!rule.must_split) placements.push_back({Spread::Identical});
   for (int factor = 0; factor < length(rule.factors); ++factor) {
     if (rule.factors[factor].kind != FactorKind::Unsplittable) {
       placements.push_back(split_on(factor));
     }
   }
   const bool is_loss = rule.output.empty();  // nothing follows it, so its gradient is complete
-  if (!is_loss) placements.push_back({Spread::Replicated});
+  if (!is_loss && !rule.must_split) placements.push_back({Spread::Replicated});
   if (rule.linear_in_all_inputs) placements.push_back({Spread::Partial});
   return placements;
 }

@@ -30,6 +30,7 @@ struct Rule {
   std::vector<bool> keeps_input;  // for backward
   bool keeps_output = false;
   bool linear_in_all_inputs = false;  // so partial sums may pass through
+  bool must_split = false;            // no two ranks may have the same work
   int addend = -1;                    // the input that is added to the result, such as a bias
 };
 

@@ -40,14 +40,24 @@ Shape read_shape(const JsonNode& node, std::int64_t least) {
 }
 
 CheckpointView read_view(const JsonNode& node, const Shape& shape) {
-  if (node.is_text()) return {node.text(), shape, 0, dense_strides(shape)};
-  node.allow_keys({"name", "shape", "offset", "strides"});
-  CheckpointView view{node["name"].text(), read_shape(node["shape"], 1), 0, dense_strides(shape)};
-  if (const auto strides = node.find("strides")) view.strides = read_shape(*strides, 1);
+  CheckpointView view{(node.is_text() ? node : node["name"]).text(), shape, 0,
+                      dense_strides(shape)};
+  if (node.is_text() && view.is_per_expert()) view.stored_shape = shape.slice(1, shape.size());
+  if (!node.is_text()) {
+    node.allow_keys({"name", "shape", "offset", "strides"});
+    view.stored_shape = read_shape(node["shape"], 1);
+    if (const auto strides = node.find("strides")) view.strides = read_shape(*strides, 1);
+  }
   if (view.strides.size() != shape.size()) {
     node["strides"].fail("has the wrong length",
                          "give one stride for each of the parameter's dims");
   }
+  if (view.is_per_expert()) {
+    if (shape.size() < 2)
+      node.fail("has {expert} in the name of a vector", "give it [experts, ...] as dims");
+    view.strides[0] = 0;
+  }
+  if (node.is_text()) return view;
   if (const auto offset = node.find("offset")) {
     view.offset = offset->integer(0, static_cast<std::int64_t>(kMaxElements));
   }
@@ -97,7 +107,8 @@ void check_checkpoint_views(const Graph& graph, const std::vector<JsonNode>& nod
     const CheckpointView view = graph.checkpoint_view(index);
     const auto claim = [&](int layer) {
       Claims& claims = stored.try_emplace(view.name_at(layer), view.stored_shape).first->second;
-      claims.elements += element_count(graph.shape_of(tensor.dims));
+      const Shape shape = graph.shape_of(tensor.dims);
+      claims.elements += element_count(shape) / (view.is_per_expert() ? shape[0] : 1);
       if (claims.shape != view.stored_shape || claims.elements > element_count(claims.shape) ||
           !claims.offsets.insert(view.offset).second) {
         nodes[index].fail(fmt::format("checkpoint: '{}' is claimed twice", view.name_at(layer)),
@@ -144,13 +155,15 @@ void read_input(const std::string& name, const JsonNode& node, Graph& graph) {
 }
 
 void read_parameter(const std::string& name, const JsonNode& node, int block, Graph& graph) {
-  node.allow_keys({"dims", "init", "std", "checkpoint"});
+  node.allow_keys({"dims", "init", "std", "checkpoint", "frozen", "adapter"});
   Tensor parameter{name, TensorRole::Parameter, read_dims(node["dims"], graph), block};
   if (parameter.dims.contains(kBatchDim) || parameter.dims.contains(kSeqDim)) {
     node["dims"].fail("holds batch or seq, which vary with the workload",
                       "for a table of positions, declare a dimension of its own");
   }
   check_size(graph, parameter.dims, graph.layer_count(block), node["dims"]);
+  if (const auto frozen = node.find("frozen")) parameter.frozen = frozen->boolean();
+  if (const auto adapter = node.find("adapter")) parameter.is_adapter = adapter->boolean();
   if (const auto initial = node.find("init")) parameter.initial = initial->choice<Initial>();
   if (const auto deviation = node.find("std")) parameter.deviation = deviation->number(0, 1e3);
   if (const auto view = node.find("checkpoint")) {

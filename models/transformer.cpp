@@ -2,6 +2,7 @@
 
 #include <map>
 #include <nlohmann/json.hpp>
+#include <span>
 
 namespace tp_plan {
 namespace {
@@ -29,6 +30,9 @@ class TransformerBuilder {
     }
     dims_["head_size"] = spec.head_size;
     dims_["ffn"] = spec.ffn;
+    if (spec.experts) dims_["experts"] = spec.experts->count;
+    if (spec.experts && spec.experts->shared_ffn > 0)
+      dims_["shared_ffn"] = spec.experts->shared_ffn;
     dims_["vocab"] = spec.vocab;
     if (!spec.rotary) dims_["max_positions"] = spec.max_positions;
   }
@@ -70,14 +74,57 @@ class TransformerBuilder {
   Json decoder() {
     attention_layer();
     norm("mlp_norm", "attention_residual");
-    const Names branches = spec_.gated ? Names{"gate", "up"} : Names{"up"};
-    for (const std::string& name : branches) features_[name] = {"ffn"};
-    for (const std::string& name : branches) linear(name, "mlp_norm", {"hidden"}, spec_.mlp_bias);
-    op("activation", "activation", branches)["function"] = name_of(spec_.activation);
-    linear("down", "activation", {"ffn"}, spec_.mlp_bias);
+    const std::string output = spec_.experts ? experts(*spec_.experts) : mlp("");
     drop_out(spec_.residual_dropout);
-    op("mlp_residual", "add", {"attention_residual", "down"});
+    op("mlp_residual", "add", {"attention_residual", output});
     return std::exchange(block_, {});
+  }
+
+  [[nodiscard]] Names branches(const std::string& prefix) const {
+    return spec_.gated ? Names{prefix + "gate", prefix + "up"} : Names{prefix + "up"};
+  }
+
+  /// This and the next return the name of their output.
+  std::string mlp(const std::string& prefix) {
+    for (const std::string& name : branches(prefix)) features_[name] = {prefix + "ffn"};
+    for (const std::string& name : branches(prefix))
+      linear(name, "mlp_norm", {"hidden"}, spec_.mlp_bias);
+    op(prefix + "activation", "activation", branches(prefix))["function"] =
+        name_of(spec_.activation);
+    linear(prefix + "down", prefix + "activation", {prefix + "ffn"}, spec_.mlp_bias);
+    return prefix + "down";
+  }
+
+  std::string experts(const ExpertsSpec& experts) {
+    features_["router"] = {"experts"};
+    linear("router", "mlp_norm", {"hidden"}, false);
+    Names inputs = {"mlp_norm", "router"};
+    for (const std::string& name : branches("expert_") + Names{"expert_down"}) {
+      inputs.push_back(name + ".weight");
+      block_["parameters"][inputs.back()] = {
+          {"dims", name == "expert_down" ? Names{"experts", "hidden", "ffn"}
+                                         : Names{"experts", "ffn", "hidden"}},
+          {"std", spec_.deviation},
+          {"checkpoint", stored_name(name) + ".weight"}};
+    }
+    op("experts", "experts", inputs)
+        .update({{"function", name_of(spec_.activation)},
+                 {"top_k", experts.top_k},
+                 {"normalised", experts.normalised}});
+    if (experts.shared_ffn == 0) return "experts";
+
+    const std::string shared = mlp("shared_");
+    block_["parameters"]["shared_score.weight"] = {
+        {"dims", Json::array({"hidden"})},
+        {"std", spec_.deviation},
+        {"checkpoint",
+         {{"name", stored_name("shared_score") + ".weight"},
+          {"shape", Json::array({1, spec_.hidden})}}}};
+    op("shared_score", "matmul", {"mlp_norm", "shared_score.weight"})["equation"] = "sbh,h->sb";
+    op("shared_weight", "activation", {"shared_score"})["function"] = "sigmoid";
+    op("shared_expert", "matmul", {shared, "shared_weight"})["equation"] = "sbh,sb->sbh";
+    op("all_experts", "add", {"experts", "shared_expert"});
+    return "all_experts";
   }
 
   void attention_layer() {
@@ -87,11 +134,18 @@ class TransformerBuilder {
     for (const std::string& name : operands) {
       linear(name, "attention_norm", {"hidden"}, spec_.attention_bias);
     }
-    if (spec_.rotary) operands = {rotary("q"), rotary("k"), "v"};
+    for (std::string& name : std::span(operands).first(2)) {
+      if (spec_.head_norms) {
+        norm(name + "_norm", name, "head_size");
+        name += "_norm";
+      }
+    }
+    if (spec_.rotary)
+      operands = {rotary("q_rotary", operands[0]), rotary("k_rotary", operands[1]), "v"};
     Json& attention = op("attention", "attention", operands);
     if (!spec_.scale_attention) attention["scale"] = 1;
     drop_out(spec_.attention_dropout);
-    linear("attention_out", "attention", query_, spec_.attention_bias);
+    linear("attention_out", "attention", query_, spec_.attention_out_bias);
     drop_out(spec_.residual_dropout);
     op("attention_residual", "add", {"input", "attention_out"});
   }
@@ -114,8 +168,8 @@ class TransformerBuilder {
     if (probability > 0) block_["ops"].back()["dropout"] = probability;
   }
 
-  std::string rotary(const std::string& input) {
-    Json& node = op(input + "_rotary", "rotary", {input, "positions"});
+  std::string rotary(const std::string& name, const std::string& input) {
+    Json& node = op(name, "rotary", {input, "positions"});
     node["theta"] = spec_.theta;
     if (const auto& scaling = spec_.scaling) {
       node["scaling"]["factor"] = scaling->factor;
@@ -125,15 +179,15 @@ class TransformerBuilder {
         node["scaling"]["high_frequency_factor"] = scaling->high_frequency_factor;
       }
     }
-    return input + "_rotary";
+    return name;
   }
 
-  void norm(const std::string& name, const std::string& input) {
+  void norm(const std::string& name, const std::string& input, const char* dim = "hidden") {
     Names inputs = {input};
     for (const std::string part : {".weight", ".bias"}) {
       if (part == ".bias" && spec_.norm != OpKind::LayerNorm) continue;
       inputs.push_back(name + part);
-      block_["parameters"][name + part] = {{"dims", Json::array({"hidden"})},
+      block_["parameters"][name + part] = {{"dims", Json::array({dim})},
                                            {"init", part == ".bias" ? "zeros" : "ones"},
                                            {"checkpoint", stored_name(name) + part}};
     }

@@ -9,6 +9,14 @@
 
 namespace tp_plan {
 
+/// What takes the place of each layer's MLP. An expert's inner size is the transformer's `ffn`.
+struct ExpertsSpec {
+  std::int64_t count = 0;
+  std::int64_t top_k = 0;
+  bool normalised = true;
+  std::int64_t shared_ffn = 0;  // of an MLP that all tokens pass through, behind a sigmoid gate
+};
+
 /// A decoder-only transformer, in words that no model family owns.
 struct TransformerSpec {
   std::int64_t hidden = 0;
@@ -26,7 +34,10 @@ struct TransformerSpec {
   bool gated = false;
   bool tied = false;
   bool attention_bias = false;
+  bool attention_out_bias = false;
   bool mlp_bias = false;
+  bool head_norms = false;  // on each head of the queries and keys
+  std::optional<ExpertsSpec> experts;
   bool scale_attention = true;
   bool rotary = false;  // or else a learned table of positions
   double theta = 0;

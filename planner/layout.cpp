@@ -22,18 +22,32 @@ Recompute Layout::recompute() const {
 }
 
 Mesh Layout::mesh() const {
-  Mesh grid;
+  Mesh grid{{}, ep, expert_tp};
+  grid.axes.reserve(2 + tp_axes.size());
   if (dp > 1) grid.axes.push_back({"dp", dp, pipelines_inside ? pp : 1});
+  if (cp > 1) grid.axes.push_back({"cp", cp});
   for (int axis = 0; axis < length(tp_axes); ++axis) {
     grid.axes.push_back({tp_axes.size() == 1 ? "tp" : fmt::format("tp{}", axis), tp_axes[axis]});
   }
   return grid;
 }
 
-RankStride Layout::zero_group() const { return {zero_shards, tp() * (pipelines_inside ? pp : 1)}; }
+RankStride Layout::attention_ring() const {
+  return cp > 1 && cp_exchange == ContextExchange::Ring ? RankStride{cp, tp()} : RankStride{};
+}
 
-RankStride Layout::across_zero_groups() const {
-  return {dp / zero_shards, zero_shards * zero_group().stride};
+RankStride Layout::zero_group(bool of_experts) const {
+  if (!of_experts) return {zero_shards, tp() * (pipelines_inside ? pp : 1)};
+  // An expert is shared out over its replicas among the ranks that the other weights are.
+  const int stride = ep * expert_tp;
+  const int span = zero > 0 ? zero_shards * tp() : 1;
+  return {std::gcd(stage_size() / stride, std::max(1, span / stride)), stride};
+}
+
+RankStride Layout::across_zero_groups(bool of_experts) const {
+  const RankStride group = zero_group(of_experts);
+  return {(of_experts ? stage_size() / group.stride : replicas()) / group.size,
+          group.size * group.stride};
 }
 
 Peer Layout::peer_in_stage(int from, int to) const {
@@ -88,8 +102,12 @@ std::string schedule_text(const Layout& layout) {
   return layout.virtual_stages() > 1 ? fmt::format("{}×{}", name, layout.virtual_stages()) : name;
 }
 
+std::string context_text(const Layout& layout) {
+  return layout.cp == 1 ? "1" : fmt::format("{} {}", layout.cp, name_of(layout.cp_exchange));
+}
+
 std::string zero_text(const Layout& layout) {
-  return layout.zero == 0 || layout.zero_shards == layout.dp
+  return layout.zero == 0 || layout.zero_shards == layout.replicas()
              ? std::to_string(layout.zero)
              : fmt::format("{} over {}", layout.zero, layout.zero_shards);
 }

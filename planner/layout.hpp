@@ -20,6 +20,13 @@ enum class Recompute : std::uint8_t {
 };
 constexpr auto enum_names(Recompute) { return name_list("none", "selective", "full"); }
 
+/// How attention sees the parts of a sequence that other ranks hold.
+enum class ContextExchange : std::uint8_t {
+  Ring,      // keys and values pass from rank to rank
+  AllToAll,  // ranks trade their tokens of all heads for all tokens of some heads
+};
+constexpr auto enum_names(ContextExchange) { return name_list("ring", "all-to-all"); }
+
 /// Consecutive layers; the embedding and the head count as one each. Of those that can be
 /// recomputed, the first `full` are recomputed fully, and the next `selective` selectively.
 struct Chunk {
@@ -42,21 +49,32 @@ struct Layout {
   bool pipelines_inside = false;  // a pipeline's ranks are consecutive, rather than a stage's
 
   int zero = 0;
-  int zero_shards = 1;  // consecutive replicas that share out their state; it divides dp
+  int zero_shards = 1;  // consecutive replicas that share out their state
+  int cp = 1;
+  ContextExchange cp_exchange = ContextExchange::Ring;
+  // Carved out of a stage's ranks, with expert_tp innermost.
+  int ep = 1;
+  int expert_tp = 1;
 
   [[nodiscard]] int tp() const;
-  [[nodiscard]] int devices() const { return dp * tp() * pp; }
+  /// Of the weights that are no experts'.
+  [[nodiscard]] int replicas() const { return dp * cp; }
+  [[nodiscard]] int stage_size() const { return replicas() * tp(); }
+  [[nodiscard]] int devices() const { return stage_size() * pp; }
   [[nodiscard]] int virtual_stages() const { return static_cast<int>(chunks.size()) / pp; }
   /// The most that any layer recomputes.
   [[nodiscard]] Recompute recompute() const;
 
-  /// Of a stage: dp, if it is above 1, and then the tp axes.
+  /// Of a stage: dp and cp, if they are above 1, and then the tp axes.
   [[nodiscard]] Mesh mesh() const;
-  [[nodiscard]] int first_tp_axis() const { return dp > 1 ? 1 : 0; }
-  [[nodiscard]] RankStride stages() const { return {pp, pipelines_inside ? tp() : dp * tp()}; }
-  [[nodiscard]] RankStride zero_group() const;
+  [[nodiscard]] int first_tp_axis() const { return (dp > 1 ? 1 : 0) + (cp > 1 ? 1 : 0); }
+  [[nodiscard]] int cp_axis() const { return first_tp_axis() - 1; }
+  /// The ranks that hold each sequence in zigzag order.
+  [[nodiscard]] RankStride attention_ring() const;
+  [[nodiscard]] RankStride stages() const { return {pp, pipelines_inside ? tp() : stage_size()}; }
+  [[nodiscard]] RankStride zero_group(bool of_experts = false) const;
   /// One rank from each ZeRO group.
-  [[nodiscard]] RankStride across_zero_groups() const;
+  [[nodiscard]] RankStride across_zero_groups(bool of_experts = false) const;
   /// The rank in the same place of stage `to`, as stage `from` sees it.
   [[nodiscard]] Peer peer_in_stage(int from, int to) const;
 
@@ -77,8 +95,9 @@ struct Segment {
 /// The segments of each chunk.
 std::vector<std::vector<Segment>> segments_of(const Graph& graph, const std::vector<Chunk>& chunks);
 
-/// Such as "interleaved×4", "3 over 8" and "full 12/80".
+/// Such as "interleaved×4", "2 ring", "3 over 8" and "full 12/80".
 std::string schedule_text(const Layout& layout);
+std::string context_text(const Layout& layout);
 std::string zero_text(const Layout& layout);
 std::string recompute_text(const Graph& graph, const Layout& layout);
 

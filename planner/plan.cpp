@@ -40,7 +40,7 @@ Plan with_layout(const Plan& plan, Cluster cluster, const Workload& workload, La
   Plan moved = empty_plan(plan.graph, std::move(cluster), workload, std::move(layout));
   const auto move = [&](const Sharding& sharding, const Dims& dims) {
     const Sharding over_tp = sharding.slice(plan.layout.first_tp_axis(), sharding.size());
-    return moved.layout.dp > 1 ? Sharding{data_parallel_placement(dims)} + over_tp : over_tp;
+    return data_placements(moved.layout, dims) + over_tp;
   };
   const Graph& graph = plan.graph;
   for (int op = 0; op < length(graph.ops); ++op)
@@ -48,7 +48,7 @@ Plan with_layout(const Plan& plan, Cluster cluster, const Workload& workload, La
   moved.homes = plan.homes;
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
-    if (tensor.has_gradient() && !tensor.dims.empty())
+    if (tensor.has_home())
       moved.homes[index].sharding = move(plan.homes[index].sharding, tensor.dims);
   }
   return moved;
@@ -94,15 +94,23 @@ bool splits_tokens(const Plan& plan, const Dims& dims, const Sharding& sharding)
                      });
 }
 
-Placement data_parallel_placement(const Dims& dims) {
-  return dims.contains(kBatchDim) ? split_on(dims.index_of(kBatchDim))
-                                  : Placement{Spread::Replicated};
+Sharding data_placements(const Layout& layout, const Dims& dims) {
+  Sharding sharding;
+  for (const auto& [size, dim] : {std::pair{layout.dp, kBatchDim}, std::pair{layout.cp, kSeqDim}}) {
+    if (size > 1)
+      sharding.push_back(dims.contains(dim) ? split_on(dims.index_of(dim))
+                                            : Placement{Spread::Replicated});
+  }
+  return sharding;
 }
 
 std::string describe_layout(const Plan& plan) {
   const Layout& layout = plan.layout;
   std::string text = fmt::format("dp={} tp={}", layout.dp, layout.tp());
   if (layout.tp_axes.size() > 1) text += fmt::format(" ({})", fmt::join(layout.tp_axes, "×"));
+  if (layout.cp > 1) text += " cp=" + context_text(layout);
+  if (plan.graph.has_experts()) text += fmt::format(" ep={}", layout.ep);
+  if (layout.expert_tp > 1) text += fmt::format(" expert-tp={}", layout.expert_tp);
   if (layout.pp > 1) text += fmt::format(" pp={} {}", layout.pp, schedule_text(layout));
   text += fmt::format(" micro-batch={}", plan.micro_batch());
   if (layout.tp() > 1) text += plan.sequence_parallel() ? " sp=on" : " sp=off";

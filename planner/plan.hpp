@@ -13,10 +13,20 @@ namespace tp_plan {
 constexpr int kMaxGlobalBatch = 1 << 20;
 constexpr std::int64_t kMaxSeqLen = std::int64_t{1} << 24U;
 
+enum class Optimizer : std::uint8_t { AdamW, Sgd, Adam8Bit };
+constexpr auto enum_names(Optimizer) { return name_list("adamw", "sgd", "adam8bit"); }
+
+constexpr double kMaxExpertLoad = 1e6;
+
 struct Workload {
   std::int64_t seq_len = 1;
   int global_batch = 1;
   DType dtype = DType::Fp32;
+  Optimizer optimizer = Optimizer::AdamW;
+  bool tp_overlap = false;  // whether tp's collectives may run in pieces, beside their products
+  // As multiples of an even share of the tokens.
+  double expert_imbalance = 1.25;           // what the busiest rank is expected to get
+  std::optional<double> expert_capacity{};  // what an expert takes from a rank; the rest is dropped
 };
 
 /// Where a tensor lives between its producer and its consumers, who share any communication that
@@ -62,8 +72,8 @@ std::optional<WorkloadFault> workload_fault(const Graph& graph, const Cluster& c
 /// Whether a tp axis splits the sequence. `dims` are a tensor's, or an operator's factors.
 bool splits_tokens(const Plan& plan, const Dims& dims, const Sharding& sharding);
 
-/// Along dp, work is split by sample, and everything else feeds that work.
-Placement data_parallel_placement(const Dims& dims);
+/// Along dp work is split by sample, and along cp by position. Everything else feeds that work.
+Sharding data_placements(const Layout& layout, const Dims& dims);
 
 /// Such as "dp=2 tp=4 (2×2) pp=2 1f1b micro-batch=1 sp=on zero=1".
 std::string describe_layout(const Plan& plan);

@@ -9,12 +9,14 @@
 #include "core/random.hpp"
 #include "cost/cluster_file.hpp"
 #include "models/graph_reader.hpp"
+#include "planner/obstacles.hpp"
 
 namespace tp_plan {
 namespace {
 
-/// Version 1 has no pipeline, ZeRO or recomputation, and so lacks the keys that detail them.
-constexpr int kFormatVersion = 2;
+/// Version 1 lacks the keys of pipelines, ZeRO and recomputation, and version 2 those of context
+/// parallelism, experts, optimizers and overlap.
+constexpr int kFormatVersion = 3;
 constexpr const char* kPlanAgain = "run `plan` again with the flags that you want";
 
 Json words_json(const Sharding& sharding, const std::vector<std::string>& labels) {
@@ -33,7 +35,7 @@ void write_choices(const Plan& plan, Json& document) {
   Json regathered = Json::array();
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
-    if (!tensor.has_gradient() || tensor.dims.empty()) continue;
+    if (!tensor.has_home()) continue;
     document["shardings"][graph.full_name(index)] =
         words_json(plan.homes[index].sharding, graph.labels(tensor.dims));
     if (plan.homes[index].regather) regathered.push_back(graph.full_name(index));
@@ -42,12 +44,19 @@ void write_choices(const Plan& plan, Json& document) {
 }
 
 Workload read_workload(const JsonNode& node, const Graph& graph, const Cluster& cluster) {
-  node.allow_keys({"task", "target", "seq_len", "global_batch", "dtype"});
+  node.allow_keys({"task", "target", "seq_len", "global_batch", "dtype", "optimizer", "tp_overlap",
+                   "expert_imbalance", "expert_capacity"});
   static_cast<void>(node["task"].one_of({"train"}));
   static_cast<void>(node["target"].one_of({"native"}));
-  const Workload workload{node["seq_len"].integer(1, kMaxSeqLen),
-                          node["global_batch"].count(1, kMaxGlobalBatch),
-                          node["dtype"].choice<DType>()};
+  Workload workload{node["seq_len"].integer(1, kMaxSeqLen),
+                    node["global_batch"].count(1, kMaxGlobalBatch), node["dtype"].choice<DType>()};
+  if (const auto optimizer = node.find("optimizer"))
+    workload.optimizer = optimizer->choice<Optimizer>();
+  if (const auto overlap = node.find("tp_overlap")) workload.tp_overlap = overlap->boolean();
+  if (const auto load = node.find("expert_imbalance"))
+    workload.expert_imbalance = load->number(1, kMaxExpertLoad);
+  if (const auto load = node.find("expert_capacity"))
+    workload.expert_capacity = load->number(1 / kMaxExpertLoad, kMaxExpertLoad);
   if (const auto fault = workload_fault(graph, cluster, workload)) {
     node[fault->field].fail(fault->problem, fault->remedy);
   }
@@ -86,25 +95,32 @@ void read_stages_and_zero(const JsonNode& node, const Graph& graph, Layout& layo
   layout.zero = node["zero"].count(0, 3);
   layout.zero_shards =
       node["zero_shards"].count(layout.zero > 0 ? 2 : 1, layout.zero > 0 ? kMaxDevices : 1);
-  if (layout.dp % layout.zero_shards != 0)
-    node["zero_shards"].fail(fmt::format("does not divide dp, {}", layout.dp), kPlanAgain);
+  if (std::int64_t{layout.dp} * layout.cp % layout.zero_shards != 0)
+    node["zero_shards"].fail(fmt::format("does not divide dp × cp, {} × {}", layout.dp, layout.cp),
+                             kPlanAgain);
 }
 
 Layout read_layout(const JsonNode& node, const Graph& graph, const Workload& workload, int devices,
                    int version) {
   Layout layout{
       node["dp"].count(1, devices), {}, node["micro_batches"].count(1, workload.global_batch)};
+  if (version > 2) {
+    layout.cp = node["cp"].count(1, devices);
+    layout.cp_exchange = node["cp_exchange"].choice<ContextExchange>();
+    layout.ep = node["ep"].count(1, devices);
+    layout.expert_tp = node["expert_tp"].count(1, devices);
+  }
   if (version > 1) read_stages_and_zero(node, graph, layout);
-  double ranks = static_cast<double>(layout.dp) * layout.pp;
+  double ranks = static_cast<double>(layout.dp) * layout.cp * layout.pp;
   for (const JsonNode& size : node["tp_axes"].items()) {
     layout.tp_axes.push_back(size.count(2, kMaxDevices));
     ranks *= layout.tp_axes.back();
   }
-  if (ranks != devices || layout.tp_axes.size() >= kMaxAxes) {
-    node.fail(
-        fmt::format("dp, pp and tp_axes make {:.0f} ranks on {} axes, but cluster.devices is {}",
-                    ranks, layout.tp_axes.size() + 1, devices),
-        kPlanAgain);
+  if (ranks != devices || length(layout.tp_axes) + layout.first_tp_axis() > kMaxAxes) {
+    node.fail(fmt::format(
+                  "dp, cp, pp and tp_axes make {:.0f} ranks on {} axes, but cluster.devices is {}",
+                  ranks, length(layout.tp_axes) + layout.first_tp_axis(), devices),
+              kPlanAgain);
   }
   if (workload.global_batch % layout.micro_batches != 0) {
     node["micro_batches"].fail(
@@ -125,9 +141,9 @@ Sharding read_sharding(const JsonNode& node, const Plan& plan, const Dims& dims,
   }
   Sharding sharding;
   for (const JsonNode& item : items) {
-    const bool is_dp = sharding.size() < plan.layout.first_tp_axis();
+    const bool is_fixed = sharding.size() < plan.layout.first_tp_axis();
     const std::vector<Placement> allowed =
-        is_dp ? std::vector{data_parallel_placement(dims)} : legal;
+        is_fixed ? std::vector{data_placements(plan.layout, dims)[sharding.size()]} : legal;
     std::vector<std::string> words;
     words.reserve(allowed.size());
     for (const Placement placement : allowed) words.push_back(placement_word(placement, labels));
@@ -151,7 +167,7 @@ void read_choices(const JsonNode& document, Plan& plan) {
   std::vector<int> regatherable;
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
-    if (!tensor.has_gradient() || tensor.dims.empty()) continue;
+    if (!tensor.has_home()) continue;
     const JsonNode node = document["shardings"][graph.full_name(index)];
     plan.homes[index].sharding = read_sharding(node, plan, tensor.dims, legal_homes(tensor));
     if (plan.homes[index].sharding != plan.homes[representatives[index]].sharding) {
@@ -173,7 +189,7 @@ void check_summary(const JsonNode& node, const Plan& plan, int version) {
   const JsonNode actual(layout_json(plan), "");
   node.allow_keys(actual.keys());
   for (const auto& [key, member] : actual.members()) {
-    if ((version > 1 || node.has(key)) &&
+    if ((version == kFormatVersion || node.has(key)) &&
         nlohmann::json(node[key].value()) != nlohmann::json(member.value())) {
       node[key].fail(
           "contradicts the plan's mesh, chunks and strategies, which give " + member.value().dump(),
@@ -192,14 +208,16 @@ Json layout_json(const Plan& plan) {
   return {{"dp", layout.dp},
           {"tp", layout.tp()},
           {"pp", layout.pp},
-          {"cp", 1},
-          {"ep", 1},
+          {"cp", layout.cp},
+          {"ep", layout.ep},
           {"virtual_stages", layout.virtual_stages()},
           {"micro_batch", plan.micro_batch()},
           {"zero", layout.zero},
           {"sequence_parallel", plan.sequence_parallel()},
           {"recompute", name_of(layout.recompute())},
           {"schedule", name_of(layout.schedule)},
+          {"cp_exchange", name_of(layout.cp_exchange)},
+          {"expert_tp", layout.expert_tp},
           {"tp_axes", layout.tp_axes},
           {"micro_batches", layout.micro_batches},
           {"zero_shards", layout.zero_shards},
@@ -212,7 +230,11 @@ Json workload_json(const Workload& workload) {
           {"target", "native"},
           {"seq_len", workload.seq_len},
           {"global_batch", workload.global_batch},
-          {"dtype", name_of(workload.dtype)}};
+          {"dtype", name_of(workload.dtype)},
+          {"optimizer", name_of(workload.optimizer)},
+          {"tp_overlap", workload.tp_overlap},
+          {"expert_imbalance", workload.expert_imbalance},
+          {"expert_capacity", workload.expert_capacity ? Json(*workload.expert_capacity) : Json()}};
 }
 
 Json plan_json(const Plan& plan) {
@@ -241,6 +263,8 @@ Plan read_plan(const JsonNode& document) {
   Layout layout = read_layout(document["layout"], graph, workload, cluster.devices, version);
   Plan plan = empty_plan(std::move(graph), std::move(cluster), workload, std::move(layout));
   read_choices(document, plan);
+  if (const std::string obstacle = plan_obstacle(plan); !obstacle.empty())
+    document["layout"].fail("is impossible: " + obstacle, kPlanAgain);
   check_summary(document["layout"], plan, version);
   return plan;
 }
@@ -257,6 +281,15 @@ std::string plan_fingerprint(const Plan& plan) {
     const Json all = layout_json(plan);
     for (const char* key : {"pp", "schedule", "chunks", "pipelines_inside", "zero", "zero_shards"})
       facts[key] = all[key];
+  }
+  if (layout.cp > 1) facts["cp"] = context_text(layout);
+  if (plan.graph.has_experts())
+    facts["experts"] = {layout.ep, layout.expert_tp, plan.workload.expert_capacity.value_or(0)};
+  if (plan.workload.optimizer != Optimizer::AdamW)
+    facts["optimizer"] = name_of(plan.workload.optimizer);
+  if (plan.workload.tp_overlap) facts["tp_overlap"] = true;
+  for (const Tensor& tensor : plan.graph.tensors) {
+    if (tensor.frozen) facts["frozen"].push_back(tensor.name);
   }
   // The unordered type sorts keys, so the order in which a file lists them does not count.
   return fmt::format("{:016x}", named_key(0, nlohmann::json(facts).dump()));

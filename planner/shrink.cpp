@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "planner/obstacles.hpp"
 
 namespace tp_plan {
 namespace {
@@ -12,13 +13,45 @@ namespace {
 constexpr int kRanksKeptWhole = 16;
 constexpr std::int64_t kSmallSize = 16;
 
-int shrunken_dp(const Plan& plan) {
-  const int dp = plan.layout.dp;
-  if (plan.cluster.devices <= kRanksKeptWhole) return dp;
+/// Its largest divisor up to `most`, or else its smallest.
+int shrunken_degree(int degree, int most) {
+  const std::vector<int> all = divisors(degree);
+  return all[std::max<std::ptrdiff_t>(degree > 1 ? 1 : 0,
+                                      std::ranges::upper_bound(all, most) - all.begin() - 1)];
+}
+
+void shrink_stage(const Plan& plan, Layout& small) {
+  const Layout& layout = plan.layout;
+  if (plan.cluster.devices <= kRanksKeptWhole) return;
   const int node = std::min(plan.cluster.links.front().devices, kRanksKeptWhole);
-  const bool has_zero_groups = plan.layout.zero > 0 && plan.layout.zero_shards < dp;
-  if (has_zero_groups) return 4;
-  return std::min(dp, plan.layout.pp > 1 ? 2 : std::max(2, 2 * node / plan.layout.tp()));
+  const bool has_zero_groups = layout.zero > 0 && layout.zero_shards < layout.replicas();
+  small.cp = shrunken_degree(layout.cp, 4);
+  const int enough = layout.pp > 1 ? 2 : std::max(2, 2 * node / layout.tp() / small.cp);
+  small.dp = has_zero_groups ? 4 : std::min(layout.dp, enough);
+  if (layout.zero > 0)
+    small.zero_shards = has_zero_groups ? small.replicas() / 2 : small.replicas();
+  small.expert_tp = std::gcd(shrunken_degree(layout.expert_tp, 2), small.stage_size());
+  small.ep = std::gcd(layout.ep, small.stage_size() / small.expert_tp);
+}
+
+/// The splits that no strategy shows.
+void note_exchanges(const Plan& plan, int index, std::vector<std::int64_t>& multiples) {
+  const Layout& layout = plan.layout;
+  const Operator& op = plan.graph.ops[index];
+  const auto note = [&](int dim, int shards) { multiples[dim] = std::lcm(multiples[dim], shards); };
+  if (layout.attention_ring().size > 1) note(kSeqDim, 2 * layout.cp);
+  if (op.kind == OpKind::Experts) {
+    const Dims& dims = plan.graph.tensors[op.inputs[kFirstExpertMatrix]].dims;
+    note(dims[0], layout.ep);
+    note(dims[1], layout.expert_tp);
+  }
+  if (op.kind != OpKind::Attention || layout.cp == 1 ||
+      layout.cp_exchange != ContextExchange::AllToAll)
+    return;
+  const Dims dims = factor_dims(op.rule);
+  const Mesh mesh = layout.mesh();
+  const int dim = exchanged_dim(plan.graph.shape_of(dims), plan.strategies[index], mesh, layout.cp);
+  note(dims[dim], layout.cp * mesh.size_of(axes_with(plan.strategies[index], split_on(dim))));
 }
 
 /// For each dimension, the least size that every split of it divides.
@@ -34,15 +67,16 @@ std::vector<std::int64_t> shard_multiples(const Plan& plan) {
   };
   for (int op = 0; op < length(graph.ops); ++op)
     note(factor_dims(graph.ops[op].rule), plan.strategies[op]);
+  for (int op = 0; op < length(graph.ops); ++op) note_exchanges(plan, op, multiples);
   for (int tensor = 0; tensor < length(graph.tensors); ++tensor)
     note(graph.tensors[tensor].dims, plan.homes[tensor].sharding);
   return multiples;
 }
 
-std::int64_t shrunken_size(std::int64_t size, std::int64_t multiple, std::int64_t least,
-                           bool keep_even) {
-  const std::int64_t unit = keep_even ? 2 : 1;
-  return std::min(size, round_up(least, unit * multiple) + (size % multiple == 0 ? 0 : unit));
+/// A multiple of `unit`, and uneven if `size` is.
+std::int64_t shrunken_size(std::int64_t size, std::int64_t multiple, std::int64_t unit) {
+  return std::min(size, round_up(kSmallSize, unit == 2 ? 2 * multiple : multiple) +
+                            (size % multiple == 0 ? 0 : unit));
 }
 
 void shrink_dimensions(const Plan& original, Plan& small) {
@@ -52,15 +86,21 @@ void shrink_dimensions(const Plan& original, Plan& small) {
     if (op.kind == OpKind::Rotary) rotated[graph.tensors[op.output].dims.back()] = true;
   }
   const std::vector<std::int64_t> multiples = shard_multiples(small);
+  const int ring = small.layout.attention_ring().size;
   for (int dim = kSeqDim; dim < length(graph.dims); ++dim) {
-    graph.dims[dim].size =
-        shrunken_size(graph.dims[dim].size, multiples[dim], kSmallSize, rotated[dim]);
+    const int unit = rotated[dim] ? 2 : 1;
+    graph.dims[dim].size = shrunken_size(graph.dims[dim].size, multiples[dim],
+                                         dim == kSeqDim && ring > 1 ? 2 * ring : unit);
   }
   const bool uneven_batch =
       original.graph.dims[kBatchDim].size % shard_multiples(original)[kBatchDim] != 0;
   const std::int64_t samples = std::int64_t{small.layout.dp} * std::min(original.micro_batch(), 2);
   graph.dims[kBatchDim].size = round_up(samples, multiples[kBatchDim]) + (uneven_batch ? 1 : 0);
   for (Operator& op : graph.ops) {
+    if (op.kind == OpKind::Experts) {
+      const std::int64_t experts = graph.dims[graph.tensors[op.inputs[1]].dims.back()].size;
+      op.attributes.top_k = static_cast<int>(std::min<std::int64_t>(op.attributes.top_k, experts));
+    }
     if (op.kind != OpKind::Embedding) continue;
     std::int64_t& rows = graph.dims[graph.tensors[op.inputs[1]].dims[0]].size;
     if (graph.tensors[op.inputs[0]].input_kind == InputKind::Positions) {
@@ -77,7 +117,7 @@ void shrink_pipeline(const Layout& original, Plan& small) {
   constexpr int kMostStages = 4;
   Layout& layout = small.layout;
   std::vector<LayerRun>& runs = small.graph.layers;
-  layout.pp = std::min(original.pp, layout.dp * layout.tp() > kRanksKeptWhole ? 2 : kMostStages);
+  layout.pp = std::min(original.pp, layout.stage_size() > kRanksKeptWhole ? 2 : kMostStages);
   const int chunks = layout.pp * std::min(original.virtual_stages(), 2);
   layout.micro_batches = std::min(original.micro_batches, 2 * layout.pp);
   if (layout.schedule == Schedule::Interleaved)
@@ -106,7 +146,8 @@ void randomise_parameters(Graph& graph) {
     double terms = 1;
     for (const int index : op.rule.inputs[tensor.uses.back().input]) {
       const Factor& factor = op.rule.factors[index];
-      if (factor.kind == FactorKind::Reduced && op.kind != OpKind::Embedding) {
+      if ((factor.kind == FactorKind::Reduced && op.kind != OpKind::Embedding) ||
+          (tensor.of_experts && factor.dim == tensor.dims.back())) {
         terms *= static_cast<double>(graph.dims[factor.dim].size);
       }
     }
@@ -120,16 +161,20 @@ void randomise_parameters(Graph& graph) {
 
 Plan shrink(const Plan& plan) {
   Plan small = plan;
-  small.layout.dp = shrunken_dp(plan);
-  if (small.layout.dp != plan.layout.dp && plan.layout.zero > 0)
-    small.layout.zero_shards = plan.layout.zero_shards < plan.layout.dp ? 2 : small.layout.dp;
+  shrink_stage(plan, small.layout);
+  if (small.layout.first_tp_axis() != plan.layout.first_tp_axis())
+    small = with_layout(plan, plan.cluster, plan.workload, small.layout);
   shrink_pipeline(plan.layout, small);
   small.cluster.devices = small.layout.devices();
   shrink_dimensions(plan, small);
   randomise_parameters(small.graph);
-  small.workload = {small.graph.dims[kSeqDim].size,
-                    static_cast<int>(small.graph.dims[kBatchDim].size) * small.layout.micro_batches,
-                    DType::Fp32};
+  Workload& workload = small.workload;
+  workload.seq_len = small.graph.dims[kSeqDim].size;
+  workload.global_batch =
+      static_cast<int>(small.graph.dims[kBatchDim].size) * small.layout.micro_batches;
+  workload.dtype = DType::Fp32;
+  workload.expert_capacity.reset();  // which tokens it drops depends on the layout
+  if (workload.optimizer == Optimizer::Adam8Bit) workload.optimizer = Optimizer::AdamW;
   return small;
 }
 

@@ -38,12 +38,17 @@ std::string_view share_name(const Signature& signature) {
     case KernelKind::TiledAttentionBackward: return "tiled attention";
     case KernelKind::Attention:
     case KernelKind::AttentionBackward: return "attention";
+    case KernelKind::Route:
+    case KernelKind::RouteBackward:
+    case KernelKind::Dispatch:
+    case KernelKind::Combine: return "routing";
     case KernelKind::RowMax:
     case KernelKind::RowSums:
     case KernelKind::CrossEntropy:
     case KernelKind::CrossEntropyBackward: return "loss";
     case KernelKind::SquareSum:
-    case KernelKind::AdamW: return "optimizer";
+    case KernelKind::AdamW:
+    case KernelKind::Sgd: return "optimizer";
     case KernelKind::Permute:
     case KernelKind::Copy:
     case KernelKind::Pack:

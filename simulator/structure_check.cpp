@@ -25,8 +25,7 @@ std::string_view access_fault(const Access& access, const Loop& loop, const Role
                               const Program& program) {
   const BufferRef& ref = access.ref;
   if (!within(ref.buffer, length(role.buffers))) return "names no buffer";
-  const std::int64_t end =
-      ref.offset + (ref.shard_bytes * (program.zero_group.size - 1)) + access.bytes;
+  const std::int64_t end = ref.offset + (ref.shard_bytes * (ref.shards.size - 1)) + access.bytes;
   for (const int round : {0, loop.count - 1}) {
     const BufferCopy copy = role.resolve(ref, loop.layer_at(round), program.micro_batches - 1);
     const Buffer& buffer = role.buffers[copy.buffer];

@@ -115,6 +115,25 @@ void attention(const KernelCall& call) {
   });
 }
 
+void merge_attention(const KernelCall& call) {
+  const Rows rows(call.inputs[0]);
+  if (!call.outputs[0].accumulate) {
+    for (const int i : {0, 1})
+      std::copy_n(floats(call.inputs[i]), call.inputs[i].box.size(), floats(call.outputs[i]));
+    return;
+  }
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    float& log_sum = floats(call.outputs[1])[row];
+    const float added = floats(call.inputs[1])[row];
+    log_sum = std::max(log_sum, added) + std::log1p(std::exp(-std::abs(log_sum - added)));
+    float* const out = floats(call.outputs[0]) + (row * rows.width);
+    store(
+        out, rows.width, true,
+        [out, part = floats(call.inputs[0]) + (row * rows.width),
+         share = std::exp(added - log_sum)](std::int64_t i) { return share * (part[i] - out[i]); });
+  }
+}
+
 void attention_backward(const KernelCall& call) {
   const Shard& query_gradient = call.outputs[1];
   const Shard& key_gradient = call.outputs[2];

@@ -44,6 +44,12 @@ void compute(const KernelCall& call) {
     case KernelKind::SquareSum: cpu::square_sum(call); break;
     case KernelKind::Scale: cpu::scale(call); break;
     case KernelKind::AdamW: cpu::adamw(call); break;
+    case KernelKind::Route: cpu::route(call); break;
+    case KernelKind::RouteBackward: cpu::route_backward(call); break;
+    case KernelKind::Dispatch: cpu::dispatch(call); break;
+    case KernelKind::Combine: cpu::combine(call); break;
+    case KernelKind::MergeAttention: cpu::merge_attention(call); break;
+    case KernelKind::Sgd: cpu::sgd(call); break;
   }
 }
 

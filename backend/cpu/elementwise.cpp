@@ -61,7 +61,7 @@ void scale(const KernelCall& call) {
 
 void dropout(const KernelCall& call) {
   const auto& options = options_of<DropoutOptions>(call);
-  const DropoutMask factor(options, *call.context);
+  const DropoutMask factor = dropout_mask(call);
   const GlobalIndexing indexing =
       global_indexing(call.inputs[0].layout->shape, options.batch_dim, call.context->micro_batch);
   const float* in = floats(call.inputs[0]);

@@ -12,6 +12,7 @@ namespace tp_plan::cpu {
 void matmul(const KernelCall& call);
 void attention(const KernelCall& call);
 void attention_backward(const KernelCall& call);
+void merge_attention(const KernelCall& call);
 void norm(const KernelCall& call);
 void norm_backward(const KernelCall& call);
 void activation(const KernelCall& call);
@@ -33,6 +34,12 @@ void cross_entropy(const KernelCall& call);
 void cross_entropy_backward(const KernelCall& call);
 void square_sum(const KernelCall& call);
 void adamw(const KernelCall& call);
+void sgd(const KernelCall& call);
+
+void route(const KernelCall& call);
+void route_backward(const KernelCall& call);
+void dispatch(const KernelCall& call);
+void combine(const KernelCall& call);
 
 inline float* floats(const Shard& shard) { return reinterpret_cast<float*>(shard.data); }
 inline const std::int32_t* ids(const Shard& shard) {

@@ -14,7 +14,7 @@ void matmul(const KernelCall& call) {
   }
   for (std::int64_t item = 0; item < batch; ++item) {
     gemm(
-        {m, n, k}, 1,
+        {m, n, k}, static_cast<float>(options.scale),
         {floats(call.inputs[0]) + (item * m * k), options.transpose_a ? m : k, options.transpose_a},
         {floats(call.inputs[1]) + (item * k * n), options.transpose_b ? k : n, options.transpose_b},
         {floats(out) + (item * m * n), n}, out.accumulate || has_bias);

@@ -33,4 +33,14 @@ void adamw(const KernelCall& call) {
   if (call.outputs.size() > 4) std::copy_n(weights, count, floats(call.outputs[4]));
 }
 
+void sgd(const KernelCall& call) {
+  const AdamWStep step(*call.context);
+  const float rate = step.learning_rate * step.gradient_factor(std::sqrt(*floats(call.inputs[0])));
+  float* const gradients = floats(call.outputs[0]);
+  const std::int64_t count = call.outputs[0].box.size();
+  store(floats(call.outputs[1]), count, true, [=](std::int64_t i) { return -rate * gradients[i]; });
+  std::fill_n(gradients, count, 0.0F);
+  if (call.outputs.size() > 2) std::copy_n(floats(call.outputs[1]), count, floats(call.outputs[2]));
+}
+
 }  // namespace tp_plan::cpu

@@ -82,6 +82,12 @@ void CudaDevice::launch(const KernelCall& call) {
     case KernelKind::SquareSum: square_sum(queue_, call); break;
     case KernelKind::Scale: scale(queue_, call); break;
     case KernelKind::AdamW: adamw(queue_, call); break;
+    case KernelKind::Route: route(queue_, call); break;
+    case KernelKind::RouteBackward: route_backward(queue_, call); break;
+    case KernelKind::Dispatch: dispatch(queue_, call); break;
+    case KernelKind::Combine: combine(queue_, call); break;
+    case KernelKind::MergeAttention: merge_attention(queue_, call); break;
+    case KernelKind::Sgd: sgd(queue_, call); break;
   }
 }
 

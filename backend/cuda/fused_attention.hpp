@@ -29,7 +29,7 @@ struct FusedShape {
   friend auto operator<=>(const FusedShape&, const FusedShape&) = default;
 };
 
-/// All are aligned to 256 bytes. Results overwrite what was there.
+/// All are aligned to 16 bytes, as cuDNN assumes by default. Results overwrite what was there.
 struct FusedOperands {
   std::byte* query = nullptr;
   std::byte* key = nullptr;

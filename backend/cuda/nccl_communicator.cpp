@@ -162,6 +162,20 @@ void NcclCommunicator::exchange_chunks(const Collective& collective, const std::
   }
 }
 
+std::int64_t NcclCommunicator::run(const UnevenExchange& exchange, const std::byte* source,
+                                   std::byte* destination) {
+  ncclComm_t group = groups_.at(exchange.group);
+  cudaStream_t stream = timeline_.current_stream();
+  as_one_group([&] {
+    for (const auto& [member, offset, bytes] : exchange.sent)
+      check_nccl(ncclSend(source + offset, bytes, ncclUint8, member, group, stream), "ncclSend");
+    for (const auto& [member, offset, bytes] : exchange.received)
+      check_nccl(ncclRecv(destination + offset, bytes, ncclUint8, member, group, stream),
+                 "ncclRecv");
+  });
+  return exchange.wire_bytes(rank_);
+}
+
 std::int64_t NcclCommunicator::run(const Transfer& transfer, const std::byte* source,
                                    std::byte* destination) {
   cudaStream_t stream = timeline_.current_stream();

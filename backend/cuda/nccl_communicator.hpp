@@ -27,6 +27,8 @@ class NcclCommunicator final : public Communicator {
                    std::byte* destination) override;
   std::int64_t run(const Transfer& transfer, const std::byte* source,
                    std::byte* destination) override;
+  std::int64_t run(const UnevenExchange& exchange, const std::byte* source,
+                   std::byte* destination) override;
 
  private:
   void split(const Program& program);

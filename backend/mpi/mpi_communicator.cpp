@@ -4,6 +4,7 @@
 
 #include "backend/cpu/reduction.hpp"
 #include "backend/mpi/checks.hpp"
+#include "core/arithmetic.hpp"
 
 namespace tp_plan::mpi {
 namespace {
@@ -54,6 +55,7 @@ std::int64_t MpiCommunicator::run(const Collective& collective, const std::byte*
                                   std::byte* destination) {
   MPI_Comm group = groups_.at(collective.group);
   MPI_Datatype type = is_half(collective.dtype) ? MPI_UINT16_T : MPI_FLOAT;
+  if (collective.dtype == DType::Int32) type = MPI_INT32_T;
   const int count = as_count(collective.chunk_elements);
   const bool is_root = collective.group.position(rank_) == 0;
   const void* const terms = source == destination ? MPI_IN_PLACE : source;
@@ -100,6 +102,23 @@ std::int64_t MpiCommunicator::run(const Collective& collective, const std::byte*
     case CommKind::SendReceive: fail_invariant("a transfer was issued as a collective");
   }
   return wire_bytes(collective);
+}
+
+std::int64_t MpiCommunicator::run(const UnevenExchange& exchange, const std::byte* source,
+                                  std::byte* destination) {
+  MPI_Comm group = groups_.at(exchange.group);
+  clock_.without_counting([&] { check(MPI_Barrier(group), "MPI_Barrier"); });
+  // Messages between two ranks do not overtake each other, so they need no tags.
+  std::vector<MPI_Request> requests(exchange.received.size() + exchange.sent.size());
+  MPI_Request* next = requests.data();
+  for (const auto& [member, offset, bytes] : exchange.received)
+    check(MPI_Irecv(destination + offset, as_count(bytes), MPI_BYTE, member, 0, group, next++),
+          "MPI_Irecv");
+  for (const auto& [member, offset, bytes] : exchange.sent)
+    check(MPI_Isend(source + offset, as_count(bytes), MPI_BYTE, member, 0, group, next++),
+          "MPI_Isend");
+  check(MPI_Waitall(length(requests), requests.data(), MPI_STATUSES_IGNORE), "MPI_Waitall");
+  return exchange.wire_bytes(rank_);
 }
 
 std::int64_t MpiCommunicator::run(const Transfer& transfer, const std::byte* source,

@@ -19,6 +19,8 @@ class MpiCommunicator final : public Communicator {
                    std::byte* destination) override;
   std::int64_t run(const Transfer& transfer, const std::byte* source,
                    std::byte* destination) override;
+  std::int64_t run(const UnevenExchange& exchange, const std::byte* source,
+                   std::byte* destination) override;
 
  private:
   [[nodiscard]] MPI_Op operation(const Collective& collective) const;

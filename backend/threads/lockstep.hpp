@@ -22,6 +22,10 @@ class Lockstep final : public Communicator {
     return together(collective, source, destination,
                     has_stages_ ? &place_.team(collective.group, rank_) : nullptr);
   }
+  std::int64_t run(const UnevenExchange& exchange, const std::byte* source,
+                   std::byte* destination) override {
+    return together(exchange, source, destination, nullptr);
+  }
   std::int64_t run(const Transfer& transfer, const std::byte* source,
                    std::byte* destination) override {
     const Peer& peer = (transfer.send ? transfer.send : transfer.receive)->peer;

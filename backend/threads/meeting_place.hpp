@@ -22,6 +22,7 @@ class MeetingPlace {
   struct Seat {
     const std::byte* source = nullptr;
     std::byte* destination = nullptr;
+    const UnevenExchange* exchange = nullptr;
     std::atomic<int> sending_to = -1;  // until that rank has copied `source`
     BusyClock clock;
     std::mutex mutex;

@@ -69,6 +69,27 @@ void ThreadCommunicator::reduce(const Collective& collective, std::span<const in
   device_.reduce(reduction);
 }
 
+std::int64_t ThreadCommunicator::run(const UnevenExchange& exchange, const std::byte* source,
+                                     std::byte* destination) {
+  MeetingPlace::Team& team = place_.team(exchange.group, rank_);
+  place_.seat(rank_).source = source;
+  place_.seat(rank_).exchange = &exchange;
+  device_.wait_for_stream();
+  place_.meet(team, rank_);
+  const int own = exchange.group.position(rank_);
+  std::vector<std::size_t> taken(team.members.size());  // of each member's pieces
+  for (const Piece& piece : exchange.received) {
+    const MeetingPlace::Seat& theirs = place_.seat(team.members[piece.member]);
+    std::size_t& next = taken[piece.member];
+    while (theirs.exchange->sent.at(next).member != own) ++next;
+    device_.copy(destination + piece.offset, theirs.source + theirs.exchange->sent[next++].offset,
+                 piece.bytes);
+  }
+  device_.wait_for_stream();
+  place_.meet(team, rank_);
+  return exchange.wire_bytes(rank_);
+}
+
 std::int64_t ThreadCommunicator::run(const Transfer& transfer, const std::byte* source,
                                      std::byte* destination) {
   MeetingPlace::Seat& own = place_.seat(rank_);

@@ -17,6 +17,8 @@ class ThreadCommunicator final : public Communicator {
                    std::byte* destination) override;
   std::int64_t run(const Transfer& transfer, const std::byte* source,
                    std::byte* destination) override;
+  std::int64_t run(const UnevenExchange& exchange, const std::byte* source,
+                   std::byte* destination) override;
 
  private:
   std::int64_t do_own_part(const Collective& collective, std::span<const int> members);

@@ -6,6 +6,7 @@
 #include "planner/lowering/gradient_flow.hpp"
 #include "planner/lowering/operator_steps.hpp"
 #include "planner/lowering/reshard.hpp"
+#include "planner/lowering/tp_overlap.hpp"
 
 namespace tp_plan {
 namespace {
@@ -41,6 +42,7 @@ class BlockLowering {
     if (op.is_loss()) {
       sink_.role.output = {call.inputs[0], sink_.steps_recorded(),
                            graph_.tensors[op.inputs[0]].dims.index_of(kBatchDim)};
+      sink_.role.output->seq_dim = graph_.tensors[op.inputs[0]].dims.index_of(kSeqDim);
       if (op.kind == OpKind::CrossEntropy) sink_.role.output->labels = call.inputs[1].ref;
       mark_logits(op, call.inputs[0]);
       call.output = values_.at(op.output);
@@ -61,6 +63,7 @@ class BlockLowering {
 
   void backward(int index) {
     const Operator& op = graph_.ops[index];
+    if (!has_backward(index)) return;
     sink_.record_into(loops_.backward);
     if (op.rule.keeps_output || !calls_.at(index).stash.empty()) recompute(op.output);
     OperatorCall& call = calls_.at(index);
@@ -75,7 +78,8 @@ class BlockLowering {
     deliver(call, false);
     // The previous operator's gradient is now complete. If it sets out at once, the parameter
     // gradients hide its communication.
-    if (index != graph_.blocks[op.block].ops.front()) receive_gradient(index - 1);
+    if (index != graph_.blocks[op.block].ops.front() && has_backward(index - 1))
+      receive_gradient(index - 1);
     sink_.record_into(loops_.parameter_gradients);
     sink_.set_label(graph_.full_name(op.output));
     lower_parameter_gradients(call, sink_);
@@ -83,6 +87,9 @@ class BlockLowering {
   }
 
  private:
+  [[nodiscard]] bool has_backward(int op) const {
+    return graph_.tensors[graph_.ops[op].output].has_gradient();
+  }
   [[nodiscard]] int tensor_of(Use use) const { return graph_.ops[use.op].inputs[use.input]; }
 
   [[nodiscard]] Sharding wanted(Use use) const {
@@ -92,6 +99,7 @@ class BlockLowering {
   Operand consume(Use use) {
     const int tensor = tensor_of(use);
     if (graph_.tensors[tensor].role == TensorRole::Input) return sink_.feed(tensor, wanted(use));
+    if (graph_.tensors[tensor].of_experts) return values_.at(tensor);
     sink_.set_label(use_label(graph_, use));
     return reshard(values_.at(tensor), wanted(use), sink_);
   }
@@ -188,6 +196,10 @@ void lower_block(const Block& block, const BlockBuffers& buffers, Recompute reco
   }
   lowering.bind(buffers.in_backward);
   for (const int op : block.ops | std::views::reverse) lowering.backward(op);
+  // Backends find the loss's input by its place among the steps.
+  if (!sink.plan.workload.tp_overlap || sink.graph.ops[block.ops.back()].is_loss()) return;
+  overlap_with_products(loops.forward, sink);
+  overlap_with_products(loops.backward, sink);
 }
 
 std::string use_label(const Graph& graph, Use use) {

@@ -8,7 +8,18 @@ namespace {
 /// Keeps members and shards aligned as buffers are, in every type.
 constexpr std::int64_t kAlignedElements = kBufferAlignment / 2;
 
-Group zero_group(const Sink& sink) { return group_along({sink.plan.layout.zero_group()}); }
+/// 8-bit moments have an fp32 scale for each block of this many.
+constexpr std::int64_t kQuantisedBlock = 256;
+
+std::vector<Operand> allocate_moments(Optimizer optimizer, TensorLayout layout,
+                                      const AllocatePersistent& allocate) {
+  if (optimizer == Optimizer::Sgd) return {};
+  if (optimizer == Optimizer::Adam8Bit) {
+    layout.dtype = DType::Fp8;
+    layout.shape[0] += 4 * ceil_div(layout.shape[0], kQuantisedBlock);
+  }
+  return {allocate(layout, MemoryKind::Optimizer), allocate(layout, MemoryKind::Optimizer)};
+}
 
 }  // namespace
 
@@ -17,42 +28,53 @@ Operand ParameterBucket::own_part(Operand operand) const {
   if (operand.layout.shape[0] == shard) return operand;
   operand.layout.shape[0] = shard;
   operand.ref.shard_bytes = shard * bytes_per_element(operand.layout.dtype);
+  operand.ref.shards = zero_group;
   return operand;
 }
 
-Sharding bucket_kind(const Sharding& home) {
+BucketKind bucket_kind(const Tensor& tensor, const Sharding& home) {
   Sharding kind = home;
   for (Placement& placement : kind) {
     // As a flat array, a shard is just values that other ranks lack.
-    if (placement.spread == Spread::Split || placement.spread == Spread::Single)
+    if (tensor.of_experts || placement.spread == Spread::Split ||
+        placement.spread == Spread::Single)
       placement = {Spread::Partial};
   }
-  return kind;
+  return {kind, tensor.of_experts, tensor.frozen};
 }
 
 ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, const Sink& sink,
                                 const AllocatePersistent& allocate) {
   const Layout& layout = sink.plan.layout;
-  const Sharding kind = bucket_kind(members.front().home);
-  ParameterBucket bucket{std::move(members), 0, zero};
+  const BucketKind kind =
+      bucket_kind(sink.graph.tensors[members.front().tensor], members.front().home);
+  ParameterBucket bucket{std::move(members),
+                         0,
+                         zero,
+                         !kind.frozen,
+                         layout.zero_group(kind.of_experts),
+                         layout.across_zero_groups(kind.of_experts)};
+  if (bucket.zero_group.size == 1 || (kind.frozen && zero < 3)) bucket.zero = 0;
   bucket.summed_axes =
-      axes_with(kind, {Spread::Replicated}) & ~(axis_bit(layout.first_tp_axis()) - 1);
+      axes_with(kind.sharding, {Spread::Replicated}) & ~(axis_bit(layout.first_tp_axis()) - 1);
   for (BucketMember& member : bucket.members) {
     member.start = bucket.elements;
     const Shape shard = largest_shard(sink.value_layout(member.tensor, member.home), sink.mesh);
     bucket.elements += round_up(element_count(shard), kAlignedElements);
   }
-  bucket.elements = round_up(bucket.elements, kAlignedElements * layout.zero_shards);
-  const auto flat = [&](DType dtype, int sharded_from, MemoryKind memory) {
-    const int parts = zero >= sharded_from ? layout.zero_shards : 1;
-    return allocate({dtype, {bucket.elements / parts}, as_stored(kind)}, memory);
+  bucket.elements = round_up(bucket.elements, kAlignedElements * bucket.zero_group.size);
+  const auto flat = [&](DType dtype, int sharded_from) {
+    const int parts = bucket.zero >= sharded_from ? bucket.zero_group.size : 1;
+    return TensorLayout{dtype, {bucket.elements / parts}, as_stored(kind.sharding)};
   };
-  bucket.weight = flat(sink.plan.workload.dtype, 3, MemoryKind::Weights);
-  bucket.gradient = flat(DType::Fp32, 2, MemoryKind::Gradients);
-  bucket.master = bucket.first_moment = flat(DType::Fp32, 1, MemoryKind::Optimizer);
-  bucket.second_moment = flat(DType::Fp32, 1, MemoryKind::Optimizer);
-  bucket.master = is_half(sink.plan.workload.dtype) ? flat(DType::Fp32, 1, MemoryKind::Optimizer)
-                                                    : bucket.own_part(bucket.weight);
+  const Workload& workload = sink.plan.workload;
+  bucket.master = bucket.weight = allocate(flat(workload.dtype, 3), MemoryKind::Weights);
+  if (!bucket.trained) return bucket;
+  bucket.gradient = allocate(flat(DType::Fp32, 2), MemoryKind::Gradients);
+  bucket.master.layout = flat(DType::Fp32, 1);
+  bucket.moments = allocate_moments(workload.optimizer, bucket.master.layout, allocate);
+  bucket.master = is_half(workload.dtype) ? allocate(bucket.master.layout, MemoryKind::Optimizer)
+                                          : bucket.own_part(bucket.weight);
   return bucket;
 }
 
@@ -64,14 +86,14 @@ Operand member_view(const BucketMember& member, const Operand& whole, const Tens
 
 void lower_weight_gather(const ParameterBucket& bucket, const Operand& whole, Sink& sink) {
   const Operand own = bucket.own_part(bucket.weight);
-  sink.emit(Collective{CommKind::AllGather, zero_group(sink), own.layout.dtype, own.layout.shape[0],
-                       own.ref, whole.ref});
+  sink.emit(Collective{CommKind::AllGather, group_along({bucket.zero_group}), own.layout.dtype,
+                       own.layout.shape[0], own.ref, whole.ref});
 }
 
 void lower_gradient_scatter(const ParameterBucket& bucket, const Operand& whole, Sink& sink) {
   const Operand own = bucket.own_part(whole);
-  sink.emit(Collective{CommKind::ReduceScatter, zero_group(sink), DType::Fp32, own.layout.shape[0],
-                       whole.ref, own.ref});
+  sink.emit(Collective{CommKind::ReduceScatter, group_along({bucket.zero_group}), DType::Fp32,
+                       own.layout.shape[0], whole.ref, own.ref});
   if (whole.ref != bucket.gradient.ref)
     sink.kernel(KernelKind::Copy, {own}, {accumulating(bucket.gradient)});
 }

@@ -20,14 +20,16 @@ struct ParameterBucket {
   std::vector<BucketMember> members{};
   std::int64_t elements = 0;  // on each tp rank, padded so that ZeRO's shards are equal
   int zero = 0;
+  bool trained = true;  // else it has only `weight`, which is also `master`
+  RankStride zero_group{};
+  RankStride across_zero_groups{};
   AxisSet summed_axes = 0;  // of tp, over which the gradients are partial
 
   // `gradient` is the whole bucket up to ZeRO 1, and `weight` up to ZeRO 2. All else is a shard.
   Operand weight{};
   Operand gradient{};
   Operand master{};
-  Operand first_moment{};
-  Operand second_moment{};
+  std::vector<Operand> moments{};
 
   /// This rank's shard of an operand that is the whole bucket, or is that shard already.
   [[nodiscard]] Operand own_part(Operand operand) const;
@@ -37,7 +39,14 @@ struct ParameterBucket {
 };
 
 /// Parameters can share a bucket if the same tp ranks have the same values, and sum gradients.
-Sharding bucket_kind(const Sharding& home);
+struct BucketKind {
+  Sharding sharding;
+  bool of_experts = false;
+  bool frozen = false;
+
+  friend auto operator<=>(const BucketKind&, const BucketKind&) = default;
+};
+BucketKind bucket_kind(const Tensor& tensor, const Sharding& home);
 
 using AllocatePersistent = std::function<Operand(const TensorLayout&, MemoryKind)>;
 

@@ -26,10 +26,11 @@ bool reads(const Loop& loop, int buffer, const Mesh& mesh) {
 
 class ChunkLowering {
  public:
-  ChunkLowering(int chunk, const std::vector<Segment>& segments, StageState& state,
+  ChunkLowering(int chunk, const std::vector<std::vector<Segment>>& chunks, StageState& state,
                 RecordingSink& sink)
       : chunk_(chunk),
-        segments_(segments),
+        chunks_(chunks),
+        segments_(chunks[chunk]),
         state_(state),
         sink_(sink),
         graph_(sink.graph),
@@ -54,6 +55,10 @@ class ChunkLowering {
 
  private:
   [[nodiscard]] bool is_last() const { return chunk_ + 1 == length(layout_.chunks); }
+
+  [[nodiscard]] bool awaits_gradient(int chunk) const {
+    return graph_.tensors[graph_.blocks[chunks_[chunk].back().run.block].output].has_gradient();
+  }
 
   ValueAndGradient declare_carried(int tensor, int copies) {
     const Sharding& sharding = sink_.plan.homes[tensor].sharding;
@@ -115,13 +120,13 @@ class ChunkLowering {
     label();
     for (const ParameterBucket& bucket : buckets) {
       ValueAndGradient whole{bucket.weight, bucket.gradient};
-      if (bucket.zero >= 2) {
+      if (bucket.trained && bucket.zero >= 2) {
         whole.gradient = transient(bucket, DType::Fp32, MemoryKind::Gradients);
         sink_.record_into(loops.backward.loop);
         sink_.kernel(KernelKind::Zero, {}, {whole.gradient});
         record((splits_backward_ ? loops.weights : loops.backward).behind, run.count,
                [&] { lower_gradient_scatter(bucket, whole.gradient, sink_); });
-      } else if (state_.reduces_in_backward()) {
+      } else if (bucket.trained && state_.reduces_in_backward()) {
         record(loops.reduction, run.count, [&] { lower_gradient_reduction(bucket, sink_); });
       }
       if (bucket.zero == 3) {
@@ -172,7 +177,7 @@ class ChunkLowering {
       append(backward, std::move(each.backward));
       append(weights, std::move(each.weights));
     }
-    if (chunk_ > 0) {
+    if (chunk_ > 0 && awaits_gradient(chunk_ - 1)) {
       // A copy of its own lets the other layers' gradients go while this one waits to be sent.
       input_gradient_ = carried_[0].gradient;
       if (segments_[0].run.count > 1) {
@@ -190,6 +195,10 @@ class ChunkLowering {
   void add_transfer(Phase phase, const Operand& operand, int other_chunk) {
     const bool sends = phase == Phase::SendOutput || phase == Phase::SendGradient;
     const bool forward = phase == Phase::SendOutput || phase == Phase::ReceiveInput;
+    if (!forward && !awaits_gradient(std::min(chunk_, other_chunk))) {
+      add_body({phase});
+      return;
+    }
     const Message message{layout_.peer_in_stage(chunk_ % layout_.pp, other_chunk % layout_.pp),
                           operand.ref, largest_shard_bytes(operand.layout, sink_.mesh),
                           (2 * std::max(chunk_, other_chunk)) + (forward ? 0 : 1)};
@@ -211,6 +220,7 @@ class ChunkLowering {
   }
 
   int chunk_;
+  const std::vector<std::vector<Segment>>& chunks_;
   const std::vector<Segment>& segments_;
   StageState& state_;
   RecordingSink& sink_;
@@ -224,9 +234,9 @@ class ChunkLowering {
 
 }  // namespace
 
-ChunkBodies lower_chunk(int chunk, const std::vector<Segment>& segments, StageState& state,
-                        RecordingSink& sink) {
-  return ChunkLowering(chunk, segments, state, sink).run();
+ChunkBodies lower_chunk(int chunk, const std::vector<std::vector<Segment>>& chunks,
+                        StageState& state, RecordingSink& sink) {
+  return ChunkLowering(chunk, chunks, state, sink).run();
 }
 
 }  // namespace tp_plan

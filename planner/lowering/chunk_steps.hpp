@@ -14,7 +14,7 @@ struct ChunkBodies {
 };
 
 /// Adds the bodies in which a micro-batch passes through a chunk, and on to other stages.
-ChunkBodies lower_chunk(int chunk, const std::vector<Segment>& segments, StageState& state,
-                        RecordingSink& sink);
+ChunkBodies lower_chunk(int chunk, const std::vector<std::vector<Segment>>& chunks,
+                        StageState& state, RecordingSink& sink);
 
 }  // namespace tp_plan

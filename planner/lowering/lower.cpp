@@ -20,7 +20,7 @@ Role lower_stage(const Plan& plan, const LoweringOptions& options, int stage,
   std::vector<ChunkBodies> bodies(layout.virtual_stages());
   for (int own = 0; own < length(bodies); ++own) {
     const int chunk = (own * layout.pp) + stage;
-    bodies[own] = lower_chunk(chunk, chunks[chunk], state, sink);
+    bodies[own] = lower_chunk(chunk, chunks, state, sink);
   }
   const auto add_once = [&](Body body) {
     role.schedule.push_back({length(role.bodies), 0});
@@ -50,7 +50,7 @@ Role lower_stage(const Plan& plan, const LoweringOptions& options, int stage,
 Program lower(const Plan& plan, const LoweringOptions& options) {
   const Layout& layout = plan.layout;
   Program program{layout.mesh(),        {},        layout.stages().stride,
-                  layout.micro_batches, layout.pp, layout.zero_group()};
+                  layout.micro_batches, layout.pp, layout.attention_ring()};
   const std::vector<std::vector<Segment>> chunks = segments_of(plan.graph, layout.chunks);
   const std::vector<std::vector<Task>> tasks = pipeline_schedule(layout);
   for (int stage = 0; stage < layout.pp; ++stage)

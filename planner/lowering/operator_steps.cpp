@@ -5,6 +5,8 @@
 #include <numbers>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/context_steps.hpp"
+#include "planner/lowering/expert_steps.hpp"
 #include "planner/lowering/product.hpp"
 #include "planner/lowering/reshard.hpp"
 
@@ -15,19 +17,11 @@ const Dims& input_dims(const Operator& op, int input, const Graph& graph) {
   return graph.tensors[op.inputs[input]].dims;
 }
 
-/// `width` fp32 numbers for each row of `x`, sharded like the rows.
-TensorLayout row_statistics(const TensorLayout& x, std::int64_t width) {
-  const int last = x.shape.size() - 1;
-  TensorLayout layout{DType::Fp32, x.shape,
-                      with_placement(x.sharding, axes_with(x.sharding, split_on(last)), {})};
-  layout.shape[last] = width;
-  return layout;
-}
-
 DropoutOptions dropout_options(int index, const Sink& sink) {
   const Operator& op = sink.graph.ops[index];
-  return {sink.options.dropout ? op.attributes.dropout : 0, index,
-          sink.graph.tensors[op.output].dims.index_of(kBatchDim)};
+  const Dims& dims = sink.graph.tensors[op.output].dims;
+  return {sink.options.dropout ? op.attributes.dropout : 0, index, dims.index_of(kBatchDim),
+          dims.index_of(kSeqDim), sink.plan.layout.attention_ring().size};
 }
 
 /// Attention drops probabilities inside its kernel; any other operator drops its output.
@@ -41,32 +35,6 @@ AttentionOptions attention_options(const OperatorCall& call, const Sink& sink) {
   const auto head_size = static_cast<double>(call.inputs[0].layout.shape.back());
   return {input_dims(op, 0, sink.graph).index_of(kSeqDim), op.attributes.causal,
           op.attributes.scale.value_or(1 / std::sqrt(head_size)), dropout_options(call.op, sink)};
-}
-
-struct AttentionKernel {
-  KernelKind kind;
-  Operand workspace;
-  AttentionOptions options;
-};
-
-/// A GPU's workspace also suffices for a CPU, so that CPU ranks can verify its Program.
-AttentionKernel attention_kernel(const OperatorCall& call, bool backward, Sink& sink) {
-  const AttentionOptions options = attention_options(call, sink);
-  const TensorLayout& query = call.inputs[0].layout;
-  const AttentionSize size = attention_size(largest_shard(query, sink.mesh), options);
-  const DeviceSpec& device = sink.plan.cluster.device;
-  KernelKind kind = backward ? KernelKind::AttentionBackward : KernelKind::Attention;
-  std::int64_t floats = (backward ? 2 : 1) * std::min(size.seq, kAttentionTile) * size.seq;
-  if (device.kind == DeviceKind::Gpu) {
-    const bool fused =
-        device.attention == AttentionMethod::Fused && can_fuse(size, query.dtype, options) &&
-        !(backward && std::ranges::any_of(call.input_gradients, &Operand::accumulate));
-    if (!fused) kind = backward ? KernelKind::TiledAttentionBackward : KernelKind::TiledAttention;
-    const std::int64_t bytes = fused ? fused_workspace_bytes(size, backward)
-                                     : TiledWorkspace(size, query.dtype, backward).bytes;
-    floats = std::max(floats, ceil_div(bytes, sizeof(float)));
-  }
-  return {kind, sink.allocate_flat(DType::Fp32, floats), options};
 }
 
 double scaled_frequency(double frequency, const RotaryScaling& scaling) {
@@ -141,7 +109,8 @@ void lower_separate_gradients(const OperatorCall& call, bool of_parameters, Sink
     } else {
       lower_product({call.output_gradient, op.rule.output},
                     {call.inputs[1 - input], op.rule.inputs[1 - input]},
-                    {gradient, op.rule.inputs[input]}, std::nullopt, sink);
+                    {gradient, op.rule.inputs[input]}, std::nullopt,
+                    op.attributes.scale.value_or(1), sink);
     }
   }
 }
@@ -153,6 +122,14 @@ bool has_separate_gradients(OpKind kind) {
 
 }  // namespace
 
+TensorLayout row_statistics(const TensorLayout& x, std::int64_t width) {
+  const int last = x.shape.size() - 1;
+  TensorLayout layout{DType::Fp32, x.shape,
+                      with_placement(x.sharding, axes_with(x.sharding, split_on(last)), {})};
+  layout.shape[last] = width;
+  return layout;
+}
+
 void lower_forward(OperatorCall& call, Sink& sink) {
   const Operator& op = sink.graph.ops[call.op];
   const std::vector<Operand>& in = call.inputs;
@@ -161,15 +138,12 @@ void lower_forward(OperatorCall& call, Sink& sink) {
     case OpKind::Linear:
     case OpKind::Matmul:
       lower_product({in[0], op.rule.inputs[0]}, {in[1], op.rule.inputs[1]}, {out, op.rule.output},
-                    op.rule.addend < 0 ? std::nullopt : std::optional(in[op.rule.addend]), sink);
+                    op.rule.addend < 0 ? std::nullopt : std::optional(in[op.rule.addend]),
+                    op.attributes.scale.value_or(1), sink);
       break;
     case OpKind::Add: sink.kernel(KernelKind::Add, in, {out}, places_in_output(op.rule, 1)); break;
-    case OpKind::Attention: {
-      call.stash = {sink.allocate(row_statistics(out.layout, 1))};
-      const auto [kind, workspace, options] = attention_kernel(call, false, sink);
-      sink.kernel(kind, in, {out, call.stash[0], workspace}, options);
-      break;
-    }
+    case OpKind::Attention: lower_attention(call, attention_options(call, sink), sink); break;
+    case OpKind::Experts: lower_experts(call, sink); break;
     case OpKind::Embedding: sink.kernel(KernelKind::Embedding, in, {out}); break;
     case OpKind::LayerNorm:
     case OpKind::RmsNorm:
@@ -213,13 +187,10 @@ void lower_input_gradients(OperatorCall& call, Sink& sink) {
     case OpKind::Matmul:
     case OpKind::Add:
     case OpKind::Embedding: lower_separate_gradients(call, false, sink); break;
-    case OpKind::Attention: {
-      const auto [kind, workspace, options] = attention_kernel(call, true, sink);
-      in.insert(in.end(), {call.output, call.stash[0], incoming});
-      gradients.insert(gradients.begin(), workspace);
-      sink.kernel(kind, in, gradients, options);
+    case OpKind::Attention:
+      lower_attention_backward(call, attention_options(call, sink), sink);
       break;
-    }
+    case OpKind::Experts: lower_experts_backward(call, sink); break;
     case OpKind::LayerNorm:
     case OpKind::RmsNorm:
       sink.kernel(KernelKind::NormBackward, {in[0], in[1], call.stash[0], incoming}, gradients,

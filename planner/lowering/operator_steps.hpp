@@ -17,6 +17,9 @@ struct OperatorCall {
   std::vector<Operand> input_gradients{};
 };
 
+/// `width` fp32 numbers for each row of `x`, sharded like the rows.
+TensorLayout row_statistics(const TensorLayout& x, std::int64_t width);
+
 /// Reads `inputs`, and writes `output` and `stash`. A loss adds to its output.
 void lower_forward(OperatorCall& call, Sink& sink);
 

@@ -5,6 +5,10 @@
 namespace tp_plan {
 namespace {
 
+/// One ZeRO group has every gradient once, unless there are experts. Then all ranks take part, and
+/// each copy counts for its share.
+bool sums_norm_over_all(const Sink& sink) { return sink.graph.has_experts(); }
+
 void sum_over(const InlineVector<RankStride, kMaxAxes>& strides, const Operand& value, Sink& sink) {
   const Group group = group_along(strides);
   if (group.size() > 1) lower_all_reduce(value, value, group, Reduction::Sum, sink);
@@ -14,7 +18,7 @@ void sum_over(const InlineVector<RankStride, kMaxAxes>& strides, const Operand& 
 
 TensorLayout squared_norm_layout(const Sink& sink) {
   Sharding sharding = Sharding::filled(sink.mesh.axis_count(), {Spread::Partial});
-  if (sink.plan.layout.dp > 1) sharding[0] = {Spread::Identical};
+  std::fill_n(sharding.begin(), sink.plan.layout.first_tp_axis(), Placement{Spread::Identical});
   return {DType::Fp32, {}, sharding};
 }
 
@@ -26,7 +30,7 @@ void lower_sum_in_place(const Operand& value, Sink& sink) {
 void lower_gradient_reduction(const ParameterBucket& bucket, Sink& sink) {
   if (bucket.zero == 1) lower_gradient_scatter(bucket, bucket.gradient, sink);
   sum_over(sink.mesh.group(bucket.summed_axes).strides +
-               InlineVector<RankStride, kMaxAxes>{sink.plan.layout.across_zero_groups()},
+               InlineVector<RankStride, kMaxAxes>{bucket.across_zero_groups},
            bucket.own_part(bucket.gradient), sink);
 }
 
@@ -46,21 +50,24 @@ void lower_tied_sum(const ParameterBucket& bucket, int stage, const std::vector<
 
 void lower_square_sum(const ParameterBucket& bucket, const Operand& squared_norm, Sink& sink) {
   sink.kernel(KernelKind::SquareSum, {bucket.own_part(bucket.gradient)},
-              {accumulating(squared_norm)}, ScaleOptions{});
+              {accumulating(squared_norm)},
+              ScaleOptions{sums_norm_over_all(sink) ? 1.0 / bucket.across_zero_groups.size : 1});
 }
 
 void lower_norm_sum(const Operand& squared_norm, Sink& sink) {
   const Layout& layout = sink.plan.layout;
-  sum_over({layout.stages(), layout.zero_group(), {layout.tp(), 1}}, squared_norm, sink);
+  const RankStride others = sums_norm_over_all(sink) ? layout.across_zero_groups() : RankStride{};
+  sum_over({layout.stages(), others, layout.zero_group(), {layout.tp(), 1}}, squared_norm, sink);
 }
 
 void lower_update(const ParameterBucket& bucket, const Operand& squared_norm, Sink& sink) {
-  std::vector outputs = {accumulating(bucket.own_part(bucket.gradient)),
-                         accumulating(bucket.first_moment), accumulating(bucket.second_moment),
-                         accumulating(bucket.master)};
+  std::vector outputs = {accumulating(bucket.own_part(bucket.gradient))};
+  for (const Operand& moment : bucket.moments) outputs.push_back(accumulating(moment));
+  outputs.push_back(accumulating(bucket.master));
   if (bucket.weight.ref.buffer != bucket.master.ref.buffer)
     outputs.push_back(bucket.own_part(bucket.weight));
-  sink.kernel(KernelKind::AdamW, {squared_norm}, std::move(outputs));
+  sink.kernel(bucket.moments.empty() ? KernelKind::Sgd : KernelKind::AdamW, {squared_norm},
+              std::move(outputs));
   if (bucket.zero == 1 || bucket.zero == 2) lower_weight_gather(bucket, bucket.weight, sink);
   if (bucket.zero == 1)
     sink.kernel(KernelKind::Zero, {}, {bucket.gradient});  // the others' parts too

@@ -43,7 +43,7 @@ bool make_readable(Factored& input, const Dims& plain, const Dims& transposed, S
 }  // namespace
 
 void lower_product(Factored a, Factored b, const Factored& result,
-                   const std::optional<Operand>& bias, Sink& sink) {
+                   const std::optional<Operand>& bias, double scale, Sink& sink) {
   const Dims batch = common(result.factors, a.factors, b.factors, true);
   Dims m = common(result.factors, a.factors, b.factors, false);
   Dims n = common(result.factors, b.factors, a.factors, false);
@@ -61,7 +61,7 @@ void lower_product(Factored a, Factored b, const Factored& result,
   std::vector inputs = {a.operand, b.operand};
   if (bias) inputs.push_back(*bias);
   sink.kernel(KernelKind::Matmul, std::move(inputs), {product},
-              MatmulOptions{batch.size(), m.size(), transpose_a, transpose_b});
+              MatmulOptions{batch.size(), m.size(), transpose_a, transpose_b, scale});
   if (order != result.factors) {
     sink.kernel(KernelKind::Permute, {product}, {result.operand},
                 positions_in(order, result.factors));

@@ -15,6 +15,6 @@ struct Factored {
 /// Any product of two tensors as one batched matrix product. An operand whose dimensions BLAS
 /// cannot read as they lie is permuted first.
 void lower_product(Factored a, Factored b, const Factored& result,
-                   const std::optional<Operand>& bias, Sink& sink);
+                   const std::optional<Operand>& bias, double scale, Sink& sink);
 
 }  // namespace tp_plan

@@ -33,14 +33,6 @@ std::optional<std::pair<Group, Group>> split_at_nodes(const Group& group, const 
   return std::pair{inside, across};
 }
 
-bool divides_evenly(const TensorLayout& layout, const Mesh& mesh) {
-  for (int dim = 0; dim < layout.shape.size(); ++dim) {
-    if (layout.shape[dim] % mesh.size_of(axes_with(layout.sharding, split_on(dim))) != 0)
-      return false;
-  }
-  return true;
-}
-
 /// Whether a rank's `whole` shard already is its chunks, back to back in rank order.
 bool is_rank_major(const Shape& whole, const Shape& chunk) {
   int dim = 0;

@@ -9,7 +9,9 @@ namespace tp_plan {
 
 struct LoweringOptions {
   bool dropout = false;
-  bool force_two_level = false;  // wherever an all-reduce can be, and not only where it pays
+  bool force_two_level = false;    // wherever an all-reduce can be, and not only where it pays
+  bool force_tp_overlap = false;   // likewise, if the workload allows it
+  bool reduce_in_backward = true;  // off where only the layers' own work is of interest
   bool bucket_for_each_parameter = false;  // as the inner search prices them
 };
 

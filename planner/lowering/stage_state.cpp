@@ -83,14 +83,14 @@ ParameterBucket StageState::add_bucket(std::vector<BucketMember> members, const 
   };
   const int zero = run.block < 0 ? std::min(1, plan_.layout.zero) : plan_.layout.zero;
   ParameterBucket bucket = allocate_bucket(std::move(members), zero, sink_, allocate);
-  BucketEntry entry{
-      {},          bucket.elements, bucket.weight, bucket.master, bucket.own_part(bucket.gradient),
-      is_duplicate};
+  BucketEntry entry{{}, bucket.elements,   bucket.weight, bucket.master,
+                    {}, bucket.zero_group, is_duplicate};
+  if (bucket.trained) entry.gradient = bucket.own_part(bucket.gradient);
   for (const auto& [index, home, start] : bucket.members) {
     const Tensor& tensor = graph.tensors[index];
     entry.parameters.push_back({graph.full_name(index), sink_.value_layout(index, home), start,
                                 graph.checkpoint_view(index), run.first_layer, tensor.initial,
-                                tensor.deviation});
+                                tensor.deviation, tensor.is_adapter});
   }
   sink_.role.buckets.push_back(std::move(entry));
   return bucket;
@@ -101,6 +101,7 @@ void StageState::add_shared_parameter(int tensor, const std::vector<int>& holder
   const ParameterBucket bucket =
       add_bucket({{tensor, plan_.homes[tensor].sharding}}, kNoLayers, is_duplicate);
   add_views(bucket, {bucket.weight, bucket.gradient}, sink_, shared_);
+  if (!bucket.trained) return;
   // Stages end at different times, so these come last, where the others have been waited for
   // anyway.
   tied_.loops.emplace_back();
@@ -114,19 +115,19 @@ void StageState::add_shared_parameter(int tensor, const std::vector<int>& holder
 
 bool StageState::reduces_in_backward() const {
   const Layout& layout = plan_.layout;
-  return plan_.cluster.overlaps_communication() && layout.pp == 1 && layout.dp > 1 &&
-         layout.zero < 2;
+  return sink_.options.reduce_in_backward && plan_.cluster.overlaps_communication() &&
+         layout.pp == 1 && layout.replicas() > 1 && layout.zero < 2;
 }
 
 std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
   const Graph& graph = plan_.graph;
-  std::map<std::pair<Sharding, int>, std::vector<BucketMember>> kinds;
+  std::map<std::pair<BucketKind, int>, std::vector<BucketMember>> kinds;
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
     if (tensor.role != TensorRole::Parameter || tensor.block != run.block) continue;
     const Sharding& home = plan_.homes[index].sharding;
-    kinds[{bucket_kind(home), sink_.options.bucket_for_each_parameter ? index : 0}].push_back(
-        {index, home});
+    kinds[{bucket_kind(tensor, home), sink_.options.bucket_for_each_parameter ? index : 0}]
+        .push_back({index, home});
   }
   std::vector<ParameterBucket> buckets;
   record_into(bodies_.reduce, run);
@@ -134,6 +135,7 @@ std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
   for (auto& [kind, members] : kinds) {
     const ParameterBucket& bucket =
         buckets.emplace_back(add_bucket(std::move(members), run, false));
+    if (!bucket.trained) continue;
     sink_.record_into(bodies_.reduce.loops.back());
     if (!reduces_in_backward()) lower_gradient_reduction(bucket, sink_);
     lower_square_sum(bucket, squared_norm_, sink_);

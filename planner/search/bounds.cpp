@@ -16,8 +16,7 @@ double least_step_seconds(const Layout& layout, double micro_batch_s, int layers
                   (layout.micro_batches * stage_s) + fill_s);
 }
 
-MemoryBound::MemoryBound(const SearchRequest& request)
-    : request_(request), parameters_(static_cast<double>(parameter_count(request.graph))) {
+MemoryBound::MemoryBound(const SearchRequest& request) : request_(request) {
   Graph graph = request.graph;
   graph.dims[kBatchDim].size = 1;
   graph.dims[kSeqDim].size = request.workload.seq_len;
@@ -25,6 +24,7 @@ MemoryBound::MemoryBound(const SearchRequest& request)
   std::vector<double> of_block(graph.blocks.size());
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
+    if (tensor.role == TensorRole::Parameter) add_state(tensor);
     const bool flows = tensor.role == TensorRole::Activation || tensor.role == TensorRole::Carried;
     if (!flows || !graph.is_kept(index) || !tensor.dims.contains(kBatchDim)) continue;
     const auto bytes = static_cast<double>(element_count(graph.shape_of(tensor.dims)) *
@@ -37,20 +37,32 @@ MemoryBound::MemoryBound(const SearchRequest& request)
       std::ranges::max(of_block) / 2;  // recomputation need not hold all of one at once
 }
 
+void MemoryBound::add_state(const Tensor& parameter) {
+  const Graph& graph = request_.graph;
+  const Workload& workload = request_.workload;
+  const double count = static_cast<double>(element_count(graph.shape_of(parameter.dims))) *
+                       graph.layer_count(parameter.block);
+  const auto add = [&](std::int64_t bytes, int from_zero) {
+    const bool is_shared_out = parameter.of_experts || request_.pins.zero.value_or(3) >= from_zero;
+    (is_shared_out ? shared_out_ : replicated_) += count * static_cast<double>(bytes);
+  };
+  add(bytes_per_element(workload.dtype), 3);
+  if (parameter.frozen) return;
+  add(4, 2);
+  if (is_half(workload.dtype)) add(4, 1);
+  if (workload.optimizer != Optimizer::Sgd) add(workload.optimizer == Optimizer::AdamW ? 8 : 2, 1);
+}
+
 double MemoryBound::least_bytes(const Layout& layout) const {
-  const int zero = request_.pins.zero.value_or(3);
-  const auto share = [&](int from) { return zero >= from ? 1.0 / layout.dp : 1; };
-  const DType dtype = request_.workload.dtype;
-  const double each = (static_cast<double>(bytes_per_element(dtype)) * share(3)) + (4 * share(2)) +
-                      ((is_half(dtype) ? 12 : 8) * share(1));
   // Averaged over the stages, half of the micro-batches that fill a pipeline are in flight. A cut
   // that favours the later stages can lower that by up to half again.
   const double in_flight = (std::min(layout.micro_batches, layout.pp) + 1) / 2.0;
   double held = layout.pp > 1 ? in_flight / 2 : 1;
   if (layout.pp > 1 && request_.pins.schedule == Schedule::GPipe) held = layout.micro_batches;
   const double activations = std::max(largest_layer_, kept_ * held / layout.pp);
-  return ((parameters_ * each / layout.pp) +
-          (activations * micro_batch_of(layout, request_.workload))) /
+  const double state = replicated_ + (shared_out_ / layout.replicas());
+  return ((state / layout.pp) +
+          (activations * micro_batch_of(layout, request_.workload) / layout.cp)) /
          layout.tp();
 }
 

@@ -16,8 +16,13 @@ class MemoryBound {
   [[nodiscard]] double least_bytes(const Layout& layout) const;
 
  private:
+  void add_state(const Tensor& parameter);
+
   const SearchRequest& request_;
-  double parameters_;
+  // Bytes of state that the pins let replicas share out, and that each must have.
+  double shared_out_ = 0;
+  double replicated_ = 0;
+
   // Bytes for one sample.
   double kept_ = 0;
   double largest_layer_ = 0;

@@ -13,8 +13,11 @@ namespace {
 
 /// tp means that weights are split that many ways. Excused are a weight with fewer heads than
 /// ranks, such as K and V of grouped attention, and one that no sample feeds, such as positions.
+/// So are routers and adapters, which are tiny.
 bool must_split_weight(const Plan& plan, const Operator& op, int weight) {
-  if (weight < 0 || !factor_dims(op.rule).contains(kBatchDim)) return false;
+  if (weight < 0 || !factor_dims(op.rule).contains(kBatchDim) || plan.graph.is_router(op) ||
+      plan.graph.tensors[op.inputs[weight]].is_adapter)
+    return false;
   std::int64_t features = 1;
   for (const int index : op.rule.inputs[weight]) {
     const Factor& factor = op.rule.factors[index];
@@ -102,8 +105,7 @@ std::vector<Home> list_homes(const Plan& plan, const Pins& pins, const Choices& 
 
 std::vector<Sharding> all_shardings(const Plan& plan, const Dims& dims,
                                     const std::vector<Placement>& placements) {
-  std::vector<Sharding> shardings = {plan.layout.dp > 1 ? Sharding{data_parallel_placement(dims)}
-                                                        : Sharding{}};
+  std::vector<Sharding> shardings = {data_placements(plan.layout, dims)};
   for (std::size_t axis = 0; axis < plan.layout.tp_axes.size(); ++axis) {
     std::vector<Sharding> longer;
     for (const Sharding& sharding : shardings) {
@@ -148,8 +150,7 @@ Choices list_choices(const Plan& plan, const Pins& pins) {
   const std::vector<std::set<Sharding>> neighbouring = neighbouring_shardings(plan, pins, choices);
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
-    if (!tensor.has_gradient() || tensor.dims.empty() || choices.representatives[index] != index)
-      continue;
+    if (!tensor.has_home() || choices.representatives[index] != index) continue;
     choices.homes[index] = list_homes(plan, pins, choices, index, neighbouring[index]);
     if (choices.homes[index].empty()) return block(index, true);
   }

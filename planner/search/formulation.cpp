@@ -64,7 +64,7 @@ Formulation::Formulation(const Plan& plan, const Pins& pins, Choices choices)
   }
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
-    if (!tensor.has_gradient()) continue;
+    if (!tensor.has_home()) continue;
     if (is_stored(tensor)) {
       terms.push_back(unary_term(variable_of(index), homes_of(index), [&](const Home& home) {
         return prices.storage(index, home.sharding);
@@ -98,7 +98,7 @@ Problem Formulation::problem(std::optional<bool> sequence_parallel) const {
   const auto allow = [](bool allowed) { return allowed ? Cost{} : kForbidden; };
   for (int index = 0; index < length(graph.ops); ++index) {
     const Operator& op = graph.ops[index];
-    if (!factor_dims(op.rule).contains(kSeqDim)) continue;
+    if (!factor_dims(op.rule).contains(kSeqDim) || op.rule.must_split) continue;
     if (!op.is_norm() && (on || pins_.strategies.contains(index))) continue;
     restricted.terms.push_back(
         unary_term(index, choices_.strategies[index], [&](const Strategy& strategy) {

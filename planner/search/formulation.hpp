@@ -14,7 +14,7 @@ class Formulation {
  public:
   Formulation(const Plan& plan, const Pins& pins, Choices choices);
 
-  /// On: every norm of a sequence splits it. Off: nothing does, unless it is pinned so.
+  /// On: every norm of a sequence splits it. Off: nothing does, unless it is pinned so or must.
   [[nodiscard]] Problem problem(std::optional<bool> sequence_parallel = {}) const;
   [[nodiscard]] Plan plan_for(const std::vector<int>& values) const;
 

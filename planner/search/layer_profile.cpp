@@ -1,6 +1,7 @@
 #include "planner/search/layer_profile.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "core/arithmetic.hpp"
@@ -21,6 +22,20 @@ double busy_sum(const Loop& loop, bool communication, const Mesh& mesh, const Cl
       seconds += price_seconds(signature_of(step.action, mesh, cluster), cluster);
   }
   return seconds;
+}
+
+Plan on_fewest_ranks(const Plan& solved, const Layout& layout, const Cluster& cluster) {
+  const int expert_ranks = layout.ep * layout.expert_tp;
+  const int dp = expert_ranks / std::gcd(expert_ranks, layout.cp * layout.tp());
+  Workload workload = solved.workload;
+  workload.global_batch = dp * solved.micro_batch();
+  return with_layout(solved, cluster, workload,
+                     {.dp = dp,
+                      .tp_axes = layout.tp_axes,
+                      .cp = layout.cp,
+                      .cp_exchange = layout.cp_exchange,
+                      .ep = layout.ep,
+                      .expert_tp = layout.expert_tp});
 }
 
 void add_memory(const Loop& loop, Phase phase, const Program& program, std::set<int>& counted,
@@ -46,14 +61,11 @@ void add_memory(const Loop& loop, Phase phase, const Program& program, std::set<
 
 }  // namespace
 
-WorkProfile::WorkProfile(const Plan& plan)
-    : one_of_each_(with_layout(plan, plan.cluster,
-                               {plan.workload.seq_len, plan.micro_batch(), plan.workload.dtype},
-                               {1, plan.layout.tp_axes})),
-      runs_(plan.graph.layers) {
+WorkProfile::WorkProfile(const Plan& solved, const Layout& layout, const Cluster& cluster)
+    : one_of_each_(on_fewest_ranks(solved, layout, cluster)), runs_(solved.graph.layers) {
   std::vector<LayerRun>& layers = one_of_each_.graph.layers;
   layers.clear();
-  for (const int block : plan.graph.blocks_in_order()) layers.push_back({block, 1, 0});
+  for (const int block : solved.graph.blocks_in_order()) layers.push_back({block, 1, 0});
 }
 
 const std::vector<LayerWork>& WorkProfile::layers(Recompute recompute, bool splits_backward) {
@@ -64,7 +76,7 @@ const std::vector<LayerWork>& WorkProfile::layers(Recompute recompute, bool spli
   one_of_each_.layout.schedule = splits_backward ? Schedule::ZeroBubble : Schedule::OneFOneB;
   one_of_each_.layout.chunks = {{count, recompute == Recompute::Full ? count : 0,
                                  recompute == Recompute::Selective ? count : 0}};
-  const Program program = lower(one_of_each_);
+  const Program program = lower(one_of_each_, {.reduce_in_backward = false});
   known.emplace(graph.blocks.size());
   std::set<int> counted;
   for (const Body& body : program.roles[0].bodies) {
@@ -125,6 +137,7 @@ StateProfile profile_state(const Plan& plan) {
       sink.record_into(gather);
       if (bucket.zero == 3) lower_weight_gather(bucket, whole(plan.workload.dtype), sink);
       sink.record_into(scatter);
+      if (!bucket.trained) continue;
       if (bucket.zero >= 2) {
         const Operand gradient = whole(DType::Fp32);
         sink.kernel(KernelKind::Zero, {}, {gradient});

@@ -30,7 +30,11 @@ struct LayerWork {
 /// The layers of a model under one choice of strategies, for any dp and pp.
 class WorkProfile {
  public:
-  explicit WorkProfile(const Plan& plan);
+  /// Of `layout`, only what shapes a layer's work is read: tp, cp and the experts' mesh.
+  WorkProfile(const Plan& solved, const Layout& layout, const Cluster& cluster);
+
+  /// One micro-batch in one layer of each kind, on as few ranks as the layout allows.
+  [[nodiscard]] const Plan& plan() const { return one_of_each_; }
 
   /// By block.
   const std::vector<LayerWork>& layers(Recompute recompute, bool splits_backward);

@@ -5,35 +5,62 @@
 
 #include <algorithm>
 
+#include <cmath>
 #include <functional>
 #include <numeric>
 #include <set>
 #include "core/arithmetic.hpp"
+#include "planner/obstacles.hpp"
 
 namespace tp_plan {
 namespace {
 
 void check_degrees(int devices, const Pins& pins) {
-  for (const auto& [flag, degree] :
-       {std::pair{"--dp", pins.dp}, std::pair{"--tp", pins.tp}, std::pair{"--pp", pins.pp}}) {
-    if (!degree || devices % *degree == 0) continue;
+  std::vector<std::string> flags;
+  double pinned = 1;
+  for (const auto& [flag, degree] : {std::pair{"--dp", pins.dp}, std::pair{"--tp", pins.tp},
+                                     std::pair{"--pp", pins.pp}, std::pair{"--cp", pins.cp}}) {
+    if (!degree) continue;
+    flags.push_back(fmt::format("{} {}", flag, *degree));
+    pinned *= *degree;
+    if (devices % *degree == 0) continue;
     throw InputError(
-        fmt::format("{} {} does not divide the {} devices", flag, *degree, devices),
+        fmt::format("{} does not divide the {} devices", flags.back(), devices),
         fmt::format("use one of {}, or a cluster of {} devices", fmt::join(divisors(devices), ", "),
                     std::max(1, devices / *degree) * *degree));
   }
-  const std::int64_t pinned =
-      std::int64_t{pins.dp.value_or(1)} * pins.tp.value_or(1) * pins.pp.value_or(1);
-  if (devices % pinned != 0 || (pins.dp && pins.tp && pins.pp && pinned != devices)) {
-    std::vector<std::string> flags;
-    for (const auto& [flag, degree] :
-         {std::pair{"--dp", pins.dp}, std::pair{"--tp", pins.tp}, std::pair{"--pp", pins.pp}}) {
-      if (degree) flags.push_back(fmt::format("{} {}", flag, *degree));
-    }
+  // With the other three pinned, a remainder is more likely a slip than a wish for cp.
+  if (std::fmod(devices, pinned) != 0 || (pins.dp && pins.tp && pins.pp && pinned != devices)) {
     throw InputError(
         fmt::format("{} do not make the cluster's {} devices", join(flags, " and "), devices),
-        "leave one of them out, and it is derived");
+        "dp × tp × pp × cp is the device count; leave one of them out, and it is derived");
   }
+}
+
+void check_context(const SearchRequest& request) {
+  const int cp = request.pins.cp.value_or(1);
+  if (!context_exchanges(cp, request).empty()) return;
+  const Layout layout{.tp_axes = {},
+                      .cp = cp,
+                      .cp_exchange = request.pins.cp_exchange.value_or(ContextExchange::AllToAll)};
+  throw InputError(fmt::format("--cp {}: {}", cp,
+                               context_obstacle(request.graph, request.workload.seq_len, layout)),
+                   "change --cp, --cp-exchange or --seq-len");
+}
+
+void keep_pinned_experts(std::vector<Layout>& layouts, const SearchRequest& request) {
+  std::string obstacle;
+  std::erase_if(layouts, [&](Layout layout) {
+    layout.ep = request.pins.ep.value_or(1);
+    layout.expert_tp = request.pins.expert_tp.value_or(1);
+    const std::string own = expert_obstacle(request.graph, layout);
+    if (obstacle.empty()) obstacle = own;
+    return !own.empty();
+  });
+  if (!layouts.empty()) return;
+  throw InputError(fmt::format("--ep {} and --expert-tp {}: {}", request.pins.ep.value_or(1),
+                               request.pins.expert_tp.value_or(1), obstacle),
+                   "lower them, or leave them out; they are carved out of a stage's devices");
 }
 
 void check_pipeline(int layers, const Pins& pins) {
@@ -61,7 +88,7 @@ void check_pipeline(int layers, const Pins& pins) {
                                  *pins.micro_batch, global_batch),
                      "lower the one, or raise the other");
   }
-  const int fixed = pins.tp.value_or(1) * pins.pp.value_or(1);
+  const int fixed = pins.tp.value_or(1) * pins.pp.value_or(1) * pins.cp.value_or(1);
   const int dp = pins.dp.value_or(pins.tp ? devices / fixed : 1);
   if (pins.dp && pins.tp && devices / (dp * *pins.tp) > layers) {
     throw InputError(fmt::format("--dp {} and --tp {} leave {} pipeline stages for {} layers", dp,
@@ -107,33 +134,61 @@ std::vector<int> micro_batch_counts(int dp, int global_batch, std::optional<int>
   return counts;
 }
 
-}  // namespace
+/// With each micro-batch size and tp mesh.
+void add_layouts_of(Layout grid, int tp, const SearchRequest& request,
+                    std::vector<Layout>& layouts) {
+  const Pins& pins = request.pins;
+  const int least_chunks =
+      std::min(total_layers(request.graph), grid.pp * pins.virtual_stages.value_or(2));
+  const std::vector<std::vector<int>> meshes = tp_meshes(tp);
+  for (const int count :
+       micro_batch_counts(grid.dp, request.workload.global_batch, pins.micro_batch)) {
+    grid.micro_batches = count;
+    if ((pins.schedule || pins.virtual_stages) && schedules_for(grid, least_chunks, pins).empty())
+      continue;
+    for (const std::vector<int>& axes : meshes) layouts.emplace_back(grid).tp_axes = axes;
+  }
+}
 
-std::vector<Layout> list_layouts(int devices, int global_batch, int layers, const Pins& pins) {
-  check_degrees(devices, pins);
-  check_pipeline(layers, pins);
+std::vector<Layout> all_grids(const SearchRequest& request) {
+  const Pins& pins = request.pins;
+  const int devices = request.cluster.devices;
+  const auto allows = [](const std::optional<int>& pin, int degree) {
+    return pin.value_or(degree) == degree;
+  };
   std::vector<Layout> layouts;
-  for (const int tp : divisors(devices)) {
-    for (const int pp : divisors(devices / tp)) {
-      const int dp = devices / tp / pp;
-      if (pins.tp.value_or(tp) != tp || pins.dp.value_or(dp) != dp || pins.pp.value_or(pp) != pp ||
-          pp > layers)
-        continue;
-      for (const int count : micro_batch_counts(dp, global_batch, pins.micro_batch)) {
-        if (schedules_for({dp, {}, count, pp},
-                          std::min(layers, pp * pins.virtual_stages.value_or(2)), pins)
-                .empty())
-          continue;
-        for (const std::vector<int>& axes : tp_meshes(tp)) layouts.push_back({dp, axes, count, pp});
+  for (const int cp : divisors(devices)) {
+    if (!allows(pins.cp, cp) || context_exchanges(cp, request).empty()) continue;
+    for (const int tp : divisors(devices / cp)) {
+      for (const int pp : divisors(devices / cp / tp)) {
+        const int dp = devices / cp / tp / pp;
+        if (allows(pins.tp, tp) && allows(pins.dp, dp) && allows(pins.pp, pp) &&
+            pp <= total_layers(request.graph))
+          add_layouts_of({.dp = dp, .tp_axes = {}, .pp = pp, .cp = cp}, tp, request, layouts);
       }
     }
   }
+  return layouts;
+}
+
+}  // namespace
+
+std::vector<Layout> list_layouts(const SearchRequest& request) {
+  const Pins& pins = request.pins;
+  const int devices = request.cluster.devices;
+  const int global_batch = request.workload.global_batch;
+  const int layers = total_layers(request.graph);
+  check_degrees(devices, pins);
+  check_pipeline(layers, pins);
+  check_context(request);
+  std::vector<Layout> layouts = all_grids(request);
   // A pinned schedule asks for a pipeline, wherever there can be one.
   const bool wants_pipeline =
       pins.virtual_stages > 1 || pins.schedule.value_or(Schedule::OneFOneB) != Schedule::OneFOneB;
   const auto has_pipeline = [](const Layout& layout) { return layout.pp > 1; };
-  const bool has_room = pins.pp != 1 && layers > 1 &&
-                        devices > std::int64_t{pins.dp.value_or(1)} * pins.tp.value_or(1);
+  const bool has_room =
+      pins.pp != 1 && layers > 1 &&
+      devices > std::int64_t{pins.dp.value_or(1)} * pins.tp.value_or(1) * pins.cp.value_or(1);
   if (wants_pipeline && has_room && !layouts.empty() &&
       std::erase_if(layouts, std::not_fn(has_pipeline)) > 0 && layouts.empty()) {
     throw InputError(
@@ -143,34 +198,67 @@ std::vector<Layout> list_layouts(int devices, int global_batch, int layers, cons
         "--schedule and --virtual-stages");
   }
   // Likewise ZeRO asks for replicas.
-  const auto has_replicas = [](const Layout& layout) { return layout.dp > 1; };
+  const auto has_replicas = [](const Layout& layout) { return layout.replicas() > 1; };
   if (pins.zero > 0 && std::ranges::any_of(layouts, has_replicas))
     std::erase_if(layouts, std::not_fn(has_replicas));
   if (layouts.empty()) fail_without_layout(devices, global_batch, layers, pins);
-  std::ranges::stable_sort(layouts, {},
-                           [](const Layout& layout) { return layout.tp_axes.size() > 1; });
+  if (pins.ep || pins.expert_tp) keep_pinned_experts(layouts, request);
+  std::ranges::stable_partition(layouts,
+                                [](const Layout& layout) { return layout.tp_axes.size() < 2; });
   return layouts;
 }
 
-std::vector<Layout> replica_arrangements(const Layout& layout, const Cluster& cluster,
-                                         const Pins& pins) {
+std::vector<ContextExchange> context_exchanges(int cp, const SearchRequest& request) {
+  if (cp == 1) return {ContextExchange::Ring};
+  std::vector<ContextExchange> exchanges;
+  for (const ContextExchange exchange : {ContextExchange::AllToAll, ContextExchange::Ring}) {
+    if (request.pins.cp_exchange.value_or(exchange) == exchange &&
+        context_obstacle(request.graph, request.workload.seq_len,
+                         {.tp_axes = {}, .cp = cp, .cp_exchange = exchange})
+            .empty())
+      exchanges.push_back(exchange);
+  }
+  return exchanges;
+}
+
+std::vector<Layout> expert_meshes(const Layout& layout, const SearchRequest& request) {
+  if (!request.graph.has_experts()) return {layout};
+  std::vector<Layout> meshes;
+  Layout each = layout;
+  for (const int expert_tp : divisors(layout.stage_size())) {
+    for (const int ep : divisors(layout.stage_size() / expert_tp)) {
+      each.ep = request.pins.ep.value_or(ep);
+      each.expert_tp = request.pins.expert_tp.value_or(expert_tp);
+      if (each.ep == ep && each.expert_tp == expert_tp &&
+          expert_obstacle(request.graph, each).empty())
+        meshes.push_back(each);
+    }
+  }
+  return meshes;
+}
+
+std::vector<Layout> replica_arrangements(const Layout& layout, const SearchRequest& request) {
+  const Cluster& cluster = request.cluster;
+  const Pins& pins = request.pins;
+  const bool has_one_order =
+      layout.dp == 1 || layout.pp == 1 || layout.cp > 1 || request.graph.has_experts();
   const auto is_inner = [&](const Link& link) { return !cluster.spans_all(link); };
   std::vector<Layout> arranged;
   for (const bool inside : {false, true}) {
     // The order matters only if it decides who shares a fast link.
-    if (inside && (layout.dp == 1 || layout.pp == 1 ||
-                   std::ranges::none_of(cluster.links, [&](const Link& link) {
+    if (inside && (has_one_order || std::ranges::none_of(cluster.links, [&](const Link& link) {
                      return is_inner(link) && link.devices > layout.tp();
                    })))
       break;
     Layout each = layout;
     each.pipelines_inside = inside;
-    if (pins.zero.value_or(0) == 0 || layout.dp == 1) arranged.push_back(each);
+    if (pins.zero.value_or(0) == 0 || layout.replicas() == 1) arranged.push_back(each);
     // ZeRO shards over all replicas, or over those in one domain of a link.
-    std::set<int, std::greater<>> groups = {layout.dp};
+    std::set<int, std::greater<>> groups = {layout.replicas()};
     for (const Link& link : cluster.links) {
       if (is_inner(link))
-        groups.insert(std::gcd(layout.dp, std::max(1, link.devices / each.zero_group().stride)));
+        groups.insert(
+            std::gcd(layout.replicas(), std::max(1, link.devices / each.zero_group().stride)));
     }
     groups.erase(1);
     for (each.zero = 1; each.zero <= 3; ++each.zero) {

@@ -3,16 +3,22 @@
 #include <vector>
 
 #include "planner/search/pins.hpp"
+#include "planner/search/search.hpp"
 
 namespace tp_plan {
 
-/// Every dp, pp, mesh of one or two tp axes and micro-batch size that the pins allow, plainest
+/// Every dp, cp, pp, mesh of one or two tp axes and micro-batch size that the pins allow, plainest
 /// first. Pins that contradict the model, the cluster or the batch are an InputError.
-std::vector<Layout> list_layouts(int devices, int global_batch, int layers, const Pins& pins);
+std::vector<Layout> list_layouts(const SearchRequest& request);
+
+/// The forms of context parallelism that the pins and the sequence allow at this cp.
+std::vector<ContextExchange> context_exchanges(int cp, const SearchRequest& request);
+
+/// `layout` with each ep and expert_tp.
+std::vector<Layout> expert_meshes(const Layout& layout, const SearchRequest& request);
 
 /// `layout` with each ZeRO stage and group, and each order of stages and replicas on the links.
-std::vector<Layout> replica_arrangements(const Layout& layout, const Cluster& cluster,
-                                         const Pins& pins);
+std::vector<Layout> replica_arrangements(const Layout& layout, const SearchRequest& request);
 
 /// `layout` with each schedule. Its chunks are counted, but empty.
 std::vector<Layout> schedules_for(const Layout& layout, int layers, const Pins& pins);

@@ -1,7 +1,6 @@
 #include "planner/search/pins.hpp"
 
 #include <fmt/format.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <set>
@@ -41,10 +40,7 @@ void add_pin(const std::string& flag, const std::string& text, const Graph& grap
   bool matched = false;
   for (const Pinnable& pinnable : pinnables) {
     names.push_back(graph.full_name(pinnable.tensor));
-    if (fnmatch(sides[0].c_str(), names.back().c_str(), 0) != 0 &&
-        fnmatch(sides[0].c_str(), graph.tensors[pinnable.tensor].name.c_str(), 0) != 0) {
-      continue;
-    }
+    if (!graph.is_called(pinnable.tensor, sides[0])) continue;
     for (std::string& word : words) {
       if (!pinnable.words.contains(word)) word = lower_case(word);
       if (pinnable.words.contains(word) && (word != "2d" || words.size() == 1)) continue;
@@ -95,7 +91,7 @@ void pin_sharding(const std::string& text, const Graph& graph, Pins& pins) {
   std::vector<Pinnable> pinnables;
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
-    if (!tensor.has_gradient() || tensor.dims.empty()) continue;
+    if (!tensor.has_home()) continue;
     Pinnable& pinnable = pinnables.emplace_back(index, index);
     for (const Placement placement : legal_homes(tensor)) {
       for (const std::string& name : tensor_placement_names(graph, tensor, placement))

@@ -23,12 +23,17 @@ struct Pins {
   std::optional<int> virtual_stages{};
   std::optional<int> zero{};
   std::optional<Recompute> recompute{};
+  std::optional<int> cp{};
+  std::optional<ContextExchange> cp_exchange{};
+  std::optional<int> ep{};
+  std::optional<int> expert_tp{};
   std::map<int, PinWords> strategies{};  // by operator
   std::map<int, PinWords> shardings{};   // by tensor
 
   [[nodiscard]] bool any() const {
     return dp || tp || micro_batch || sequence_parallel || pp || schedule || virtual_stages ||
-           zero || recompute || !strategies.empty() || !shardings.empty();
+           zero || recompute || cp || cp_exchange || ep || expert_tp || !strategies.empty() ||
+           !shardings.empty();
   }
 };
 

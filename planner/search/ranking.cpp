@@ -19,7 +19,7 @@ bool beats(double seconds, const Finalist& other) {
 std::vector<Finalist>::const_iterator Ranking::rival(const Layout& layout,
                                                      bool sequence_parallel) const {
   return std::ranges::find_if(ranked_, [&](const Finalist& other) {
-    return other.plan.layout.dp == layout.dp && other.plan.layout.pp == layout.pp &&
+    return other.plan.layout.tp() == layout.tp() && other.plan.layout.pp == layout.pp &&
            other.plan.sequence_parallel() == sequence_parallel;
   });
 }

@@ -7,7 +7,7 @@
 
 namespace tp_plan {
 
-/// The fastest plans so far, with one for each dp, tp, pp and setting of sequence parallelism.
+/// The fastest plans so far, with one for each tp, pp and setting of sequence parallelism.
 class Ranking {
  public:
   explicit Ranking(int places) : places_(places) {}

@@ -24,7 +24,7 @@ struct Finalist {
 };
 
 struct SearchResult {
-  /// Fastest first. All fit, and each is the best of its dp, tp, pp and sequence parallelism.
+  /// Fastest first. All fit, and each is the best of its tp, pp and sequence parallelism.
   std::vector<Finalist> ranked;
   int layouts = 0;  // meshes and micro-batch sizes
   int solved = 0;   // inner searches, each of which serves several of those

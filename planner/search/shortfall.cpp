@@ -46,8 +46,9 @@ std::vector<Remedy> find_remedies(const SearchRequest& request, const Reporter& 
                      remedies)) {
   }
 
-  // More ranks on one host would only share the same memory.
-  if (pins_matter || request.cluster.host_cores > 0 || request.cluster.links.empty())
+  // More ranks on one host would only share the same memory, and a mix has no next size.
+  if (pins_matter || request.cluster.host_cores > 0 || !request.cluster.groups.empty() ||
+      request.cluster.links.empty())
     return remedies;
   SearchRequest larger = std::move(unpinned);
   const int most_devices = larger.cluster.links.back().devices;

@@ -1,9 +1,11 @@
+#include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <set>
 
 #include "planner/lowering/lower.hpp"
+#include "planner/obstacles.hpp"
 #include "planner/search/bounds.hpp"
 #include "planner/search/inner_search.hpp"
 #include "planner/search/layouts.hpp"
@@ -12,31 +14,51 @@
 namespace tp_plan {
 namespace {
 
-std::int64_t bytes_of(const Finalist& finalist) {
-  return finalist.prediction.fullest_stage().device_bytes;
+std::int64_t excess_of(const Finalist& finalist) {
+  const StageMemory& stage = finalist.prediction.fullest_stage();
+  return stage.device_bytes - stage.capacity_bytes;
 }
 
 /// With the most ZeRO, the schedule that keeps least in flight, and stages balanced by memory.
-Finalist leanest(const Plan& solved, Layout layout, const SearchRequest& request) {
-  const std::vector<Layout> arranged = replica_arrangements(layout, request.cluster, request.pins);
-  layout = std::ranges::max(
-      arranged, {}, [](const Layout& each) { return std::pair(each.zero, each.zero_shards); });
-  layout = schedules_for(layout, total_layers(request.graph), request.pins).front();
-  Plan plan = with_layout(solved, request.cluster, request.workload, layout);
-  WorkProfile work(plan);
+Finalist leanest(Plan plan, const SearchRequest& request) {
+  Layout layout =
+      std::ranges::max(replica_arrangements(plan.layout, request), {},
+                       [](const Layout& each) { return std::pair(each.zero, each.zero_shards); });
+  plan.layout = layout = schedules_for(layout, total_layers(request.graph), request.pins).front();
+  WorkProfile work(plan, layout, plan.cluster);
   const StateProfile state = profile_state(plan);
   plan.layout.chunks =
-      StagePlanner(plan.graph, layout, false, work, state, request.pins.recompute).smallest();
+      StagePlanner(plan.graph, layout, false, std::vector<StageProfile>(layout.pp, {&work, &state}),
+                   request.pins.recompute)
+          .smallest();
   Prediction prediction = predict(lower(plan), plan.cluster);
   return {std::move(plan), std::move(prediction)};
 }
 
-/// Of each mesh and pp, the one with the smallest micro-batches; the most promising come first.
+/// With the first possible form of cp, and experts on as few ranks and on as many as can be.
+std::vector<Plan> lean_forms(const Plan& solved, Layout layout, const SearchRequest& request,
+                             std::string& obstacle) {
+  for (const ContextExchange exchange : context_exchanges(layout.cp, request)) {
+    layout.cp_exchange = exchange;
+    const std::vector<Layout> meshes = expert_meshes(layout, request);
+    std::vector plans = {with_layout(solved, request.cluster, request.workload, meshes.front())};
+    if (const std::string own = plan_obstacle(plans[0]); !own.empty()) {
+      obstacle = fmt::format("at tp={} and cp={}, {}", layout.tp(), layout.cp, own);
+      continue;
+    }
+    const Layout widest = std::ranges::max(meshes, {}, &Layout::ep);
+    if (widest != meshes.front())
+      plans.push_back(with_layout(solved, request.cluster, request.workload, widest));
+    return plans;
+  }
+  return {};
+}
+
+/// Of each mesh, pp and cp, the one with the smallest micro-batches; the most promising come first.
 std::vector<Layout> lean_layouts(const SearchRequest& request, const MemoryBound& bound) {
-  std::map<std::pair<std::vector<int>, int>, Layout> kinds;
-  for (const Layout& layout : list_layouts(request.cluster.devices, request.workload.global_batch,
-                                           total_layers(request.graph), request.pins)) {
-    Layout& known = kinds.try_emplace({layout.tp_axes, layout.pp}, layout).first->second;
+  std::map<std::tuple<std::vector<int>, int, int>, Layout> kinds;
+  for (const Layout& layout : list_layouts(request)) {
+    Layout& known = kinds.try_emplace({layout.tp_axes, layout.pp, layout.cp}, layout).first->second;
     if (layout.micro_batches > known.micro_batches) known = layout;
   }
   std::vector<Layout> layouts;
@@ -61,7 +83,8 @@ Finalist smallest_plan(const SearchRequest& request) {
   for (const Layout& layout : lean_layouts(request, bound)) {
     int& count = tried[layout.tp_axes.size() > 1];
     if (smallest && (count >= kMostTried ||
-                     bound.least_bytes(layout) >= static_cast<double>(bytes_of(*smallest))))
+                     bound.least_bytes(layout) >=
+                         static_cast<double>(smallest->prediction.fullest_stage().device_bytes)))
       continue;
     InnerSearch inner(request, layout.tp_axes, micro_batch_of(layout, request.workload));
     if (!inner.obstacle().empty()) {
@@ -70,13 +93,15 @@ Finalist smallest_plan(const SearchRequest& request) {
     }
     Solver& solver = inner.solver(request.pins.sequence_parallel);
     const std::optional<Solution> least = solver.smallest();
-    if (!least) continue;
+    if (!least || lean_forms(inner.plan_for(*least), layout, request, obstacle).empty()) continue;
     ++count;
     std::set<std::vector<int>> seen;
     const auto consider = [&](const Solution& solution) {
       if (!seen.insert(solution.values).second) return;
-      Finalist finalist = leanest(inner.plan_for(solution), layout, request);
-      if (!smallest || bytes_of(finalist) < bytes_of(*smallest)) smallest = std::move(finalist);
+      for (Plan& plan : lean_forms(inner.plan_for(solution), layout, request, obstacle)) {
+        Finalist finalist = leanest(std::move(plan), request);
+        if (!smallest || excess_of(finalist) < excess_of(*smallest)) smallest = std::move(finalist);
+      }
     };
     consider(*least);
     // A plan that keeps a little more may need much less workspace, so sample the front nearby.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "core/arithmetic.hpp"
 #include "planner/lowering/schedule.hpp"
@@ -27,13 +28,11 @@ int earliest_accepted(int least, int end, int guess, const Accepts& accepts) {
 }  // namespace
 
 StagePlanner::StagePlanner(const Graph& graph, const Layout& layout, bool overlaps,
-                           WorkProfile& work, const StateProfile& state,
-                           std::optional<Recompute> pinned)
+                           std::vector<StageProfile> profiles, std::optional<Recompute> pinned)
     : graph_(graph),
       layout_(layout),
       overlaps_(overlaps),
-      work_(work),
-      state_(state),
+      profiles_(std::move(profiles)),
       pinned_(pinned),
       uses_shared_(graph.blocks.size()) {
   for (int stage = 0; stage < layout.pp; ++stage)
@@ -44,17 +43,14 @@ StagePlanner::StagePlanner(const Graph& graph, const Layout& layout, bool overla
   }
 }
 
-const LayerWork& StagePlanner::work(int block, Recompute recompute) {
-  const std::vector<LayerWork>*& layers = layers_[ordinal(recompute)];
-  if (layers == nullptr)
-    layers = &work_.layers(recompute, layout_.schedule == Schedule::ZeroBubble);
-  return (*layers)[block];
+const LayerWork& StagePlanner::work(int block, int stage, Recompute recompute) {
+  return profiles_[stage].work->layers(recompute, layout_.schedule == Schedule::ZeroBubble)[block];
 }
 
 /// ZeRO's traffic for all layers but one runs beside another layer's work.
-ChunkTimes StagePlanner::run_times(const LayerRun& run, Recompute recompute) {
-  const LayerWork& layer = work(run.block, recompute);
-  const LayerState& state = state_.layers[run.block];
+ChunkTimes StagePlanner::run_times(const LayerRun& run, int stage, Recompute recompute) {
+  const LayerWork& layer = work(run.block, stage, recompute);
+  const LayerState& state = profiles_[stage].state->layers[run.block];
   const auto beside = [&](double work_s, double traffic_s) {
     return work_s + traffic_s +
            ((run.count - 1) * (overlaps_ ? std::max(work_s, traffic_s) : work_s + traffic_s));
@@ -79,11 +75,11 @@ StagePlanner::Load StagePlanner::load(std::span<const Span> spans, int stage, Re
       const int count = std::min(span.end, first + run.count) - std::max(span.first, first);
       first += run.count;
       if (count <= 0) continue;
-      const LayerWork& layer = work(run.block, recompute);
-      const LayerState& state = state_.layers[run.block];
+      const LayerWork& layer = work(run.block, stage, recompute);
+      const LayerState& state = profiles_[stage].state->layers[run.block];
       const bool turns_at_once =
           run.block == graph_.loss().block && layout_.schedule == Schedule::Interleaved;
-      sum.seconds += run_times({run.block, count}, recompute).seconds();
+      sum.seconds += run_times({run.block, count}, stage, recompute).seconds();
       sum.bytes +=
           count * (state.bytes + ((turns_at_once ? 1 : in_flight) * layer.until_backward) +
                    (std::min<double>(layout_.micro_batches, layout_.pp) * layer.until_weights) +
@@ -96,7 +92,7 @@ StagePlanner::Load StagePlanner::load(std::span<const Span> spans, int stage, Re
       has_shared = has_shared || uses_shared_[run.block];
     }
   }
-  sum.bytes += has_shared ? state_.shared.bytes : 0;
+  sum.bytes += has_shared ? profiles_[stage].state->shared.bytes : 0;
   return sum;
 }
 
@@ -164,16 +160,28 @@ std::optional<std::vector<StagePlanner::Span>> StagePlanner::cut(const Price& pr
 std::optional<std::vector<StagePlanner::Span>> StagePlanner::fastest_cut(
     const std::vector<double>& room) {
   const Recompute least = pinned_.value_or(Recompute::None);
-  std::vector<double> before = {0};  // each layer
-  for (const LayerRun& run : graph_.layers) {
-    const double layer_s = run_times(run, least).seconds() / run.count;
-    for (int i = 0; i < run.count; ++i) before.push_back(before.back() + layer_s);
+  // By profile, the time of all layers before each.
+  std::map<const WorkProfile*, std::vector<double>> sums;
+  std::vector<const double*> before;
+  double even_s = INFINITY;
+  for (int stage = 0; stage < layout_.pp; ++stage) {
+    const auto [entry, is_new] = sums.try_emplace(profiles_[stage].work, 1);
+    std::vector<double>& own = entry->second;
+    for (const LayerRun& run : std::span(graph_.layers).first(is_new ? graph_.layers.size() : 0)) {
+      const double layer_s = run_times(run, stage, least).seconds() / run.count;
+      for (int i = 0; i < run.count; ++i) own.push_back(own.back() + layer_s);
+    }
+    before.push_back(own.data());
+    even_s = std::min(even_s, own.back() / length(layout_.chunks));
   }
-  const double even_s = before.back() / length(layout_.chunks);
   // Interleaved stages go in step, so there the chunks must be equal, and not just their sums.
-  if (layout_.virtual_stages() > 1)
-    return cut([&](const Span& span, int) { return before[span.end] - before[span.first]; },
-               even_s);
+  if (layout_.virtual_stages() > 1) {
+    return cut(
+        [&](const Span& span, int chunk) {
+          return before[chunk % layout_.pp][span.end] - before[chunk % layout_.pp][span.first];
+        },
+        even_s);
+  }
   return cut(
       [&](const Span& span, int stage) { return fit({&span, 1}, stage, room[stage]).seconds; },
       even_s);
@@ -226,10 +234,10 @@ ModelTimes StagePlanner::model_times() {
   const Recompute least = pinned_.value_or(Recompute::None);
   ModelTimes model;
   for (const LayerRun& run : graph_.layers) {
-    const ChunkTimes own = run_times(run, least);
+    const ChunkTimes own = run_times(run, 0, least);
     model.work.forward_s += own.forward_s;
     model.work.backward_s += own.backward_s;
-    const LayerState& state = state_.layers[run.block];
+    const LayerState& state = profiles_[0].state->layers[run.block];
     model.once_s += run.count * ((layout_.pp == 1 ? state.reduce_s : 0) + state.update_s);
     if (run.count > model.layers) {
       model.layers = run.count;
@@ -263,10 +271,10 @@ std::vector<double> StagePlanner::bytes(const std::vector<Chunk>& chunks) {
   return of_stages;
 }
 
-ChunkTimes StagePlanner::times(const std::vector<Segment>& chunk) {
+ChunkTimes StagePlanner::times(const std::vector<Segment>& chunk, int stage) {
   ChunkTimes sum;
   for (const auto& [run, recompute] : chunk) {
-    const ChunkTimes own = run_times(run, recompute);
+    const ChunkTimes own = run_times(run, stage, recompute);
     sum = {sum.forward_s + own.forward_s, sum.backward_s + own.backward_s,
            sum.weights_s + own.weights_s};
   }
@@ -278,9 +286,9 @@ StageTail StagePlanner::tail(const std::vector<std::vector<Segment>>& chunks, in
   bool has_shared = false;
   for (int chunk = stage; chunk < length(chunks); chunk += layout_.pp) {
     for (const auto& [run, recompute] : chunks[chunk]) {
-      const LayerState& state = state_.layers[run.block];
+      const LayerState& state = profiles_[stage].state->layers[run.block];
       const double unhidden_s =
-          std::max(0.0, state.hideable_s - work(run.block, recompute).backward_s);
+          std::max(0.0, state.hideable_s - work(run.block, stage, recompute).backward_s);
       sum.reduce_s +=
           (run.count * state.reduce_s) + state.hideable_s + ((run.count - 1) * unhidden_s);
       sum.update_s += run.count * state.update_s;
@@ -288,7 +296,8 @@ StageTail StagePlanner::tail(const std::vector<std::vector<Segment>>& chunks, in
     }
   }
   if (!has_shared) return sum;
-  return {sum.reduce_s + state_.shared.reduce_s, sum.update_s + state_.shared.update_s};
+  return {sum.reduce_s + profiles_[stage].state->shared.reduce_s,
+          sum.update_s + profiles_[stage].state->shared.update_s};
 }
 
 }  // namespace tp_plan

@@ -32,12 +32,19 @@ struct ModelTimes {
   double layer_s = 0;
 };
 
+/// What layers cost on one stage's devices.
+struct StageProfile {
+  WorkProfile* work;
+  const StateProfile* state;
+};
+
 /// Cuts a model into chunks, and prices them, from the profiles of its layers.
 class StagePlanner {
  public:
-  /// `layout` has its schedule, and its chunks counted. All arguments must outlive this.
-  StagePlanner(const Graph& graph, const Layout& layout, bool overlaps, WorkProfile& work,
-               const StateProfile& state, std::optional<Recompute> pinned);
+  /// `layout` has its schedule, and its chunks counted; it and the graph must outlive this. There
+  /// is a profile for each stage, though `model_times` reads only the first.
+  StagePlanner(const Graph& graph, const Layout& layout, bool overlaps,
+               std::vector<StageProfile> profiles, std::optional<Recompute> pinned);
 
   /// Chunks that make the slowest stage as fast as can be, where each stage recomputes as few
   /// layers as keep it within its `room` of bytes. Nothing if there are none.
@@ -48,7 +55,7 @@ class StagePlanner {
   ModelTimes model_times();
   /// Of each stage.
   std::vector<double> bytes(const std::vector<Chunk>& chunks);
-  ChunkTimes times(const std::vector<Segment>& chunk);
+  ChunkTimes times(const std::vector<Segment>& chunk, int stage);
   [[nodiscard]] StageTail tail(const std::vector<std::vector<Segment>>& chunks, int stage);
 
  private:
@@ -69,8 +76,8 @@ class StagePlanner {
     double share = 0;
   };
 
-  const LayerWork& work(int block, Recompute recompute);
-  ChunkTimes run_times(const LayerRun& run, Recompute recompute);
+  const LayerWork& work(int block, int stage, Recompute recompute);
+  ChunkTimes run_times(const LayerRun& run, int stage, Recompute recompute);
   Load load(std::span<const Span> spans, int stage, Recompute recompute);
   Fit fit(std::span<const Span> spans, int stage, double room);
   template <class Price>
@@ -80,12 +87,10 @@ class StagePlanner {
   const Graph& graph_;
   const Layout& layout_;
   bool overlaps_;
-  WorkProfile& work_;
-  const StateProfile& state_;
+  std::vector<StageProfile> profiles_;
   std::optional<Recompute> pinned_;
-  std::array<const std::vector<LayerWork>*, kEnumSize<Recompute>> layers_{};  // as they are needed
-  std::vector<double> in_flight_;                                             // by stage
-  std::vector<bool> uses_shared_;                                             // by block
+  std::vector<double> in_flight_;  // by stage
+  std::vector<bool> uses_shared_;  // by block
 };
 
 }  // namespace tp_plan

@@ -23,7 +23,9 @@ double transfer_seconds(const Plan& plan, const Layout& layout, const Mesh& mesh
   const Message message{layout.peer_in_stage(chunk % layout.pp, (chunk + 1) % layout.pp),
                         {},
                         largest_shard_bytes(carried, mesh)};
-  return price_seconds(signature_of(Transfer{message, {}}, mesh, plan.cluster), plan.cluster);
+  const Signature signature = signature_of(Transfer{message, {}}, mesh, plan.cluster);
+  if (plan.cluster.groups.empty()) return price_seconds(signature, plan.cluster);
+  return price_seconds(signature, strongest_of(plan.cluster));  // these times are bounds
 }
 
 /// The task that the other end of a transfer must have reached; nothing for other tasks.
@@ -45,7 +47,7 @@ PipelineTimes pipeline_times(const Plan& plan, const Layout& layout, StagePlanne
   const std::vector<std::vector<Segment>> chunks = segments_of(graph, layout.chunks);
   PipelineTimes times;
   for (int chunk = 0; chunk < length(chunks); ++chunk) {
-    times.chunks.push_back(stages.times(chunks[chunk]));
+    times.chunks.push_back(stages.times(chunks[chunk], chunk % layout.pp));
     if (chunk + 1 == length(chunks)) break;
     times.transfers_s.push_back(
         transfer_seconds(plan, layout, mesh, chunks[chunk].back().run.block, chunk));

@@ -62,9 +62,11 @@ Cost TermPrices::operation(int index, const Strategy& strategy) {
         accumulating(allocate(gradient_layout(tensor, wanted)), accumulates));
   }
   lower_forward(call, *this);
-  lower_input_gradients(call, *this);
-  lower_parameter_gradients(call, *this);
-  for (const Operand& stashed : call.stash) keep(stashed.layout);
+  if (graph.tensors[op.output].has_gradient()) {
+    lower_input_gradients(call, *this);
+    lower_parameter_gradients(call, *this);
+    for (const Operand& stashed : call.stash) keep(stashed.layout);
+  }
   const Cost cost = take(op.block, plan.layout.micro_batches);
   if (!op.is_loss()) return cost;
   kernel(KernelKind::Zero, {}, {call.output});
@@ -78,7 +80,9 @@ Cost TermPrices::production(const Operator& op, const Sharding& produced, const 
   if (home.regather && !moves) return kForbidden;
   const Operand at_home = reshard(made, home.sharding, *this);
   if (home.regather) reshard(made, home.sharding, *this);
-  reshard(allocate(gradient_layout(op.output, home.sharding)), gradient_sharding(produced), *this);
+  if (graph.tensors[op.output].has_gradient())
+    reshard(allocate(gradient_layout(op.output, home.sharding)), gradient_sharding(produced),
+            *this);
 
   const bool keeps_home = graph.is_kept(op.output) && !home.regather;
   if (keeps_home) keep(at_home.layout);
@@ -90,10 +94,12 @@ Cost TermPrices::consumption(Use use, const GradientPath& path, const Sharding& 
                              const Sharding& wanted) {
   const Operator& op = graph.ops[use.op];
   const int tensor = op.inputs[use.input];
+  if (graph.tensors[tensor].of_experts) return {};
   const Operand value = allocate(value_layout(tensor, home));
   reshard(value, wanted, *this);
   if (op.rule.keeps_input[use.input]) reshard(value, wanted, *this);
 
+  if (!graph.tensors[tensor].has_gradient()) return take(op.block, plan.layout.micro_batches);
   Operand gradient = allocate(gradient_layout(tensor, home));
   TensorLayout share = gradient_layout(tensor, wanted);
   if (path.passed) share.dtype = plan.workload.dtype;
@@ -110,6 +116,7 @@ Cost TermPrices::storage(int tensor, const Sharding& home) {
           keep(layout);
           return allocate(layout);
         });
+    if (!bucket.trained) return take(graph.tensors[tensor].block, 1);
     const Operand squared_norm = allocate(squared_norm_layout(*this));
     lower_gradient_reduction(bucket, *this);
     lower_square_sum(bucket, squared_norm, *this);

@@ -24,7 +24,7 @@ std::int64_t size_of(const Plan& plan, const std::string& dim) {
 TEST_CASE("plans of any size verify on a shrunken model") {
   CHECK(verified({.model = "llama-3.1-405b",
                   .cluster = "h100:1024",
-                  .pins = {.tp = 16, .pp = 1, .zero = 3}})
+                  .pins = {.tp = 16, .pp = 1, .zero = 3, .cp = 1}})
             .shrunken.cluster.devices == 32);
   verified({.model = "gpt3-175b", .cluster = "a100:48", .pins = {.tp = 6}});
   const Layout piped = verified({.model = "gpt3-175b",

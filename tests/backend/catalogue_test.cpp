@@ -16,11 +16,13 @@ namespace {
 HostTensors seeded_weights(const Plan& plan) {
   HostTensors weights;
   const Program program = lower(plan);
-  for_each_parameter(program.roles[0], [&](const ParameterEntry& parameter, int) {
-    const Shape& shape = parameter.layout.shape;
-    weights[parameter.view.name] = {{shape.begin(), shape.end()},
-                                    Weights().shard(parameter, 0, whole_box(shape))};
-  });
+  for (const BucketEntry& bucket : program.roles[0].buckets) {
+    for (const ParameterEntry& parameter : bucket.parameters) {
+      const Shape& shape = parameter.layout.shape;
+      weights[parameter.view.name] = {{shape.begin(), shape.end()},
+                                      Weights().shard(parameter, 0, whole_box(shape))};
+    }
+  }
   return weights;
 }
 
@@ -55,7 +57,10 @@ TEST_CASE(
 TEST_CASE("unsharded gradients match finite differences") {
   constexpr double kStep = 5e-3;
   for (const Case& tested : catalogue()) {
-    const Plan plan = plan_of(tested, {}, {.seq_len = kAttentionTile + 3}).plan;
+    // Among many tokens, some would change experts within a step.
+    const bool routes = tested.op.starts_with(R"("experts")");
+    const Plan plan =
+        plan_of(tested, {}, {.seq_len = routes ? 2 : static_cast<int>(kAttentionTile) + 3}).plan;
     const HostTensors weights = seeded_weights(plan);
     const HostTensors exact = first_step(plan, weights);
     for (const auto& entry : weights) {

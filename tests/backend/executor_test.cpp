@@ -44,6 +44,11 @@ class Recorder final : public Device, public Communicator {
     return note();
   }
 
+  std::int64_t run(const UnevenExchange& /*exchange*/, const std::byte* /*from*/,
+                   std::byte* /*to*/) override {
+    return note();
+  }
+
   std::vector<const Step*> steps;
 
  private:

@@ -1,7 +1,9 @@
 #include <cmath>
 
 #include "api/verification.hpp"
+#include "backend/trainer.hpp"
 #include "planner/lowering/lower.hpp"
+#include "support/random_plan.hpp"
 #include "support/support.hpp"
 
 // Ways in which sharded training has gone wrong elsewhere, each cut down to numbers that can be
@@ -9,14 +11,6 @@
 
 namespace tp_plan::testing {
 namespace {
-
-using Values = std::vector<float>;
-
-void check_values(const HostTensor& tensor, const Values& expected) {
-  REQUIRE(tensor.values.size() == expected.size());
-  for (std::size_t i = 0; i < expected.size(); ++i)
-    CHECK(tensor.values[i] == doctest::Approx(expected[i]).epsilon(1e-6));
-}
 
 /// Each token's logits are its row of the table.
 Graph logit_table(int vocabulary) {
@@ -106,6 +100,39 @@ TEST_CASE("replicated K and V sum weight and bias gradients over the ranks that 
         Words{"decoder.k.weight", "decoder.k.bias", "decoder.v.weight", "decoder.v.bias"});
 }
 
+TEST_CASE("and they do so under ZeRO, with two chunks on each stage") {
+  const Layout layout{2, {2}, 2, 2, Schedule::Interleaved, {{1}, {1}, {1}, {1}}, false, 1, 2};
+  HandPlan hand(small_llama(2, 1), layout, 4, 4);
+  check_matches_unsharded(split_heads(hand, {"group"}, {"replicated"}).plan);
+}
+
+TEST_CASE("tied copies on two stages get the same gradient, to the bit") {
+  const Layout layout{2, {}, 2, 2, Schedule::OneFOneB, {{2}, {2}}};
+  Program program = lower(for_gpus(HandPlan(small_gpt2(), layout, 4, 4).plan));
+  const auto table_after_two_steps = [&] {
+    Trainer trainer(program, {});
+    trainer.step();
+    trainer.step();
+    return trainer.trained_weights().at("weight.transformer.wte.weight").values;
+  };
+  const Values on_first_stage = table_after_two_steps();
+  int copies = 0;
+  for (Role& role : program.roles) {
+    for (BucketEntry& bucket : role.buckets) {
+      if (!bucket.parameters[0].view.name.ends_with("wte.weight")) continue;
+      bucket.is_duplicate = !bucket.is_duplicate;
+      ++copies;
+    }
+  }
+  CHECK(copies == 2);
+  CHECK(table_after_two_steps() == on_first_stage);
+}
+
+TEST_CASE("two stages of four chunks neither block each other nor swap messages") {
+  const Layout layout{1, {}, 4, 2, Schedule::Interleaved, std::vector<Chunk>(8, {1})};
+  check_matches_unsharded(for_gpus(HandPlan(small_llama(2, 1, 6), layout, 4, 3).plan));
+}
+
 TEST_CASE("a vocabulary that does not divide gets no padding into its loss") {
   HandPlan hand(logit_table(3), {1, {2}}, 1, 2);
   hand.split("logits", {"vocab.2"}).split("loss", {"vocab"});
@@ -129,7 +156,8 @@ TEST_CASE(
   const auto rival = [](double loss) { return static_cast<float>(std::log(std::exp(loss) - 1)); };
   const HostTensors weights = {{"table", {{2, 2}, {0, rival(2), rival(10), 0}}}};
   const char* const tokens = "[[0, 0], [1, 1, 1, 1, 1, 1, 1, 1, 1, 1], [0], [1]]";
-  for (const Layout& layout : {Layout{4, {}, 1}, Layout{2, {}, 2}, Layout{1, {}, 4}}) {
+  for (const Layout& layout : {Layout{4, {}, 1}, Layout{2, {}, 2}, Layout{1, {}, 4},
+                               Layout{.dp = 2, .tp_axes = {}, .micro_batches = 2, .cp = 5}}) {
     check_values(
         first_step(HandPlan(logit_table(2), layout, 4, 10).plan, weights, tokens).at("loss"),
         {9.2F});

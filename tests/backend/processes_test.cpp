@@ -135,6 +135,16 @@ TEST_CASE("and so do pipelines with ZeRO") {
   }
 }
 
+TEST_CASE("and experts with a ring of attention") {
+  if (!has_mpi()) return;
+  const Scratch scratch;
+  const Layout layout{.dp = 2, .tp_axes = {}, .cp = 2, .ep = 2, .expert_tp = 2};
+  const std::string path =
+      scratch.file("plan.json", plan_json(HandPlan(small_experts(), layout, 3, 8).plan).dump());
+  const Reply reply = Child(mpirun(4) + Words{TP_PLAN_PROGRAM, "verify", path}).finish();
+  CHECK_MESSAGE(reply.status == 0, reply.out, reply.err);
+}
+
 TEST_CASE_FIXTURE(FourRanks, "a wrong number of processes is one message") {
   if (!has_mpi()) return;
   const Reply reply = Child(mpirun(3) + endless_run()).finish();

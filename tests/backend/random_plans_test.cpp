@@ -20,11 +20,12 @@ TEST_CASE("random plans of whole transformers match the unsharded model") {
   }
 }
 
-TEST_CASE("random pipelines, with ZeRO and recomputation, match the unsharded model") {
-  for (unsigned seed = 0; seed < 150; ++seed) {
+TEST_CASE("random combinations of all strategies match the unsharded model") {
+  for (unsigned seed = 0; seed < 300; ++seed) {
     const Plan plan = read_plan({plan_json(random_combined_plan(seed)), "plan.json"});
     INFO("seed ", seed, ": ", describe_layout(plan));
-    const LoweringOptions options{.dropout = seed % 5 < 2, .force_two_level = true};
+    const LoweringOptions options{
+        .dropout = seed % 5 < 2, .force_two_level = true, .force_tp_overlap = true};
     const Program program = lower(plan, options);
     const Simulation all = simulate(program, plan.cluster, true);
     REQUIRE_MESSAGE(!all.finding, all.finding->message);

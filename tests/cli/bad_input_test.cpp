@@ -30,7 +30,18 @@ TEST_CASE("wrong arguments") {
   with_flags({"--dp", "8", "--global-batch", "4"}, {"--global-batch 4", "multiple of 8"});
   with_flags({"--schedule", "interleaved", "--global-batch", "7"}, {"no pipeline suits"});
   with_flags({"--micro-batch", "2", "--global-batch", "1"}, {"--micro-batch 2 is more"});
-  with_flags({"--cp", "2"}, {"--cp 2", "context"});
+  with_flags({"--cp", "3"}, {"--cp 3", "8 devices"});
+  with_flags({"--cp", "4", "--cp-exchange", "ring", "--seq-len", "100"},
+             {"--cp 4", "multiple of 8"});
+  with_flags({"--freeze", "decodr"}, {"--freeze decodr", "names nothing"});
+  with_flags({"--freeze", "*"}, {"nothing to train"});
+  with_flags({"--lora-on", "q"}, {"add --lora-rank"});
+  with_flags({"--lora-rank", "4", "--lora-on", "mlp_norm"}, {"--lora-on mlp_norm"});
+  with_flags({"--expert-imbalance", "0.5"}, {"--expert-imbalance"});
+  check_wrong({"plan", "mixtral-8x7b", "--cluster", "h100:16", "--ep", "16"},
+              {"--ep 16", "8 experts"});
+  check_wrong({"plan", "mixtral-8x7b", "--cluster", "h100:16", "--ep", "3"},
+              {"--ep 3", "does not divide"});
   with_flags({"--pp", "4", "--virtual-stages", "4"}, {"--pp 4", "16 chunks", "14 layers"});
   with_flags({"--schedule", "gpipe", "--virtual-stages", "2"},
              {"--schedule gpipe", "--virtual-stages 2"});

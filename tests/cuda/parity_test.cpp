@@ -1,8 +1,11 @@
 #include <set>
 
 #include "api/verification.hpp"
+#include "cost/cluster_file.hpp"
 #include "cuda/machine.hpp"
+#include "models/fine_tuning.hpp"
 #include "planner/lowering/lower.hpp"
+#include "planner/search/search.hpp"
 #include "support/catalogue.hpp"
 #include "support/random_plan.hpp"
 
@@ -21,6 +24,11 @@ void check_matches_cpu(const Plan& plan, unsigned seed, const LoweringOptions& o
   CHECK_MESSAGE(result.passed(), result.deviations[0].name, " is off by ",
                 result.deviations[0].error);
   check_machine();
+}
+
+void add_actions(const Program& program, std::set<std::string>& actions) {
+  for (const CountedStep& counted : counted_steps(program.roles[0]))
+    actions.emplace(action_name(counted.step->action));
 }
 
 Plan tiled(Plan plan) {
@@ -84,9 +92,7 @@ TEST_CASE("GPT-2 and Llama steps on 4 ranks, sharded at random") {
         const Plan plan = for_gpus(randomly_sharded({graph, layout, 4, 9}, ++seed), dtype);
         const LoweringOptions options{.dropout = seed % 4 == 0, .force_two_level = true};
         check_matches_cpu(plan, seed, options);
-        const Program program = lower(plan, options);
-        for (const CountedStep& counted : counted_steps(program.roles[0]))
-          actions.emplace(action_name(counted.step->action));
+        add_actions(lower(plan, options), actions);
       }
     }
   }
@@ -96,12 +102,44 @@ TEST_CASE("GPT-2 and Llama steps on 4 ranks, sharded at random") {
     CHECK_MESSAGE(actions.contains(kind), kind);
 }
 
-TEST_CASE("random pipelines, with ZeRO and recomputation") {
-  for (unsigned seed = 0; seed < 20; ++seed) {
+TEST_CASE("random combinations of all strategies") {
+  std::set<std::string> actions;
+  for (unsigned seed = 0; seed < 32; ++seed) {
+    // In 16 bits, one rounding can send a token to another expert.
     const Plan plan =
         for_gpus(random_combined_plan(seed, 8), seed % 4 == 1 ? DType::Bf16 : DType::Fp32);
     INFO(describe_layout(plan));
-    check_matches_cpu(plan, seed, {.force_two_level = true});
+    const LoweringOptions options{.force_two_level = true, .force_tp_overlap = true};
+    check_matches_cpu(plan, seed, options);
+    add_actions(lower(plan, options), actions);
+  }
+  for (const char* kind : {"merge_attention", "route_backward", "sgd"})
+    CHECK_MESSAGE(actions.contains(kind), kind);
+}
+
+TEST_CASE("named combinations, as the search shards them") {
+  const Graph fusable = small_llama(4, 2, 2, 8);
+  const std::vector<std::pair<Graph, Pins>> combinations = {
+      {fusable, {.tp = 2, .pp = 2, .zero = 2, .cp = 2, .cp_exchange = ContextExchange::Ring}},
+      {fusable,
+       {.tp = 1,
+        .zero = 3,
+        .recompute = Recompute::Full,
+        .cp = 4,
+        .cp_exchange = ContextExchange::AllToAll}},
+      {fine_tuned(fusable, {.lora_rank = 2}, "model"),
+       {.tp = 2, .pp = 2, .virtual_stages = 2, .zero = 3}},
+      {small_experts("mixtral"), {.tp = 2, .pp = 1, .zero = 1, .ep = 2, .expert_tp = 2}},
+      {small_experts("qwen3_moe", 2, 9),
+       {.pp = 2, .schedule = Schedule::ZeroBubble, .cp = 2, .ep = 4}},
+      {small_experts("qwen2_moe"), {.tp = 1, .pp = 1, .zero = 3, .ep = 4}}};
+  unsigned seed = 0;
+  for (const auto& [graph, pins] : combinations) {
+    const DType dtype = graph.has_experts() ? DType::Fp32 : DType::Bf16;
+    const Plan plan =
+        search({graph, load_cluster("h100:8"), {16, 8, dtype}, pins, 1}).ranked.at(0).plan;
+    INFO(describe_layout(plan));
+    check_matches_cpu(plan, ++seed);
   }
 }
 

@@ -1,3 +1,4 @@
+#include <set>
 #include "core/files.hpp"
 #include "models/load_model.hpp"
 #include "support/support.hpp"
@@ -8,12 +9,14 @@ namespace {
 TEST_CASE("real configs give transformers' parameter count, or are refused by their model_type") {
   const auto folder = shared_path("samples/configs/");
   if (!folder) return;
+  const std::set<std::string> known = {"LlamaForCausalLM", "GPT2LMHeadModel", "MixtralForCausalLM",
+                                       "Qwen2MoeForCausalLM", "Qwen3MoeForCausalLM"};
   int read = 0;
   for (const std::string& line : split(read_text(*folder + "parameters.tsv"), '\n')) {
     const Words cells = split(line, '\t');
     if (!cells[0].ends_with(".json")) continue;
     INFO(line);
-    if (cells[3] == "LlamaForCausalLM" || cells[3] == "GPT2LMHeadModel") {
+    if (known.contains(cells[3])) {
       CHECK(std::to_string(parameter_count(load_model(*folder + cells[0]))) == cells[1]);
       ++read;
     } else {

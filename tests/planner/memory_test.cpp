@@ -48,6 +48,51 @@ TEST_CASE("state follows the dtype, and is each rank's own share") {
   CHECK(bytes_of(single, MemoryKind::Optimizer) == 8 * kLlama3Parameters);
 }
 
+TEST_CASE("frozen weights have no gradient and no state, and each optimizer has its own") {
+  const auto each = [](const PlanOptions& options) {
+    const Prediction prediction = predicted(options);
+    return (bytes_of(prediction, MemoryKind::Weights) +
+            bytes_of(prediction, MemoryKind::Gradients) +
+            bytes_of(prediction, MemoryKind::Optimizer)) /
+           kLlama3Parameters;
+  };
+  PlanOptions options{.model = "llama-3-8b", .cluster = "h100:1", .optimizer = Optimizer::Sgd};
+  CHECK(each(options) == about(10, 1e-3));
+  options.optimizer = Optimizer::Adam8Bit;
+  CHECK(each(options) == about(12, 1e-2));
+  options.optimizer = Optimizer::AdamW;
+  options.fine_tuning.lora_rank = 8;
+  CHECK(each(options) == about(2 + (18 * 20'971'520 / kLlama3Parameters), 1e-3));
+}
+
+TEST_CASE("routed activations grow with top-k, and a shared expert adds its own") {
+  constexpr int kTokens = 4096;
+  const auto kept = [](const char* family, int top_k) {
+    const Plan plan = HandPlan(small_experts(family, 1, 5, top_k), {}, 1, kTokens).plan;
+    return static_cast<double>(lower(plan).roles[0].frames_bytes) / (4.0 * kTokens);
+  };
+  // Each choice keeps its gate, up and result, and its expert, weight and row.
+  CHECK(kept("mixtral", 2) - kept("mixtral", 1) == 11 + 11 + 14 + 3);
+  CHECK(kept("qwen2_moe", 1) - kept("mixtral", 1) >= 3 * 9);
+}
+
+TEST_CASE("ZeRO 3 counts the weights that it gathers and the gradients before it scatters them") {
+  constexpr double kTable = 128'256.0 * 4096;
+  const Prediction prediction = predicted(
+      {.model = "llama-3-8b", .cluster = "h100:8", .seq_len = 16, .pins = {.dp = 8, .zero = 3}});
+  CHECK(static_cast<double>(prediction.stages[0].allocated_bytes) >=
+        (18 * kLlama3Parameters / 8) + (6 * kTable));
+}
+
+TEST_CASE("a pipeline is judged by its fullest stage, which may be the last") {
+  const Layout layout{1, {}, 1, 3, Schedule::OneFOneB, {{2}, {1}, {2}}};
+  Plan plan = HandPlan(small_llama(6, 2, 3), layout, 1, 512).plan;
+  const Program program = lower(plan);
+  const std::vector<StageMemory> stages = predict(program, plan.cluster).stages;
+  plan.cluster.device.memory_bytes = std::max(stages[0].device_bytes, stages[1].device_bytes);
+  CHECK_FALSE(predict(program, plan.cluster).fits);
+}
+
 TEST_CASE("ZeRO leaves 6 + 12/dp, 2 + 16/dp and 18/dp bytes for each parameter") {
   const auto each = [](int zero) {
     const Plan plan = smallest_plan(make_request({.model = "llama-3-8b",
@@ -102,10 +147,11 @@ TEST_CASE("each communicator is charged, and none has a single rank") {
 
 TEST_CASE("a Program for 16,384 GPUs is no larger than one for 16") {
   const auto steps = [](const std::string& cluster) {
-    const Plan plan = smallest_plan(make_request({.model = "gpt2-xl",
-                                                  .cluster = cluster,
-                                                  .pins = {.tp = 1, .micro_batch = 8, .pp = 1}}))
-                          .plan;
+    const Plan plan =
+        smallest_plan(make_request({.model = "gpt2-xl",
+                                    .cluster = cluster,
+                                    .pins = {.tp = 1, .micro_batch = 8, .pp = 1, .cp = 1}}))
+            .plan;
     const Program program = lower(plan);
     CHECK(program.roles.size() == 1);
     return counted_steps(program.roles[0]).size();

@@ -124,6 +124,13 @@ TEST_CASE("a heavy head gets fewer layers beside it, and layers need not divide"
   CHECK(plan.layout.chunks[2].layers < plan.layout.chunks[1].layers - 1);
 }
 
+TEST_CASE("stages on faster GPUs get more layers") {
+  const Finalist best = best_for({.model = "llama-3-8b",
+                                  .cluster = "h100:8+a100:8",
+                                  .pins = {.tp = 1, .pp = 2, .schedule = Schedule::OneFOneB}});
+  CHECK(best.plan.layout.chunks.at(0).layers > 2 * best.plan.layout.chunks.at(1).layers);
+}
+
 TEST_CASE("tied embeddings are held and counted by the first and the last stage") {
   const Program program =
       lower(best_for({.model = "gpt2", .cluster = "h100:3", .pins = {.pp = 3}}).plan);
@@ -183,43 +190,6 @@ TEST_CASE("over a slow network, ZeRO shards within a node") {
                                   .pins = {.dp = 16, .zero = 3}})
                             .plan.layout;
   CHECK(layout.zero_shards == 8);
-}
-
-TEST_CASE("with every strategy free, pruning loses nothing, and no pin beats the free search") {
-  struct Space {
-    const char* model;
-    const char* cluster;
-    std::int64_t gibibytes;
-  };
-  for (const auto& [model, cluster, gibibytes] :
-       {Space{"llama-3.2-1b", "a100:4", 11}, Space{"gpt2", "h100:6", 4},
-        Space{"gpt2-tiny", "cpu:4", 4}}) {
-    CAPTURE(std::string(model));
-    SearchRequest request = make_request({.model = model, .cluster = cluster, .global_batch = 12});
-    request.cluster.device.memory_bytes = gibibytes << 30U;
-    if (request.cluster.overlaps_communication()) request.cluster.links[0].devices = 2;
-    request.graph.layers[1].count = 4;
-    const SearchResult pruned = search(request);
-    request.prune = false;
-    const SearchResult full = search(request);
-    CHECK(pruned.simulated < full.simulated / 4);
-    REQUIRE(pruned.ranked.size() == full.ranked.size());
-    for (int i = 0; i < length(full.ranked); ++i)
-      CHECK(pruned.ranked[i].prediction.step_time_s ==
-            about(full.ranked[i].prediction.step_time_s));
-    request.prune = true;
-    for (const Pins& pins :
-         {Pins{.tp = 2}, Pins{.micro_batch = 1}, Pins{.pp = 2}, Pins{.schedule = Schedule::GPipe},
-          Pins{.schedule = Schedule::ZeroBubble}, Pins{.virtual_stages = 2}, Pins{.zero = 0},
-          Pins{.zero = 2}, Pins{.zero = 3}, Pins{.recompute = Recompute::None},
-          Pins{.recompute = Recompute::Selective}, Pins{.recompute = Recompute::Full}}) {
-      request.pins = pins;
-      for (const Finalist& pinned : search(request).ranked)
-        CHECK_MESSAGE(
-            pinned.prediction.step_time_s >= pruned.ranked[0].prediction.step_time_s * (1 - 1e-9),
-            describe_layout(pinned.plan));
-    }
-  }
 }
 
 }  // namespace

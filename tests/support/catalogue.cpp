@@ -39,6 +39,8 @@ const std::vector<Case>& catalogue() {
   const std::string wide = R"("wide")";
   const std::string gain = R"(, "w": {"dims": ["wide"]})";
   const std::string bias = R"(, "c": {"dims": ["wide"]})";
+  const std::string expert_matrices =
+      R"(, "u": {"dims": ["group", "in", "wide"]}, "d": {"dims": ["group", "wide", "in"]})";
   const std::string batch_first = R"("batch", "seq")";
   static const std::vector<Case> cases = {
       {R"("linear", "inputs": ["a", "w", "c"])",
@@ -83,6 +85,14 @@ const std::vector<Case>& catalogue() {
       {R"("activation", "inputs": ["a"], "function": "gelu")", {{"a", wide}}},
       {R"("activation", "inputs": ["a"], "function": "gelu_tanh")", {{"a", wide}}},
       {R"("activation", "inputs": ["a"], "function": "tanh")", {{"a", wide}}},
+      {R"("experts", "inputs": ["a", "r", "g", "u", "d"], "function": "silu", "top_k": 1, "normalised": false)",
+       {{"a", wide}, {"r", R"("group")"}},
+       R"(, "g": {"dims": ["group", "in", "wide"]})" + expert_matrices},
+      {R"("experts", "inputs": ["a", "r", "u", "d"], "function": "gelu", "top_k": 2)",
+       {{"a", wide}, {"r", R"("group")"}},
+       expert_matrices,
+       "",
+       batch_first},
       {R"("cross_entropy", "inputs": ["a", "t"])",
        {{"a", wide}},
        "",

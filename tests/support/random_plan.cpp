@@ -4,6 +4,8 @@
 
 #include "core/arithmetic.hpp"
 #include "cost/cluster_file.hpp"
+#include "models/fine_tuning.hpp"
+#include "planner/obstacles.hpp"
 #include "planner/search/choices.hpp"
 
 namespace tp_plan::testing {
@@ -39,35 +41,89 @@ Plan random_plan(unsigned seed) {
   return seed % 3 == 0 ? for_gpus(plan) : plan;
 }
 
-Plan random_combined_plan(unsigned seed, int most_ranks) {
-  std::mt19937 random(~seed);
-  const auto pick = [&](const std::vector<int>& items) { return items[random() % items.size()]; };
-  const auto up_to = [&](int most) { return static_cast<int>(random() % (most + 1)); };
-  Layout layout;
-  do {
-    const int tp = pick({1, 2, 3, 4});
-    layout = {pick({1, 2, 3, 4}), tp == 4 ? std::vector{2, 2} : std::vector(tp > 1 ? 1 : 0, tp),
-              pick({1, 2, 3, 5}), pick({1, 2, 2, 3, 4})};
-  } while (layout.devices() > most_ranks);
-  layout.schedule = layout.pp > 1 ? static_cast<Schedule>(up_to(3)) : Schedule::OneFOneB;
-  const bool interleaves = layout.schedule == Schedule::Interleaved;
-  if (interleaves) layout.micro_batches = layout.pp * pick({1, 2});
-  layout.pipelines_inside = up_to(1) == 1;
-  layout.zero = layout.dp > 1 ? up_to(3) : 0;
-  if (layout.zero > 0) layout.zero_shards = layout.dp == 4 ? pick({2, 4}) : layout.dp;
+namespace {
 
-  layout.chunks.assign(static_cast<std::size_t>(layout.pp) * (interleaves ? pick({2, 3}) : 1), {1});
-  const int layers = std::max(3, length(layout.chunks)) + up_to(3);
-  for (int extra = layers - length(layout.chunks); extra > 0; --extra)
-    ++layout.chunks[up_to(length(layout.chunks) - 1)].layers;
-  for (Chunk& chunk : layout.chunks) {
-    chunk.full = up_to(1) * up_to(chunk.layers);
-    chunk.selective = up_to(1) * up_to(chunk.layers - chunk.full);
+class CombinedDraw {
+ public:
+  explicit CombinedDraw(unsigned seed) : seed_(seed), random_(~seed) {}
+
+  /// Nothing if the model does not suit the layout.
+  std::optional<Plan> plan(int most_ranks) {
+    Layout layout = grid(most_ranks);
+    const int layers = cut_into_chunks(layout);
+    Graph graph = model(layers - 2);
+    if (graph.has_experts()) {
+      layout.expert_tp = pick(divisors(layout.stage_size()));
+      layout.ep = pick(divisors(layout.stage_size() / layout.expert_tp));
+    }
+    layout.pipelines_inside = layout.cp == 1 && !graph.has_experts() && up_to(1) == 1;
+    const int batch = layout.micro_batches * (layout.dp + up_to(2));
+    const int seq_len = layout.attention_ring().size > 1 ? layout.cp * pick({4, 6, 8})
+                                                         : layout.cp * pick({5, 8}) + up_to(1);
+    Plan plan = randomly_sharded({std::move(graph), layout, batch, seq_len}, random_());
+    plan.workload.optimizer = up_to(3) == 0 ? Optimizer::Sgd : Optimizer::AdamW;
+    plan.workload.tp_overlap = up_to(1) == 1;
+    if (!plan_obstacle(plan).empty()) return std::nullopt;
+    return seed_ % 3 == 0 ? plan : for_gpus(plan);
   }
-  Graph graph = seed % 2 == 0 ? small_gpt2(layers - 2) : small_llama(6, 2, layers - 2);
-  const int batch = layout.micro_batches * (layout.dp + up_to(2));
-  const Plan plan = randomly_sharded({std::move(graph), layout, batch, pick({5, 8})}, seed);
-  return seed % 3 == 0 ? plan : for_gpus(plan);
+
+ private:
+  int pick(const std::vector<int>& items) { return items[random_() % items.size()]; }
+  int up_to(int most) { return static_cast<int>(random_() % (most + 1)); }
+
+  Layout grid(int most_ranks) {
+    Layout layout;
+    do {
+      const int tp = pick({1, 2, 3, 4});
+      layout = {pick({1, 2, 3, 4}), tp == 4 ? std::vector{2, 2} : std::vector(tp > 1 ? 1 : 0, tp),
+                pick({1, 2, 3, 5}), pick({1, 2, 2, 3, 4})};
+      layout.cp = pick({1, 1, 2, 2, 3, 4});
+    } while (layout.devices() > most_ranks);
+    if (layout.cp > 1) layout.cp_exchange = static_cast<ContextExchange>(up_to(1));
+    layout.schedule = layout.pp > 1 ? static_cast<Schedule>(up_to(3)) : Schedule::OneFOneB;
+    if (layout.schedule == Schedule::Interleaved) layout.micro_batches = layout.pp * pick({1, 2});
+    layout.zero_shards = pick(divisors(layout.replicas()));
+    layout.zero = layout.zero_shards > 1 ? 1 + up_to(2) : 0;
+    return layout;
+  }
+
+  /// Returns the number of layers.
+  int cut_into_chunks(Layout& layout) {
+    const int virtual_stages = layout.schedule == Schedule::Interleaved ? pick({2, 3}) : 1;
+    layout.chunks.assign(static_cast<std::size_t>(layout.pp) * virtual_stages, {1});
+    const int layers = std::max(3, length(layout.chunks)) + up_to(3);
+    for (int extra = layers - length(layout.chunks); extra > 0; --extra)
+      ++layout.chunks[up_to(length(layout.chunks) - 1)].layers;
+    for (Chunk& chunk : layout.chunks) {
+      chunk.full = up_to(1) * up_to(chunk.layers);
+      chunk.selective = up_to(1) * up_to(chunk.layers - chunk.full);
+    }
+    return layers;
+  }
+
+  Graph model(int layers) {
+    const Words families = {"mixtral", "qwen3_moe", "qwen2_moe"};
+    Graph graph = seed_ % 4 == 0 ? small_gpt2(layers) : small_llama(6, 2, layers);
+    if (seed_ % 4 > 1)
+      graph = small_experts(families[up_to(2)], layers, pick({4, 5, 9}), 1 + up_to(2));
+    const std::vector<FineTuning> tunings = {{.lora_rank = 3, .lora_alpha = 5},
+                                             {.lora_rank = 2, .lora_on = {"v", "logits"}},
+                                             {{"token_embedding", "*norm*", "*up*"}},
+                                             {{"*embedding*", "decoder"}}};
+    const int tuning = up_to(3 * length(tunings));
+    return tuning < length(tunings) ? fine_tuned(graph, tunings[tuning], "model") : graph;
+  }
+
+  unsigned seed_;
+  std::mt19937 random_;
+};
+
+}  // namespace
+
+Plan random_combined_plan(unsigned seed, int most_ranks) {
+  for (CombinedDraw draw(seed);;) {
+    if (std::optional<Plan> plan = draw.plan(most_ranks)) return *std::move(plan);
+  }
 }
 
 Plan for_gpus(Plan plan, DType dtype) {

@@ -10,7 +10,8 @@ Plan randomly_sharded(HandPlan hand, unsigned seed);
 /// That, for a small transformer in any layout.
 Plan random_plan(unsigned seed);
 
-/// That, on up to `most_ranks`, with any pipeline, ZeRO stage and recomputation too.
+/// That, on up to `most_ranks`, with any pipeline, ZeRO stage, recomputation, context and expert
+/// parallelism, fine-tuning and overlap too.
 Plan random_combined_plan(unsigned seed, int most_ranks = 16);
 
 /// The same plan for GPUs, where communication has its own stream. Nodes of two bring two-level

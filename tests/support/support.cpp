@@ -70,12 +70,20 @@ Graph small_gpt2(int layers) {
       layers));
 }
 
-Graph small_llama(int heads, int kv_heads, int layers) {
+Graph small_llama(int heads, int kv_heads, int layers, int head_size) {
   return config_from(fmt::format(
-      R"({{"model_type": "llama", "hidden_size": 14, "num_attention_heads": {}, "num_key_value_heads": {},
-           "head_dim": 4, "num_hidden_layers": {}, "intermediate_size": 19, "vocab_size": 31,
+      R"({{"model_type": "llama", "hidden_size": 14, "num_attention_heads": {}, "num_key_value_heads": {}, "head_dim": {}, "num_hidden_layers": {}, "intermediate_size": 19, "vocab_size": 31,
            "attention_bias": true, "mlp_bias": true, "attention_dropout": 0.2}})",
-      heads, kv_heads, layers));
+      heads, kv_heads, head_size, layers));
+}
+
+Graph small_experts(const std::string& family, int layers, int experts, int top_k) {
+  return config_from(fmt::format(
+      R"({{"model_type": "{}", "hidden_size": 14, "num_attention_heads": 4, "num_key_value_heads": 2,
+           "head_dim": 4, "num_hidden_layers": {}, "intermediate_size": 11, "vocab_size": 31,
+           "moe_intermediate_size": 11, "shared_expert_intermediate_size": 9, "num_experts": {},
+           "num_experts_per_tok": {}}})",
+      family, layers, experts, top_k));
 }
 
 HandPlan::HandPlan(Graph graph, const Layout& layout, int global_batch, int seq_len)
@@ -92,8 +100,7 @@ HandPlan::HandPlan(Graph graph, const Layout& layout, int global_batch, int seq_
 }
 
 Sharding HandPlan::sharding_from(const Dims& dims, const Words& words) const {
-  Sharding sharding;
-  if (plan.layout.dp > 1) sharding.push_back(data_parallel_placement(dims));
+  Sharding sharding = data_placements(plan.layout, dims);
   for (const std::string& word : words) {
     const auto placement = placement_from(word, plan.graph.labels(dims));
     if (!placement) fail_invariant("a test names the unknown placement " + word);
@@ -166,6 +173,12 @@ HostTensors first_step(const Plan& plan, const HostTensors& weights, const std::
       Trainer(std::move(program), std::move(settings)).step(&dump).statistics.gradient_norm;
   dump["gradient norm"] = {{}, {static_cast<float>(norm)}};
   return dump;
+}
+
+void check_values(const HostTensor& tensor, const Values& expected) {
+  REQUIRE(tensor.values.size() == expected.size());
+  for (std::size_t i = 0; i < expected.size(); ++i)
+    CHECK(tensor.values[i] == doctest::Approx(expected[i]).epsilon(1e-6));
 }
 
 Words communication_in(const Program& program, Phase phase, const std::string& block) {

@@ -52,8 +52,10 @@ Graph config_from(const std::string& text);
 Cluster cluster_from(const std::string& text);
 
 /// With sizes that few meshes divide, and with biases.
+Graph small_experts(const std::string& family = "mixtral", int layers = 2, int experts = 5,
+                    int top_k = 2);
 Graph small_gpt2(int layers = 2);
-Graph small_llama(int heads = 6, int kv_heads = 2, int layers = 2);
+Graph small_llama(int heads = 6, int kv_heads = 2, int layers = 2, int head_size = 4);
 
 /// A plan for CPU ranks that is written by hand. At first, tp ranks all do identical work, and all
 /// parameters are random, biases and norm weights too.
@@ -83,6 +85,9 @@ void check_matches_unsharded(const Plan& plan);
 /// One step's dump, with its gradient norm. Weights are seeded unless `weights` has them all.
 HostTensors first_step(const Plan& plan, const HostTensors& weights = {},
                        const std::string& tokens = "");
+
+using Values = std::vector<float>;
+void check_values(const HostTensor& tensor, const Values& expected);
 
 /// The kinds of the communication steps of one phase, for one layer of `block`, in order.
 Words communication_in(const Program& program, Phase phase, const std::string& block);

@@ -66,8 +66,8 @@ void dropout(const Queue& queue, const KernelCall& call) {
   const Walk walk(in.box.extent, dense_strides(in.box.extent), indexing.strides);
   with_type(in.dtype(), [&]<class T>(T) {
     launch(queue, grid_of_runs(queue, walk.runs()), dropout_kernel<T>, walk,
-           indexing.offset + dot(in.box.offset, indexing.strides),
-           DropoutMask(options, *call.context), read<T>(call, 0), output(call, 0));
+           indexing.offset + dot(in.box.offset, indexing.strides), dropout_mask(call),
+           read<T>(call, 0), output(call, 0));
   });
 }
 

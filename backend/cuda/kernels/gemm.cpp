@@ -60,7 +60,8 @@ void matmul(const Queue& queue, const KernelCall& call) {
   const auto [batch, m, n, k] = size;
   const bool has_bias = call.inputs.size() > 2;
   if (has_bias) move(queue, {batch * m, n}, input(call, 2), {0, 1}, output(out), {n, 1});
-  gemm(queue, size, 1, {a.data, a.dtype(), options.transpose_a ? m : k, m * k, options.transpose_a},
+  gemm(queue, size, static_cast<float>(options.scale),
+       {a.data, a.dtype(), options.transpose_a ? m : k, m * k, options.transpose_a},
        {b.data, b.dtype(), options.transpose_b ? k : n, k * n, options.transpose_b},
        {out.data, out.dtype(), n, m * n}, out.accumulate || has_bias);
 }

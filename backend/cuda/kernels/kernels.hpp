@@ -21,6 +21,7 @@ struct Queue {
 void matmul(const Queue& queue, const KernelCall& call);
 void tiled_attention(const Queue& queue, const KernelCall& call);
 void tiled_attention_backward(const Queue& queue, const KernelCall& call);
+void merge_attention(const Queue& queue, const KernelCall& call);
 void norm(const Queue& queue, const KernelCall& call);
 void norm_backward(const Queue& queue, const KernelCall& call);
 void activation(const Queue& queue, const KernelCall& call);
@@ -42,6 +43,12 @@ void cross_entropy(const Queue& queue, const KernelCall& call);
 void cross_entropy_backward(const Queue& queue, const KernelCall& call);
 void square_sum(const Queue& queue, const KernelCall& call);
 void adamw(const Queue& queue, const KernelCall& call);
+void sgd(const Queue& queue, const KernelCall& call);
+
+void route(const Queue& queue, const KernelCall& call);
+void route_backward(const Queue& queue, const KernelCall& call);
+void dispatch(const Queue& queue, const KernelCall& call);
+void combine(const Queue& queue, const KernelCall& call);
 
 void reduce_peers(const Queue& queue, const PeerReduction& reduction);
 

@@ -49,6 +49,20 @@ __global__ void __launch_bounds__(kBlock)
   });
 }
 
+__global__ void __launch_bounds__(kBlock)
+    sgd_kernel(AdamWStep step, Span<const float> squared_norm, Span<float> gradients,
+               Span<float> masters, Output weights) {
+  const float rate = step.learning_rate * step.gradient_factor(sqrtf(squared_norm[0]));
+  runs_across_grid(gradients.size, [&](std::int64_t at, int count) {
+    const Run<float> gradient = load(gradients, at, count);
+    const Run<float> old = load(masters, at, count);
+    const Values master = values_of([&](int i) { return old[i] - (rate * gradient[i]); });
+    store(gradients, at, count, Values{});
+    store(masters, at, count, master);
+    if (weights.size > 0) store(weights, at, count, master);
+  });
+}
+
 }  // namespace
 
 void square_sum(const Queue& queue, const KernelCall& call) {
@@ -73,6 +87,12 @@ void adamw(const Queue& queue, const KernelCall& call) {
   launch(queue, grid_of_values(queue, state[0].box.size()), adamw_kernel, AdamWStep(*call.context),
          read<float>(call, 0), floats(state[0]), floats(state[1]), floats(state[2]),
          floats(state[3]), output(call, 4));
+}
+
+void sgd(const Queue& queue, const KernelCall& call) {
+  const std::vector<Shard>& state = call.outputs;
+  launch(queue, grid_of_values(queue, state[0].box.size()), sgd_kernel, AdamWStep(*call.context),
+         read<float>(call, 0), floats(state[0]), floats(state[1]), output(call, 2));
 }
 
 }  // namespace tp_plan::cuda

@@ -40,7 +40,7 @@ std::vector<Access> attention_accesses(const FusedShape& shape, Direction direct
   const std::int64_t key_bytes = key_rows(shape) * row_bytes;
   std::vector<Access> accesses;
   const auto add = [&](const char* name, Use use, const std::byte* data, std::int64_t bytes) {
-    accesses.push_back(dense_access(name, use, data, bytes, 256));
+    accesses.push_back(dense_access(name, use, data, bytes, 16));
   };
   const Use forward_results = direction == Direction::Forward ? Use::Write : Use::Read;
   add("the query", Use::Read, operands.query, query_bytes);

@@ -61,4 +61,5 @@ inline unsigned __ballot_sync(unsigned mask, bool predicate) {
 }
 
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return std::popcount(bits); }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -1,0 +1,170 @@
+#include "backend/cuda/kernels/launch.cuh"
+#include "backend/router.hpp"
+
+// The kernels that bring tokens to the rows of their experts, and back.
+namespace tp_plan::cuda {
+namespace {
+
+using Integers = Span<const std::int32_t>;
+
+/// A thread for each token.
+template <class T>
+__global__ void __launch_bounds__(kBlock)
+    choose_kernel(RouteOptions options, int count, Span<const T> logits, Span<std::int32_t> experts,
+                  Span<float> weights) {
+  const int k = options.top_k;
+  across_grid(logits.size / count, [&](std::int64_t token) {
+    choose_experts(
+        options, [&](int expert) { return static_cast<float>(logits[(token * count) + expert]); },
+        count, experts.part(token * k, k), weights.part(token * k, k));
+  });
+}
+
+/// A warp for each expert numbers the choices of it, in order.
+__global__ void __launch_bounds__(kWarp)
+    number_kernel(std::int64_t capacity, Integers experts, Span<std::int32_t> rows,
+                  Span<std::int32_t> counts) {
+  rows_across_blocks(counts.size, [&](std::int64_t expert) {
+    int earlier = 0;
+    for (std::int64_t choice = lane(); choice - lane() < experts.size; choice += kWarp) {
+      const bool chosen = choice < experts.size && experts[choice] == expert;
+      const unsigned choosers = __ballot_sync(kAllLanes, chosen);
+      const int number = earlier + __popc(choosers & ((1U << lane()) - 1));
+      if (chosen) rows[choice] = number < capacity ? number : -1;
+      earlier += __popc(choosers);
+    }
+    if (lane() == 0) counts[expert] = earlier < capacity ? earlier : static_cast<int>(capacity);
+  });
+}
+
+__global__ void __launch_bounds__(kBlock)
+    place_kernel(Integers experts, Integers counts, Span<std::int32_t> rows) {
+  across_grid(rows.size, [&](std::int64_t choice) {
+    int first = 0;
+    for (int expert = 0; expert < experts[choice]; ++expert) first += counts[expert];
+    if (rows[choice] >= 0) rows[choice] += first;
+  });
+}
+
+/// A block for each choice.
+template <class T>
+__global__ void __launch_bounds__(kBlock)
+    weight_gradients_kernel(int top_k, std::int64_t width, Integers rows, Span<const T> results,
+                            Span<const T> incoming, Span<float> gradients) {
+  rows_across_blocks(rows.size, [&](std::int64_t choice) {
+    float total = 0;
+    runs_across_block(rows[choice] < 0 ? 0 : width, 0, [&](std::int64_t column, int count) {
+      const Run<T> y = load(results, (rows[choice] * width) + column, count);
+      const Run<T> dy = load(incoming, (choice / top_k * width) + column, count);
+      for_each_place([&](int i) { total += y[i] * dy[i]; });
+    });
+    total = block_reduce<Plus>(total);
+    if (threadIdx.x == 0) gradients[choice] = total;
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBlock)
+    logit_gradients_kernel(RouteOptions options, int count, Span<const T> logits, Integers experts,
+                           Span<const float> weights, Span<const float> weight_gradients,
+                           Output out) {
+  const int k = options.top_k;
+  across_grid(logits.size / count, [&](std::int64_t token) {
+    logit_gradients(
+        options, [&](int expert) { return static_cast<float>(logits[(token * count) + expert]); },
+        count, experts.part(token * k, k), weights.part(token * k, k),
+        weight_gradients.part(token * k, k),
+        [&](int expert, float gradient) { store(out, (token * count) + expert, 1, {gradient}); });
+  });
+}
+
+/// Without weights, each choice counts once.
+template <class T>
+__global__ void __launch_bounds__(kBlock)
+    dispatch_kernel(int top_k, std::int64_t width, Integers rows, Span<const float> weights,
+                    Span<const T> in, Output out) {
+  rows_across_blocks(rows.size / top_k, [&](std::int64_t token) {
+    runs_across_block(width, 0, [&](std::int64_t column, int count) {
+      const Run<T> x = load(in, (token * width) + column, count);
+      for (std::int64_t choice = token * top_k; choice < (token + 1) * top_k; ++choice) {
+        if (rows[choice] < 0) continue;
+        const float weight = weights.size > 0 ? weights[choice] : 1;
+        store(out, (rows[choice] * width) + column, count,
+              values_of([&](int i) { return weight * x[i]; }));
+      }
+    });
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBlock)
+    combine_kernel(int top_k, std::int64_t width, Integers rows, Span<const float> weights,
+                   Span<const T> results, Output out) {
+  rows_across_blocks(rows.size / top_k, [&](std::int64_t token) {
+    runs_across_block(width, 0, [&](std::int64_t column, int count) {
+      Values total{};
+      for (std::int64_t choice = token * top_k; choice < (token + 1) * top_k; ++choice) {
+        if (rows[choice] < 0) continue;
+        const Run<T> y = load(results, (rows[choice] * width) + column, count);
+        const float weight = weights.size > 0 ? weights[choice] : 1;
+        for_each_place([&](int i) { total[i] += weight * y[i]; });
+      }
+      store(out, (token * width) + column, count, total);
+    });
+  });
+}
+
+/// Either of those two.
+template <class T, class Function>
+void launch_for_tokens(const Queue& queue, const KernelCall& call, Function kernel) {
+  const Rows choices(call.inputs[1]);
+  const std::int64_t width = Rows(call.inputs[0]).width;
+  launch(queue, grid_of_rows(choices.count, width), kernel, static_cast<int>(choices.width), width,
+         read<std::int32_t>(call, 1), input(call, 2).as<const float>(), read<T>(call, 0),
+         output(call, 0));
+}
+
+}  // namespace
+
+void route(const Queue& queue, const KernelCall& call) {
+  const auto& options = options_of<RouteOptions>(call);
+  const Rows tokens(call.inputs[0]);
+  const auto experts = output(call, 0).as<std::int32_t>();
+  const auto rows = output(call, 2).as<std::int32_t>();
+  const auto counts = output(call, 3).as<std::int32_t>();
+  with_type(call.inputs[0].dtype(), [&]<class T>(T) {
+    launch(queue, grid_of_runs(queue, tokens.count), choose_kernel<T>, options,
+           static_cast<int>(tokens.width), read<T>(call, 0), experts, floats(call.outputs[1]));
+  });
+  launch(queue, grid_of_rows(counts.size, 1), number_kernel, options.capacity, experts.read_only(),
+         rows, counts);
+  launch(queue, grid_of_runs(queue, rows.size), place_kernel, experts.read_only(),
+         counts.read_only(), rows);
+}
+
+void route_backward(const Queue& queue, const KernelCall& call) {
+  const auto& options = options_of<RouteOptions>(call);
+  const Rows tokens(call.inputs[0]);
+  const std::int64_t width = Rows(call.inputs[5]).width;
+  const Span<float> weight_gradients = floats(call.outputs[0]);
+  with_type(call.inputs[0].dtype(), [&]<class T>(T) {
+    launch(queue, grid_of_rows(weight_gradients.size, width), weight_gradients_kernel<T>,
+           options.top_k, width, read<std::int32_t>(call, 3), read<T>(call, 4), read<T>(call, 5),
+           weight_gradients);
+    launch(queue, grid_of_runs(queue, tokens.count), logit_gradients_kernel<T>, options,
+           static_cast<int>(tokens.width), read<T>(call, 0), read<std::int32_t>(call, 1),
+           read<float>(call, 2), weight_gradients.read_only(), output(call, 1));
+  });
+}
+
+void dispatch(const Queue& queue, const KernelCall& call) {
+  with_type(call.inputs[0].dtype(),
+            [&]<class T>(T) { launch_for_tokens<T>(queue, call, dispatch_kernel<T>); });
+}
+
+void combine(const Queue& queue, const KernelCall& call) {
+  with_type(call.inputs[0].dtype(),
+            [&]<class T>(T) { launch_for_tokens<T>(queue, call, combine_kernel<T>); });
+}
+
+}  // namespace tp_plan::cuda

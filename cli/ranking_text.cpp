@@ -1,0 +1,129 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "cli/table.hpp"
+#include "cli/text.hpp"
+#include "core/arithmetic.hpp"
+#include "core/units.hpp"
+
+namespace tp_plan {
+namespace {
+
+constexpr std::size_t kWidth = 100;
+
+struct Column {
+  std::string title;
+  char alignment;
+  std::function<std::string(const Plan&, const Prediction&)> cell;
+  bool is_shown = true;
+};
+
+/// Columns that would say nothing are not shown.
+std::vector<Column> layout_columns(const std::vector<Finalist>& ranked) {
+  const auto any_above = [&](int Layout::* degree, int neutral) {
+    return std::ranges::any_of(
+        ranked, [&](const Finalist& each) { return each.plan.layout.*degree > neutral; });
+  };
+  const auto degree = [&](const char* title, int Layout::* member, bool is_shown) {
+    return Column{
+        title, '>',
+        [=](const Plan& plan, const Prediction&) { return std::to_string(plan.layout.*member); },
+        is_shown};
+  };
+  const auto text = [](const char* title, char alignment, std::string (*cell)(const Plan&),
+                       bool is_shown = true) {
+    return Column{title, alignment, [=](const Plan& plan, const Prediction&) { return cell(plan); },
+                  is_shown};
+  };
+  const bool pipelines = any_above(&Layout::pp, 1);
+  return {
+      degree("dp", &Layout::dp, true),
+      text("tp", '>',
+           [](const Plan& plan) {
+             return plan.layout.tp() == 1 ? "1"
+                                          : fmt::format("{}", fmt::join(plan.layout.tp_axes, "×"));
+           }),
+      text(
+          "cp", '<', [](const Plan& plan) { return context_text(plan.layout); },
+          any_above(&Layout::cp, 1)),
+      degree("ep", &Layout::ep, ranked[0].plan.graph.has_experts()),
+      degree("expert-tp", &Layout::expert_tp, any_above(&Layout::expert_tp, 1)),
+      degree("pp", &Layout::pp, pipelines),
+      text(
+          "schedule", '<',
+          [](const Plan& plan) { return plan.layout.pp == 1 ? "-" : schedule_text(plan.layout); },
+          pipelines),
+      text("micro-batch", '>', [](const Plan& plan) { return std::to_string(plan.micro_batch()); }),
+      text("sp", '<',
+           [](const Plan& plan) -> std::string {
+             if (plan.layout.tp() == 1) return "-";
+             return plan.sequence_parallel() ? "on" : "off";
+           }),
+      text(
+          "zero", '<',
+          [](const Plan& plan) {
+            return plan.layout.replicas() == 1 ? "-" : zero_text(plan.layout);
+          },
+          any_above(&Layout::zero, 0)),
+      text(
+          "recompute", '<',
+          [](const Plan& plan) { return recompute_text(plan.graph, plan.layout); },
+          std::ranges::any_of(ranked, [](const Finalist& each) {
+            return each.plan.layout.recompute() != Recompute::None;
+          }))};
+}
+
+std::vector<Column> figure_columns(const Finalist& best) {
+  return {{"step", '>',
+           [](const Plan&, const Prediction& own) { return format_seconds(own.step_time_s); }},
+          {"", '>',
+           [&](const Plan& plan, const Prediction& own) {
+             return &plan == &best.plan
+                        ? ""
+                        : signed_percent((own.step_time_s / best.prediction.step_time_s) - 1);
+           }},
+          {best.plan.graph.uses_dim(kSeqDim) ? "tokens/s" : "samples/s", '>',
+           [](const Plan& plan, const Prediction& own) {
+             return format_count(throughput(plan, own.step_time_s));
+           }},
+          {"utilisation", '>',
+           [](const Plan& plan, const Prediction& own) {
+             return percent(utilisation(plan, own.step_time_s));
+           }},
+          {"memory", '>', [](const Plan&, const Prediction& own) {
+             return format_bytes(own.fullest_stage().device_bytes);
+           }}};
+}
+
+std::string table_of(const std::vector<Finalist>& ranked, const std::vector<Column>& columns) {
+  std::string alignment = "<";
+  std::vector<std::vector<std::string>> rows = {{""}, {"best"}};
+  while (rows.size() <= ranked.size()) rows.push_back({std::to_string(rows.size())});
+  for (const Column& column : columns) {
+    if (!column.is_shown) continue;
+    alignment += column.alignment;
+    rows[0].push_back(column.title);
+    for (int place = 0; place < length(ranked); ++place)
+      rows[place + 1].push_back(column.cell(ranked[place].plan, ranked[place].prediction));
+  }
+  Table table(alignment);
+  for (std::vector<std::string>& row : rows) table.add(std::move(row));
+  return table.text();
+}
+
+}  // namespace
+
+std::string ranking_text(const std::vector<Finalist>& ranked) {
+  const std::vector<Column> layouts = layout_columns(ranked);
+  const std::vector<Column> figures = figure_columns(ranked[0]);
+  std::vector<Column> all = layouts;
+  all.insert(all.end(), figures.begin(), figures.end());
+  const std::string whole = table_of(ranked, all);
+  return whole.find('\n') <= kWidth ? whole
+                                    : table_of(ranked, layouts) + "\n" + table_of(ranked, figures);
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,178 @@
+#include "models/fine_tuning.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/arithmetic.hpp"
+#include "models/graph_reader.hpp"
+
+namespace tp_plan {
+namespace {
+
+constexpr const char* kRankDim = "lora_rank";
+
+/// The object of the document that lists a block's parameters, or the shared ones.
+Json& owner_of(Json& document, const Graph& graph, int block) {
+  return block < 0 || !document.contains("blocks") ? document
+                                                   : document["blocks"][graph.blocks[block].name];
+}
+
+/// Of the `candidates`, those that a pattern names. `stands_for` gives the tensors whose names
+/// count.
+template <class StandsFor>
+std::set<int> named_by(const std::vector<std::string>& patterns, const std::string& flag,
+                       const Graph& graph, const std::vector<int>& candidates,
+                       const StandsFor& stands_for) {
+  std::set<int> named;
+  for (const std::string& pattern : patterns) {
+    std::vector<std::string> names;
+    bool matched = false;
+    for (const int candidate : candidates) {
+      names.push_back(graph.full_name(candidate));
+      const int block = graph.tensors[candidate].block;
+      if ((block < 0 || graph.blocks[block].name != pattern) &&
+          !graph.is_called(candidate, pattern) && !graph.is_called(stands_for(candidate), pattern))
+        continue;
+      named.insert(candidate);
+      matched = true;
+    }
+    if (!matched)
+      throw InputError(fmt::format("{} {}: names nothing that it applies to", flag, pattern),
+                       suggest(pattern, names));
+  }
+  return named;
+}
+
+std::set<int> parameters_to_freeze(const Graph& graph, const FineTuning& tuning) {
+  std::vector<int> all;
+  for (int index = 0; index < length(graph.tensors); ++index) {
+    if (graph.tensors[index].role == TensorRole::Parameter) all.push_back(index);
+  }
+  std::set<int> named = named_by(tuning.frozen, "--freeze", graph, all, [&](int parameter) {
+    return graph.ops[graph.tensors[parameter].uses[0].op].output;
+  });
+  if (tuning.lora_rank) return {all.begin(), all.end()};
+  if (named.size() == all.size())
+    throw InputError("--freeze: leaves nothing to train", "freeze less, or add --lora-rank");
+  return named;
+}
+
+/// By their outputs.
+std::set<int> operators_to_adapt(const Graph& graph, const FineTuning& tuning) {
+  std::vector<int> linear;
+  std::set<int> usual;
+  for (const Operator& op : graph.ops) {
+    if (op.kind != OpKind::Linear) continue;
+    linear.push_back(op.output);
+    if (!graph.is_router(op) && (graph.blocks.size() == 1 || op.block != graph.loss().block))
+      usual.insert(op.output);
+  }
+  if (!tuning.lora_on.empty())
+    return named_by(tuning.lora_on, "--lora-on", graph, linear, std::identity());
+  if (usual.empty())
+    throw InputError("--lora-rank: the model has no linear operator to adapt",
+                     "use --freeze instead");
+  return usual;
+}
+
+/// As PEFT calls the module, or with the operator's name too if its weight is part of a fused one.
+std::string adapter_stem(const Graph& graph, const Operator& op) {
+  const CheckpointView view = graph.checkpoint_view(op.inputs[1]);
+  const std::string stem =
+      view.name.ends_with(".weight") ? view.name.substr(0, view.name.rfind('.')) : view.name;
+  const Tensor& weight = graph.tensors[op.inputs[1]];
+  const bool is_own =
+      element_count(view.stored_shape) == element_count(graph.shape_of(weight.dims)) &&
+      weight.uses.size() == 1;
+  const bool has_layer =
+      graph.layer_count(op.block) == 1 || stem.find("{layer}") != std::string::npos;
+  return stem + (is_own ? "" : "." + graph.tensors[op.output].name) + (has_layer ? "" : ".{layer}");
+}
+
+/// Readers of y = W·x then get y + alpha/rank · B·A·x. B starts at zero.
+void add_adapter(Json& document, const Graph& graph, const Operator& op, const FineTuning& tuning) {
+  const std::string& name = graph.tensors[op.output].name;
+  const Dims& weight = graph.tensors[op.inputs[1]].dims;
+  const auto features = static_cast<int>(std::ranges::count_if(op.rule.inputs[1], [&](int factor) {
+    return op.rule.factors[factor].kind == FactorKind::Free;
+  }));
+  const Dims out = weight.slice(0, features);
+  const Dims in = weight.slice(features, weight.size());
+  const auto names_of_dims = [&](const Dims& dims) {
+    Json names = Json::array();
+    for (const int dim : dims) names.push_back(graph.dims[dim].name);
+    return names;
+  };
+  Json a_dims = names_of_dims(in);
+  a_dims.insert(a_dims.begin(), kRankDim);
+  Json b_dims = names_of_dims(out);
+  b_dims.push_back(kRankDim);
+  const std::int64_t depth = element_count(graph.shape_of(in));
+  const std::string stem = adapter_stem(graph, op);
+  const std::int64_t rank = tuning.lora_rank.value();
+
+  Json& owner = owner_of(document, graph, op.block);
+  owner["parameters"][name + ".lora_a.weight"] = {
+      {"dims", a_dims},
+      {"std", 1 / std::sqrt(3 * static_cast<double>(depth))},
+      {"adapter", true},
+      {"checkpoint", {{"name", stem + ".lora_A.weight"}, {"shape", Json::array({rank, depth})}}}};
+  owner["parameters"][name + ".lora_b.weight"] = {
+      {"dims", b_dims},
+      {"init", "zeros"},
+      {"adapter", true},
+      {"checkpoint",
+       {{"name", stem + ".lora_B.weight"},
+        {"shape", Json::array({element_count(graph.shape_of(out)), rank})}}}};
+
+  Json ops = Json::array();
+  for (Json node : owner["ops"]) {
+    std::ranges::replace(node["inputs"], Json(name), Json(name + ".adapted"));
+    ops.push_back(node);
+    if (node["name"] != name) continue;
+    ops.back().erase("dropout");
+    const auto add = [&](const std::string& suffix, const char* kind, const Json& first,
+                         const std::string& second) {
+      ops.push_back(
+          {{"name", name + suffix}, {"op", kind}, {"inputs", Json::array({first, second})}});
+    };
+    add(".lora_a", "linear", node["inputs"][0], name + ".lora_a.weight");
+    add(".lora_b", "linear", name + ".lora_a", name + ".lora_b.weight");
+    if (tuning.lora_alpha) ops.back()["scale"] = *tuning.lora_alpha / static_cast<double>(rank);
+    add(".adapted", "add", name, name + ".lora_b");
+    if (node.contains("dropout")) ops.back()["dropout"] = node["dropout"];
+  }
+  owner["ops"] = std::move(ops);
+}
+
+}  // namespace
+
+Graph fine_tuned(const Graph& graph, const FineTuning& tuning, const std::string& source) {
+  if (!tuning.lora_rank && (tuning.lora_alpha || !tuning.lora_on.empty()))
+    throw InputError("--lora-alpha and --lora-on describe adapters, but none are asked for",
+                     "add --lora-rank");
+  if (!tuning.lora_rank && tuning.frozen.empty()) return graph;
+  Json document = *graph.document;
+  for (const int index : parameters_to_freeze(graph, tuning)) {
+    const Tensor& parameter = graph.tensors[index];
+    owner_of(document, graph, parameter.block)["parameters"][parameter.name]["frozen"] = true;
+  }
+  if (tuning.lora_rank) {
+    if (document["dims"].contains(kRankDim))
+      throw InputError(fmt::format("--lora-rank: {} has adapters already", source),
+                       "leave the flag out");
+    document["dims"][kRankDim] = *tuning.lora_rank;
+    const std::set<int> adapted = operators_to_adapt(graph, tuning);
+    for (const Operator& op : graph.ops) {
+      if (adapted.contains(op.output)) add_adapter(document, graph, op, tuning);
+    }
+  }
+  Graph tuned = read_graph({std::move(document), source + ", as it is fine-tuned"});
+  tuned.assumptions = graph.assumptions;
+  return tuned;
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "models/graph.hpp"
+
+namespace tp_plan {
+
+/// Names are as `inspect` shows them, with or without the block, and may hold `*`.
+struct FineTuning {
+  std::vector<std::string> frozen{};  // parameters, their operators or their blocks
+  std::optional<int> lora_rank{};
+  std::optional<double> lora_alpha{};  // by default the rank, which leaves adapters unscaled
+  std::vector<std::string> lora_on{};  // by default every linear operator but routers and the head
+};
+
+/// The graph with those parameters frozen. With LoRA, only its new adapters are trained.
+Graph fine_tuned(const Graph& graph, const FineTuning& tuning, const std::string& source);
+
+}  // namespace tp_plan

@@ -1,0 +1,54 @@
+#include "planner/lowering/attention_steps.hpp"
+
+#include "core/arithmetic.hpp"
+#include "core/attention.hpp"
+
+namespace tp_plan {
+namespace {
+
+struct AttentionKernel {
+  KernelKind kind;
+  Operand workspace;
+};
+
+/// A GPU's workspace also suffices for a CPU, so that CPU ranks can verify its Program.
+AttentionKernel attention_kernel(const OperatorCall& call, const AttentionOptions& options,
+                                 bool backward, Sink& sink) {
+  const TensorLayout& query = call.inputs[0].layout;
+  const AttentionSize size = attention_size(largest_shard(query, sink.mesh), options);
+  const DeviceSpec& device = sink.plan.cluster.device;
+  KernelKind kind = backward ? KernelKind::AttentionBackward : KernelKind::Attention;
+  std::int64_t floats = (backward ? 2 : 1) * std::min(size.seq, kAttentionTile) * size.seq;
+  if (device.kind == DeviceKind::Gpu) {
+    // cuDNN wants 16 bytes of alignment, also of the later half of a ring's log-sum-exps.
+    const bool is_aligned = options.part.ring.size == 1 || size.seq % 4 == 0;
+    const bool fused =
+        device.attention == AttentionMethod::Fused && is_aligned &&
+        can_fuse(size, query.dtype, options) &&
+        !(backward && std::ranges::any_of(call.input_gradients, &Operand::accumulate));
+    if (!fused) kind = backward ? KernelKind::TiledAttentionBackward : KernelKind::TiledAttention;
+    const std::int64_t bytes = fused ? fused_workspace_bytes(size, backward)
+                                     : TiledWorkspace(size, query.dtype, backward).bytes;
+    floats = std::max(floats, ceil_div(bytes, sizeof(float)));
+  }
+  return {kind, sink.allocate_flat(DType::Fp32, floats)};
+}
+
+}  // namespace
+
+void lower_local_attention(OperatorCall& call, const AttentionOptions& options, Sink& sink) {
+  call.stash = {sink.allocate(row_statistics(call.output.layout, 1))};
+  const auto [kind, workspace] = attention_kernel(call, options, false, sink);
+  sink.kernel(kind, call.inputs, {call.output, call.stash[0], workspace}, options);
+}
+
+void lower_local_attention_backward(const OperatorCall& call, const AttentionOptions& options,
+                                    Sink& sink) {
+  const auto [kind, workspace] = attention_kernel(call, options, true, sink);
+  const std::vector<Operand>& in = call.inputs;
+  const std::vector<Operand>& gradients = call.input_gradients;
+  sink.kernel(kind, {in[0], in[1], in[2], call.output, call.stash[0], call.output_gradient},
+              {workspace, gradients[0], gradients[1], gradients[2]}, options);
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "planner/lowering/operator_steps.hpp"
+
+// Attention of queries to keys that a rank has at hand. The log-sum-exp is the call's first stash.
+namespace tp_plan {
+
+void lower_local_attention(OperatorCall& call, const AttentionOptions& options, Sink& sink);
+void lower_local_attention_backward(const OperatorCall& call, const AttentionOptions& options,
+                                    Sink& sink);
+
+}  // namespace tp_plan

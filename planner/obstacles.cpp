@@ -1,0 +1,79 @@
+#include "planner/obstacles.hpp"
+
+#include <fmt/format.h>
+
+#include "core/arithmetic.hpp"
+
+namespace tp_plan {
+
+std::string context_obstacle(const Graph& graph, std::int64_t seq_len, const Layout& layout) {
+  if (layout.cp == 1) return "";
+  const bool is_ring = layout.cp_exchange == ContextExchange::Ring;
+  for (const Operator& op : graph.ops) {
+    const Dims dims = factor_dims(op.rule);
+    const int seq = dims.index_of(kSeqDim);
+    const bool exchanges = op.kind == OpKind::Attention || op.is_loss();
+    if (seq < 0 && op.is_loss()) return "the loss has no sequence to split";
+    if (std::ranges::count(dims, kSeqDim) > 1 ||
+        (seq >= 0 && !exchanges && op.rule.factors[seq].kind != FactorKind::Free))
+      return graph.full_name(op.output) + " mixes positions, which only attention may do";
+    if (is_ring && op.kind == OpKind::Attention && seq != 0)
+      return "a ring needs seq as the first dimension of " + graph.full_name(op.output);
+  }
+  if (is_ring && seq_len % (std::int64_t{2} * layout.cp) != 0)
+    return fmt::format("a ring of {} needs a sequence length that is a multiple of {}", layout.cp,
+                       2 * layout.cp);
+  return seq_len < layout.cp ? "the sequence has fewer tokens than that" : "";
+}
+
+std::string expert_obstacle(const Graph& graph, const Layout& layout) {
+  const std::int64_t ranks = std::int64_t{layout.ep} * layout.expert_tp;
+  if (!graph.has_experts()) return ranks > 1 ? "the model has no experts" : "";
+  if (layout.stage_size() % ranks != 0)
+    return fmt::format("ep × expert-tp = {} does not divide a stage's {} devices", ranks,
+                       layout.stage_size());
+  for (const Operator& op : graph.ops) {
+    if (op.kind != OpKind::Experts) continue;
+    const Shape matrices = graph.shape_of(graph.tensors[op.inputs[kFirstExpertMatrix]].dims);
+    if (layout.ep > matrices[0]) return fmt::format("ep is more than the {} experts", matrices[0]);
+    if (layout.expert_tp > matrices[1])
+      return fmt::format("expert-tp is more than an expert's {} inner features", matrices[1]);
+  }
+  return "";
+}
+
+std::string plan_obstacle(const Plan& plan) {
+  const Graph& graph = plan.graph;
+  const Layout& layout = plan.layout;
+  if (layout.pipelines_inside && (layout.cp > 1 || graph.has_experts()))
+    return "context parallelism and experts need a stage's ranks to be consecutive";
+  std::string obstacle = expert_obstacle(graph, layout);
+  if (obstacle.empty()) obstacle = context_obstacle(graph, plan.workload.seq_len, layout);
+  if (!obstacle.empty() || layout.cp == 1) return obstacle;
+  const Mesh mesh = layout.mesh();
+  for (int index = 0; index < length(graph.ops); ++index) {
+    const Operator& op = graph.ops[index];
+    const Shape factors = graph.shape_of(factor_dims(op.rule));
+    const Strategy& strategy = plan.strategies[index];
+    if (has_empty_shards(factors, strategy, mesh) ||
+        has_empty_shards(graph.shape_of(graph.tensors[op.output].dims),
+                         plan.homes[op.output].sharding, mesh))
+      return "the sequence has too few tokens for cp and tp";
+    if (op.kind == OpKind::Attention && layout.cp_exchange == ContextExchange::AllToAll &&
+        exchanged_dim(factors, strategy, mesh, layout.cp) < 0)
+      return fmt::format("an all-to-all cannot share out each tp rank's heads {} ways", layout.cp);
+  }
+  return "";
+}
+
+int exchanged_dim(const Shape& query, const Sharding& sharding, const Mesh& mesh, int cp) {
+  int uneven = -1;
+  for (int dim = 2; dim + 1 < query.size(); ++dim) {
+    const std::int64_t tp_shards = mesh.size_of(axes_with(sharding, split_on(dim)));
+    if (query[dim] % (tp_shards * cp) == 0) return dim;
+    if (uneven < 0 && tp_shards == 1 && query[dim] > cp) uneven = dim;
+  }
+  return uneven;
+}
+
+}  // namespace tp_plan
