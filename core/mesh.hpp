@@ -64,6 +64,10 @@ struct Mesh {
   /// The same ranks as the grid on which experts lie, with the axes of `ExpertAxis`.
   [[nodiscard]] Mesh of_experts() const;
 
+  [[nodiscard]] int expert_axis_size(int axis) const {
+    if (axis == kExpertReplicaAxis) return size() / ep / expert_tp;
+    return axis == kExpertAxis ? ep : expert_tp;
+  }
   [[nodiscard]] int axis_count() const { return static_cast<int>(axes.size()); }
   [[nodiscard]] AxisSet all_axes() const { return axis_bit(axis_count()) - 1; }
   [[nodiscard]] int size() const { return size_of(all_axes()); }

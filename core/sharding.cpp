@@ -100,10 +100,13 @@ Box local_box(const TensorLayout& layout, const Mesh& mesh, int rank) {
 }
 
 Shape largest_shard(const TensorLayout& layout, const Mesh& mesh) {
-  if (layout.on_experts) return largest_shard(on_own_mesh(layout), mesh.of_experts());
-  Shape extent = shard_counts(layout.shape.size(), layout.sharding, mesh);
-  for (int dim = 0; dim < extent.size(); ++dim) {
-    extent[dim] = extent[dim] == 1 ? layout.shape[dim] : ceil_div(layout.shape[dim], extent[dim]);
+  // The search asks this millions of times, so the mesh of experts is not built.
+  Shape extent = layout.shape;
+  for (int axis = 0; axis < layout.sharding.size(); ++axis) {
+    const auto [spread, dim] = layout.sharding[axis];
+    if (spread == Spread::Split)
+      extent[dim] = ceil_div(
+          extent[dim], layout.on_experts ? mesh.expert_axis_size(axis) : mesh.axes[axis].size);
   }
   return extent;
 }

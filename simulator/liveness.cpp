@@ -35,7 +35,9 @@ std::vector<std::pair<int, int>> concurrent_steps(const Loop& loop) {
 
 std::vector<LiveRange> live_ranges(const Role& role, const Body& body, const Mesh& mesh) {
   std::vector<LiveRange> ranges;
-  std::vector<std::vector<int>> range_of(role.buffers.size());
+  // Each buffer gets its stretch of `range_of` when it is first used.
+  std::vector<int> stretches(role.buffers.size(), -1);
+  std::vector<int> range_of;
   std::int64_t start = 0;
   for (const Loop& loop : body.loops) {
     std::vector<int> settled(loop.steps.size());
@@ -51,8 +53,12 @@ std::vector<LiveRange> live_ranges(const Role& role, const Body& body, const Mes
     for (int round = 0; round < loop.count; ++round, start += length(loop.steps)) {
       for (const auto& [step, access] : uses) {
         const BufferCopy copy = role.resolve(access.ref, loop.layer_at(round), 0);
-        range_of[copy.buffer].resize(role.buffers[copy.buffer].copies, -1);
-        int& index = range_of[copy.buffer][copy.copy];
+        int& stretch = stretches[copy.buffer];
+        if (stretch < 0) {
+          stretch = length(range_of);
+          range_of.resize(stretch + role.buffers[copy.buffer].copies, -1);
+        }
+        int& index = range_of[stretch + copy.copy];
         if (index < 0) {
           index = length(ranges);
           ranges.push_back({copy, start + step, 0, &loop.steps[step], access.reads});

@@ -15,15 +15,31 @@ LinkSide side_of(const Signature& signature, const Cluster& cluster) {
 
 }  // namespace
 
-double round_seconds(const Loop& loop, const Mesh& mesh, const Cluster& cluster) {
-  Program program{mesh, {Role{}}};
-  program.roles[0].bodies = {{Phase::Forward, {{"", 1, 0, false, loop.steps}}}};
-  program.roles[0].schedule = {{}};
-  const ReplayOptions options;
-  Timeline timeline(program, StepPrices(program, cluster, false, {}), options, 0);
-  while (!timeline.done())
-    timeline.finish_step(timeline.ready_s(), timeline.ready_s() + timeline.step_seconds(), false);
-  return timeline.times().end_s;
+double Resources::ready_s(const Step& step, LinkSide links) const {
+  double ready = std::max(stream_free_s_[step.stream], link_free_s_[ordinal(links)]);
+  for (const int awaited : step.waits) ready = std::max(ready, step_ends_s_[awaited]);
+  return ready;
+}
+
+void Resources::hold(const Step& step, LinkSide links, double until_s) {
+  stream_free_s_[step.stream] = until_s;
+  if (links != LinkSide::None) link_free_s_[ordinal(links)] = until_s;
+  step_ends_s_.push_back(until_s);
+}
+
+RoundTimes round_times(const Loop& loop, const Mesh& mesh, const Cluster& cluster) {
+  RoundTimes times;
+  Resources resources;
+  for (const Step& step : loop.steps) {
+    const Signature signature = signature_of(step.action, mesh, cluster);
+    const double seconds = price_seconds(signature, cluster);
+    const LinkSide links = side_of(signature, cluster);
+    const double end_s = resources.ready_s(step, links) + seconds;
+    resources.hold(step, links, end_s);
+    times.seconds = std::max(times.seconds, end_s);
+    (step.communicates() ? times.communication_s : times.compute_s) += seconds;
+  }
+  return times;
 }
 
 Timeline::Timeline(const Program& program, const StepPrices& prices, const ReplayOptions& options,
@@ -47,9 +63,7 @@ Timeline::Timeline(const Program& program, const StepPrices& prices, const Repla
 }
 
 double Timeline::ready_s() const {
-  double ready = std::max(round_start_s_, stream_free_s_[step().stream]);
-  for (const int awaited : step().waits) ready = std::max(ready, step_ends_s_[awaited]);
-  return std::max(ready, link_free_s_[ordinal(price().links)]);
+  return std::max(round_start_s_, resources_.ready_s(step(), price().links));
 }
 
 bool Timeline::is_detailed() const {
@@ -63,9 +77,7 @@ void Timeline::finish_step(double start_s, double end_s, bool with_others) {
     options_.observer({times_.rank, entry_, &step(), loop().first_layer + loop().layer_at(round_),
                        position_, start_s, end_s});
   }
-  stream_free_s_[step().stream] = end_s;
-  if (price().links != LinkSide::None) link_free_s_[ordinal(price().links)] = end_s;
-  step_ends_s_.push_back(end_s);
+  resources_.hold(step(), price().links, end_s);
   round_met_others_ |= with_others;
   ++position_;
   if (++step_ == length(loop().steps)) finish_round();
@@ -76,7 +88,7 @@ void Timeline::finish_round() {
   if (!round_met_others_) record.round_s = times_.end_s - round_start_s_;
   times_.compute_s += record.compute_s;
   round_met_others_ = false;
-  step_ends_s_.clear();
+  resources_.end_round();
   step_ = 0;
   ++round_;
   seek_next_step();

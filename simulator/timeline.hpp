@@ -19,8 +19,27 @@ struct StepPrice {
   LinkSide links = LinkSide::None;
 };
 
-/// The time of one round of a loop, on a rank that need not wait for partners.
-double round_seconds(const Loop& loop, const Mesh& mesh, const Cluster& cluster);
+/// When a rank's streams and links are free, and when the steps of its present round ended.
+class Resources {
+ public:
+  [[nodiscard]] double ready_s(const Step& step, LinkSide links) const;
+  void hold(const Step& step, LinkSide links, double until_s);
+  void end_round() { step_ends_s_.clear(); }
+
+ private:
+  std::vector<double> step_ends_s_;
+  std::array<double, kMaxStreams> stream_free_s_{};
+  std::array<double, 3> link_free_s_{};  // of each LinkSide
+};
+
+struct RoundTimes {
+  double seconds = 0;
+  double compute_s = 0;
+  double communication_s = 0;  // hidden or not
+};
+
+/// One round of a loop, on a rank that need not wait for partners.
+RoundTimes round_times(const Loop& loop, const Mesh& mesh, const Cluster& cluster);
 
 /// One rank's way through its schedule: where it stands, and when its streams and links are free.
 class Timeline {
@@ -70,9 +89,7 @@ class Timeline {
   double entry_start_s_ = 0;
   double round_start_s_ = 0;
   bool round_met_others_ = false;
-  std::vector<double> step_ends_s_;
-  std::array<double, kMaxStreams> stream_free_s_{};
-  std::array<double, 3> link_free_s_{};  // of each LinkSide
+  Resources resources_;
 };
 
 }  // namespace tp_plan

@@ -4,6 +4,9 @@
 #include <map>
 #include <ranges>
 
+#include <limits>
+#include <queue>
+#include <utility>
 #include "core/arithmetic.hpp"
 #include "simulator/liveness.hpp"
 
@@ -14,25 +17,39 @@ namespace {
 class FirstFit {
  public:
   std::int64_t claim(std::int64_t bytes, std::int64_t first, std::int64_t end) {
-    std::erase_if(tenants_, [&](const Tenant& tenant) { return tenant.end <= first; });
-    std::int64_t start = 0;
-    auto next = tenants_.begin();
-    for (; next != tenants_.end() && next->start < start + bytes; ++next) start = next->stop;
-    tenants_.insert(next, {start, start + bytes, end});
+    for (; !tenants_.empty() && tenants_.top().first <= first; tenants_.pop())
+      release(tenants_.top().second);
+    const auto gap = std::ranges::find_if(
+        gaps_, [&](const Place& free) { return free.second - free.first >= bytes; });
+    const std::int64_t start = std::exchange(gap->first, gap->first + bytes);
+    if (gap->first == gap->second) gaps_.erase(gap);
+    if (bytes > 0) tenants_.emplace(end, Place{start, start + bytes});
     high_water_ = std::max(high_water_, start + bytes);
     return start;
   }
+
   [[nodiscard]] std::int64_t high_water() const { return high_water_; }
 
  private:
-  struct Tenant {
-    std::int64_t start, stop, end;
-  };
-  std::vector<Tenant> tenants_;  // by address
+  using Place = std::pair<std::int64_t, std::int64_t>;  // start and stop
+  using Tenant = std::pair<std::int64_t, Place>;        // with the time at which it leaves
+
+  void release(Place place) {
+    auto next = std::ranges::upper_bound(gaps_, place);
+    if (next->first == place.second) {
+      next->first = place.first;
+    } else {
+      next = gaps_.insert(next, place);
+    }
+    if (next == gaps_.begin() || std::prev(next)->second != place.first) return;
+    std::prev(next)->second = next->second;
+    gaps_.erase(next);
+  }
+
+  std::priority_queue<Tenant, std::vector<Tenant>, std::greater<>> tenants_;
+  std::vector<Place> gaps_ = {{0, std::numeric_limits<std::int64_t>::max()}};  // by address
   std::int64_t high_water_ = 0;
 };
-
-using BodyRanges = std::vector<std::vector<LiveRange>>;
 
 /// A buffer that a body finds written must outlast the body that wrote it.
 void assign_frames(Role& role, const BodyRanges& bodies) {
@@ -104,9 +121,7 @@ void place_scratch(Role& role, const BodyRanges& bodies) {
 }  // namespace
 
 void place_in_arena(Role& role, const Mesh& mesh, int micro_batches) {
-  BodyRanges bodies;
-  bodies.reserve(role.bodies.size());
-  for (const Body& body : role.bodies) bodies.push_back(live_ranges(role, body, mesh));
+  const BodyRanges bodies = live_ranges(role, mesh);
   assign_frames(role, bodies);
   for (Buffer& buffer : role.buffers) {
     if (buffer.region == Region::Scratch) continue;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include <array>
 #include "core/arithmetic.hpp"
 
 namespace tp_plan {
@@ -34,6 +35,7 @@ std::vector<Round> rounds_of(const Layout& layout, int stage) {
     return Task{phase, (own * pp) + stage, (index / (pp * own_chunks) * pp) + (index % pp)};
   };
   std::vector<Round> rounds;
+  rounds.reserve(std::size_t{3} * all);
   const auto add = [&](Phase phase, int index) { rounds.push_back({{nth(phase, index)}}); };
   const int ahead = warm_up(layout, stage);
   const bool splits_backward = layout.schedule == Schedule::ZeroBubble;
@@ -97,13 +99,22 @@ void set_starts(std::vector<std::vector<Round>>& stages, const Layout& layout) {
   ensure(std::ranges::equal(done, stages, {}, {}, length<std::vector<Round>>), "a schedule ends");
 }
 
-/// A task's place in the one order of all stages.
-struct Placed {
-  int tick;
-  int turn;  // within the tick: activations, then gradients, then work
-  int sender;
-  Task task;
-};
+/// Calls `visit(round)` for the rounds that start at each tick, and then `end_tick()`.
+template <class Visit, class EndTick>
+void for_each_tick(const std::vector<std::vector<Round>>& stages, const Visit& visit,
+                   const EndTick& end_tick) {
+  int last_tick = 0;
+  for (const std::vector<Round>& rounds : stages)
+    last_tick = std::max(last_tick, rounds.back().start);
+  std::vector<std::size_t> next(stages.size());
+  for (int tick = 0; tick <= last_tick; ++tick) {
+    for (int stage = 0; stage < length(stages); ++stage) {
+      if (next[stage] < stages[stage].size() && stages[stage][next[stage]].start == tick)
+        visit(stages[stage][next[stage]++]);
+    }
+    end_tick();
+  }
+}
 
 }  // namespace
 
@@ -115,39 +126,37 @@ std::vector<std::vector<Task>> pipeline_schedule(const Layout& layout) {
   // A message leaves only when its receiver is about to use it. With stages of equal speed neither
   // end then waits longer than it would anyway. Even stages send first, or sends would form a
   // chain.
-  constexpr int kWorkTurn = 4;
-  std::vector<std::vector<Placed>> placed(layout.pp);
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    for (const auto& [tasks, tick] : stages[stage]) {
-      int work_turn = kWorkTurn;
-      for (const Task& task : tasks) {
-        placed[stage].push_back({tick, work_turn++, 0, task});
-        const int source = source_of(task, length(layout.chunks));
-        if (source < 0) continue;
-        const bool forward = task.phase == Phase::Forward;
-        const int sender = source % layout.pp;
-        const int turn = (forward ? 0 : 2) + (sender % 2);
-        placed[sender].push_back(
-            {tick,
-             turn,
-             sender,
-             {forward ? Phase::SendOutput : Phase::SendGradient, source, task.micro_batch}});
-        placed[stage].push_back({tick,
-                                 turn,
-                                 sender,
-                                 {forward ? Phase::ReceiveInput : Phase::ReceiveGradient,
-                                  task.chunk, task.micro_batch}});
-      }
+  const int pp = layout.pp;
+  std::vector<std::vector<Task>> schedule(pp);
+  for (int stage = 0; stage < pp; ++stage) schedule[stage].reserve(3 * stages[stage].size());
+  // What the tick's tasks need: activations from even and odd senders, then gradients likewise.
+  std::array<std::vector<std::pair<int, Task>>, 4> turns;
+  std::vector<Task> work;
+  const auto collect = [&](const Round& round) {
+    for (const Task& task : round.tasks) {
+      work.push_back(task);
+      const int source = source_of(task, length(layout.chunks));
+      if (source >= 0)
+        turns[(task.phase == Phase::Forward ? 0 : 2) + (source % pp % 2)].emplace_back(source,
+                                                                                       task);
     }
-  }
-  std::vector<std::vector<Task>> schedule(layout.pp);
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    std::ranges::stable_sort(placed[stage], {}, [](const Placed& each) {
-      return std::tuple(each.tick, each.turn, each.sender);
-    });
-    schedule[stage].reserve(placed[stage].size());
-    for (const Placed& each : placed[stage]) schedule[stage].push_back(each.task);
-  }
+  };
+  const auto issue = [&] {
+    for (auto& turn : turns) {
+      std::ranges::sort(turn, {}, [&](const auto& need) { return need.first % pp; });
+      for (const auto& [source, task] : turn) {
+        const bool forward = task.phase == Phase::Forward;
+        schedule[source % pp].push_back(
+            {forward ? Phase::SendOutput : Phase::SendGradient, source, task.micro_batch});
+        schedule[task.chunk % pp].push_back(
+            {forward ? Phase::ReceiveInput : Phase::ReceiveGradient, task.chunk, task.micro_batch});
+      }
+      turn.clear();
+    }
+    for (const Task& task : work) schedule[task.chunk % pp].push_back(task);
+    work.clear();
+  };
+  for_each_tick(stages, collect, issue);
   return schedule;
 }
 

@@ -134,7 +134,7 @@ bool pays(const Replacement& ring, std::span<const Step> steps, const Sink& sink
     Loop loop{"", 1, 0, false, {first.begin(), first.end()}};
     if (ring.count < length(steps)) loop.steps.push_back(steps[ring.count]);
     place_on_streams(loop, sink.mesh, sink.plan.cluster.overlaps_communication());
-    return round_seconds(loop, sink.mesh, sink.plan.cluster);
+    return round_times(loop, sink.mesh, sink.plan.cluster).seconds;
   };
   return seconds(ring.steps) < seconds(steps.first(ring.count));
 }

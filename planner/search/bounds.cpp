@@ -7,13 +7,14 @@
 
 namespace tp_plan {
 
-double least_step_seconds(const Layout& layout, double micro_batch_s, int layers) {
+double least_step_seconds(const Layout& layout, double micro_batch_s, int layers,
+                          double slowest_s) {
   // Filling and draining cost each later stage one layer if it is interleaved to the utmost, and a
   // quarter of a stage with zero bubble. The first may hold just the embedding.
   const double stage_s = micro_batch_s / layout.pp;
   const double fill_s = std::max(0, layout.pp - 2) * std::min(micro_batch_s / layers, stage_s / 4);
   return std::max(micro_batch_s * (layout.pp > 1 ? 0.5 : 1),
-                  (layout.micro_batches * stage_s) + fill_s);
+                  (layout.micro_batches * std::max(stage_s, slowest_s)) + fill_s);
 }
 
 MemoryBound::MemoryBound(const SearchRequest& request) : request_(request) {
@@ -44,7 +45,10 @@ void MemoryBound::add_state(const Tensor& parameter) {
                        graph.layer_count(parameter.block);
   const auto add = [&](std::int64_t bytes, int from_zero) {
     const bool is_shared_out = parameter.of_experts || request_.pins.zero.value_or(3) >= from_zero;
-    (is_shared_out ? shared_out_ : replicated_) += count * static_cast<double>(bytes);
+    const auto part = is_shared_out ? &State::shared_out : &State::replicated;
+    all_.*part += count * static_cast<double>(bytes);
+    if (parameter.block >= 0 && can_recompute(graph, parameter.block))
+      of_layers_.*part += count * static_cast<double>(bytes);
   };
   add(bytes_per_element(workload.dtype), 3);
   if (parameter.frozen) return;
@@ -60,10 +64,12 @@ double MemoryBound::least_bytes(const Layout& layout) const {
   double held = layout.pp > 1 ? in_flight / 2 : 1;
   if (layout.pp > 1 && request_.pins.schedule == Schedule::GPipe) held = layout.micro_batches;
   const double activations = std::max(largest_layer_, kept_ * held / layout.pp);
-  const double state = replicated_ + (shared_out_ / layout.replicas());
-  return ((state / layout.pp) +
-          (activations * micro_batch_of(layout, request_.workload) / layout.cp)) /
-         layout.tp();
+  return (all_.of_rank(layout) / layout.pp) +
+         (activations * micro_batch_of(layout, request_.workload) / (layout.cp * layout.tp()));
+}
+
+double MemoryBound::least_layer_state_bytes(const Layout& layout) const {
+  return of_layers_.of_rank(layout);
 }
 
 }  // namespace tp_plan

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <vector>
 
+#include <algorithm>
+#include <utility>
 #include "planner/search/problem.hpp"
 
 namespace tp_plan {
@@ -44,20 +46,22 @@ void for_each_entry(const Bucket& bucket, const Visit& visit) {
   std::vector<int> values(bucket.scope.size());
   std::vector<std::size_t> term_bases(bucket.terms.size());
   std::vector<std::size_t> message_bases(bucket.messages.size());
-  const auto locate = [&](const std::vector<TableAccess>& tables, std::vector<std::size_t>& bases) {
-    for (std::size_t table = 0; table < tables.size(); ++table) {
-      bases[table] = tables[table].offset;
-      for (std::size_t i = 0; i < values.size(); ++i)
-        bases[table] += values[i] * tables[table].strides[i];
-    }
+  const auto move = [&](std::size_t variable, std::size_t steps) {
+    for (std::size_t table = 0; table < term_bases.size(); ++table)
+      term_bases[table] += steps * bucket.terms[table].strides[variable];
+    for (std::size_t table = 0; table < message_bases.size(); ++table)
+      message_bases[table] += steps * bucket.messages[table].strides[variable];
   };
+  std::ranges::transform(bucket.terms, term_bases.begin(), &TableAccess::offset);
+  std::ranges::transform(bucket.messages, message_bases.begin(), &TableAccess::offset);
   for (std::size_t entry = 0; entry < bucket.message_size; ++entry) {
-    locate(bucket.terms, term_bases);
-    locate(bucket.messages, message_bases);
     visit(entry, term_bases, message_bases);
-    for (std::size_t i = values.size(); i > 0; --i) {
-      if (++values[i - 1] < bucket.scope_sizes[i - 1]) break;
-      values[i - 1] = 0;
+    for (std::size_t i = values.size(); i-- > 0;) {
+      if (++values[i] < bucket.scope_sizes[i]) {
+        move(i, 1);
+        break;
+      }
+      move(i, 1 - static_cast<std::size_t>(std::exchange(values[i], 0)));  // backwards, modulo 2^64
     }
   }
 }

@@ -11,13 +11,14 @@ ExpertBounds::ExpertBounds(const SearchRequest& request, const Cluster& cluster)
   plan_.graph.dims[kSeqDim].size = 1;
 }
 
-double ExpertBounds::added_seconds(const Layout& layout, int micro_batch) {
+Cost ExpertBounds::added(const Layout& layout, int micro_batch) {
   const int token_shards = layout.cp * layout.tp();
-  return least_seconds(micro_batch, token_shards, layout.ep, layout.expert_tp) -
-         least_seconds(micro_batch, token_shards, 1, 1);
+  const Cost own = least(micro_batch, token_shards, layout.ep, layout.expert_tp);
+  const Cost local = least(micro_batch, token_shards, 1, 1);
+  return {own.seconds - local.seconds, own.bytes - local.bytes};
 }
 
-double ExpertBounds::least_seconds(int micro_batch, int token_shards, int ep, int expert_tp) {
+Cost ExpertBounds::least(int micro_batch, int token_shards, int ep, int expert_tp) {
   const auto [known, is_new] = known_.try_emplace({micro_batch, token_shards, ep, expert_tp});
   if (!is_new) return known->second;
   // Experts see only how many tokens a rank has, so here each is a sample of its own.
@@ -31,7 +32,8 @@ double ExpertBounds::least_seconds(int micro_batch, int token_shards, int ep, in
         ceil_div(micro_batch * (dims.contains(kSeqDim) ? seq_len_ : 1), token_shards);
     const Cost cost = TermPrices(plan_).operation(index, data_placements(plan_.layout, dims));
     // Of up to five exchanges, nothing hides the two of forward.
-    known->second += std::max(cost.seconds - (cost.communication_s * 3 / 5), cost.communication_s);
+    known->second +=
+        {std::max(cost.seconds - (cost.communication_s * 3 / 5), cost.communication_s), cost.bytes};
   }
   return known->second;
 }

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "planner/search/problem.hpp"
 #include "planner/search/search.hpp"
 
 namespace tp_plan {
@@ -11,16 +12,17 @@ class ExpertBounds {
  public:
   ExpertBounds(const SearchRequest& request, const Cluster& cluster);
 
-  /// The least that the layout's mesh of experts adds to the time with all experts on each rank.
-  /// That is negative where fuller products save more than the exchange costs.
-  double added_seconds(const Layout& layout, int micro_batch);
+  /// The least that the layout's mesh of experts adds to the time and the kept bytes with all
+  /// experts on each rank. The time is negative where fuller products save more than the exchange
+  /// costs.
+  Cost added(const Layout& layout, int micro_batch);
 
  private:
-  double least_seconds(int micro_batch, int token_shards, int ep, int expert_tp);
+  Cost least(int micro_batch, int token_shards, int ep, int expert_tp);
 
   std::int64_t seq_len_;
   Plan plan_;
-  std::map<std::array<int, 4>, double> known_;
+  std::map<std::array<int, 4>, Cost> known_;
 };
 
 }  // namespace tp_plan

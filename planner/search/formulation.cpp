@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <map>
 #include "core/arithmetic.hpp"
 #include "planner/search/term_prices.hpp"
 
@@ -21,9 +22,12 @@ Term edge_term(int op, const std::vector<Strategy>& strategies, int tensor_varia
                const std::vector<Home>& homes, const ShardingOf& sharding_of, const Price& price) {
   Term term{{op, tensor_variable}, {}};
   term.costs.reserve(strategies.size() * homes.size());
+  std::map<Sharding, std::size_t> rows;  // many strategies ask the same of one tensor
   for (const Strategy& strategy : strategies) {
-    const Sharding sharding = sharding_of(strategy);
-    for (const Home& home : homes) term.costs.push_back(price(sharding, home));
+    const auto [row, is_new] = rows.try_emplace(sharding_of(strategy), term.costs.size());
+    for (std::size_t home = 0; home < homes.size(); ++home)
+      term.costs.push_back(is_new ? price(row->first, homes[home])
+                                  : term.costs[row->second + home]);
   }
   return term;
 }

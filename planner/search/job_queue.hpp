@@ -2,8 +2,9 @@
 
 #include <cmath>
 #include <functional>
-#include <map>
 
+#include <deque>
+#include <queue>
 #include "planner/search/ranking.hpp"
 
 namespace tp_plan {
@@ -15,37 +16,36 @@ class JobQueue {
   explicit JobQueue(const SearchRequest& request)
       : prunes_(request.prune), ranking_(request.finalists) {}
 
-  /// Whether a plan of this layout that takes `seconds` could still rank.
-  [[nodiscard]] bool is_open(double seconds, const Layout& layout,
-                             std::optional<bool> sequence_parallel) const {
-    return !prunes_ || ranking_.is_open_to(seconds, layout, sequence_parallel);
+  /// Whether a plan of this kind that takes `seconds` could still rank.
+  [[nodiscard]] bool is_open(double seconds, const PlanKind& kind) const {
+    return !prunes_ || ranking_.is_open_to(seconds, kind);
   }
 
-  void add(double bound_s, std::function<void()> job) {
-    if (std::isfinite(bound_s)) jobs_.emplace(bound_s, std::move(job));
+  /// With a kind, the job is dropped if a plan that beats its bound is known now or by then.
+  void add(double bound_s, std::optional<PlanKind> kind, std::function<void()> job) {
+    if (!std::isfinite(bound_s) || (kind && !is_open(bound_s, *kind))) return;
+    order_.emplace(bound_s, jobs_.size());
+    jobs_.emplace_back(kind, std::move(job));
   }
-
-  /// For one layout. The job is dropped if a plan that beats its bound is known now or by then.
-  template <class Job>
-  void add(double bound_s, const Layout& layout, std::optional<bool> sequence_parallel, Job job) {
-    if (!is_open(bound_s, layout, sequence_parallel)) return;
-    add(bound_s, [=, this, kind = Layout{1, layout.tp_axes, 1, layout.pp}, job = std::move(job)] {
-      if (is_open(bound_s, kind, sequence_parallel)) job();
-    });
-  }
-
   void rank(Finalist finalist) { ranking_.add(std::move(finalist)); }
 
   std::vector<Finalist> run() && {
-    while (!jobs_.empty() && (!prunes_ || ranking_.is_open_to(jobs_.begin()->first)))
-      jobs_.extract(jobs_.begin()).mapped()();
+    while (!order_.empty() && (!prunes_ || ranking_.is_open_to(order_.top().first))) {
+      const auto [bound_s, index] = order_.top();
+      order_.pop();
+      const auto [kind, job] = std::move(jobs_[index]);
+      if (!kind || is_open(bound_s, *kind)) job();
+    }
     return std::move(ranking_).take();
   }
 
  private:
+  using Place = std::pair<double, std::size_t>;  // ties go to the earlier job
+
   bool prunes_;
   Ranking ranking_;
-  std::multimap<double, std::function<void()>> jobs_;
+  std::deque<std::pair<std::optional<PlanKind>, std::function<void()>>> jobs_;
+  std::priority_queue<Place, std::vector<Place>, std::greater<>> order_;
 };
 
 }  // namespace tp_plan

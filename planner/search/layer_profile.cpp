@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
-#include <set>
 
 #include "core/arithmetic.hpp"
-#include "cost/price.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/lowering/optimizer_steps.hpp"
 #include "planner/lowering/stage_state.hpp"
@@ -14,15 +12,6 @@
 
 namespace tp_plan {
 namespace {
-
-double busy_sum(const Loop& loop, bool communication, const Mesh& mesh, const Cluster& cluster) {
-  double seconds = 0;
-  for (const Step& step : loop.steps) {
-    if (step.communicates() == communication)
-      seconds += price_seconds(signature_of(step.action, mesh, cluster), cluster);
-  }
-  return seconds;
-}
 
 Plan on_fewest_ranks(const Plan& solved, const Layout& layout, const Cluster& cluster) {
   const int expert_ranks = layout.ep * layout.expert_tp;
@@ -38,7 +27,7 @@ Plan on_fewest_ranks(const Plan& solved, const Layout& layout, const Cluster& cl
                       .expert_tp = layout.expert_tp});
 }
 
-void add_memory(const Loop& loop, Phase phase, const Program& program, std::set<int>& counted,
+void add_memory(const Loop& loop, Phase phase, const Program& program, std::vector<bool>& counted,
                 LayerWork& work) {
   const Role& role = program.roles[0];
   for (const Step& step : loop.steps) {
@@ -50,8 +39,8 @@ void add_memory(const Loop& loop, Phase phase, const Program& program, std::set<
       // A buffer counts for the layer that reads it last.
       if (buffer.region != Region::Frame || !access.reads) continue;
       const std::vector<int>& users = role.frames[buffer.frame].bodies;
-      if (role.bodies[users.back()].phase != phase || !counted.insert(access.ref.buffer).second)
-        continue;
+      if (role.bodies[users.back()].phase != phase || counted[access.ref.buffer]) continue;
+      counted[access.ref.buffer] = true;
       const bool from_forward = role.bodies[users.front()].phase == Phase::Forward;
       double& for_weights = from_forward ? work.until_weights : work.from_backward;
       (phase == Phase::Backward ? work.until_backward : for_weights) += bytes;
@@ -62,36 +51,45 @@ void add_memory(const Loop& loop, Phase phase, const Program& program, std::set<
 }  // namespace
 
 WorkProfile::WorkProfile(const Plan& solved, const Layout& layout, const Cluster& cluster)
-    : one_of_each_(on_fewest_ranks(solved, layout, cluster)), runs_(solved.graph.layers) {
+    : one_of_each_(on_fewest_ranks(solved, layout, cluster)),
+      mesh_(one_of_each_.layout.mesh()),
+      runs_(solved.graph.layers) {
   std::vector<LayerRun>& layers = one_of_each_.graph.layers;
   layers.clear();
   for (const int block : solved.graph.blocks_in_order()) layers.push_back({block, 1, 0});
 }
 
-const std::vector<LayerWork>& WorkProfile::layers(Recompute recompute, bool splits_backward) {
-  auto& known = known_[ordinal(recompute)][splits_backward ? 1 : 0];
-  if (known) return *known;
+std::int64_t WorkProfile::output_bytes(int block) const {
+  const Graph& graph = one_of_each_.graph;
+  const int tensor = graph.blocks[block].output;
+  return largest_shard_bytes(
+      {one_of_each_.workload.dtype, graph.shape_of(graph.tensors[tensor].dims),
+       one_of_each_.homes[tensor].sharding},
+      mesh_);
+}
+
+std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_backward) {
   const Graph& graph = one_of_each_.graph;
   const int count = length(graph.layers);
   one_of_each_.layout.schedule = splits_backward ? Schedule::ZeroBubble : Schedule::OneFOneB;
   one_of_each_.layout.chunks = {{count, recompute == Recompute::Full ? count : 0,
                                  recompute == Recompute::Selective ? count : 0}};
   const Program program = lower(one_of_each_, {.reduce_in_backward = false});
-  known.emplace(graph.blocks.size());
-  std::set<int> counted;
+  std::vector<LayerWork> known(graph.blocks.size());
+  std::vector<bool> counted(program.roles[0].buffers.size());
   for (const Body& body : program.roles[0].bodies) {
     if (body.phase == Phase::Prepare || body.phase >= Phase::Reduce) continue;
     for (const Loop& loop : body.loops) {
-      LayerWork& work = (*known)[std::ranges::find(graph.blocks, loop.block, &Block::name) -
-                                 graph.blocks.begin()];
-      const double seconds = round_seconds(loop, program.mesh, one_of_each_.cluster);
+      LayerWork& work =
+          known[std::ranges::find(graph.blocks, loop.block, &Block::name) - graph.blocks.begin()];
+      const RoundTimes times = round_times(loop, program.mesh, one_of_each_.cluster);
       double& gradients_s = body.phase == Phase::Backward ? work.backward_s : work.weights_s;
-      (body.phase == Phase::Forward ? work.forward_s : gradients_s) = seconds;
-      work.communication_s += seconds - busy_sum(loop, false, program.mesh, one_of_each_.cluster);
+      (body.phase == Phase::Forward ? work.forward_s : gradients_s) = times.seconds;
+      work.communication_s += times.seconds - times.compute_s;
       add_memory(loop, body.phase, program, counted, work);
     }
   }
-  return *known;
+  return known;
 }
 
 LayerWork WorkProfile::total() {
@@ -146,10 +144,10 @@ StateProfile profile_state(const Plan& plan) {
         lower_gradient_reduction(bucket, sink);
       }
     }
-    layer.gather_s = busy_sum(gather, true, sink.mesh, cluster);
-    (state.reduces_in_backward() ? layer.hideable_s : layer.scatter_s) =
-        busy_sum(scatter, true, sink.mesh, cluster);
-    layer.accumulate_s = busy_sum(scatter, false, sink.mesh, cluster);
+    const RoundTimes scattering = round_times(scatter, sink.mesh, cluster);
+    layer.gather_s = round_times(gather, sink.mesh, cluster).communication_s;
+    (state.reduces_in_backward() ? layer.hideable_s : layer.scatter_s) = scattering.communication_s;
+    layer.accumulate_s = scattering.compute_s;
   }
   auto [prepare, reduce, update] = std::move(state).finish();
   reduce.loops.pop_back();  // the totals, which every stage sums
@@ -161,7 +159,7 @@ StateProfile profile_state(const Plan& plan) {
                               : profile.layers[block - graph.blocks.begin()];
       place_on_streams(loop, sink.mesh, cluster.overlaps_communication());
       (body == &reduce ? layer.reduce_s : layer.update_s) +=
-          round_seconds(loop, sink.mesh, cluster);
+          round_times(loop, sink.mesh, cluster).seconds;
     }
   }
   return profile;

@@ -37,14 +37,23 @@ class WorkProfile {
   [[nodiscard]] const Plan& plan() const { return one_of_each_; }
 
   /// By block.
-  const std::vector<LayerWork>& layers(Recompute recompute, bool splits_backward);
+  const std::vector<LayerWork>& layers(Recompute recompute, bool splits_backward) {
+    std::vector<LayerWork>& known = known_[ordinal(recompute)][splits_backward ? 1 : 0];
+    if (known.empty()) known = measure(recompute, splits_backward);
+    return known;
+  }
   /// Of the whole model.
   LayerWork total();
+  /// What a rank hands on to the next layer.
+  [[nodiscard]] std::int64_t output_bytes(int block) const;
 
  private:
+  std::vector<LayerWork> measure(Recompute recompute, bool splits_backward);
+
   Plan one_of_each_;
+  Mesh mesh_;
   std::vector<LayerRun> runs_;
-  std::array<std::array<std::optional<std::vector<LayerWork>>, 2>, kEnumSize<Recompute>> known_;
+  std::array<std::array<std::vector<LayerWork>, 2>, kEnumSize<Recompute>> known_;
 };
 
 /// What its parameters cost a layer.

@@ -271,15 +271,31 @@ std::vector<Layout> replica_arrangements(const Layout& layout, const SearchReque
   return arranged;
 }
 
-std::vector<Layout> schedules_for(const Layout& layout, int layers, const Pins& pins) {
-  std::vector<Layout> scheduled;
+bool has_needless_cp(const Layout& layout, const SearchRequest& request) {
+  const Pins& pins = request.pins;
+  const int samples = request.workload.global_batch / layout.micro_batches;
+  if (layout.cp == 1 || pins.cp || pins.dp || pins.micro_batch || !pins.strategies.empty() ||
+      !pins.shardings.empty() || samples % layout.dp != 0)
+    return false;
+  const Graph& graph = request.graph;
+  const bool heads_divide = std::ranges::all_of(graph.ops, [&](const Operator& op) {
+    if (op.kind != OpKind::Attention) return true;
+    const Shape query = graph.shape_of(graph.tensors[op.output].dims);
+    return element_count(query.slice(2, query.size() - 1)) % layout.tp() == 0;
+  });
+  // Otherwise tp may need the samples to share attention out evenly.
+  const int micro_batch = samples / layout.dp;
+  return std::gcd(micro_batch / (heads_divide ? 1 : std::gcd(micro_batch, layout.tp())),
+                  layout.cp) > 1;
+}
+
+std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers, const Pins& pins) {
+  std::vector<ScheduleChoice> scheduled;
   const auto add = [&](Schedule schedule, int virtual_stages) {
     if (layout.pp > 1 && (pins.schedule.value_or(schedule) != schedule ||
                           pins.virtual_stages.value_or(virtual_stages) != virtual_stages))
       return;
-    Layout& each = scheduled.emplace_back(layout);
-    each.schedule = schedule;
-    each.chunks.assign(static_cast<std::size_t>(layout.pp) * virtual_stages, {});
+    scheduled.push_back({schedule, virtual_stages});
   };
   add(Schedule::OneFOneB, 1);
   if (layout.pp == 1) return scheduled;

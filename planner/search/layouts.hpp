@@ -20,7 +20,21 @@ std::vector<Layout> expert_meshes(const Layout& layout, const SearchRequest& req
 /// `layout` with each ZeRO stage and group, and each order of stages and replicas on the links.
 std::vector<Layout> replica_arrangements(const Layout& layout, const SearchRequest& request);
 
-/// `layout` with each schedule. Its chunks are counted, but empty.
-std::vector<Layout> schedules_for(const Layout& layout, int layers, const Pins& pins);
+struct ScheduleChoice {
+  Schedule schedule{};
+  int virtual_stages = 1;
+
+  /// The layout's chunks are then counted, but not cut.
+  void apply_to(Layout& layout) const {
+    layout.schedule = schedule;
+    layout.chunks.resize(static_cast<std::size_t>(layout.pp) * virtual_stages);
+  }
+};
+
+std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers, const Pins& pins);
+
+/// Whether a layout with less cp and as much more dp is allowed, and gives each rank as many
+/// tokens in each micro-batch. It does the same work, with less exchanged in attention.
+bool has_needless_cp(const Layout& layout, const SearchRequest& request);
 
 }  // namespace tp_plan

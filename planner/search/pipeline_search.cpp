@@ -7,48 +7,97 @@
 
 namespace tp_plan {
 
-void PipelineSearch::add(const std::shared_ptr<Variant>& variant, const Layout& grid) {
-  const double micro_batch_s = variant->work(hardware_.strongest()).total().seconds();
-  jobs_.add(least_step_seconds(grid, micro_batch_s, layers_), grid, variant->sequence_parallel,
-            [=, this] { add_arrangements(variant, grid); });
+void PipelineSearch::add(const std::shared_ptr<Variant>& variant, const Layout& grid,
+                         const Demand& demand) {
+  jobs_.add(least_step_seconds(grid, demand.work_s, layers_,
+                               recompute_.least_stage_seconds(grid, demand)),
+            PlanKind(grid, variant->sequence_parallel),
+            [=, this] { add_arrangements(variant, grid, demand); });
 }
 
-void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, const Layout& grid) {
-  const auto plan = std::make_shared<Plan>(
-      with_layout(*variant->solved, request_.cluster, request_.workload, grid));
-  for (const Layout& layout : replica_arrangements(grid, request_)) {
-    const auto arranged = std::make_shared<Arranged>(variant, plan, layout);
-    const ModelTimes model =
-        planner_for(layout, {arranged->on(hardware_.strongest())}).model_times();
-    jobs_.add(
-        least_step_seconds(layout, model.work.seconds(), layers_) + (model.once_s / layout.pp),
-        layout, variant->sequence_parallel, [=, this] { add_schedules(arranged, layout, model); });
+void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, const Layout& grid,
+                                      Demand demand) {
+  StateProfiles::Known* const states = &states_.known_for(*variant);
+  const int block = recompute_.block();
+  for (Layout& each : replica_arrangements(grid, request_)) {
+    const auto arranged = std::make_shared<const Arranged>(variant, states, std::move(each));
+    const Layout& layout = arranged->layout;
+    const StageProfile profile = profile_of(*arranged, hardware_.strongest());
+    const ModelTimes model = planner_for(layout, {profile}).model_times();
+    if (block >= 0) {
+      const LayerState& state = profile.state->layers[block];
+      demand.state_bytes = request_.graph.layer_count(block) * state.bytes;
+      demand.scratch_bytes =
+          state.transient_bytes + (profile.work->layers(Recompute::None, false)[block].scratch / 2);
+    }
+    jobs_.add(least_step_seconds(layout, model.work.seconds(), layers_,
+                                 recompute_.least_stage_seconds(layout, demand)) +
+                  (model.once_s / layout.pp),
+              PlanKind(layout, variant->sequence_parallel),
+              [=, this] { add_schedules(arranged, model, demand); });
   }
 }
 
-void PipelineSearch::add_schedules(const Shared& arranged, const Layout& unscheduled,
-                                   const ModelTimes& model) {
+void PipelineSearch::add_schedules(const Shared& arranged, const ModelTimes& model,
+                                   const Demand& demand) {
+  Layout layout = arranged->layout;
+  const Cluster& cluster = hardware_.strongest();
   const double transfer_s =
-      unscheduled.pp == 1 ? 0 : least_transfer_seconds(*arranged->plan, unscheduled);
-  for (const Layout& layout : schedules_for(unscheduled, layers_, request_.pins)) {
-    jobs_.add(least_step_seconds(layout, model, transfer_s), layout,
-              arranged->variant->sequence_parallel,
-              [=, this] { cut_into_chunks(arranged, layout, rooms(layout), 0); });
+      layout.pp == 1 ? 0
+                     : least_transfer_seconds(layout, arranged->variant->work(cluster), cluster);
+  const auto schedules = std::make_shared<Schedules>();
+  for (const ScheduleChoice choice : schedules_for(layout, layers_, request_.pins)) {
+    choice.apply_to(layout);
+    schedules->emplace_back(
+        least_step_seconds(layout, model, recompute_.least_stage_seconds(layout, demand),
+                           transfer_s),
+        choice);
   }
+  std::ranges::stable_sort(*schedules, {}, &Schedules::value_type::first);
+  std::ranges::reverse(*schedules);
+  add_next_schedule(arranged, schedules);
+}
+
+void PipelineSearch::add_next_schedule(const Shared& arranged,
+                                       const std::shared_ptr<Schedules>& schedules) {
+  if (schedules->empty()) return;
+  jobs_.add(schedules->back().first,
+            PlanKind(arranged->layout, arranged->variant->sequence_parallel), [=, this] {
+              Layout layout = arranged->layout;
+              schedules->back().second.apply_to(layout);
+              schedules->pop_back();
+              cut_into_chunks(arranged, layout, rooms(layout), 0);
+              add_next_schedule(arranged, schedules);
+            });
+}
+
+StageProfile PipelineSearch::profile_of(const Arranged& arranged, const Cluster& cluster) {
+  return {&arranged.variant->work(cluster),
+          &states_.of(*arranged.variant, *arranged.states, arranged.layout, cluster)};
 }
 
 /// The planner's count of bytes is close but not exact. So each stage's room is corrected by what
 /// the simulator finds: once if all fit, and else until they do.
 void PipelineSearch::cut_into_chunks(const Shared& arranged, Layout layout,
                                      std::vector<double> room, int attempt) {
-  StagePlanner stages = planner_for(layout, arranged->on_stages(hardware_));
+  std::vector<StageProfile> profiles;
+  const Cluster* previous = nullptr;
+  for (int stage = 0; stage < layout.pp; ++stage) {
+    const Cluster& cluster = hardware_.of_stage(layout, stage);
+    profiles.push_back(std::exchange(previous, &cluster) == &cluster
+                           ? profiles.back()
+                           : profile_of(*arranged, cluster));
+  }
+  StagePlanner stages = planner_for(layout, std::move(profiles));
   std::optional<std::vector<Chunk>> chunks = stages.balance(room);
   if (!chunks || *chunks == layout.chunks) return;
   layout.chunks = *std::move(chunks);
-  const PipelineTimes times = pipeline_times(*arranged->plan, layout, stages);
+  const PipelineTimes times =
+      pipeline_times(request_.graph, layout, stages, arranged->variant->work(hardware_.strongest()),
+                     hardware_.strongest());
   const std::vector<double> counted = stages.bytes(layout.chunks);
   const auto check = [=, this] {
-    const std::vector<double> excess = simulate(*arranged->plan, layout);
+    const std::vector<double> excess = simulate(*arranged->variant->solved, layout);
     const bool fits = std::ranges::max(excess) <= 0;
     if (attempt == kMaxRefits || (fits && (attempt > 0 || layout.recompute() == Recompute::None)))
       return;
@@ -57,10 +106,11 @@ void PipelineSearch::cut_into_chunks(const Shared& arranged, Layout layout,
     if (attempt > 0) std::ranges::transform(corrected, room, corrected.begin(), std::ranges::min);
     cut_into_chunks(arranged, layout, corrected, attempt + 1);
   };
-  const bool sequence_parallel = arranged->variant->sequence_parallel;
-  jobs_.add(least_step_seconds(layout, times), layout, sequence_parallel, [=, this] {
-    jobs_.add(estimator_.seconds(layout, times), layout, sequence_parallel, check);
-  });
+  const PlanKind kind(layout, arranged->variant->sequence_parallel);
+  const double bound_s = least_step_seconds(layout, times);
+  if (jobs_.is_open(bound_s, kind))
+    jobs_.add(bound_s, kind,
+              [=, this] { jobs_.add(estimator_.seconds(layout, times), kind, check); });
 }
 
 std::vector<double> PipelineSearch::simulate(const Plan& solved, const Layout& layout) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "planner/search/job_queue.hpp"
+#include "planner/search/layouts.hpp"
+#include "planner/search/recompute_bound.hpp"
 #include "planner/search/step_estimate.hpp"
 #include "planner/search/variant.hpp"
 
@@ -13,11 +15,17 @@ constexpr int kMaxRefits = 8;
 /// a cut into chunks, and at last a simulation.
 class PipelineSearch {
  public:
-  PipelineSearch(const SearchRequest& request, Hardware& hardware, JobQueue& jobs)
-      : request_(request), layers_(total_layers(request.graph)), hardware_(hardware), jobs_(jobs) {}
+  PipelineSearch(const SearchRequest& request, Hardware& hardware, const RecomputeBound& recompute,
+                 JobQueue& jobs)
+      : request_(request),
+        layers_(total_layers(request.graph)),
+        hardware_(hardware),
+        recompute_(recompute),
+        jobs_(jobs),
+        states_(request.workload) {}
 
   /// `grid` has the variant's cp and mesh of experts.
-  void add(const std::shared_ptr<Variant>& variant, const Layout& grid);
+  void add(const std::shared_ptr<Variant>& variant, const Layout& grid, const Demand& demand);
 
   /// Ranks the plan if it fits, and returns the bytes by which each stage does not.
   std::vector<double> simulate(const Plan& solved, const Layout& layout);
@@ -25,12 +33,23 @@ class PipelineSearch {
   [[nodiscard]] int simulated() const { return simulated_; }
 
  private:
-  using Shared = std::shared_ptr<Arranged>;
+  /// A variant on one dp, pp and ZeRO stage.
+  struct Arranged {
+    std::shared_ptr<Variant> variant;
+    StateProfiles::Known* states;
+    Layout layout;
+  };
+  using Shared = std::shared_ptr<const Arranged>;
+  /// Each has its bound, and the lowest is last.
+  using Schedules = std::vector<std::pair<double, ScheduleChoice>>;
 
-  void add_arrangements(const std::shared_ptr<Variant>& variant, const Layout& grid);
-  void add_schedules(const Shared& arranged, const Layout& unscheduled, const ModelTimes& model);
+  void add_arrangements(const std::shared_ptr<Variant>& variant, const Layout& grid, Demand demand);
+  void add_schedules(const Shared& arranged, const ModelTimes& model, const Demand& demand);
+  void add_next_schedule(const Shared& arranged, const std::shared_ptr<Schedules>& schedules);
   void cut_into_chunks(const Shared& arranged, Layout layout, std::vector<double> room,
                        int attempt);
+
+  StageProfile profile_of(const Arranged& arranged, const Cluster& cluster);
   std::vector<double> rooms(const Layout& layout);
   [[nodiscard]] StagePlanner planner_for(const Layout& layout,
                                          std::vector<StageProfile> profiles) const;
@@ -38,7 +57,9 @@ class PipelineSearch {
   const SearchRequest& request_;
   int layers_;
   Hardware& hardware_;
+  const RecomputeBound& recompute_;
   JobQueue& jobs_;
+  StateProfiles states_;
   StepEstimator estimator_;
   int simulated_ = 0;
 };

@@ -10,51 +10,48 @@ namespace {
 constexpr double kSlowestRunnerUp = 1.5;  // against the second best
 
 /// A later plan must win by more than rounding, so that ties go to the plainer layout.
-bool beats(double seconds, const Finalist& other) {
-  return seconds < other.prediction.step_time_s * (1 - 1e-9);
-}
+bool beats(double seconds, double other_s) { return seconds < other_s * (1 - 1e-9); }
 
 }  // namespace
 
-std::vector<Finalist>::const_iterator Ranking::rival(const Layout& layout,
-                                                     bool sequence_parallel) const {
-  return std::ranges::find_if(ranked_, [&](const Finalist& other) {
-    return other.plan.layout.tp() == layout.tp() && other.plan.layout.pp == layout.pp &&
-           other.plan.sequence_parallel() == sequence_parallel;
-  });
-}
-
 bool Ranking::is_open_to(double seconds) const {
   // Places that stay empty would have the whole space searched, for plans that nobody wants.
-  if (ranked_.size() > 1 && seconds > kSlowestRunnerUp * ranked_[1].prediction.step_time_s)
-    return false;
-  return length(ranked_) < places_ || beats(seconds, ranked_.back());
+  if (ranked_.size() > 1 && seconds > kSlowestRunnerUp * ranked_[1].seconds()) return false;
+  return length(ranked_) < places_ || beats(seconds, ranked_.back().seconds());
 }
 
-bool Ranking::is_open_to(double seconds, const Layout& layout,
-                         std::optional<bool> sequence_parallel) const {
+bool Ranking::is_open_to(double seconds, const PlanKind& kind) const {
   const auto beats_rival = [&](bool setting) {
-    const auto other = rival(layout, setting);
-    return sequence_parallel.value_or(setting) == setting &&
-           (other == ranked_.end() || beats(seconds, *other));
+    PlanKind known = kind;
+    known.sequence_parallel = setting;
+    const auto rival = std::ranges::find(ranked_, known, &Entry::kind);
+    return kind.sequence_parallel.value_or(setting) == setting &&
+           (rival == ranked_.end() || beats(seconds, rival->seconds()));
   };
-  return is_open_to(seconds) && (beats_rival(false) || (layout.tp() > 1 && beats_rival(true)));
+  return is_open_to(seconds) && (beats_rival(false) || (kind.tp > 1 && beats_rival(true)));
 }
 
 void Ranking::add(Finalist finalist) {
   const double seconds = finalist.prediction.step_time_s;
-  const auto same_kind = rival(finalist.plan.layout, finalist.plan.sequence_parallel());
-  if (same_kind != ranked_.end()) {
-    if (!beats(seconds, *same_kind)) return;
-    ranked_.erase(same_kind);
+  const PlanKind kind(finalist.plan.layout, finalist.plan.sequence_parallel());
+  const auto rival = std::ranges::find(ranked_, kind, &Entry::kind);
+  if (rival != ranked_.end()) {
+    if (!beats(seconds, rival->seconds())) return;
+    ranked_.erase(rival);
   }
-  const auto place =
-      std::ranges::find_if(ranked_, [&](const Finalist& other) { return beats(seconds, other); });
-  ranked_.insert(place, std::move(finalist));
+  const auto place = std::ranges::find_if(
+      ranked_, [&](const Entry& other) { return beats(seconds, other.seconds()); });
+  ranked_.insert(place, {kind, std::move(finalist)});
   while (length(ranked_) > places_ ||
-         (ranked_.size() > 2 && ranked_.back().prediction.step_time_s >
-                                    kSlowestRunnerUp * ranked_[1].prediction.step_time_s))
+         (ranked_.size() > 2 && ranked_.back().seconds() > kSlowestRunnerUp * ranked_[1].seconds()))
     ranked_.pop_back();
+}
+
+std::vector<Finalist> Ranking::take() && {
+  std::vector<Finalist> finalists;
+  finalists.reserve(ranked_.size());
+  for (Entry& entry : ranked_) finalists.push_back(std::move(entry.finalist));
+  return finalists;
 }
 
 }  // namespace tp_plan

@@ -7,25 +7,39 @@
 
 namespace tp_plan {
 
-/// The fastest plans so far, with one for each tp, pp and setting of sequence parallelism.
+/// What sets the places of a ranking apart.
+struct PlanKind {
+  PlanKind(const Layout& layout, std::optional<bool> sequence_parallel)
+      : tp(layout.tp()), pp(layout.pp), sequence_parallel(sequence_parallel) {}
+  friend bool operator==(const PlanKind&, const PlanKind&) = default;
+
+  int tp;
+  int pp;
+  std::optional<bool> sequence_parallel;  // either, if it is not known yet
+};
+
+/// The fastest plans so far, with one of each kind.
 class Ranking {
  public:
   explicit Ranking(int places) : places_(places) {}
 
   /// Whether any plan that takes `seconds` could enter.
   [[nodiscard]] bool is_open_to(double seconds) const;
-  /// Whether one of this layout could.
-  [[nodiscard]] bool is_open_to(double seconds, const Layout& layout,
-                                std::optional<bool> sequence_parallel) const;
+  /// Whether one of this kind could.
+  [[nodiscard]] bool is_open_to(double seconds, const PlanKind& kind) const;
   void add(Finalist finalist);
-  std::vector<Finalist> take() && { return std::move(ranked_); }
+  std::vector<Finalist> take() &&;
 
  private:
-  [[nodiscard]] std::vector<Finalist>::const_iterator rival(const Layout& layout,
-                                                            bool sequence_parallel) const;
+  struct Entry {
+    PlanKind kind;
+    Finalist finalist;
+
+    [[nodiscard]] double seconds() const { return finalist.prediction.step_time_s; }
+  };
 
   int places_;
-  std::vector<Finalist> ranked_;
+  std::vector<Entry> ranked_;
 };
 
 }  // namespace tp_plan

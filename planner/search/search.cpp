@@ -18,8 +18,6 @@
 namespace tp_plan {
 namespace {
 
-/// A floor holds for larger pieces of work. Smaller ones can fill a GPU's waves this much better.
-constexpr double kFloorMargin = 0.97;
 /// A CPU's caches can favour them more, and measured timings need not improve with size.
 constexpr double kLooseFloorMargin = 0.5;
 
@@ -34,8 +32,13 @@ struct Solved {
   std::shared_ptr<Variant> fastest;
 };
 
-double room_on(const DeviceSpec& device) {
-  return static_cast<double>(device.memory_bytes - device.context_bytes);
+/// Whether two tp axes do only what one of their joint size would.
+bool acts_as_one_axis(const Plan& plan) {
+  const auto is_alike = [&](const Sharding& sharding) {
+    return sharding.size() < 2 || sharding[sharding.size() - 2] == sharding.back();
+  };
+  return plan.layout.tp_axes.size() == 2 && std::ranges::all_of(plan.strategies, is_alike) &&
+         std::ranges::all_of(plan.homes, is_alike, &Home::sharding);
 }
 
 class Search {
@@ -48,20 +51,22 @@ class Search {
                     request.cluster.timings.empty()),
         hardware_(request.cluster),
         experts_(request, hardware_.strongest()),
+        memory_(request),
+        recompute_(request, hardware_.strongest(), has_floors_),
         jobs_(request),
-        pipelines_(request, hardware_, jobs_) {}
+        pipelines_(request, hardware_, recompute_, jobs_) {}
 
   SearchResult run() && {
-    const MemoryBound memory(request_);
     for (Layout& layout : list_layouts(request_)) {
       ++result_.layouts;
-      if (request_.prune && memory.least_bytes(layout) > room_on(hardware_.strongest().device))
+      if ((request_.prune && memory_.least_bytes(layout) > room_on(hardware_.strongest().device)) ||
+          (has_floors_ && has_needless_cp(layout, request_)))
         continue;
       meshes_[layout.tp_axes][micro_batch_of(layout, request_.workload)].push_back(
           std::move(layout));
     }
     for (const auto& [axes, layouts] : meshes_) {
-      if (axes.size() < 2) add_mesh(axes, 0);
+      if (axes.size() < 2) add_mesh(axes, axes.empty() ? 0 : recompute_.sample_seconds() / axes[0]);
     }
     result_.ranked = std::move(jobs_).run();
     result_.simulated = pipelines_.simulated();
@@ -71,21 +76,27 @@ class Search {
  private:
   /// The least bound of the layouts that could still rank, if a micro-batch keeps all ranks of cp
   /// busy for `work_s` between them.
-  [[nodiscard]] double bound_of(Layouts layouts, double work_s) const {
+  [[nodiscard]] double bound_of(Layouts layouts, double work_s, double extra_bytes = 0) const {
     double least = INFINITY;
     for (const Layout& layout : layouts) {
-      const double seconds = least_step_seconds(layout, work_s / layout.cp, layers_);
-      if (seconds < least && jobs_.is_open(seconds, layout, request_.pins.sequence_parallel))
-        least = seconds;
+      const auto matters = [&](double seconds) {
+        return seconds < least && jobs_.is_open(seconds, {layout, request_.pins.sequence_parallel});
+      };
+      const Demand demand{work_s / layout.cp, memory_.least_layer_state_bytes(layout), extra_bytes};
+      if (!matters(least_step_seconds(layout, demand.work_s, layers_))) continue;
+      const double seconds =
+          least_step_seconds(layout, demand.work_s, layers_,
+                             work_s > 0 ? recompute_.least_stage_seconds(layout, demand) : 0);
+      if (matters(seconds)) least = seconds;
     }
     return least;
   }
 
   /// Queues a job for several layouts, as long as any of them could rank.
   template <class Job>
-  void add_job(Layouts layouts, double work_s, Job job) {
-    jobs_.add(bound_of(layouts, work_s), [=, this] {
-      if (std::isfinite(bound_of(layouts, work_s))) job();
+  void add_job(Layouts layouts, double work_s, Job job, double extra_bytes = 0) {
+    jobs_.add(bound_of(layouts, work_s, extra_bytes), {}, [=, this] {
+      if (std::isfinite(bound_of(layouts, work_s, extra_bytes))) job();
     });
   }
 
@@ -119,7 +130,7 @@ class Search {
     if (request_.graph.has_experts()) {
       added_s = INFINITY;
       for (const Layout& mesh : expert_meshes(widest(variant), request_))
-        added_s = std::min(added_s, experts_.added_seconds(mesh, variant.solved->micro_batch()));
+        added_s = std::min(added_s, experts_.added(mesh, variant.solved->micro_batch()).seconds);
     }
     return (total_of(variant).seconds() + added_s) * variant.layout.cp;
   }
@@ -133,7 +144,7 @@ class Search {
     double bound_s = INFINITY;
     for (const auto& [micro_batch, layouts] : meshes_.at(axes))
       bound_s = std::min(bound_s, bound_of(layouts, sample_s * micro_batch));
-    jobs_.add(bound_s, [this, axes] { take_up_mesh(axes); });
+    jobs_.add(bound_s, {}, [this, axes] { take_up_mesh(axes); });
   }
 
   /// The largest micro-batches take the least time for each sample, which is a floor for the rest.
@@ -162,26 +173,20 @@ class Search {
   void add_meshes_of_two_axes(int tp, double communication_s) {
     for (const auto& [axes, layouts] : meshes_) {
       if (axes.size() == 2 && axes[0] * axes[1] == tp)
-        add_mesh(axes, has_floors_ ? (least_compute_s() / tp) +
+        add_mesh(axes, has_floors_ ? (recompute_.sample_seconds() / tp) +
                                          (communication_s * (axes[0] + axes[1] - 2) / (tp - 1))
                                    : 0);
     }
   }
 
-  /// Of one sample on one device.
-  double least_compute_s() {
-    if (least_compute_s_ > 0) return least_compute_s_;
-    const Workload& workload = request_.workload;
-    Plan whole = empty_plan(request_.graph, request_.cluster, workload, {});
-    whole.strategies.resize(whole.graph.ops.size());
-    whole.homes.resize(whole.graph.tensors.size());
-    return least_compute_s_ = kFloorMargin *
-                              WorkProfile(whole, {}, hardware_.strongest()).total().seconds() /
-                              workload.global_batch;
-  }
-
   void take_up_size(const Solved& solved, Layouts layouts) {
     add_job(layouts, floor_of(*solved.fastest), [=, this] { add_variants(solved, layouts); });
+  }
+
+  /// The mesh of one axis then has the same plan, unless a pin names two.
+  [[nodiscard]] bool repeats_one_axis(const Plan& plan) const {
+    return request_.prune && request_.pins.strategies.empty() && request_.pins.shardings.empty() &&
+           acts_as_one_axis(plan);
   }
 
   /// The fastest strategies, and those that save memory more cheaply than recomputation does.
@@ -192,7 +197,7 @@ class Search {
       const auto [entry, is_new] = seen.try_emplace(solution.values);
       if (is_new) {
         entry->second = seen.size() == 1 ? solved.fastest : variant_of(inner, solution);
-        add_contexts(entry->second, layouts);
+        if (!repeats_one_axis(*entry->second->solved)) add_contexts(entry->second, layouts);
       }
       return *entry->second;
     };
@@ -222,7 +227,7 @@ class Search {
         pins.recompute.value_or(Recompute::None) != Recompute::None)
       return;
     const double bound_s = has_floors_ ? kFloorMargin * layout.micro_batches * micro_batch_s : 0;
-    jobs_.add(bound_s, layout, mode, [=, this] {
+    jobs_.add(bound_s, PlanKind(layout, mode), [=, this] {
       Solver& solver = inner->solver(mode);
       // Workspace is a maximum, not a sum, so the solver cannot count it. Where it makes a plan
       // overflow, the limit comes down by the excess.
@@ -233,7 +238,7 @@ class Search {
         const Cost& cost = solution->cost;
         if (!jobs_.is_open(std::max(cost.seconds - cost.communication_s, cost.communication_s / 2) *
                                kFloorMargin,
-                           layout, mode))
+                           {layout, mode}))
           break;
         const std::vector<double> excess = pipelines_.simulate(inner->plan_for(*solution), layout);
         if (excess[0] <= 0) break;
@@ -282,21 +287,27 @@ class Search {
     }
     const double local_s = total_of(*variant).seconds();
     for (const Layout& mesh : expert_meshes(widest(*variant), request_)) {
-      const double least_s = local_s + experts_.added_seconds(mesh, variant->solved->micro_batch());
-      add_job(layouts, kFloorMargin * least_s * mesh.cp, [=, this] {
-        add_grids(mesh.ep * mesh.expert_tp == 1 ? variant
-                                                : std::make_shared<Variant>(variant->solved, mesh),
-                  layouts);
-      });
+      const Cost added = experts_.added(mesh, variant->solved->micro_batch());
+      add_job(
+          layouts, kFloorMargin * (local_s + added.seconds) * mesh.cp,
+          [=, this] {
+            add_grids(mesh.ep * mesh.expert_tp == 1
+                          ? variant
+                          : std::make_shared<Variant>(variant->solved, mesh),
+                      layouts, added.bytes);
+          },
+          added.bytes);
     }
   }
 
-  void add_grids(const std::shared_ptr<Variant>& variant, Layouts layouts) {
+  void add_grids(const std::shared_ptr<Variant>& variant, Layouts layouts, double extra_bytes = 0) {
+    const double work_s = total_of(*variant).seconds();
     for (Layout grid : layouts) {
       grid.cp_exchange = variant->layout.cp_exchange;
       grid.ep = variant->layout.ep;
       grid.expert_tp = variant->layout.expert_tp;
-      if (grid.stage_size() % (grid.ep * grid.expert_tp) == 0) pipelines_.add(variant, grid);
+      if (grid.stage_size() % (grid.ep * grid.expert_tp) == 0)
+        pipelines_.add(variant, grid, {work_s, memory_.least_layer_state_bytes(grid), extra_bytes});
     }
   }
 
@@ -307,9 +318,11 @@ class Search {
   Hardware hardware_;
   ExpertBounds experts_;
   std::map<std::vector<int>, MeshLayouts> meshes_;
+  MemoryBound memory_;
+  RecomputeBound recompute_;
   JobQueue jobs_;
   PipelineSearch pipelines_;
-  double least_compute_s_ = 0;
+
   SearchResult result_;
 };
 

@@ -24,7 +24,8 @@ Finalist leanest(Plan plan, const SearchRequest& request) {
   Layout layout =
       std::ranges::max(replica_arrangements(plan.layout, request), {},
                        [](const Layout& each) { return std::pair(each.zero, each.zero_shards); });
-  plan.layout = layout = schedules_for(layout, total_layers(request.graph), request.pins).front();
+  schedules_for(layout, total_layers(request.graph), request.pins).front().apply_to(layout);
+  plan.layout = layout;
   WorkProfile work(plan, layout, plan.cluster);
   const StateProfile state = profile_state(plan);
   plan.layout.chunks =

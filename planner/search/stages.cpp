@@ -78,7 +78,7 @@ StagePlanner::Load StagePlanner::load(std::span<const Span> spans, int stage, Re
       const LayerWork& layer = work(run.block, stage, recompute);
       const LayerState& state = profiles_[stage].state->layers[run.block];
       const bool turns_at_once =
-          run.block == graph_.loss().block && layout_.schedule == Schedule::Interleaved;
+          layout_.schedule == Schedule::Interleaved && run.block == graph_.layers.back().block;
       sum.seconds += run_times({run.block, count}, stage, recompute).seconds();
       sum.bytes +=
           count * (state.bytes + ((turns_at_once ? 1 : in_flight) * layer.until_backward) +
@@ -242,6 +242,8 @@ ModelTimes StagePlanner::model_times() {
     if (run.count > model.layers) {
       model.layers = run.count;
       model.layer_s = own.seconds() / run.count;
+      model.restart_s = (2 * run_times({run.block, 1}, 0, least).seconds()) -
+                        run_times({run.block, 2}, 0, least).seconds();
     }
   }
   return model;

@@ -30,6 +30,7 @@ struct ModelTimes {
   // Of the most numerous kind of layer.
   int layers = 0;
   double layer_s = 0;
+  double restart_s = 0;  // what each further run of them adds, as its first traffic is not hidden
 };
 
 /// What layers cost on one stage's devices.

@@ -13,19 +13,12 @@ double longest_update_s(const PipelineTimes& times) {
   return std::ranges::max(times.tails, {}, &StageTail::update_s).update_s;
 }
 
-/// From `chunk`, which ends in `block`, to the next.
-double transfer_seconds(const Plan& plan, const Layout& layout, const Mesh& mesh, int block,
-                        int chunk) {
-  const Graph& graph = plan.graph;
-  const int tensor = graph.blocks[block].output;
-  const TensorLayout carried{plan.workload.dtype, graph.shape_of(graph.tensors[tensor].dims),
-                             plan.homes[tensor].sharding};
-  const Message message{layout.peer_in_stage(chunk % layout.pp, (chunk + 1) % layout.pp),
-                        {},
-                        largest_shard_bytes(carried, mesh)};
-  const Signature signature = signature_of(Transfer{message, {}}, mesh, plan.cluster);
-  if (plan.cluster.groups.empty()) return price_seconds(signature, plan.cluster);
-  return price_seconds(signature, strongest_of(plan.cluster));  // these times are bounds
+/// From `chunk` to the next.
+double transfer_seconds(const Layout& layout, int chunk, std::int64_t bytes,
+                        const Cluster& cluster) {
+  const Message message{
+      layout.peer_in_stage(chunk % layout.pp, (chunk + 1) % layout.pp), {}, bytes};
+  return price_seconds(signature_of(Transfer{message, {}}, {}, cluster), cluster);
 }
 
 /// The task that the other end of a transfer must have reached; nothing for other tasks.
@@ -41,29 +34,31 @@ std::optional<Task> counterpart(const Task& task) {
 
 }  // namespace
 
-PipelineTimes pipeline_times(const Plan& plan, const Layout& layout, StagePlanner& stages) {
-  const Graph& graph = plan.graph;
-  const Mesh mesh = layout.mesh();
+PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlanner& stages,
+                             const WorkProfile& work, const Cluster& cluster) {
   const std::vector<std::vector<Segment>> chunks = segments_of(graph, layout.chunks);
   PipelineTimes times;
   for (int chunk = 0; chunk < length(chunks); ++chunk) {
     times.chunks.push_back(stages.times(chunks[chunk], chunk % layout.pp));
     if (chunk + 1 == length(chunks)) break;
-    times.transfers_s.push_back(
-        transfer_seconds(plan, layout, mesh, chunks[chunk].back().run.block, chunk));
+    times.transfers_s.push_back(transfer_seconds(
+        layout, chunk, work.output_bytes(chunks[chunk].back().run.block), cluster));
   }
   for (int stage = 0; stage < layout.pp; ++stage) times.tails.push_back(stages.tail(chunks, stage));
   return times;
 }
 
-double least_transfer_seconds(const Plan& plan, const Layout& layout) {
+double least_transfer_seconds(const Layout& layout, const WorkProfile& work,
+                              const Cluster& cluster) {
+  const Plan& plan = work.plan();
   double least = INFINITY;
   for (const LayerRun& run : std::span(plan.graph.layers).first(plan.graph.layers.size() - 1))
-    least = std::min(least, transfer_seconds(plan, layout, layout.mesh(), run.block, 0));
+    least = std::min(least, transfer_seconds(layout, 0, work.output_bytes(run.block), cluster));
   return least;
 }
 
-double least_step_seconds(const Layout& layout, const ModelTimes& model, double transfer_s) {
+double least_step_seconds(const Layout& layout, const ModelTimes& model, double slowest_s,
+                          double transfer_s) {
   const double count = layout.micro_batches;
   const int virtual_stages = layout.virtual_stages();
   // A stage also waits for a share of the time of those before it. The best cut then makes each
@@ -76,7 +71,8 @@ double least_step_seconds(const Layout& layout, const ModelTimes& model, double 
   const double whole_layers_s =
       count * static_cast<double>(ceil_div(model.layers, layout.pp)) * model.layer_s;
   const double messages = layout.pp == 1 ? 0 : count * ((4 * virtual_stages) - 2);
-  return (std::max(even_s, whole_layers_s) * (1 - 1e-3)) + (messages * transfer_s) +
+  return (std::max({even_s, whole_layers_s, count * slowest_s}) * (1 - 1e-3)) +
+         (count * std::max(0, virtual_stages - 2) * model.restart_s) + (messages * transfer_s) +
          (model.once_s / layout.pp);
 }
 

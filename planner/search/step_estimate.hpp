@@ -16,12 +16,15 @@ struct PipelineTimes {
   std::vector<StageTail> tails;
 };
 
-/// `plan` has the strategies, and `layout` is to replace its own.
-PipelineTimes pipeline_times(const Plan& plan, const Layout& layout, StagePlanner& stages);
+/// `work` is read for the sizes of messages, which are priced on the uniform `cluster`.
+PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlanner& stages,
+                             const WorkProfile& work, const Cluster& cluster);
+double least_transfer_seconds(const Layout& layout, const WorkProfile& work,
+                              const Cluster& cluster);
 
-double least_transfer_seconds(const Plan& plan, const Layout& layout);
-/// No cut into the layout's number of chunks runs faster.
-double least_step_seconds(const Layout& layout, const ModelTimes& model, double transfer_s);
+/// No cut into the layout's number of chunks runs faster, if its slowest stage takes `slowest_s`.
+double least_step_seconds(const Layout& layout, const ModelTimes& model, double slowest_s,
+                          double transfer_s);
 /// Nor do these chunks.
 double least_step_seconds(const Layout& layout, const PipelineTimes& times);
 

@@ -1,4 +1,5 @@
 #include "planner/search/variant.hpp"
+#include "core/arithmetic.hpp"
 
 namespace tp_plan {
 
@@ -16,25 +17,26 @@ const Cluster& Hardware::of_stage(const Layout& layout, int stage) {
   return part->second;
 }
 
-StageProfile Arranged::on(const Cluster& cluster) {
-  const auto [state, is_new] = states_.try_emplace(&cluster);
-  if (is_new) {
-    plan->layout = layout_;
-    if (plan->cluster.groups.empty()) {
-      state->second = profile_state(*plan);
-    } else {
-      state->second = profile_state(with_layout(*plan, cluster, plan->workload, layout_));
-    }
+StateProfiles::Known& StateProfiles::known_for(const Variant& variant) {
+  const Plan& plan = *variant.solved;
+  std::vector<Sharding> over_tp;
+  for (int index = 0; index < length(plan.homes); ++index) {
+    const Sharding& home = plan.homes[index].sharding;
+    if (plan.graph.tensors[index].role == TensorRole::Parameter)
+      over_tp.push_back(home.slice(plan.layout.first_tp_axis(), home.size()));
   }
-  return {&variant->work(cluster), &state->second};
+  return known_[{plan.layout.tp_axes, over_tp}];
 }
 
-std::vector<StageProfile> Arranged::on_stages(Hardware& hardware) {
-  std::vector<StageProfile> profiles;
-  profiles.reserve(layout_.pp);
-  for (int stage = 0; stage < layout_.pp; ++stage)
-    profiles.push_back(on(hardware.of_stage(layout_, stage)));
-  return profiles;
+const StateProfile& StateProfiles::of(const Variant& variant, Known& known, const Layout& layout,
+                                      const Cluster& cluster) const {
+  const auto [entry, is_new] =
+      known.try_emplace({&cluster,
+                         {layout.pp, layout.pipelines_inside ? 1 : 0, layout.zero,
+                          layout.zero_shards, layout.ep, layout.expert_tp}});
+  if (is_new)
+    entry->second = profile_state(with_layout(*variant.solved, cluster, workload_, layout));
+  return entry->second;
 }
 
 }  // namespace tp_plan

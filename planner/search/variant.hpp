@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include <array>
 #include "planner/search/stages.hpp"
 
 namespace tp_plan {
@@ -45,22 +46,21 @@ class Variant {
   std::map<const Cluster*, WorkProfile> work_;
 };
 
-/// A variant on one dp, pp and ZeRO stage.
-class Arranged {
+/// What parameters cost. Variants that shard them alike share that, whatever their micro-batches.
+class StateProfiles {
  public:
-  /// `plan` has the right dp. The rest of its layout is overwritten at will.
-  Arranged(std::shared_ptr<Variant> variant, std::shared_ptr<Plan> plan, Layout layout)
-      : variant(std::move(variant)), plan(std::move(plan)), layout_(std::move(layout)) {}
+  explicit StateProfiles(const Workload& workload) : workload_(workload) {}
 
-  StageProfile on(const Cluster& cluster);
-  std::vector<StageProfile> on_stages(Hardware& hardware);
-
-  const std::shared_ptr<Variant> variant;
-  const std::shared_ptr<Plan> plan;
+  /// For one way to shard the parameters over tp.
+  using Known = std::map<std::pair<const Cluster*, std::array<int, 6>>, StateProfile>;
+  Known& known_for(const Variant& variant);
+  /// The cluster must outlive this.
+  const StateProfile& of(const Variant& variant, Known& known, const Layout& layout,
+                         const Cluster& cluster) const;
 
  private:
-  Layout layout_;
-  std::map<const Cluster*, StateProfile> states_;
+  const Workload& workload_;
+  std::map<std::pair<std::vector<int>, std::vector<Sharding>>, Known> known_;
 };
 
 }  // namespace tp_plan

@@ -80,7 +80,7 @@ TEST_CASE("steps that leave the node take turns, however far they go") {
       sum.chunk_elements = 1 << 24;
       loop.steps.push_back({sum, "", kCommStream + static_cast<int>(loop.steps.size())});
     }
-    return round_seconds(loop, {}, cluster);
+    return round_times(loop, {}, cluster).seconds;
   };
   CHECK(seconds({16}) > 3 * seconds({8}));
   CHECK(seconds({8, 16}) == about(seconds({8}) + seconds({16})));

@@ -6,8 +6,16 @@
 #include "backend/cpu/blas.hpp"
 #include "core/error.hpp"
 
+// OpenBLAS calls this itself before a fork, and starts its threads again when it needs them.
+extern "C" [[gnu::weak]] int blas_thread_shutdown_();  // NOLINT(readability-identifier-naming)
+
 namespace tp_plan::cpu {
 namespace {
+
+/// Loading it starts a thread for each core, which spins for a tenth of a second. None is used.
+[[gnu::constructor]] void stop_idle_threads() {
+  if (blas_thread_shutdown_ != nullptr) blas_thread_shutdown_();
+}
 
 /// OpenBLAS has work buffers for only so many callers at once.
 class BlasTurn {

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+
+#include "planner/search/search.hpp"
+
+namespace tp_plan {
+
+/// What a rank would have if it were the only stage, at the least.
+struct Demand {
+  double work_s = 0;         // of a micro-batch, without recomputation
+  double state_bytes = 0;    // of the repeated layers
+  double extra_bytes = 0;    // that they keep beyond their share of what one device would
+  double scratch_bytes = 0;  // on any stage that has one of them
+};
+
+/// The time that memory forces on a layout. It shares a model out as if it were one even stuff, and
+/// takes from the unsharded model what layers keep and what they pay to keep less.
+class RecomputeBound {
+ public:
+  /// `cluster` is uniform. Without `is_sound`, or with several kinds of layer that recompute, the
+  /// bound is just the even share of the work.
+  RecomputeBound(const SearchRequest& request, const Cluster& cluster, bool is_sound);
+
+  /// Of one sample on one device.
+  [[nodiscard]] double sample_seconds() const { return sample_s_; }
+  /// The repeated layers; -1 if there is no bound.
+  [[nodiscard]] int block() const { return block_; }
+
+  /// Of a micro-batch on the slowest stage; infinite if nothing fits. A layout without chunks
+  /// stands for all schedules.
+  [[nodiscard]] double least_stage_seconds(const Layout& layout, const Demand& demand) const;
+
+ private:
+  const SearchRequest& request_;
+  double room_;
+  double sample_s_ = 0;
+  int block_ = -1;
+  // For one sample, at each level.
+  std::array<double, kEnumSize<Recompute>> kept_bytes_{};
+  std::array<double, kEnumSize<Recompute>> repeated_s_{};
+};
+
+}  // namespace tp_plan
