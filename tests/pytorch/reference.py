@@ -1,0 +1,148 @@
+"""Trains a checkpoint in transformers, and holds a run of tp-plan against that."""
+
+import copy
+import json
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers.utils.logging import disable_progress_bar
+
+disable_progress_bar()
+
+BINARY = os.environ.get("TP_PLAN", Path(__file__).parents[2] / "build/release/tp-plan")
+TOLERANCE = 1e-4
+STEPS = 5
+
+
+@dataclass
+class Reference:
+    folder: Path
+    tokens: list
+    lr: float
+    clip: float | None
+    tensors: dict
+    losses: list
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float64, experts_implementation="eager"
+    ).eval()
+
+
+def stored_gradients(model):
+    """transformers fuses experts as it loads them, and parts them again as it saves."""
+    gradients = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+    if not any(".experts." in name for name in gradients):
+        return {name: gradient.clone() for name, gradient in gradients.items()}
+    holder = copy.deepcopy(model)
+    holder.load_state_dict(gradients)
+    with tempfile.TemporaryDirectory() as folder:
+        holder.save_pretrained(folder)
+        stored = load_file(f"{folder}/model.safetensors")
+        return {name: each.clone() for name, each in stored.items()}
+
+
+def train_in_pytorch(folder, tokens, lr, clip=None, model=None, optimizer=torch.optim.AdamW):
+    # In fp32, PyTorch's own cross-entropy over 50,257 classes moves GPT-2's gradients by more than
+    # the tolerance. transformers would cast the logits to fp32, so the loss is taken here.
+    model = model or load(folder)
+    optimizer = optimizer(model.parameters(), lr=lr)
+    width = max(len(row) for row in tokens)
+    ids = torch.tensor([row + [0] * (width - len(row)) for row in tokens])
+    labels = torch.tensor([row + [-100] * (width - len(row)) for row in tokens])
+    tensors, losses = {}, []
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        logits = model(input_ids=ids).logits
+        loss = cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+        loss.backward()
+        if not tensors:
+            tensors = {"loss": loss.detach(), "logits": logits.detach()}
+            tensors |= {f"grad.{name}": each for name, each in stored_gradients(model).items()}
+        if clip is not None:
+            assert torch.nn.utils.clip_grad_norm_(model.parameters(), clip) > clip
+        optimizer.step()
+        losses.append(loss.item())
+    return Reference(Path(folder), tokens, lr, clip, tensors, losses)
+
+
+def tp_plan(*words):
+    done = subprocess.run([BINARY, *map(str, words), "--json"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "note:" not in done.stderr
+    return json.loads(done.stdout)
+
+
+def check(reference, folder, ranks, *pins):
+    plan, tokens, dump = folder / "plan.json", folder / "tokens.json", folder / "dump.safetensors"
+    tokens.write_text(json.dumps(reference.tokens))
+    workload = ["--seq-len", len(reference.tokens[0]), "--global-batch", len(reference.tokens)]
+    planned = tp_plan(
+        "plan", reference.folder, "--cluster", f"cpu:{ranks}", *workload, *pins, "-o", plan
+    )
+    run = ["run", plan, "--weights", reference.folder, "--tokens", tokens, "--lr", reference.lr]
+    if reference.clip is not None:
+        run += ["--clip-grad-norm", reference.clip]
+
+    tp_plan(*run, "--steps", 1, "--dump", dump)
+    dumped = load_file(dump)
+    assert len(dumped) == len(reference.tensors)
+    errors = {}
+    for name, expected in reference.tensors.items():
+        actual = dumped.get(name, dumped.get(name.replace("transformer.", "")))
+        assert actual.shape == expected.shape, name
+        errors[name] = ((actual - expected).abs().max() / expected.abs().max()).item()
+    dump.unlink()
+    assert not {name: error for name, error in errors.items() if not error <= TOLERANCE}
+
+    losses = tp_plan(*run, "--steps", STEPS)["losses"]
+    assert losses == pytest.approx(reference.losses, rel=TOLERANCE)
+    drift = max(
+        abs(ours / theirs - 1) for ours, theirs in zip(losses, reference.losses, strict=True)
+    )
+    print(f"worst tensor {max(errors.values()):.1e}, worst of {STEPS} losses {drift:.1e}")
+    return planned["layout"]
+
+
+def random_tokens(vocabulary, *lengths):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(vocabulary, (n,), generator=generator).tolist() for n in lengths]
+
+
+def save_random(config, folder, dtype=torch.float32, **options):
+    """No parameter is left at zero or one, where a wrong sum would not show."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, **options)
+    return folder
+
+
+def small_llama(**changes):
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 101,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 2,
+        "vocab_size": 131,
+        "attention_bias": True,
+        "mlp_bias": True,
+    }
+    return LlamaConfig(**sizes | changes)
+
+
+def check_pinned(reference, folder, ranks, pins, *others):
+    flags = [word for key, value in pins.items() for word in ("--" + key.replace("_", "-"), value)]
+    assert check(reference, folder, ranks, *flags, *others).items() >= pins.items()
