@@ -28,7 +28,8 @@ test: configure
 parity: build $(PYTHON_ENV)/ready
 	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(PYTHON_ENV)/bin/python -m pytest
 
-bench: configure
+bench: build
+	python3 benchmarks/search_cost.py $(BUILD)/tp-plan
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan-benchmarks
 	$(BUILD)/tp-plan-benchmarks
 

@@ -46,7 +46,7 @@ class Layout:
 
 def plain_layouts(ranks: int) -> list[list[object]]:
     """Each tp, with the smallest and the largest micro-batch, with and without a split sequence."""
-    plain = ["--pp", 1, "--zero", 0]
+    plain = ["--pp", 1, "--cp", 1, "--zero", 0]
     return [
         [*plain, "--tp", tp, "--micro-batch", micro_batch, "--sequence-parallel", sequence_parallel]
         for tp in range(1, ranks + 1)
@@ -60,7 +60,9 @@ def staged_layouts(ranks: int) -> list[list[object]]:
     """Pipelines and ZeRO, between the two plain layouts that calibration sees."""
     first, *_, last = plain_layouts(ranks)
     schedules = ("gpipe", "1f1b", "interleaved", "zero-bubble")
-    pipelines = [["--pp", 2, "--micro-batch", 1, "--schedule", name] for name in schedules]
+    pipelines = [
+        ["--pp", 2, "--cp", 1, "--micro-batch", 1, "--schedule", name] for name in schedules
+    ]
     zeros = [["--dp", ranks, "--micro-batch", 1, "--zero", zero] for zero in (1, 2, 3)]
     return [first, *(pipelines if ranks % 2 == 0 else []), *zeros, last]
 

@@ -7,15 +7,10 @@
 namespace tp_plan {
 namespace {
 
-void search_for(benchmark::State& state, const char* model, const char* cluster, int global_batch) {
-  const SearchRequest request =
-      make_request({.model = model, .cluster = cluster, .global_batch = global_batch});
-  while (state.KeepRunning()) state.counters["solved"] = search(request).solved;
-}
-
 void lower_and_simulate(benchmark::State& state, const char* model, const char* cluster) {
   const Plan plan =
-      smallest_plan(make_request({.model = model, .cluster = cluster, .pins = {.tp = 8, .pp = 1}}))
+      smallest_plan(
+          make_request({.model = model, .cluster = cluster, .pins = {.tp = 8, .pp = 1, .cp = 1}}))
           .plan;
   while (state.KeepRunning())
     state.counters["step_s"] = predict(lower(plan), plan.cluster).step_time_s;
@@ -25,7 +20,7 @@ void training_step(benchmark::State& state, const char* cluster, int tp) {
   const SearchRequest request = make_request({.model = "llama-tiny",
                                               .cluster = cluster,
                                               .global_batch = 4,
-                                              .pins = {.tp = tp, .pp = 1, .zero = 0}});
+                                              .pins = {.tp = tp, .pp = 1, .zero = 0, .cp = 1}});
   Trainer trainer(lower(search(request).ranked.at(0).plan), {});
   while (state.KeepRunning())
     state.counters["efficiency"] = trainer.step().statistics.parallel_efficiency();
@@ -33,14 +28,6 @@ void training_step(benchmark::State& state, const char* cluster, int tp) {
 
 constexpr auto kUnit = benchmark::kMillisecond;
 
-BENCHMARK_CAPTURE(search_for, llama_8b_on_8, "llama-3-8b", "h100:8", 64)->Unit(kUnit);
-BENCHMARK_CAPTURE(search_for, llama_70b_on_64, "llama-3-70b", "h100:64", 512)->Unit(kUnit);
-BENCHMARK_CAPTURE(search_for, gpt3_on_512, "gpt3-175b", "a100:512", 1536)->Unit(kUnit);
-BENCHMARK_CAPTURE(search_for, gpt3_on_4096, "gpt3-175b", "a100:4096", 4096)->Unit(kUnit);
-BENCHMARK_CAPTURE(search_for, llama_405b_on_16384, "llama-3.1-405b", "h100:16384", 4096)
-    ->Unit(kUnit);
-BENCHMARK_CAPTURE(search_for, llama_405b_huge_batch, "llama-3.1-405b", "h100:16384", 131072)
-    ->Unit(kUnit);
 BENCHMARK_CAPTURE(lower_and_simulate, llama_405b_on_16, "llama-3.1-405b", "h100:16")->Unit(kUnit);
 BENCHMARK_CAPTURE(lower_and_simulate, llama_405b_on_16384, "llama-3.1-405b", "h100:16384")
     ->Unit(kUnit);

@@ -47,7 +47,7 @@ std::string run_text(const Plan& plan, const Measurements& measurements, int pro
     }
     const StepStatistics& step = measurements.steps[index];
     steps.add({std::to_string(index + 1), fmt::format("{:.4f}", step.loss),
-               fmt::format("{:.4f}", step.gradient_norm), format_seconds(step.time_s),
+               fmt::format("{:#.4g}", step.gradient_norm), format_seconds(step.time_s),
                percent(step.parallel_efficiency())});
   }
   Table ranks(">>>>>>");

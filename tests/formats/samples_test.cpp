@@ -41,6 +41,19 @@ TEST_CASE("a version 2 plan opens whole, and means the same") {
         about(stats["losses"].value()[1].get<double>(), 1e-5));
 }
 
+TEST_CASE(
+    "a version 3 plan with experts, cp and adapters on mixed GPUs opens whole, and means the "
+    "same") {
+  const std::string plan = sample("plan", "v3");
+  check_whole("plan", plan_json(load_plan(plan)), "v3");
+  check_whole("cluster", cluster_json(load_cluster(sample("cluster", "v3"))), "v3");
+  const JsonNode stats = JsonNode::load(sample("stats-of-plan", "v3"));
+  check_whole("stats-of-plan", measurements_json(read_measurements(stats)), "v3");
+  const Json step = json_of({"run", plan, "--backend", "cpu", "--steps", "1"})["steps"][0];
+  for (const char* key : {"loss", "gradient_norm"})
+    CHECK(step[key].get<double>() == about(stats["steps"].value()[0][key].get<double>(), 1e-4));
+}
+
 TEST_CASE("version 1 files still mean the same") {
   CHECK(json_of({"inspect", sample("graph")}).at("parameters") == 1720);
   CHECK(json_of({"verify", sample("plan")}).at("passed") == true);

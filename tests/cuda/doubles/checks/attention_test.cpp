@@ -110,9 +110,9 @@ TEST_CASE("misuse of fused attention is a violation") {
     check_violation("not prepared");
   }
   SUBCASE("misaligned") {
-    test.operands.out += 16;
+    test.operands.out += 8;
     CHECK_THROWS_AS(test.forward(), RunError);
-    check_violation("not aligned to 256");
+    check_violation("not aligned to 16");
   }
   SUBCASE("no workspace") {
     test.operands.workspace = nullptr;

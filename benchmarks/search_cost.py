@@ -1,0 +1,86 @@
+"""The whole-process CPU time and peak memory of `tp-plan plan`, and how they grow."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tool import CommandError
+
+REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Search:
+    model: str
+    cluster: str
+    global_batch: int
+
+
+SEARCHES = [
+    Search("llama-3-8b", "h100:8", 64),
+    Search("llama-3-70b", "h100:64", 512),
+    Search("gpt3-175b", "a100:512", 1536),
+    Search("gpt3-175b", "a100:4096", 4096),
+    Search("llama-3.1-405b", "h100:16384", 4096),
+    Search("llama-3.1-405b", "h100:16384", 131072),
+    Search("qwen3-235b-a22b", "h100:1024", 1024),
+    Search("qwen3-235b-a22b", "h100:1024", 4096),
+    Search("qwen3-235b-a22b", "h100:1024", 8192),
+]
+TENFOLD = {
+    "layers": (
+        Search("24-layers.json", "a100:512", 1536),
+        Search("240-layers.json", "a100:512", 1536),
+    ),
+    "GPUs and batch": (
+        Search("gpt3-175b", "a100:512", 1536),
+        Search("gpt3-175b", "a100:5120", 15360),
+    ),
+}
+
+
+def measure(binary: Path, search: Search, folder: Path) -> tuple[float, float]:
+    """Seconds and megabytes."""
+    words = [str(binary), "plan", search.model, "--cluster", search.cluster]
+    words += ["--global-batch", str(search.global_batch)]
+    child = subprocess.Popen(
+        words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(child.pid, 0)
+    if status != 0:
+        raise CommandError(" ".join(words))
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path)
+    binary = parser.parse_args().binary.resolve()
+    searches = dict.fromkeys(SEARCHES + [each for pair in TENFOLD.values() for each in pair])
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        gpt3 = {"model_type": "gpt2", "n_embd": 12288, "n_head": 96, "n_positions": 2048}
+        for layers in (24, 240):
+            (folder / f"{layers}-layers.json").write_text(json.dumps(gpt3 | {"n_layer": layers}))
+        # In turns, so that a drift in the machine's speed falls on all alike.
+        rounds = [
+            {each: measure(binary, each, folder) for each in searches} for _ in range(REPEATS)
+        ]
+    seconds = {each: statistics.median(one[each][0] for one in rounds) for each in searches}
+    for each in searches:
+        megabytes = max(one[each][1] for one in rounds)
+        print(
+            f"{each.model:16} {each.cluster:11} batch {each.global_batch:<7}",
+            f"{seconds[each]:5.2f} s {megabytes:4.0f} MB",
+        )
+    for what, (small, large) in TENFOLD.items():
+        print(f"Ten times the {what}: {seconds[large] / seconds[small]:.1f} times as long")
+
+
+if __name__ == "__main__":
+    main()
