@@ -41,7 +41,8 @@ std::vector<Finalist> memory_front(const SearchRequest& request, const Finalist&
   const std::int64_t most = most_device_bytes(fastest.prediction);
   const std::int64_t least = most_device_bytes(smallest.prediction);
   std::vector<Finalist> front = {fastest};
-  for (int step = kFrontLimits - 1; step >= 0; --step) {
+  // The smallest plan stands for the last limit, under which a search would prune least.
+  for (int step = kFrontLimits - 1; step > 0; --step) {
     const std::int64_t limit = least + ((most - least) / kFrontLimits * step);
     if (most_device_bytes(front.back().prediction) <= limit) continue;
     reporter.progress("planning within " + format_bytes(limit));

@@ -105,6 +105,11 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
   for (const auto& [flag, value] : options.inert_flags) {
     if (value > 1) reporter.note(flag + " has nothing to act on in training");
   }
+  const FineTuning& tuning = options.fine_tuning;
+  if (tuning.lora_rank && !tuning.frozen.empty())
+    reporter.note("--freeze has nothing to act on, as --lora-rank freezes all but the adapters");
+  if (tuning.lora_rank && tuning.lora_on.empty() && graph.has_experts())
+    reporter.note("routed experts get no adapters");
   if (!graph.has_experts()) ignore_expert_flags(options, request, reporter);
   Pins& pins = request.pins;
   for (const std::string& pin : options.strategies) pin_strategy(pin, graph, pins);

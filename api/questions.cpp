@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 
+#include <ranges>
 #include "api/memory_front.hpp"
 #include "core/arithmetic.hpp"
 
@@ -57,8 +58,8 @@ int batch_for_sweep(const SearchRequest& request, std::vector<int> counts) {
   counts.push_back(devices);
   const std::int64_t unit = request.pins.micro_batch.value_or(1);
   std::int64_t common = 1;
-  for (auto count = counts.rbegin(); count != counts.rend(); ++count) {
-    if (std::lcm(common, *count) * unit <= kMostGrowth * batch) common = std::lcm(common, *count);
+  for (const int count : std::views::reverse(counts)) {
+    if (std::lcm(common, count) * unit <= kMostGrowth * batch) common = std::lcm(common, count);
   }
   common *= unit;
   while (common < batch) common *= 2;  // which leaves micro-batches many sizes

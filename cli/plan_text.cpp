@@ -32,12 +32,12 @@ std::string premises_text(const Plan& plan) {
     text += fmt::format("{} of {} are trained\n", with_separators(trained_parameter_count(graph)),
                         counted(parameter_count(graph), "parameter"));
   if (!graph.has_experts()) return text;
-  return text + fmt::format(
-                    "The busiest rank's experts get {:g} times the mean (--expert-imbalance); {}\n",
-                    workload.expert_imbalance,
-                    workload.expert_capacity ? fmt::format("tokens past {:g} times are dropped",
-                                                           *workload.expert_capacity)
-                                             : "no token is dropped");
+  text += workload.expert_capacity
+              ? fmt::format("Experts drop tokens past {:g} times an even share",
+                            *workload.expert_capacity)
+              : "Experts drop no token";
+  return text + fmt::format("; with ep, the busiest rank gets {:g} times the mean\n",
+                            workload.expert_imbalance);
 }
 
 std::string time_text(const Prediction& prediction) {

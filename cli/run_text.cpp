@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <map>
 #include "cli/table.hpp"
 #include "cli/text.hpp"
 #include "core/arithmetic.hpp"
@@ -13,24 +14,27 @@ std::string verification_text(const Plan& plan, const VerifiedPlan& verified) {
   const Verification& verification = verified.verification;
   Table table("<><");
   table.add({"", "relative error", ""});
-  int gradients = 0;
+  std::map<bool, int> seen;  // of gradients, and of updated weights
   for (const auto& [name, error] : verification.deviations) {
     const bool failed = error > verification.tolerance;
     const bool is_gradient = name.starts_with("grad.");
-    if (is_gradient && ++gradients > (failed ? kMostFailuresShown : 1)) continue;
-    const char* const remark = is_gradient && gradients == 1 ? "the worst gradient" : "";
+    const bool is_one_of_many = is_gradient || name.starts_with("weight.");
+    if (is_one_of_many && ++seen[is_gradient] > (failed ? kMostFailuresShown : 1)) continue;
+    const char* remark = is_gradient ? "the worst gradient" : "the worst updated weight";
+    if (!is_one_of_many) remark = "";
     table.add({name, fmt::format("{:.1e}", error), failed ? "wrong" : remark});
   }
   const Plan& small = verified.shrunken;
   std::string devices = counted(small.cluster.devices, verified.on_gpus ? "GPU" : "CPU rank");
   if (verified.shared_gpu) devices = counted(small.cluster.devices, "rank") + " that share one GPU";
+  if (small.cluster.devices != plan.cluster.devices) devices += " (" + describe_layout(small) + ")";
   return fmt::format(
-      "{}, {}\nShrunk to {} on {}, and run in {} beside the unsharded model{}\n\n{}\n{} within "
+      "{}, {}\nShrunk to {} on {},\nand run in {} beside the unsharded model{}\n\n{}\n{} within "
       "{:.1e}.\n",
       plan_title(plan), describe_layout(plan), counted(parameter_count(small.graph), "parameter"),
       devices, name_of(small.workload.dtype), verified.on_gpus ? " on a CPU" : "", table.text(),
       verification.passed()
-          ? fmt::format("Passed: outputs and {} agree", counted(gradients, "gradient"))
+          ? fmt::format("Passed: outputs and {} agree", counted(seen[true], "gradient"))
           : "Failed: not all results agree",
       verification.tolerance);
 }

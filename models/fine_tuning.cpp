@@ -20,6 +20,13 @@ Json& owner_of(Json& document, const Graph& graph, int block) {
                                                    : document["blocks"][graph.blocks[block].name];
 }
 
+/// A weight also goes by its name without ".weight", and by its module's in the checkpoint.
+bool answers_to(const Graph& graph, int tensor, const std::string& pattern) {
+  const std::optional<CheckpointView>& stored = graph.tensors[tensor].checkpoint;
+  return graph.is_called(tensor, pattern) || graph.is_called(tensor, pattern + ".weight") ||
+         (stored && ("." + stored->name).find("." + pattern + ".") != std::string::npos);
+}
+
 /// Of the `candidates`, those that a pattern names. `stands_for` gives the tensors whose names
 /// count.
 template <class StandsFor>
@@ -34,7 +41,8 @@ std::set<int> named_by(const std::vector<std::string>& patterns, const std::stri
       names.push_back(graph.full_name(candidate));
       const int block = graph.tensors[candidate].block;
       if ((block < 0 || graph.blocks[block].name != pattern) &&
-          !graph.is_called(candidate, pattern) && !graph.is_called(stands_for(candidate), pattern))
+          !answers_to(graph, candidate, pattern) &&
+          !answers_to(graph, stands_for(candidate), pattern))
         continue;
       named.insert(candidate);
       matched = true;
@@ -71,7 +79,9 @@ std::set<int> operators_to_adapt(const Graph& graph, const FineTuning& tuning) {
       usual.insert(op.output);
   }
   if (!tuning.lora_on.empty())
-    return named_by(tuning.lora_on, "--lora-on", graph, linear, std::identity());
+    return named_by(tuning.lora_on, "--lora-on", graph, linear, [&](int output) {
+      return std::ranges::find(graph.ops, output, &Operator::output)->inputs[1];
+    });
   if (usual.empty())
     throw InputError("--lora-rank: the model has no linear operator to adapt",
                      "use --freeze instead");

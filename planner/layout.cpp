@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include <map>
 #include "core/arithmetic.hpp"
 
 namespace tp_plan {
@@ -115,15 +116,17 @@ std::string zero_text(const Layout& layout) {
 std::string recompute_text(const Graph& graph, const Layout& layout) {
   const Recompute most = layout.recompute();
   int able = 0;
-  int doing = 0;
+  std::map<Recompute, int> doing;
   for (const std::vector<Segment>& segments : segments_of(graph, layout.chunks)) {
     for (const auto& [run, recompute] : segments) {
       able += can_recompute(graph, run.block) ? run.count : 0;
-      doing += recompute == most ? run.count : 0;
+      doing[recompute] += run.count;
     }
   }
-  return doing >= able ? std::string(name_of(most))
-                       : fmt::format("{} {}/{}", name_of(most), doing, able);
+  if (doing[most] >= able) return std::string(name_of(most));
+  if (most == Recompute::Full && doing[Recompute::Selective] > 0)
+    return fmt::format("full {} + selective {}/{}", doing[most], doing[Recompute::Selective], able);
+  return fmt::format("{} {}/{}", name_of(most), doing[most], able);
 }
 
 }  // namespace tp_plan

@@ -95,7 +95,7 @@ struct Segment {
 /// The segments of each chunk.
 std::vector<std::vector<Segment>> segments_of(const Graph& graph, const std::vector<Chunk>& chunks);
 
-/// Such as "interleaved×4", "2 ring", "3 over 8" and "full 12/80".
+/// Such as "interleaved×4", "2 ring", "3 over 8" and "full 12 + selective 68/80".
 std::string schedule_text(const Layout& layout);
 std::string context_text(const Layout& layout);
 std::string zero_text(const Layout& layout);

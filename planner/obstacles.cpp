@@ -61,7 +61,10 @@ std::string plan_obstacle(const Plan& plan) {
       return "the sequence has too few tokens for cp and tp";
     if (op.kind == OpKind::Attention && layout.cp_exchange == ContextExchange::AllToAll &&
         exchanged_dim(factors, strategy, mesh, layout.cp) < 0)
-      return fmt::format("an all-to-all cannot share out each tp rank's heads {} ways", layout.cp);
+      return fmt::format(
+          "an all-to-all must share out either the key heads or the query heads of a group, and a "
+          "tp rank has too few for {} ways; --cp-exchange ring needs none",
+          layout.cp);
   }
   return "";
 }

@@ -15,7 +15,7 @@ constexpr int kMaxRefits = 8;
 /// a cut into chunks, and at last a simulation.
 class PipelineSearch {
  public:
-  PipelineSearch(const SearchRequest& request, Hardware& hardware, const RecomputeBound& recompute,
+  PipelineSearch(const SearchRequest& request, Hardware& hardware, RecomputeBound& recompute,
                  JobQueue& jobs)
       : request_(request),
         layers_(total_layers(request.graph)),
@@ -57,7 +57,7 @@ class PipelineSearch {
   const SearchRequest& request_;
   int layers_;
   Hardware& hardware_;
-  const RecomputeBound& recompute_;
+  RecomputeBound& recompute_;
   JobQueue& jobs_;
   StateProfiles states_;
   StepEstimator estimator_;

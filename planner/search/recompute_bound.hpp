@@ -2,7 +2,9 @@
 
 #include <array>
 
+#include <map>
 #include "planner/search/search.hpp"
+#include "planner/search/variant.hpp"
 
 namespace tp_plan {
 
@@ -18,9 +20,9 @@ struct Demand {
 /// takes from the unsharded model what layers keep and what they pay to keep less.
 class RecomputeBound {
  public:
-  /// `cluster` is uniform. Without `is_sound`, or with several kinds of layer that recompute, the
-  /// bound is just the even share of the work.
-  RecomputeBound(const SearchRequest& request, const Cluster& cluster, bool is_sound);
+  /// Without `is_sound`, or with several kinds of layer that recompute, the bound is just the even
+  /// share of the work.
+  RecomputeBound(const SearchRequest& request, Hardware& hardware, bool is_sound);
 
   /// Of one sample on one device.
   [[nodiscard]] double sample_seconds() const { return sample_s_; }
@@ -29,16 +31,24 @@ class RecomputeBound {
 
   /// Of a micro-batch on the slowest stage; infinite if nothing fits. A layout without chunks
   /// stands for all schedules.
-  [[nodiscard]] double least_stage_seconds(const Layout& layout, const Demand& demand) const;
+  double least_stage_seconds(const Layout& layout, const Demand& demand);
 
  private:
+  /// One sample on one device. The arrays are of the repeated layers, at each level.
+  struct Unsharded {
+    double seconds = 0;
+    std::array<double, kEnumSize<Recompute>> kept_bytes{};
+    std::array<double, kEnumSize<Recompute>> repeated_s{};
+  };
+  class Capacity;
+
+  const Unsharded& unsharded_on(const Cluster& cluster);
+
   const SearchRequest& request_;
-  double room_;
+  Hardware& hardware_;
   double sample_s_ = 0;
   int block_ = -1;
-  // For one sample, at each level.
-  std::array<double, kEnumSize<Recompute>> kept_bytes_{};
-  std::array<double, kEnumSize<Recompute>> repeated_s_{};
+  std::map<const Cluster*, Unsharded> known_;
 };
 
 }  // namespace tp_plan

@@ -32,6 +32,17 @@ struct Solved {
   std::shared_ptr<Variant> fastest;
 };
 
+struct Context {
+  std::shared_ptr<Variant> variant;  // if it is possible
+  double work_s = 0;
+};
+
+/// One choice of strategies under one form of cp.
+struct Contexts {
+  ContextExchange exchange{};
+  std::map<int, Context> by_cp{};
+};
+
 /// Whether two tp axes do only what one of their joint size would.
 bool acts_as_one_axis(const Plan& plan) {
   const auto is_alike = [&](const Sharding& sharding) {
@@ -52,7 +63,7 @@ class Search {
         hardware_(request.cluster),
         experts_(request, hardware_.strongest()),
         memory_(request),
-        recompute_(request, hardware_.strongest(), has_floors_),
+        recompute_(request, hardware_, has_floors_),
         jobs_(request),
         pipelines_(request, hardware_, recompute_, jobs_) {}
 
@@ -76,7 +87,7 @@ class Search {
  private:
   /// The least bound of the layouts that could still rank, if a micro-batch keeps all ranks of cp
   /// busy for `work_s` between them.
-  [[nodiscard]] double bound_of(Layouts layouts, double work_s, double extra_bytes = 0) const {
+  double bound_of(Layouts layouts, double work_s, double extra_bytes = 0) {
     double least = INFINITY;
     for (const Layout& layout : layouts) {
       const auto matters = [&](double seconds) {
@@ -258,26 +269,41 @@ class Search {
       add_expert_meshes(variant, first_cp(layouts));
       layouts = layouts.subspan(first_cp(layouts).size());
     }
-    for (const ContextExchange exchange : {ContextExchange::AllToAll, ContextExchange::Ring})
-      add_next_cp(variant, exchange, layouts);
+    for (const ContextExchange exchange : {ContextExchange::AllToAll, ContextExchange::Ring}) {
+      if (request_.pins.cp_exchange.value_or(exchange) != exchange) continue;
+      const auto contexts = std::make_shared<Contexts>(exchange);
+      contexts->by_cp[1] = {variant, least_work_s(*variant)};
+      for (Layouts rest = layouts; !rest.empty(); rest = rest.subspan(first_cp(rest).size()))
+        add_cp(contexts, first_cp(rest), 1);
+    }
   }
 
-  /// The ranks of a larger cp have at least as much work between them as those of `smaller`.
-  void add_next_cp(const std::shared_ptr<Variant>& smaller, ContextExchange exchange,
-                   Layouts layouts) {
-    if (layouts.empty() || request_.pins.cp_exchange.value_or(exchange) != exchange) return;
-    add_job(layouts, least_work_s(*smaller) * (has_floors_ ? kFloorMargin : kLooseFloorMargin),
-            [=, this] {
-              const Layouts own = first_cp(layouts);
-              Layout layout = smaller->layout;
-              layout.cp = own[0].cp;
-              layout.cp_exchange = exchange;
-              const auto variant = std::make_shared<Variant>(smaller->solved, layout);
-              const bool is_possible =
-                  plan_obstacle(variant->work(hardware_.strongest()).plan()).empty();
-              if (is_possible) add_expert_meshes(variant, own);
-              add_next_cp(is_possible ? variant : smaller, exchange, layouts.subspan(own.size()));
-            });
+  /// The ranks of a cp have at least as much work between them as those of one that divides it. So
+  /// each job raises the floor by one prime factor, from the cp that is `known`.
+  void add_cp(const std::shared_ptr<Contexts>& contexts, Layouts layouts, int known) {
+    const double floor_s =
+        contexts->by_cp.at(known).work_s * (has_floors_ ? kFloorMargin : kLooseFloorMargin);
+    add_job(layouts, floor_s, [=, this] {
+      const int cp = known * divisors(layouts[0].cp / known)[1];
+      const Context& context = context_at(*contexts, cp, known);
+      if (cp < layouts[0].cp)
+        add_cp(contexts, layouts, cp);
+      else if (context.variant)
+        add_expert_meshes(context.variant, layouts);
+    });
+  }
+
+  const Context& context_at(Contexts& contexts, int cp, int divisor) {
+    const auto [entry, is_new] = contexts.by_cp.try_emplace(cp);
+    if (!is_new) return entry->second;
+    const Variant& whole = *contexts.by_cp.at(1).variant;
+    Layout layout = whole.layout;
+    layout.cp = cp;
+    layout.cp_exchange = contexts.exchange;
+    const auto variant = std::make_shared<Variant>(whole.solved, layout);
+    if (!plan_obstacle(variant->work(hardware_.strongest()).plan()).empty())
+      return entry->second = {nullptr, contexts.by_cp.at(divisor).work_s};
+    return entry->second = {variant, least_work_s(*variant)};
   }
 
   void add_expert_meshes(const std::shared_ptr<Variant>& variant, Layouts layouts) {

@@ -140,7 +140,8 @@ TEST_CASE("only adapters get gradients, and they start as no change to the model
   const auto step = [](const Graph& graph) {
     return first_step(search({graph, load_cluster("cpu:1"), {4, 1}}).ranked.at(0).plan);
   };
-  const HostTensors adapted = step(fine_tuned(base, {.lora_rank = 2, .lora_on = {"q"}}, "model"));
+  const HostTensors adapted =
+      step(fine_tuned(base, {.lora_rank = 2, .lora_on = {"q_proj"}}, "model"));
   check_values(adapted.at("logits"), step(base).at("logits").values);
   Words trained;
   for (const auto& [name, tensor] : adapted) {

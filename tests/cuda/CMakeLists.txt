@@ -35,3 +35,4 @@ target_link_libraries(tp-plan-cuda-tests PRIVATE tp_plan_cuda_doubles)
 target_compile_definitions(tp-plan-cuda-tests PRIVATE
   TP_PLAN_PROGRAM="$<TARGET_FILE:tp-plan-on-doubles>")
 add_dependencies(tp-plan-cuda-tests tp-plan-on-doubles)
+set_tests_properties(cuda/parity PROPERTIES COST 1000) # the longest starts first

@@ -125,7 +125,7 @@ TEST_CASE("named combinations, as the search shards them") {
        {.tp = 1,
         .zero = 3,
         .recompute = Recompute::Full,
-        .cp = 4,
+        .cp = 2,
         .cp_exchange = ContextExchange::AllToAll}},
       {fine_tuned(fusable, {.lora_rank = 2}, "model"),
        {.tp = 2, .pp = 2, .virtual_stages = 2, .zero = 3}},

@@ -66,6 +66,25 @@ TEST_CASE("and on long sequences") {
   CHECK(search(request).ranked.at(0).plan.layout.cp > 1);
 }
 
+TEST_CASE("a cp that shares out the heads unevenly is no floor for a larger one") {
+  SearchRequest request = make_request(
+      {.model = "llama-3.1-70b", .cluster = "h100:48", .seq_len = 16384, .global_batch = 24});
+  const double free_s = search(request).ranked.at(0).prediction.step_time_s;
+  request.pins = {.tp = 2, .cp = 4};
+  CHECK(free_s <= search(request).ranked.at(0).prediction.step_time_s * (1 + 1e-9));
+}
+
+TEST_CASE("they agree on mixed GPUs too") {
+  const Scratch scratch;
+  const std::string cluster = scratch.file("mixed.json", R"({"groups": [
+    {"preset": "h100", "devices": 2, "links": {"node": {"devices": 2}}},
+    {"preset": "a100", "devices": 2, "links": {"node": {"devices": 2}}, "device": {"memory": "9 GiB"}}]})");
+  SearchRequest request =
+      make_request({.model = "llama-3.2-1b", .cluster = cluster, .global_batch = 8});
+  request.graph.layers[1].count = 4;
+  check_search(request, {{.pp = 1}, {.pp = 2}, {.pp = 4}});
+}
+
 TEST_CASE("and on experts") {
   check_search(
       small_space({.model = "qwen3-30b-a3b", .cluster = "h100:4", .global_batch = 4}, 20, 2),

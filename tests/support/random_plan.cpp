@@ -59,7 +59,7 @@ class CombinedDraw {
     layout.pipelines_inside = layout.cp == 1 && !graph.has_experts() && up_to(1) == 1;
     const int batch = layout.micro_batches * (layout.dp + up_to(2));
     const int seq_len = layout.attention_ring().size > 1 ? layout.cp * pick({4, 6, 8})
-                                                         : layout.cp * pick({5, 8}) + up_to(1);
+                                                         : (layout.cp * pick({5, 8})) + up_to(1);
     Plan plan = randomly_sharded({std::move(graph), layout, batch, seq_len}, random_());
     plan.workload.optimizer = up_to(3) == 0 ? Optimizer::Sgd : Optimizer::AdamW;
     plan.workload.tp_overlap = up_to(1) == 1;

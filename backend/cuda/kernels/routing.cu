@@ -98,8 +98,8 @@ __global__ void __launch_bounds__(kBlock)
 
 template <class T>
 __global__ void __launch_bounds__(kBlock)
-    combine_kernel(int top_k, std::int64_t width, Integers rows, Span<const float> weights,
-                   Span<const T> results, Output out) {
+    sum_choices_kernel(int top_k, std::int64_t width, Integers rows, Span<const float> weights,
+                       Span<const T> results, Output out) {
   rows_across_blocks(rows.size / top_k, [&](std::int64_t token) {
     runs_across_block(width, 0, [&](std::int64_t column, int count) {
       Values total{};
@@ -164,7 +164,7 @@ void dispatch(const Queue& queue, const KernelCall& call) {
 
 void combine(const Queue& queue, const KernelCall& call) {
   with_type(call.inputs[0].dtype(),
-            [&]<class T>(T) { launch_for_tokens<T>(queue, call, combine_kernel<T>); });
+            [&]<class T>(T) { launch_for_tokens<T>(queue, call, sum_choices_kernel<T>); });
 }
 
 }  // namespace tp_plan::cuda
