@@ -29,6 +29,8 @@ class Settings {
         if (stated) stated = stated->find(part);
       }
       if (stated) return stated;
+      // To most of transformers' settings null is no answer, but to these it means "none".
+      if (entry->has("nullable") && config_.value().contains(key.text())) return std::nullopt;
     }
     auto fallback = entry->find("default");
     if (fallback) assume(setting, fallback->value().dump());
@@ -165,6 +167,12 @@ TransformerSpec read_spec(Settings& settings, const JsonNode& activations) {
   TransformerSpec spec;
   read_sizes(settings, spec);
   read_positions(settings, spec);
+  if (const auto window = settings.find("window")) {
+    settings.fail(
+        "window",
+        fmt::format("is {}, but sliding windows are not supported", window->value().dump()),
+        "set it to null, which is the same model for sequences up to that length");
+  }
   spec.norm = settings.get("norm").choice<OpKind>();
   spec.epsilon = settings.get("epsilon").number(0, 1);
   spec.activation = activations.members()[settings.get("activation").one_of(activations.keys())]

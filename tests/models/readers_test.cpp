@@ -14,12 +14,30 @@ Graph llama_with(const std::string& keys) {
   return config_from(R"({"model_type": "llama", )" + keys + "}");
 }
 
+TEST_CASE("an absent key takes the family's default, and null what transformers makes of it") {
+  const auto key_weights = [](const std::string& keys) {
+    return size_of(config_from(R"({"model_type": "qwen2", "num_attention_heads": 64)" + keys + "}"),
+                   "k.weight");
+  };
+  CHECK(key_weights("") == 32 * 64 * 4096);
+  CHECK(key_weights(R"(, "num_key_value_heads": null)") == 64 * 64 * 4096);
+  check_refused([] { config_from(R"({"model_type": "mistral"})"); },
+                {"sliding_window", "4096", "null"});
+  check_refused([] { config_from(R"({"model_type": "mixtral", "sliding_window": 8})"); },
+                {"sliding_window"});
+}
+
 TEST_CASE("presets have their models' parameter counts") {
   const std::map<std::string, std::int64_t> counts = {{"gpt2", 124'439'808},
                                                       {"gpt2-medium", 354'823'168},
                                                       {"gpt2-large", 774'030'080},
                                                       {"gpt2-xl", 1'557'611'200},
                                                       {"gpt3-175b", 174'604'259'328},
+                                                      {"mistral-7b-v0.2", 7'241'732'096},
+                                                      {"qwen2.5-7b", 7'615'616'512},
+                                                      {"qwen2.5-72b", 72'706'203'648},
+                                                      {"qwen3-8b", 8'190'735'360},
+                                                      {"qwen3-32b", 32'762'123'264},
                                                       {"mixtral-8x7b", 46'702'792'704},
                                                       {"qwen3-30b-a3b", 30'532'122'624},
                                                       {"qwen3-235b-a22b", 235'093'634'560},

@@ -20,6 +20,14 @@ disable_progress_bar()
 BINARY = os.environ.get("TP_PLAN", Path(__file__).parents[2] / "build/release/tp-plan")
 TOLERANCE = 1e-4
 STEPS = 5
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 23,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "vocab_size": 131,
+}
 
 
 @dataclass

@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from reference import check_pinned, load, random_tokens, save_random, small_llama, train_in_pytorch
+from reference import (
+    SIZES,
+    check_pinned,
+    load,
+    random_tokens,
+    save_random,
+    small_llama,
+    train_in_pytorch,
+)
 from safetensors.torch import save_file
 from transformers import MixtralConfig, Qwen2MoeConfig, Qwen3MoeConfig
 
@@ -30,14 +38,6 @@ def test_context_parallelism(llama, tmp_path, ranks, pins):
     check_pinned(llama, tmp_path, ranks, pins)
 
 
-SIZES = {
-    "hidden_size": 32,
-    "intermediate_size": 23,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_hidden_layers": 2,
-    "vocab_size": 131,
-}
 QWEN = SIZES | {"moe_intermediate_size": 19, "num_experts": 7, "num_experts_per_tok": 3}
 EXPERTS = {
     "mixtral": MixtralConfig(**SIZES, num_local_experts=5),
