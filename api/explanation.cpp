@@ -115,14 +115,8 @@ std::vector<Exchange> other_traffic(const Plan& plan) {
 Explanation explain(const Plan& plan) {
   // Operators communicate alike on every stage, so one stage with all layers shows them.
   Plan one_stage = plan;
-  const Layout& layout = plan.layout;
-  one_stage.layout = {.dp = layout.dp,
-                      .tp_axes = layout.tp_axes,
-                      .chunks = {{total_layers(plan.graph)}},
-                      .cp = layout.cp,
-                      .cp_exchange = layout.cp_exchange,
-                      .ep = layout.ep,
-                      .expert_tp = layout.expert_tp};
+  one_stage.layout = plan.layout.plain_stage(plan.layout.dp);
+  one_stage.layout.chunks = {{total_layers(plan.graph)}};
   const Program program = lower(one_stage, {.reduce_in_backward = false});
   Explanation explanation{{}, other_traffic(plan)};
   for (const int index : plan.graph.blocks_in_order()) {

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 #include "api/site.hpp"
+#include "backend/dump.hpp"
 #include "backend/trainer.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/shrink.hpp"
@@ -91,7 +92,7 @@ HostTensors results_of(const Program& program, const Site& site) {
 Verification compare_tensors(const HostTensors& reference, const HostTensors& actual, DType dtype) {
   double largest_gradient = 0;
   for (const auto& [name, tensor] : reference) {
-    if (name.starts_with("grad."))
+    if (name.starts_with(kGradientPrefix))
       largest_gradient = std::max(largest_gradient, largest_magnitude(tensor));
   }
   Verification verification{{}, verify_tolerance(dtype)};
@@ -101,7 +102,7 @@ Verification compare_tensors(const HostTensors& reference, const HostTensors& ac
         other == actual.end() ? INFINITY : largest_difference(tensor, other->second);
     const double scale =
         std::max(largest_magnitude(tensor),
-                 name.starts_with("grad.") ? gradient_floor(dtype) * largest_gradient : 0);
+                 name.starts_with(kGradientPrefix) ? gradient_floor(dtype) * largest_gradient : 0);
     verification.deviations.push_back(
         {name, difference == 0 || std::isinf(difference) ? difference : difference / scale});
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <map>
+#include "backend/dump.hpp"
 #include "cli/table.hpp"
 #include "cli/text.hpp"
 #include "core/arithmetic.hpp"
@@ -17,8 +18,8 @@ std::string verification_text(const Plan& plan, const VerifiedPlan& verified) {
   std::map<bool, int> seen;  // of gradients, and of updated weights
   for (const auto& [name, error] : verification.deviations) {
     const bool failed = error > verification.tolerance;
-    const bool is_gradient = name.starts_with("grad.");
-    const bool is_one_of_many = is_gradient || name.starts_with("weight.");
+    const bool is_gradient = name.starts_with(kGradientPrefix);
+    const bool is_one_of_many = is_gradient || name.starts_with(kWeightPrefix);
     if (is_one_of_many && ++seen[is_gradient] > (failed ? kMostFailuresShown : 1)) continue;
     const char* remark = is_gradient ? "the worst gradient" : "the worst updated weight";
     if (!is_one_of_many) remark = "";

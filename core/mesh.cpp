@@ -42,7 +42,8 @@ int Group::members_per_domain(int domain) const {
 }
 
 Mesh Mesh::of_experts() const {
-  return {{{"expert_dp", size() / ep / expert_tp}, {"ep", ep}, {"expert_tp", expert_tp}}};
+  return {
+      {{"expert_dp", expert_axis_size(kExpertReplicaAxis)}, {"ep", ep}, {"expert_tp", expert_tp}}};
 }
 
 int Mesh::size_of(AxisSet set) const {

@@ -22,6 +22,15 @@ Recompute Layout::recompute() const {
   return any(&Chunk::selective) ? Recompute::Selective : Recompute::None;
 }
 
+Layout Layout::plain_stage(int stage_dp) const {
+  return {.dp = stage_dp,
+          .tp_axes = tp_axes,
+          .cp = cp,
+          .cp_exchange = cp_exchange,
+          .ep = ep,
+          .expert_tp = expert_tp};
+}
+
 Mesh Layout::mesh() const {
   Mesh grid{{}, ep, expert_tp};
   grid.axes.reserve(2 + tp_axes.size());

@@ -64,6 +64,8 @@ struct Layout {
   [[nodiscard]] int virtual_stages() const { return static_cast<int>(chunks.size()) / pp; }
   /// The most that any layer recomputes.
   [[nodiscard]] Recompute recompute() const;
+  /// The same mesh of tp, cp and experts with this dp: one stage, one micro-batch, and no ZeRO.
+  [[nodiscard]] Layout plain_stage(int stage_dp) const;
 
   /// Of a stage: dp and cp, if they are above 1, and then the tp axes.
   [[nodiscard]] Mesh mesh() const;

@@ -18,13 +18,7 @@ Plan on_fewest_ranks(const Plan& solved, const Layout& layout, const Cluster& cl
   const int dp = expert_ranks / std::gcd(expert_ranks, layout.cp * layout.tp());
   Workload workload = solved.workload;
   workload.global_batch = dp * solved.micro_batch();
-  return with_layout(solved, cluster, workload,
-                     {.dp = dp,
-                      .tp_axes = layout.tp_axes,
-                      .cp = layout.cp,
-                      .cp_exchange = layout.cp_exchange,
-                      .ep = layout.ep,
-                      .expert_tp = layout.expert_tp});
+  return with_layout(solved, cluster, workload, layout.plain_stage(dp));
 }
 
 void add_memory(const Loop& loop, Phase phase, const Program& program, std::vector<bool>& counted,

@@ -132,8 +132,7 @@ std::vector<double> PipelineSearch::rooms(const Layout& layout) {
   std::vector<double> room(layout.pp);
   for (int stage = 0; stage < layout.pp; ++stage) {
     const DeviceSpec& device = hardware_.of_stage(layout, stage).device;
-    room[stage] = static_cast<double>(device.memory_bytes - device.context_bytes -
-                                      (groups * device.communicator_bytes));
+    room[stage] = room_on(device) - static_cast<double>(groups * device.communicator_bytes);
   }
   return room;
 }
