@@ -25,12 +25,16 @@ Plan lone_attention(const AttentionSize& size, DType dtype, const AttentionOptio
   };
   const Json graph = {
       {"dims",
-       {{"in", 16}, {"heads", size.kv_heads}, {"group", size.group}, {"size", size.head_size}}},
+       {{"in", 16},
+        {"heads", size.kv_heads},
+        {"group", size.group},
+        {"size", size.head_size},
+        {"value_size", size.value_size}}},
       {"inputs", {{"x", {{"dims", tokens}}}}},
       {"parameters",
        {{"q.weight", weight({"heads", "group", "size", "in"})},
         {"k.weight", weight({"heads", "size", "in"})},
-        {"v.weight", weight({"heads", "size", "in"})}}},
+        {"v.weight", weight({"heads", "value_size", "in"})}}},
       {"ops",
        {projection("q"),
         projection("k"),
@@ -39,7 +43,8 @@ Plan lone_attention(const AttentionSize& size, DType dtype, const AttentionOptio
          {"op", "attention"},
          {"inputs", {"q", "k", "v"}},
          {"causal", options.causal},
-         {"scale", options.scale}}}}};
+         {"scale", options.scale},
+         {"window", options.rules.window > 0 ? Json(options.rules.window) : Json()}}}}};
   return unsharded(empty_plan(read_graph({graph, "the attention check"}), load_cluster("h100:1"),
                               {size.seq, static_cast<int>(size.batch), dtype}, {}));
 }
@@ -85,6 +90,7 @@ std::optional<std::string> fused_attention_fault(const Site& site) {
 
 std::optional<std::string> fused_attention_fault(const Program& program, const Site& site) {
   std::string fault;
+  std::set<Signature> checked;
   for (const Role& role : program.roles) {
     for (const CountedStep& counted : counted_steps(role)) {
       const auto* kernel = std::get_if<Kernel>(&counted.step->action);
@@ -92,6 +98,7 @@ std::optional<std::string> fused_attention_fault(const Program& program, const S
 
       const auto& attention = std::get<AttentionOptions>(kernel->options);
       const TensorLayout& query = kernel->inputs[0].layout;
+      if (!checked.insert(signature_of(*kernel, program.mesh, {})).second) continue;
       fault = fault_of(lone_attention(attention_size(largest_shard(query, program.mesh), attention),
                                       query.dtype, attention),
                        site);

@@ -86,7 +86,8 @@ Json model_document(const Graph& graph) {
           {"blocks", list_of(summary.blocks, block_json)},
           {"seq_len", summary.seq_len},
           {"training_flops_per_token", summary.flops_per_token},
-          {"assumptions", graph.assumptions}};
+          {"assumptions", graph.assumptions},
+          {"notes", graph.notes}};
 }
 
 Json plan_document(const PlanOutcome& outcome) {

@@ -10,7 +10,7 @@ ModelSummary summarise(Graph graph) {
   const auto parameters_of = [&](int block) {
     std::int64_t count = 0;
     for (const Tensor& tensor : graph.tensors) {
-      if (tensor.role == TensorRole::Parameter && tensor.block == block)
+      if (tensor.role == TensorRole::Parameter && tensor.block == block && !tensor.is_constant)
         count += element_count(graph.shape_of(tensor.dims));
     }
     return count;

@@ -38,14 +38,16 @@ Workload choose_workload(const PlanOptions& options, const Graph& graph, const C
   const std::int64_t least =
       std::int64_t{dp} * options.pins.micro_batch.value_or(1) * options.pins.pp.value_or(1);
   const std::int64_t batch = round_up(std::int64_t{cluster.devices} * (is_cpu ? 2 : 8), least);
-  return {graph.uses_dim(kSeqDim) ? options.seq_len.value_or(seq_len) : 1,
-          options.global_batch.value_or(
-              static_cast<int>(std::min<std::int64_t>(batch, kMaxGlobalBatch))),
-          options.dtype.value_or(usual_dtype(cluster.device)),
-          options.optimizer,
-          options.tp_overlap,
-          options.expert_imbalance.value_or(Workload{}.expert_imbalance),
-          options.expert_capacity};
+  Workload workload{graph.uses_dim(kSeqDim) ? options.seq_len.value_or(seq_len) : 1,
+                    options.global_batch.value_or(
+                        static_cast<int>(std::min<std::int64_t>(batch, kMaxGlobalBatch))),
+                    {},
+                    options.optimizer,
+                    options.tp_overlap,
+                    options.expert_imbalance.value_or(Workload{}.expert_imbalance),
+                    options.expert_capacity};
+  workload.set_precision(options.dtype.value_or(usual_dtype(cluster.device)));
+  return workload;
 }
 
 void ignore_expert_flags(const PlanOptions& options, SearchRequest& request,
@@ -93,6 +95,7 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
                         options.finalists};
   const Graph& graph = request.graph;
   refuse_unsupported(options);
+  for (const std::string& note : graph.notes) reporter.note(note);
   request.workload = choose_workload(options, graph, request.cluster);
   if (const auto fault = workload_fault(graph, request.cluster, request.workload)) {
     throw InputError(fmt::format("--{}: {}", replace_all(fault->field, "_", "-"), fault->problem),
@@ -155,7 +158,7 @@ Plan on_cluster(Plan plan, const Cluster& cluster) {
                      "use a cluster of the same size, or plan again");
   }
   if (cluster.device.kind == DeviceKind::Cpu && plan.cluster.device.kind == DeviceKind::Gpu)
-    plan.workload.dtype = DType::Fp32;
+    plan.workload.set_precision(DType::Fp32);
   if (const auto fault = workload_fault(plan.graph, cluster, plan.workload)) {
     throw InputError(fmt::format("cluster {}: {}", cluster.name, fault->problem),
                      "plan again for this cluster");
@@ -171,7 +174,7 @@ double throughput(const Plan& plan, double step_time_s) {
 double utilisation(const Plan& plan, double step_time_s) {
   const Cluster& cluster = plan.cluster;
   const auto peak_of = [&](const auto& part) {
-    return part.devices * part.device.peak_flops[ordinal(plan.workload.dtype)];
+    return part.devices * part.device.peak_flops[ordinal(plan.workload.precision())];
   };
   double peak = cluster.groups.empty() ? peak_of(cluster) : 0;
   for (const auto& group : cluster.groups) peak += peak_of(group);

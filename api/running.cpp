@@ -117,6 +117,13 @@ TrainingSettings training_settings(const Plan& plan, const Program& program,
   TrainingSettings settings{options.seed, Weights(options.seed), std::nullopt, options.optimizer};
   if (options.tokens) settings.tokens = JsonNode::load(*options.tokens);
   if (!options.weights) return settings;
+  for (const Tensor& tensor : plan.graph.tensors) {
+    if (!tensor.quantised) continue;
+    throw InputError(fmt::format("--weights {}: the plan's model is quantised by {}, and only "
+                                 "checkpoints in fp32, bf16 and fp16 are read",
+                                 *options.weights, tensor.quantised->method),
+                     "plan from the unquantised checkpoint, or leave out --weights");
+  }
   settings.weights = Weights(*options.weights, plan.graph.checkpoint_prefix);
   if (const auto unused = settings.weights.check(program); !unused.empty()) {
     reporter.note(
@@ -159,7 +166,7 @@ bool sees_only_the_past(const Graph& graph) {
         !op.is_loss() && std::ranges::any_of(op.rule.factors, [](const Factor& factor) {
           return factor.dim == kSeqDim && factor.kind != FactorKind::Free;
         });
-    return op.kind == OpKind::Attention ? op.attributes.causal : !mixes_positions;
+    return op.attends() ? op.attributes.causal : !mixes_positions;
   });
 }
 

@@ -11,6 +11,7 @@
 #include "cost/cluster_file.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/plan_file.hpp"
+#include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 
@@ -50,7 +51,7 @@ Plan on_site(const Plan& plan, const Site& site, std::optional<DType> dtype,
     reporter.note("this plan was chosen for CPU ranks, and may not suit GPUs");
   }
   warn_of_other_gpu(moved.cluster.device, site, reporter);
-  moved.workload.dtype = dtype.value_or(moved.workload.dtype);
+  if (dtype) moved.workload.set_precision(*dtype);
   if (const auto fault = workload_fault(moved.graph, moved.cluster, moved.workload))
     throw InputError("--dtype: " + fault->problem, fault->remedy);
   return moved;
@@ -62,6 +63,17 @@ Program program_to_run(Plan& plan, const LoweringOptions& options, const Site& s
     throw InputError(
         "workload.optimizer: adam8bit is priced, but no backend runs it",
         "plan with --optimizer adamw or sgd; `verify` checks this plan's sharding with adamw");
+  }
+  if (const auto method = packing_method(plan)) {
+    throw InputError(
+        fmt::format("model: weights that are quantised by {} are priced, but no backend runs them",
+                    *method),
+        "plan the config without quantization_config; `verify` checks this plan's sharding in "
+        "fp32");
+  }
+  if (plan.workload.fp8) {
+    throw InputError("workload.dtype: fp8 is priced, but no backend runs it",
+                     "add --dtype bf16 to run the same sharding; `verify` checks it in fp32");
   }
   Program program = lower(plan, options);
   if (site.gpus != nullptr) {

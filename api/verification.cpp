@@ -43,17 +43,6 @@ bool computes_in_half(const Program& program) {
   return is_half(program.roles.back().output->operand.layout.dtype);
 }
 
-/// Values that shards round to the other side of ReLU's kink, or of a tie between experts, would
-/// flip whole gradients.
-void smooth_out(Graph& graph) {
-  for (Operator& op : graph.ops) {
-    if (op.attributes.function == Nonlinearity::Relu) op.attributes.function = Nonlinearity::Gelu;
-    if (op.kind == OpKind::Experts)
-      op.attributes.top_k =
-          static_cast<int>(graph.dims[graph.tensors[op.inputs[1]].dims.back()].size);
-  }
-}
-
 /// Nothing else goes from a reduce-scatter straight into an all-reduce in place.
 bool has_two_level_all_reduce(const Program& program) {
   const Collective* previous = nullptr;
@@ -69,6 +58,18 @@ bool has_two_level_all_reduce(const Program& program) {
 }
 
 }  // namespace
+
+void smooth_out(Graph& graph) {
+  for (Operator& op : graph.ops) {
+    Nonlinearity& function = op.attributes.activation.function;
+    if (function == Nonlinearity::Relu) function = Nonlinearity::Gelu;
+    if (function == Nonlinearity::Clip) function = Nonlinearity::SoftCap;
+    if (op.kind != OpKind::Experts) continue;
+    RouteOptions& routing = op.attributes.routing;
+    routing.top_groups = routing.groups;
+    routing.top_k = static_cast<int>(graph.dims[graph.tensors[op.inputs[1]].dims.back()].size);
+  }
+}
 
 double verify_tolerance(DType dtype) {
   if (!is_half(dtype)) return 1e-4;

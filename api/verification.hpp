@@ -38,6 +38,10 @@ HostTensors results_of(const Program& program, const Site& site = {});
 Verification verify_against_unsharded(Plan plan, const LoweringOptions& options = {},
                                       const Site& site = {}, const Reporter& reporter = {});
 
+/// Values that shards round to the other side of ReLU's kink, or of a tie between experts, would
+/// flip whole gradients.
+void smooth_out(Graph& graph);
+
 struct VerifiedPlan {
   Plan shrunken;
   Verification verification;

@@ -51,7 +51,7 @@ DropoutMask dropout_mask(const KernelCall& call) {
                     options.zigzag_ranks)};
 }
 
-WeightIndexing weight_indexing(const KernelCall& call) {
+AttentionOrigin attention_origin(const KernelCall& call) {
   const auto& options = options_of<AttentionOptions>(call);
   const auto& [ring, turn, exchanged_dim, exchanging] = options.part;
   const Shard& query = call.inputs[0];
@@ -70,10 +70,29 @@ WeightIndexing weight_indexing(const KernelCall& call) {
     const int half = call.kernel->inputs[input].later_half_below > place ? 1 : 0;
     return Zigzag{ring.size, whole.seq}(((2 * holder) + half) * query.box.extent[options.seq_dim]);
   };
+  return {whole,
+          (call.context->micro_batch * whole.batch) + offset[1 - options.seq_dim],
+          offset[2],
+          offset.size() > 4 ? offset[3] : 0,
+          first_position(0, place),
+          first_position(1, (place + ring.size - turn) % ring.size),
+          call.context->layer};
+}
+
+SinkIndexing sink_indexing(const KernelCall& call) {
+  const AttentionOrigin origin = attention_origin(call);
+  const Box& sinks = call.inputs[2].box;
+  const bool grouped = sinks.extent.size() > 1;
+  const std::int64_t stride = grouped ? sinks.extent[1] : 1;
+  return {((origin.kv_head - sinks.offset[0]) * stride) +
+              (grouped ? origin.member - sinks.offset[1] : 0),
+          stride, grouped ? call.inputs[0].box.extent[3] : 1};
+}
+
+WeightIndexing weight_indexing(const AttentionOrigin& origin) {
+  const AttentionSize& whole = origin.whole;
   const Shape strides = dense_strides({1, whole.kv_heads, whole.group, whole.seq, whole.seq});
-  const Shape first = {(call.context->micro_batch * whole.batch) + offset[1 - options.seq_dim],
-                       offset[2], offset.size() > 4 ? offset[3] : 0, first_position(0, place),
-                       first_position(1, (place + ring.size - turn) % ring.size)};
+  const Shape first = {origin.sample, origin.kv_head, origin.member, origin.query, origin.key};
   return {dot(first, strides), strides[0], strides[1], strides[2], strides[3]};
 }
 

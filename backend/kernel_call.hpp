@@ -109,12 +109,29 @@ class DropoutMask {
 /// For Dropout.
 DropoutMask dropout_mask(const KernelCall& call);
 
+/// Where a kernel's first sample, head, query and key lie in the whole attention.
+struct AttentionOrigin {
+  AttentionSize whole;
+  std::int64_t sample, kv_head, member, query, key;
+  int layer;
+};
+AttentionOrigin attention_origin(const KernelCall& call);
+
+/// For Sink and SinkBackward: where the sink of each of the kernel's heads lies.
+struct SinkIndexing {
+  std::int64_t first, kv_head, group;
+  [[nodiscard]] constexpr std::int64_t operator()(std::int64_t head) const {
+    return first + (head / group * kv_head) + (head % group);
+  }
+};
+SinkIndexing sink_indexing(const KernelCall& call);
+
 /// The global index of an attention weight is the sum of `first`, its key, and these for each step
 /// from this rank's first sample, KV head, member of a group, and query.
 struct WeightIndexing {
   std::int64_t first, sample, kv_head, member, query;
 };
-WeightIndexing weight_indexing(const KernelCall& call);
+WeightIndexing weight_indexing(const AttentionOrigin& origin);
 
 /// The constants of one step of AdamW or SGD.
 struct AdamWStep {

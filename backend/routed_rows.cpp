@@ -6,11 +6,11 @@ namespace {
 void narrow_to(std::vector<Shard>& shards, int expert, std::int64_t first_row, std::int64_t rows) {
   for (Shard& shard : shards) {
     Shape& extent = shard.box.extent;
-    const bool of_rows = extent.size() == 2;
+    const bool of_rows = !shard.layout->is_per_expert();
     const std::int64_t bytes_each = shard.bytes() / extent[0];
     shard.data += bytes_each * (of_rows ? first_row : expert);
-    extent = of_rows ? Shape{rows, extent[1]} : extent.slice(1, 3);
-    shard.box.offset = {0, 0};
+    extent = of_rows ? Shape{rows, extent[1]} : extent.slice(1, extent.size());
+    shard.box.offset = Shape::filled(extent.size(), 0);
   }
 }
 
@@ -63,7 +63,8 @@ void RoutedRows::launch(const KernelCall& call, Device& device) const {
     narrow_to(part.outputs, expert, first_row, rows);
     device.launch(part);
   };
-  const bool by_expert = call.kernel->kind == KernelKind::Matmul;
+  const bool by_expert =
+      call.kernel->kind == KernelKind::Matmul || call.kernel->kind == KernelKind::Sum;
   const int place = own_ / routing_.expert_tp;
   std::int64_t held = 0;
   for (int expert = first_expert(place); expert < first_expert(place + 1); ++expert) {

@@ -34,7 +34,7 @@ std::vector<std::string> Weights::check(const Program& program) const {
       const std::string name = stored_name(parameter, layer, expert);
       const auto found = checkpoint_->tensors().find(name);
       if (found == checkpoint_->tensors().end()) {
-        if (parameter.is_adapter) return;
+        if (parameter.is_optional) return;
         throw InputError(fmt::format("{}: {}: is missing", checkpoint_->source(), name), remedy);
       }
       const StoredTensor& tensor = found->second;

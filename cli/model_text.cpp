@@ -22,6 +22,13 @@ std::string model_text(const Graph& graph) {
                       graph.uses_dim(kSeqDim)
                           ? fmt::format("token, in sequences of {}", summary.seq_len)
                           : "sample");
+  for (const Tensor& tensor : graph.tensors) {
+    if (!tensor.quantised) continue;
+    text += fmt::format(
+        "Matrices are quantised by {}, to {:.3g} bits with their scales, unless they are trained\n",
+        tensor.quantised->method, tensor.quantised->bits);
+    break;
+  }
   std::vector<std::string> sizes;
   for (const Dimension& dim : std::span(graph.dims).subspan(kSeqDim + 1))
     sizes.push_back(fmt::format("{} {}", dim.name, dim.size));
@@ -43,6 +50,8 @@ std::string model_text(const Graph& graph) {
   text += table.text() + (graph.assumptions.empty() ? "\nNothing was assumed.\n"
                                                     : "\nAssumed, as the model does not say:\n");
   for (const std::string& assumption : graph.assumptions) text += "  " + assumption + "\n";
+  if (!graph.notes.empty()) text += "\nNotes:\n";
+  for (const std::string& note : graph.notes) text += "  " + note + "\n";
   return text;
 }
 

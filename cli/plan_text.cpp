@@ -15,7 +15,7 @@ std::string workload_text(const Plan& plan) {
   const Workload& workload = plan.workload;
   const Graph& graph = plan.graph;
   return fmt::format(
-      "Training in {}{}, {} a step", name_of(workload.dtype),
+      "Training in {}{}, {} a step", name_of(workload.precision()),
       workload.optimizer == Optimizer::AdamW ? ""
                                              : fmt::format(" with {}", name_of(workload.optimizer)),
       graph.uses_dim(kSeqDim)

@@ -15,8 +15,13 @@ enum class AttentionMethod : std::uint8_t {
 };
 constexpr auto enum_names(AttentionMethod) { return name_list("fused", "tiled"); }
 
-/// What cuDNN does on every GPU from sm_80 on. Its dropout masks would depend on the plan.
-bool can_fuse(const AttentionSize& size, DType dtype, const AttentionOptions& options);
+/// The widest head that cuDNN takes on any GPU.
+constexpr int kWidestFusedHead = 256;
+
+/// What cuDNN does, on a GPU where it takes heads up to `widest_head`. Its dropout masks would
+/// depend on the plan.
+bool can_fuse(const AttentionSize& size, DType dtype, const AttentionOptions& options,
+              int widest_head = kWidestFusedHead);
 
 /// cuDNN's backward sums d q in fp32, and keeps d k and d v for each query head of a group.
 std::int64_t fused_workspace_bytes(const AttentionSize& size, bool backward);
@@ -47,10 +52,13 @@ struct TiledWorkspace {
 /// Rows of scores are padded to this, so that each is aligned for tensor cores.
 constexpr std::int64_t kScoreRowMultiple = 8;
 
-/// The keys that a query is multiplied with, on average.
-double tiled_keys(std::int64_t seq, bool causal);
+/// The keys that a query sees, on average. `reach` is that of ScoreRules.
+double visible_keys(std::int64_t seq, bool causal, std::int64_t reach);
+/// Those that it is multiplied with.
+double tiled_keys(std::int64_t seq, bool causal, std::int64_t reach);
 std::int64_t tiled_launches(std::int64_t seq, bool backward);
 /// Traffic to memory, beyond that of the operands themselves.
-double tiled_traffic_bytes(const AttentionSize& size, DType dtype, bool causal, bool backward);
+double tiled_traffic_bytes(const AttentionSize& size, DType dtype, const AttentionOptions& options,
+                           bool backward);
 
 }  // namespace tp_plan

@@ -19,6 +19,7 @@ class Envelope {
     uniform.groups.clear();
     uniform.device = device();
     uniform.device.attention = cluster.device.attention;  // one Program runs on all groups
+    uniform.device.widest_fused_head = cluster.device.widest_fused_head;
     uniform.links.clear();
     for (int level = 0; level < length(groups_[0]->links); ++level)
       uniform.links.push_back(link(level));

@@ -36,6 +36,7 @@ struct DeviceSpec {
   int multiprocessors = 0;                            // 0: products have no tile and wave losses
   double exposed_share = 0.3;  // of the shorter of a kernel's arithmetic and its traffic
   AttentionMethod attention = AttentionMethod::Fused;  // of a GPU
+  int widest_fused_head = 128;
   std::int64_t context_bytes = 0;
   std::int64_t communicator_bytes = 0;
   KernelRates default_rates;

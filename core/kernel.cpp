@@ -12,8 +12,20 @@ MatmulSize matmul_size(const Shape& a, const Shape& product, const MatmulOptions
 }
 
 AttentionSize attention_size(const Shape& query, const AttentionOptions& options) {
-  return {query[1 - options.seq_dim], query[options.seq_dim], query[2],
-          element_count(query.slice(3, query.size() - 1)), query.back()};
+  return {query[1 - options.seq_dim],
+          query[options.seq_dim],
+          query[2],
+          element_count(query.slice(3, query.size() - 1)),
+          query.back(),
+          options.value_size > 0 ? options.value_size : query.back()};
+}
+
+ScoreRules ScoreRules::within(std::int64_t length) const {
+  ScoreRules rules = *this;
+  if (window >= length) rules.window = 0;
+  if (chunk >= length) rules.chunk = 0;
+  if (temperature_span > length) rules.temperature_span = 0;
+  return rules;
 }
 
 }  // namespace tp_plan

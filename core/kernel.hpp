@@ -39,11 +39,15 @@ enum class KernelKind : std::uint8_t {
   TiledAttention,        // as Attention, in the steps of core/attention.hpp
   TiledAttentionBackward,
   MergeAttention,  // out, log-sum-exp of more keys -> out and log-sum-exp so far
-  Route,           // logits -> each token's experts, weights and rows; each expert's count
+  Route,           // logits, [bias] -> each token's experts, weights and rows; each expert's count
   RouteBackward,   // logits, experts, weights, rows, results, d out -> d weights, d logits
   Dispatch,        // x, rows, [weights] -> a copy of each token in each of its rows
   Combine,         // results, rows, [weights] -> the sum of each token's rows
   Sgd,             // squared gradient norm -> gradient (cleared), master, [weight]
+  Sink,            // out, log-sum-exp, sinks -> both, as if each head had one more key, of no value
+  SinkBackward,    // out, log-sum-exp, sinks, d out -> d sinks
+  Join,            // a, b -> each row of a and then b's, which may serve several of a's
+  Slice,           // a -> some consecutive features of each row
 };
 constexpr auto enum_names(KernelKind) {
   return name_list("matmul", "attention", "attention_backward", "norm", "norm_backward",
@@ -51,7 +55,8 @@ constexpr auto enum_names(KernelKind) {
                    "add", "sum", "permute", "copy", "pack", "unpack", "zero", "dropout", "row_max",
                    "row_sums", "cross_entropy", "cross_entropy_backward", "square_sum", "scale",
                    "adamw", "tiled_attention", "tiled_attention_backward", "merge_attention",
-                   "route", "route_backward", "dispatch", "combine", "sgd");
+                   "route", "route_backward", "dispatch", "combine", "sgd", "sink", "sink_backward",
+                   "join", "slice");
 }
 
 constexpr bool is_tiled_attention(KernelKind kind) {
@@ -64,10 +69,29 @@ constexpr bool is_attention(KernelKind kind) {
   return kind == KernelKind::Attention || is_tiled_attention(kind) || is_attention_backward(kind);
 }
 
-enum class Nonlinearity : std::uint8_t { Relu, Gelu, GeluTanh, Silu, Tanh, Sigmoid };
+enum class Nonlinearity : std::uint8_t {
+  Relu,
+  Gelu,
+  GeluTanh,
+  Silu,
+  Tanh,
+  Sigmoid,
+  SquaredRelu,
+  QuickGelu,
+  // These have a limit.
+  SoftCap,
+  Clip,
+  ClippedSwiglu,  // quick GELU of at most the limit, times one more than the clipped second input
+};
 constexpr auto enum_names(Nonlinearity) {
-  return name_list("relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid");
+  return name_list("relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid", "squared_relu",
+                   "quick_gelu", "soft_cap", "clip", "clipped_swiglu");
 }
+
+struct ActivationOptions {
+  Nonlinearity function{};
+  float limit = 0;
+};
 
 /// Operands are [batch, m, k] · [batch, k, n] -> [batch, m, n], each letter a run of dimensions.
 struct MatmulOptions {
@@ -75,7 +99,8 @@ struct MatmulOptions {
   int m_dims = 0;
   bool transpose_a = false;
   bool transpose_b = false;
-  double scale = 1;  // not of the bias
+  double scale = 1;     // not of the bias
+  bool in_fp8 = false;  // which is only priced
 };
 
 /// A mask that depends only on the seed, the step, the layer, `salt` and the global index.
@@ -96,6 +121,33 @@ struct AttentionPart {
   int exchanging = 1;
 };
 
+/// What a model does to its attention scores besides the causal mask. Zero turns each off.
+struct ScoreRules {
+  std::int64_t window = 0;  // keys that a query sees, its own included
+  std::int64_t chunk = 0;   // a query sees only the keys of its own stretch of this length
+  float soft_cap = 0;
+  float alibi = 0;  // multiplies the heads' slopes
+  // Scores grow by `temperature` times the logarithm of one more than the spans before the query.
+  std::int64_t temperature_span = 0;
+  float temperature = 0;
+  bool by_layer = false;  // the scores of the nth layer are divided by n
+
+  [[nodiscard]] constexpr std::int64_t first_key(std::int64_t query) const {
+    const std::int64_t in_window = window > 0 && query >= window ? query + 1 - window : 0;
+    const std::int64_t in_chunk = chunk > 0 ? query - (query % chunk) : 0;
+    return in_window > in_chunk ? in_window : in_chunk;
+  }
+  [[nodiscard]] constexpr bool changes_scores() const {
+    return soft_cap > 0 || alibi > 0 || temperature_span > 0 || by_layer;
+  }
+  /// The keys that a query far into a sequence sees, on average; 0 for all.
+  [[nodiscard]] constexpr std::int64_t reach() const {
+    return window > 0 ? window : (chunk + 1) / 2;
+  }
+  /// Without what has no effect on sequences of this length.
+  [[nodiscard]] ScoreRules within(std::int64_t length) const;
+};
+
 /// Queries are [tokens, kv heads, (group,) head size]; tokens are batch and sequence in any order.
 struct AttentionOptions {
   int seq_dim = 0;
@@ -103,6 +155,8 @@ struct AttentionOptions {
   double scale = 1;
   DropoutOptions dropout;
   AttentionPart part{};
+  ScoreRules rules{};
+  std::int64_t value_size = 0;  // 0: as the head size
 };
 
 /// Query rows that a CPU holds scores for at a time, which keeps its memory linear.
@@ -111,11 +165,15 @@ constexpr std::int64_t kAttentionTile = 64;
 struct NormOptions {
   bool centred = true;  // layer norm, rather than RMS norm
   double epsilon = 0;
+  float weight_offset = 0;  // is added to each weight
 };
 
 struct RotaryOptions {
   int seq_dim = 0;
-  std::vector<float> frequencies;  // negated to rotate back
+  std::vector<float> frequencies;  // of each pair that turns; negated to rotate back
+  std::int64_t first_feature = 0;  // that turns. Those outside the pairs pass unchanged
+  bool interleaved = false;        // a pair is two neighbours, and not one feature from each half
+  float amplitude = 1;
 };
 
 /// For each dimension of the smaller or the permuted operand, its place in the first input.
@@ -129,22 +187,41 @@ struct PackOptions {
 
 struct EmbeddingOptions {
   std::int64_t padding_id = -1;  // this row gets no gradient
+  std::int64_t offset = 0;       // is added to each id
+  float scale = 1;
 };
 
-/// A token takes the experts of its highest logits, weighted by their softmax.
+enum class Scoring : std::uint8_t { Softmax, Sigmoid };
+constexpr auto enum_names(Scoring) { return name_list("softmax", "sigmoid"); }
+
+constexpr int kMaxExpertGroups = 64;
+
+/// A token takes the experts of its highest scores, which are also their weights.
 struct RouteOptions {
   int top_k = 1;
-  bool normalised = true;     // the softmax is over the chosen experts only
+  bool normalised = true;     // the weights of the chosen experts add up to `scale`
   std::int64_t capacity = 0;  // rows for one expert; later tokens are dropped, and get row -1
+  Scoring scoring = Scoring::Softmax;
+  float scale = 1;
+  // Only experts of the `top_groups` best groups are chosen. A group is as good as the sum of its
+  // `group_leaders` best scores.
+  int groups = 1;
+  int top_groups = 1;
+  int group_leaders = 1;
+};
+
+struct SliceOptions {
+  std::int64_t first_feature = 0;
 };
 
 struct ScaleOptions {
   double scale = 1;
 };
 
-using KernelOptions = std::variant<std::monostate, MatmulOptions, AttentionOptions, NormOptions,
-                                   Nonlinearity, RotaryOptions, DimensionMap, PackOptions,
-                                   DropoutOptions, EmbeddingOptions, ScaleOptions, RouteOptions>;
+using KernelOptions =
+    std::variant<std::monostate, MatmulOptions, AttentionOptions, NormOptions, ActivationOptions,
+                 RotaryOptions, DimensionMap, PackOptions, DropoutOptions, EmbeddingOptions,
+                 ScaleOptions, RouteOptions, SliceOptions>;
 
 struct MatmulSize {
   std::int64_t batch, m, n, k;
@@ -153,6 +230,7 @@ MatmulSize matmul_size(const Shape& a, const Shape& product, const MatmulOptions
 
 struct AttentionSize {
   std::int64_t batch, seq, kv_heads, group, head_size;
+  std::int64_t value_size = head_size;
 };
 AttentionSize attention_size(const Shape& query, const AttentionOptions& options);
 

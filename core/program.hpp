@@ -116,7 +116,7 @@ struct ParameterEntry {
   int first_layer = 0;
   Initial initial{};
   double deviation = 0;
-  bool is_adapter = false;  // which a checkpoint may lack
+  bool is_optional = false;  // a checkpoint may lack it
 };
 
 /// Parameters of one layer, back to back. Each operand is all of that, or else this rank's part of

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include <cmath>
 #include "core/arithmetic.hpp"
 
 namespace tp_plan {
@@ -112,7 +113,12 @@ Shape largest_shard(const TensorLayout& layout, const Mesh& mesh) {
 }
 
 std::int64_t largest_shard_bytes(const TensorLayout& layout, const Mesh& mesh) {
-  return element_count(largest_shard(layout, mesh)) * bytes_per_element(layout.dtype);
+  return layout.bytes_of(element_count(largest_shard(layout, mesh)));
+}
+
+std::int64_t TensorLayout::bytes_of(std::int64_t elements) const {
+  if (packed_bits == 0) return elements * bytes_per_element(dtype);
+  return static_cast<std::int64_t>(std::ceil(static_cast<double>(elements) * packed_bits / 8));
 }
 
 bool holds_first_copy(const TensorLayout& layout, const Mesh& mesh, int rank) {

@@ -60,6 +60,13 @@ struct TensorLayout {
   Shape shape;
   Sharding sharding;
   bool on_experts = false;  // the sharding is over the mesh of experts
+  float packed_bits = 0;    // of a quantised weight's element, with its share of the scales
+
+  [[nodiscard]] std::int64_t bytes_of(std::int64_t elements) const;
+  /// Whether the first dimension runs over experts.
+  [[nodiscard]] bool is_per_expert() const {
+    return on_experts && sharding[kExpertAxis].spread == Spread::Split;
+  }
 
   friend auto operator<=>(const TensorLayout&, const TensorLayout&) = default;
 };

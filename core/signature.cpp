@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
+#include <cmath>
 #include "core/arithmetic.hpp"
 #include "core/attention.hpp"
 #include "core/cluster.hpp"
@@ -15,17 +16,27 @@ namespace {
 
 constexpr std::int64_t kLargestSize = std::int64_t{1} << 60U;
 
+/// Experts that get no row are not read. Rows fall on them as if at random.
+std::int64_t busy_experts(const Routing& routing) {
+  const auto own =
+      static_cast<double>(ceil_div(routing.experts, routing.group.size() / routing.expert_tp));
+  const auto rows = static_cast<double>(routing.expected_rows);
+  constexpr double kPlenty = 16;
+  if (rows > kPlenty * own) return std::llround(own);
+  return std::llround(own * (1 - std::pow(1 - (1 / own), rows)));
+}
+
 Shape priced_shard(const Kernel& kernel, const Operand& operand, const Mesh& mesh) {
   Shape shape = largest_shard(operand.layout, mesh);
-  if (kernel.routing && shape.size() == 2) shape[0] = kernel.routing->expected_rows;
+  if (kernel.routing)
+    shape[0] = operand.layout.is_per_expert() ? busy_experts(*kernel.routing)
+                                              : kernel.routing->expected_rows;
   return shape;
 }
 
 /// A product for each of the rank's experts, all with the mean number of rows.
 MatmulSize routed_size(const Kernel& kernel, const MatmulOptions& options, const Mesh& mesh) {
-  const Routing& routing = *kernel.routing;
-  const std::int64_t experts = std::min(
-      routing.expected_rows, ceil_div(routing.experts, routing.group.size() / routing.expert_tp));
+  const std::int64_t experts = busy_experts(*kernel.routing);
   const auto of_one = [&](const Operand& operand) {
     const Shape shape = priced_shard(kernel, operand, mesh);
     return shape.size() == 2 ? Shape{ceil_div(shape[0], experts), shape[1]} : shape.slice(1, 3);
@@ -35,26 +46,32 @@ MatmulSize routed_size(const Kernel& kernel, const MatmulOptions& options, const
   return size;
 }
 
+bool is_in_fp8(const Kernel& kernel) {
+  const auto* matmul = std::get_if<MatmulOptions>(&kernel.options);
+  return matmul != nullptr && matmul->in_fp8;
+}
+
 std::int64_t traffic_of(const Kernel& kernel, const Mesh& mesh) {
   const auto bytes = [&](const Operand& operand) {
-    return element_count(priced_shard(kernel, operand, mesh)) *
-           bytes_per_element(operand.layout.dtype);
+    return operand.layout.bytes_of(element_count(priced_shard(kernel, operand, mesh)));
   };
   // These touch only part of their larger operand.
   if (kernel.kind == KernelKind::Embedding) return 2 * bytes(kernel.outputs[0]);
   if (kernel.kind == KernelKind::EmbeddingBackward) return 3 * bytes(kernel.inputs[1]);
   std::int64_t total = 0;
   for (const Operand& output : kernel.outputs) total += bytes(output) * (output.accumulate ? 2 : 1);
-  if (kernel.kind == KernelKind::Copy) {
+  if (kernel.kind == KernelKind::Copy || kernel.kind == KernelKind::Slice) {
     return total + std::min(bytes(kernel.inputs[0]), bytes(kernel.outputs[0]));
   }
-  for (const Operand& input : kernel.inputs) total += bytes(input);
+  // What is not stored in fp8 is also read and written once to convert it.
+  for (const Operand& input : kernel.inputs)
+    total += bytes(input) * (is_in_fp8(kernel) && input.layout.packed_bits == 0 ? 2 : 1);
   if (!is_tiled_attention(kernel.kind)) return total;
   const bool backward = is_attention_backward(kernel.kind);
   const auto& options = std::get<AttentionOptions>(kernel.options);
   const TensorLayout& query = kernel.inputs[0].layout;
   const double tiles = tiled_traffic_bytes(attention_size(largest_shard(query, mesh), options),
-                                           query.dtype, options.causal, backward);
+                                           query.dtype, options, backward);
   const Operand& workspace = backward ? kernel.outputs.front() : kernel.outputs.back();
   return total - bytes(workspace) +
          static_cast<std::int64_t>(std::min(tiles, static_cast<double>(kLargestSize) / 2));
@@ -70,19 +87,21 @@ Shape sizes_of(const Kernel& kernel, const Mesh& mesh) {
                          (matmul->transpose_a ? 2 : 0) + (matmul->transpose_b ? 1 : 0)};
     return kernel.routing ? sizes + Shape{1} : sizes;
   }
-  if (const auto* attention = std::get_if<AttentionOptions>(&kernel.options)) {
-    const auto [batch, seq, kv_heads, group, head_size] =
-        attention_size(largest_shard(kernel.inputs[0].layout, mesh), *attention);
-    return {batch,
-            seq,
-            kv_heads,
-            group,
-            head_size,
-            attention->causal ? 1 : 0,
-            attention->dropout.probability > 0 ? 1 : 0};
+  if (is_attention(kernel.kind)) {
+    const auto& attention = std::get<AttentionOptions>(kernel.options);
+    const auto [batch, seq, kv_heads, group, head_size, value_size] =
+        attention_size(largest_shard(kernel.inputs[0].layout, mesh), attention);
+    const Shape sizes = {batch,
+                         seq,
+                         kv_heads,
+                         group,
+                         (head_size + value_size) / 2,
+                         attention.causal ? 1 : 0,
+                         attention.dropout.probability > 0 ? 1 : 0};
+    return attention.rules.reach() > 0 ? sizes + Shape{attention.rules.reach()} : sizes;
   }
-  if (const auto* function = std::get_if<Nonlinearity>(&kernel.options)) {
-    return {static_cast<std::int64_t>(*function)};
+  if (const auto* activation = std::get_if<ActivationOptions>(&kernel.options)) {
+    return {static_cast<std::int64_t>(activation->function)};
   }
   return {};
 }
@@ -141,11 +160,11 @@ std::string_view Signature::name() const {
 
 Signature signature_of(const Action& action, const Mesh& mesh, const Cluster& cluster) {
   if (const auto* kernel = std::get_if<Kernel>(&action)) {
-    const Operand& typed =
-        kernel->kind == KernelKind::Matmul ? kernel->inputs[0] : kernel->outputs[0];
-    const bool attends = std::holds_alternative<AttentionOptions>(kernel->options);
-    return {kernel->kind, (attends ? kernel->inputs[0] : typed).layout.dtype,
-            sizes_of(*kernel, mesh), traffic_of(*kernel, mesh)};
+    const bool multiplies = kernel->kind == KernelKind::Matmul ||
+                            std::holds_alternative<AttentionOptions>(kernel->options);
+    const DType stored = (multiplies ? kernel->inputs[0] : kernel->outputs[0]).layout.dtype;
+    return {kernel->kind, is_in_fp8(*kernel) ? DType::Fp8 : stored, sizes_of(*kernel, mesh),
+            traffic_of(*kernel, mesh)};
   }
   if (const auto* collective = std::get_if<Collective>(&action)) {
     return {collective->kind, collective->dtype, span_of(collective->group, cluster),

@@ -16,9 +16,9 @@ struct Cluster;
 struct Signature {
   std::variant<KernelKind, CommKind> kind;
   DType dtype{};
-  /// Matmul: batch, m, n, k, transpositions. Attention: batch, seq, KV heads, group, head size,
-  /// causal, dropout. Activation: the function. Communication: members under each link level, inner
-  /// first.
+  /// Matmul: batch, m, n, k, transpositions. Attention: batch, seq, KV heads, group, the mean size
+  /// of keys and values, causal, dropout, and any window's reach. Activation: the function.
+  /// Communication: members under each link level, inner first.
   Shape sizes;
   /// A kernel's traffic to memory, or a collective's larger buffer, as nccl-tests counts it.
   std::int64_t bytes = 0;

@@ -69,8 +69,7 @@ struct Kernel {
   std::vector<Operand> inputs;
   std::vector<Operand> outputs;
   KernelOptions options{};
-  /// If set, operands of two dimensions are held rows, and those of three have a matrix for each
-  /// expert.
+  /// If set, each operand is either held rows, or has a part for each expert.
   std::shared_ptr<const Routing> routing{};
 };
 

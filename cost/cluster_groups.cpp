@@ -57,6 +57,7 @@ Cluster join_groups(const std::vector<Cluster>& parts, const JsonNode& list) {
   const std::vector<JsonNode> nodes = list.items();
   Cluster cluster;
   cluster.devices = 0;
+  cluster.device.widest_fused_head = kWidestFusedHead;
   std::vector<NodeGroup>& groups = cluster.groups;
   std::vector<std::string> names;
   for (int index = 0; index < length(parts); ++index) {
@@ -66,6 +67,8 @@ Cluster join_groups(const std::vector<Cluster>& parts, const JsonNode& list) {
     if (cluster.devices > kMaxDevices)
       list.fail("have too many devices", fmt::format("give at most {} in all", kMaxDevices));
     if (!part.name.empty()) names.push_back(part.name);
+    cluster.device.widest_fused_head =
+        std::min(cluster.device.widest_fused_head, part.device.widest_fused_head);
     if (part.device.attention != AttentionMethod::Fused)
       cluster.device.attention = part.device.attention;
     if (groups.empty() || groups.back().device != part.device || groups.back().links != part.links)

@@ -65,8 +65,8 @@ void for_each_kind(const JsonNode& table, const Read& read) {
 
 void read_device(const JsonNode& node, DeviceSpec& device) {
   node.allow_keys({"name", "kind", "memory", "memory_bandwidth", "peak", "multiprocessors",
-                   "exposed_share", "attention", "context_memory", "communicator_memory",
-                   "kernels"});
+                   "exposed_share", "attention", "widest_fused_head", "context_memory",
+                   "communicator_memory", "kernels"});
   if (const auto name = node.find("name")) device.name = name->text();
   if (const auto kind = node.find("kind")) device.kind = kind->choice<DeviceKind>();
   auto memory = static_cast<double>(device.memory_bytes);
@@ -88,6 +88,8 @@ void read_device(const JsonNode& node, DeviceSpec& device) {
   if (const auto count = node.find("multiprocessors"))
     device.multiprocessors = count->count(0, 1 << 16);
   if (const auto share = node.find("exposed_share")) device.exposed_share = share->number(0, 1);
+  if (const auto widest = node.find("widest_fused_head"))
+    device.widest_fused_head = widest->count(8, kWidestFusedHead);
   if (const auto method = node.find("attention"))
     device.attention = method->choice<AttentionMethod>();
   read_bytes(node, "context_memory", device.context_bytes);

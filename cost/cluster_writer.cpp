@@ -36,6 +36,8 @@ Json device_json(const DeviceSpec& device) {
                {"context_memory", bytes_text(device.context_bytes)},
                {"communicator_memory", bytes_text(device.communicator_bytes)},
                {"kernels", kernels}};
+  if (device.widest_fused_head != DeviceSpec{}.widest_fused_head)
+    node["widest_fused_head"] = device.widest_fused_head;
   if (device.attention != AttentionMethod::Fused) node["attention"] = name_of(device.attention);
   return node;
 }

@@ -99,8 +99,9 @@ double kernel_flops(const Signature& signature) {
       size_at(signature, 0) * size_at(signature, 1) * size_at(signature, 2) * size_at(signature, 3);
   if (*kind == KernelKind::Matmul) return 2 * first_four;
   const bool causal = signature.sizes[5] != 0;
-  const double keys = is_tiled_attention(*kind) ? tiled_keys(signature.sizes[1], causal)
-                                                : size_at(signature, 1) / (causal ? 2 : 1);
+  const std::int64_t reach = signature.sizes[7];
+  const double keys =
+      (is_tiled_attention(*kind) ? tiled_keys : visible_keys)(signature.sizes[1], causal, reach);
   const double products = is_attention_backward(*kind) ? 5 : 2;  // backward redoes the scores
   return products * 2 * first_four * size_at(signature, 4) * keys;
 }

@@ -182,6 +182,7 @@ Graph fine_tuned(const Graph& graph, const FineTuning& tuning, const std::string
   }
   Graph tuned = read_graph({std::move(document), source + ", as it is fine-tuned"});
   tuned.assumptions = graph.assumptions;
+  tuned.notes = graph.notes;
   return tuned;
 }
 

@@ -9,9 +9,13 @@
 #include "core/json.hpp"
 #include "core/kernel.hpp"
 #include "core/model_io.hpp"
+#include "models/rotation.hpp"
 #include "models/rule.hpp"
 
 namespace tp_plan {
+
+constexpr std::int64_t kMaxDimensionSize = std::int64_t{1} << 30U;
+constexpr int kMaxLayers = 10'000;
 
 struct Dimension {
   std::string name;
@@ -34,6 +38,16 @@ struct Use {
   int input = 0;
 };
 
+/// How a checkpoint packs a matrix. It holds wherever the matrix is not trained.
+struct Quantisation {
+  std::string method;
+  double bits = 8;  // of an element, with its share of scales and zero points
+  // The outputs and the inputs that share a scale.
+  std::int64_t block_rows = 1;
+  std::int64_t block_columns = 1;
+  bool fp8_products = false;  // else weights are widened as they are read
+};
+
 struct Tensor {
   std::string name;
   TensorRole role{};
@@ -45,9 +59,11 @@ struct Tensor {
   Initial initial = Initial::Normal;
   double deviation = 0.02;
   std::optional<CheckpointView> checkpoint{};
-  bool frozen = false;      // a parameter that is not trained, or what follows from such alone
-  bool is_adapter = false;  // a parameter that a checkpoint may lack
-  bool of_experts = false;  // a parameter that lies on the mesh of experts
+  bool frozen = false;       // a parameter that is not trained, or what follows from such alone
+  bool is_adapter = false;   // a parameter that a checkpoint may lack
+  bool of_experts = false;   // a parameter that lies on the mesh of experts
+  bool is_constant = false;  // a frozen parameter that does not count as one
+  std::optional<Quantisation> quantised{};
 
   [[nodiscard]] bool holds_ids() const {
     return role == TensorRole::Input && input_kind != InputKind::Features;
@@ -70,31 +86,27 @@ enum class OpKind : std::uint8_t {
   CrossEntropy,
   MeanSquare,
   Experts,
+  LatentAttention,
 };
 constexpr auto enum_names(OpKind) {
   return name_list("linear", "matmul", "add", "attention", "embedding", "layer_norm", "rms_norm",
-                   "rotary", "activation", "cross_entropy", "mean_square", "experts");
+                   "rotary", "activation", "cross_entropy", "mean_square", "experts",
+                   "latent_attention");
 }
-
-/// Slows rotations of long wavelength by `factor`, blending between two bounds as Llama 3 does.
-struct RotaryScaling {
-  double factor = 1;
-  double original_length = 0;  // 0: all wavelengths alike
-  double low_frequency_factor = 1;
-  double high_frequency_factor = 4;
-};
 
 struct Attributes {
   double dropout = 0;
-  Nonlinearity function{};
+  ActivationOptions activation;
   double epsilon = 1e-5;
+  double weight_offset = 0;
   bool causal = true;
   std::optional<double> scale;
-  double theta = 10000;
-  RotaryScaling scaling;
+  ScoreRules scores;
+  Rotation rotation;
   std::int64_t padding_id = -1;
-  int top_k = 1;
-  bool normalised = true;
+  std::int64_t id_offset = 0;
+  RouteOptions routing;
+  bool weighs_inputs = false;  // of experts, rather than their results
 };
 
 struct Operator {
@@ -107,6 +119,9 @@ struct Operator {
 
   [[nodiscard]] bool is_loss() const {
     return kind == OpKind::CrossEntropy || kind == OpKind::MeanSquare;
+  }
+  [[nodiscard]] bool attends() const {
+    return kind == OpKind::Attention || kind == OpKind::LatentAttention;
   }
   [[nodiscard]] bool is_norm() const {
     return kind == OpKind::LayerNorm || kind == OpKind::RmsNorm;
@@ -137,6 +152,7 @@ struct Graph {
   std::int64_t trained_seq_len = 0;  // 0: not stated
   std::string checkpoint_prefix;     // that some checkpoints leave off their names
   std::vector<std::string> assumptions;
+  std::vector<std::string> notes;        // on what a config holds that the graph does not
   std::shared_ptr<const Json> document;  // the graph file that this was read from
 
   [[nodiscard]] Shape shape_of(const Dims& list) const;
@@ -157,6 +173,9 @@ struct Graph {
   /// Whether the backward pass of any consumer needs this tensor.
   [[nodiscard]] bool is_kept(int tensor) const;
   [[nodiscard]] bool has_experts() const;
+  /// The dimension of a parameter of experts that expert-tp splits: the inner features, or for the
+  /// last bias, which lacks them, the outer ones.
+  [[nodiscard]] int expert_inner_dim(int parameter) const;
   /// Whether the operator makes the logits by which experts are chosen.
   [[nodiscard]] bool is_router(const Operator& op) const;
   [[nodiscard]] const Operator& loss() const { return ops[blocks[layers.back().block].ops.back()]; }
@@ -166,6 +185,18 @@ struct Graph {
 
 /// The inputs of an `experts` operator: x, the router's logits, and then its matrices.
 constexpr int kFirstExpertMatrix = 2;
+/// Where its other inputs are; -1 for what it lacks.
+struct ExpertInputs {
+  ExpertInputs(const Graph& graph, const Operator& op);
+
+  int down = kFirstExpertMatrix - 1;  // the last matrix
+  int first_bias = -1;                // of one for each matrix
+  int choice_bias = -1;
+};
+
+/// The inputs of `latent_attention`.
+enum LatentInput : std::uint8_t { kLatentQuery, kLatent, kSharedKey, kKeyMatrix, kValueMatrix };
+constexpr int kSinksInput = 3;  // of `attention`
 
 Dims factor_dims(const Rule& rule);
 

@@ -210,9 +210,8 @@ class GraphReader {
   [[nodiscard]] bool may_follow_trained(int block) const {
     if (graph_.layer_count(block) == 1) return false;
     const auto trains = [](const JsonNode& owner) {
-      return std::ranges::any_of(owner.members_of("parameters"), [](const auto& member) {
-        return !member.second.has("frozen") || !member.second["frozen"].boolean();
-      });
+      return std::ranges::any_of(owner.members_of("parameters"),
+                                 [](const auto& member) { return !states_frozen(member.second); });
     };
     return std::ranges::count(graph_.layers, block, &LayerRun::block) > 1 || trains(document_) ||
            trains(block_nodes_[block]);
@@ -240,8 +239,8 @@ class GraphReader {
     for (int input = 0; input < length(op.inputs); ++input) {
       Tensor& used = graph_.tensors[op.inputs[input]];
       used.uses.push_back({length(graph_.ops), input});
-      used.of_experts =
-          used.of_experts || (op.kind == OpKind::Experts && input >= kFirstExpertMatrix);
+      used.of_experts = used.of_experts || (op.kind == OpKind::Experts &&
+                                            input >= kFirstExpertMatrix && used.dims.size() > 1);
       if (used.of_experts && used.uses.size() > 1)
         node["inputs"].fail(fmt::format("{} is used twice", used.name),
                             "a matrix of experts serves one operator");

@@ -7,9 +7,6 @@
 
 namespace tp_plan {
 
-constexpr std::int64_t kMaxDimensionSize = std::int64_t{1} << 30U;
-constexpr int kMaxLayers = 10'000;
-
 /// Reads and checks a graph file, as docs/graph-format.md describes it.
 Graph read_graph(const JsonNode& document);
 

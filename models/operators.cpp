@@ -7,94 +7,10 @@
 #include <tuple>
 
 #include "core/arithmetic.hpp"
+#include "models/definition.hpp"
 
 namespace tp_plan {
 namespace {
-
-Dims iota_dims(int first, int last) {
-  Dims list;
-  for (int i = first; i < last; ++i) list.push_back(i);
-  return list;
-}
-
-Dims last_dims(const Dims& dims, int count) {
-  return dims.slice(std::max(0, dims.size() - count), dims.size());
-}
-
-/// An operator being defined, with the checks that all rules share.
-class Definition {
- public:
-  Definition(Operator& op, const Graph& graph, const JsonNode& node)
-      : op(op), rule(op.rule), attributes(op.attributes), graph(graph), node(node) {}
-
-  void takes(int least, int most, std::string_view inputs, std::vector<std::string> keys) const {
-    if (length(op.inputs) < least || length(op.inputs) > most) {
-      node["inputs"].fail(fmt::format("names {} tensors", op.inputs.size()),
-                          fmt::format("{} takes {}", name_of(op.kind), inputs));
-    }
-    keys.insert(keys.end(), {"name", "op", "inputs"});
-    node.allow_keys(keys);
-    rule.keeps_input.assign(op.inputs.size(), false);
-  }
-
-  [[nodiscard]] const Tensor& input(int index) const { return graph.tensors[op.inputs[index]]; }
-  [[nodiscard]] bool has_input(int index) const { return index < length(op.inputs); }
-
-  void require(bool holds, int index, const std::string& remedy) const {
-    if (holds) return;
-    node["inputs"].items()[index].fail(
-        fmt::format("{} [{}] does not suit {}", input(index).name,
-                    join(graph.labels(input(index).dims)), name_of(op.kind)),
-        remedy);
-  }
-
-  void require_dims(int index, const Dims& dims) const {
-    require(input(index).dims == dims, index, "it must be [" + join(graph.labels(dims)) + "]");
-  }
-
-  void require_parameter(int index) const {
-    require(input(index).role == TensorRole::Parameter, index, "it must be a parameter");
-  }
-
-  /// Only the input at `index`, if any, may hold ids, and it must.
-  void require_ids_at(int index) const {
-    for (int i = 0; i < length(op.inputs); ++i) {
-      require(input(i).holds_ids() == (i == index), i,
-              i == index ? "it must be an input of tokens, labels or positions"
-                         : "it holds ids; pass them through an embedding first");
-    }
-  }
-
-  void require_heads(int index) const {
-    const Dims& dims = input(index).dims;
-    const Dims tokens = dims.slice(0, std::min(2, dims.size()));
-    require(
-        (dims.size() == 4 || dims.size() == 5) && tokens.contains(kBatchDim) &&
-            tokens.contains(kSeqDim),
-        index,
-        "it must be batch and seq in either order, heads, optionally a group, and the head size");
-  }
-
-  /// Adds a factor for each of `dims`, and returns them.
-  [[nodiscard]] Dims add_factors(const Dims& dims, FactorKind kind) const {
-    const int first = length(rule.factors);
-    if (first + dims.size() > kMaxRank) {
-      node.fail(fmt::format("spans more than {} dimensions", kMaxRank), "merge some of them");
-    }
-    for (const int dim : dims) rule.factors.push_back({dim, kind});
-    return iota_dims(first, length(rule.factors));
-  }
-
-  void read_number(std::string_view key, double& value, double least, double most) const {
-    if (const auto stated = node.find(key)) value = stated->number(least, most);
-  }
-
-  Operator& op;
-  Rule& rule;
-  Attributes& attributes;
-  const Graph& graph;
-  const JsonNode& node;
-};
 
 /// Each side of a product is needed only for the gradient of the other.
 void keep_product_inputs(const Definition& def) {
@@ -119,7 +35,7 @@ void define_linear(const Definition& def) {
   const Dims out = def.add_factors(features, FactorKind::Free);
   def.rule.inputs = {rows + in, out + in};
   def.rule.output = rows + out;
-  if (const auto scale = def.node.find("scale")) def.attributes.scale = scale->number(1e-9, 1e9);
+  def.read_scale();
   keep_product_inputs(def);
   if (def.has_input(2)) {
     def.require_parameter(2);
@@ -203,26 +119,8 @@ void define_add(const Definition& def) {
   def.rule.linear_in_all_inputs = def.input(0).has_home() && def.input(1).has_home();
 }
 
-void define_attention(const Definition& def) {
-  def.takes(3, 3, "queries, keys and values", {"causal", "scale", "dropout"});
-  def.require_ids_at(-1);
-  def.require_heads(0);
-  const Dims& query = def.input(0).dims;
-  for (const int input : {1, 2}) def.require_dims(input, query.slice(0, 3) + last_dims(query, 1));
-  const Dims all = def.add_factors(query, FactorKind::Free);
-  def.rule.factors[query.index_of(kSeqDim)].kind = FactorKind::Unsplittable;
-  def.rule.factors.back().kind = FactorKind::Unsplittable;
-  const Dims shared = all.slice(0, 3) + last_dims(all, 1);
-  def.rule.inputs = {all, shared, shared};
-  def.rule.output = all;
-  def.rule.keeps_input = {true, true, true};
-  def.rule.keeps_output = true;
-  if (const auto causal = def.node.find("causal")) def.attributes.causal = causal->boolean();
-  if (const auto scale = def.node.find("scale")) def.attributes.scale = scale->number(1e-9, 1e9);
-}
-
 void define_embedding(const Definition& def) {
-  def.takes(2, 2, "ids and a table", {"padding_id", "dropout"});
+  def.takes(2, 2, "ids and a table", {"padding_id", "offset", "scale", "dropout"});
   def.require_ids_at(0);
   def.require_parameter(1);
   const Dims& table = def.input(1).dims;
@@ -233,13 +131,14 @@ void define_embedding(const Definition& def) {
   def.rule.inputs = {ids, rows + features};
   def.rule.output = ids + features;
   def.rule.keeps_input[0] = true;
-  if (const auto padding = def.node.find("padding_id")) {
-    def.attributes.padding_id = padding->integer(0, def.graph.dims[table[0]].size - 1);
-  }
+  const auto last_row = static_cast<double>(def.graph.dims[table[0]].size - 1);
+  def.read_number("padding_id", def.attributes.padding_id, 0, last_row);
+  def.read_number("offset", def.attributes.id_offset, 0, last_row);
+  def.read_scale();
 }
 
 void define_norm(const Definition& def) {
-  def.takes(2, 3, "x, a weight and optionally a bias", {"epsilon", "dropout"});
+  def.takes(2, 3, "x, a weight and optionally a bias", {"epsilon", "weight_offset", "dropout"});
   def.require_ids_at(-1);
   const Dims& x = def.input(0).dims;
   def.rule.output = def.add_factors(x, FactorKind::Free);
@@ -252,79 +151,34 @@ void define_norm(const Definition& def) {
   }
   def.rule.keeps_input[0] = def.rule.keeps_input[1] = true;
   def.read_number("epsilon", def.attributes.epsilon, 0, 1);
-}
-
-RotaryScaling read_scaling(const JsonNode& node) {
-  node.allow_keys({"factor", "original_length", "low_frequency_factor", "high_frequency_factor"});
-  RotaryScaling scaling;
-  scaling.factor = node["factor"].number(1e-3, 1e6);
-  if (node.has("original_length")) {
-    scaling.original_length = node["original_length"].number(1, 1e12);
-    scaling.low_frequency_factor = node["low_frequency_factor"].number(1e-3, 1e6);
-    scaling.high_frequency_factor =
-        node["high_frequency_factor"].number(scaling.low_frequency_factor, 1e6);
-  }
-  return scaling;
+  def.read_number("weight_offset", def.attributes.weight_offset, -1e3, 1e3);
 }
 
 void define_rotary(const Definition& def) {
-  def.takes(2, 2, "x and positions", {"theta", "scaling"});
+  def.takes(2, 2, "x and positions",
+            {"theta", "scaling", "features", "from_end", "interleaved", "amplitude"});
   def.require_ids_at(1);
-  def.require_heads(0);
+  def.require_heads(0, /*optional=*/true);
   def.require_dims(1, {kSeqDim});
   const Dims& x = def.input(0).dims;
-  def.require(def.graph.dims[x.back()].size % 2 == 0, 0, "its last dimension must be even");
+  const std::int64_t size = def.graph.dims[x.back()].size;
+  def.require(size % 2 == 0 || def.node.has("features"), 0, "its last dimension must be even");
   def.rule.output = def.add_factors(x, FactorKind::Free);
   def.rule.factors.back().kind = FactorKind::Unsplittable;
   def.rule.inputs = {def.rule.output, {x.index_of(kSeqDim)}};
   def.rule.keeps_input[1] = true;
-  def.read_number("theta", def.attributes.theta, 1, 1e15);
-  if (const auto scaling = def.node.find("scaling"))
-    def.attributes.scaling = read_scaling(*scaling);
+  def.attributes.rotation = read_rotation(def.node, size);
 }
 
 void define_activation(const Definition& def) {
-  def.takes(1, 2, "x and optionally a tensor that f(x) multiplies", {"function", "dropout"});
+  def.takes(1, 2, "x and optionally a tensor that f(x) multiplies",
+            {"function", "limit", "dropout"});
   def.require_ids_at(-1);
   if (def.has_input(1)) def.require_dims(1, def.input(0).dims);
   def.rule.output = def.add_factors(def.input(0).dims, FactorKind::Free);
   def.rule.inputs.assign(def.op.inputs.size(), def.rule.output);
   def.rule.keeps_input.assign(def.op.inputs.size(), true);
-  def.attributes.function = def.node["function"].choice<Nonlinearity>();
-}
-
-void define_experts(const Definition& def) {
-  def.takes(4, 5, "x, the router's logits, optionally a gate, and the matrices up and down",
-            {"function", "top_k", "normalised", "dropout"});
-  def.require_ids_at(-1);
-  const Dims& x = def.input(0).dims;
-  const Dims rows = x.slice(0, x.size() - 1);
-  def.require(rows.contains(kBatchDim), 0, "it must be [..., batch, ..., features]");
-  const int experts = def.input(1).dims.back();
-  def.require_dims(1, rows + Dims{experts});
-  const Dims& first = def.input(kFirstExpertMatrix).dims;
-  def.require(first.size() == 3, kFirstExpertMatrix, "it must be [experts, inner, features]");
-
-  const Dims tokens = def.add_factors(rows, FactorKind::Free);
-  const Dims up = def.add_factors({experts, first[1], x.back()}, FactorKind::Unsplittable);
-  def.rule.output = tokens + Dims{up[2]};
-  def.rule.inputs = {def.rule.output, tokens + Dims{up[0]}};
-  def.rule.keeps_input.assign(def.op.inputs.size(), true);
-  def.rule.keeps_input[0] = false;
-  def.rule.must_split = true;
-  for (int input = kFirstExpertMatrix; def.has_input(input); ++input) {
-    const bool is_down = !def.has_input(input + 1);
-    def.require_parameter(input);
-    def.require_dims(
-        input, is_down ? Dims{experts, x.back(), first[1]} : Dims{experts, first[1], x.back()});
-    def.rule.inputs.push_back(is_down ? Dims{up[0], up[2], up[1]} : up);
-    if (!is_down && def.input(input).has_gradient()) def.rule.keeps_input[0] = true;
-  }
-  def.attributes.function = def.node["function"].choice<Nonlinearity>();
-  def.attributes.top_k =
-      static_cast<int>(def.node["top_k"].integer(1, def.graph.dims[experts].size));
-  if (const auto normalised = def.node.find("normalised"))
-    def.attributes.normalised = normalised->boolean();
+  def.read_activation();
 }
 
 void define_cross_entropy(const Definition& def) {
@@ -356,6 +210,7 @@ void define_operator(Operator& op, const Graph& graph, const JsonNode& node) {
     case OpKind::Matmul: define_matmul(def); break;
     case OpKind::Add: define_add(def); break;
     case OpKind::Attention: define_attention(def); break;
+    case OpKind::LatentAttention: define_latent_attention(def); break;
     case OpKind::Embedding: define_embedding(def); break;
     case OpKind::LayerNorm:
     case OpKind::RmsNorm: define_norm(def); break;

@@ -29,6 +29,17 @@ Dims read_dims(const JsonNode& node, const Graph& graph) {
   return dims;
 }
 
+Quantisation read_quantisation(const JsonNode& node) {
+  node.allow_keys({"method", "bits", "block_rows", "block_columns", "fp8_products"});
+  Quantisation quantisation{node["method"].text(), node["bits"].number(1, 32)};
+  if (const auto rows = node.find("block_rows"))
+    quantisation.block_rows = rows->integer(1, kMaxDimensionSize);
+  if (const auto columns = node.find("block_columns"))
+    quantisation.block_columns = columns->integer(1, kMaxDimensionSize);
+  if (const auto fp8 = node.find("fp8_products")) quantisation.fp8_products = fp8->boolean();
+  return quantisation;
+}
+
 Shape read_shape(const JsonNode& node, std::int64_t least) {
   const auto items = node.items();
   if (items.size() > kMaxRank) node.fail("is too long", fmt::format("give at most {}", kMaxRank));
@@ -154,15 +165,26 @@ void read_input(const std::string& name, const JsonNode& node, Graph& graph) {
   graph.tensors.push_back(std::move(input));
 }
 
+bool states_frozen(const JsonNode& parameter) {
+  const auto states = [&](const char* key) {
+    return parameter.has(key) && parameter[key].boolean();
+  };
+  return states("frozen") || states("constant");
+}
+
 void read_parameter(const std::string& name, const JsonNode& node, int block, Graph& graph) {
-  node.allow_keys({"dims", "init", "std", "checkpoint", "frozen", "adapter"});
+  node.allow_keys(
+      {"dims", "init", "std", "checkpoint", "frozen", "adapter", "constant", "quantised"});
   Tensor parameter{name, TensorRole::Parameter, read_dims(node["dims"], graph), block};
   if (parameter.dims.contains(kBatchDim) || parameter.dims.contains(kSeqDim)) {
     node["dims"].fail("holds batch or seq, which vary with the workload",
                       "for a table of positions, declare a dimension of its own");
   }
   check_size(graph, parameter.dims, graph.layer_count(block), node["dims"]);
-  if (const auto frozen = node.find("frozen")) parameter.frozen = frozen->boolean();
+  parameter.frozen = states_frozen(node);
+  if (const auto constant = node.find("constant")) parameter.is_constant = constant->boolean();
+  if (const auto quantised = node.find("quantised"))
+    parameter.quantised = read_quantisation(*quantised);
   if (const auto adapter = node.find("adapter")) parameter.is_adapter = adapter->boolean();
   if (const auto initial = node.find("init")) parameter.initial = initial->choice<Initial>();
   if (const auto deviation = node.find("std")) parameter.deviation = deviation->number(0, 1e3);

@@ -10,6 +10,7 @@ namespace tp_plan {
 /// The declarations of a graph file. Each adds to `graph`.
 void read_dimensions(const JsonNode& document, Graph& graph);
 void read_input(const std::string& name, const JsonNode& node, Graph& graph);
+bool states_frozen(const JsonNode& parameter);
 void read_parameter(const std::string& name, const JsonNode& node, int block, Graph& graph);
 
 /// Refuses parameters that claim the same part of a checkpoint. `nodes` declared each tensor.

@@ -1,259 +1,317 @@
 #include "models/transformer.hpp"
 
-#include <map>
-#include <nlohmann/json.hpp>
-#include <span>
+#include <cmath>
+
+#include "core/arithmetic.hpp"
+#include "models/block_writer.hpp"
 
 namespace tp_plan {
 namespace {
 
-using Names = std::vector<std::string>;
-
-Names operator+(Names left, const Names& right) {
-  left.insert(left.end(), right.begin(), right.end());
-  return left;
-}
-
 class TransformerBuilder {
  public:
   TransformerBuilder(const TransformerSpec& spec, const JsonNode& checkpoint)
-      : spec_(spec), checkpoint_(checkpoint) {
+      : spec_(spec), checkpoint_(checkpoint), out_(dims_, checkpoint, spec.deviation) {
     dims_ = {{"hidden", spec.hidden}};
-    if (spec.kv_heads == spec.heads) {
-      dims_["heads"] = spec.heads;
-      query_ = key_ = {"heads", "head_size"};
-    } else {
-      dims_["kv_heads"] = spec.kv_heads;
-      dims_["group"] = spec.heads / spec.kv_heads;
-      query_ = {"kv_heads", "group", "head_size"};
-      key_ = {"kv_heads", "head_size"};
+    add_head_dims();
+    if (any_layer(&LayerKind::has_experts)) {
+      dims_["ffn"] = spec.experts.ffn;
+      dims_["experts"] = spec.experts.count;
+      if (spec.experts.shared_ffn > 0) dims_["shared_ffn"] = spec.experts.shared_ffn;
+      dense_ffn_ = "dense_ffn";
     }
-    dims_["head_size"] = spec.head_size;
-    dims_["ffn"] = spec.ffn;
-    if (spec.experts) dims_["experts"] = spec.experts->count;
-    if (spec.experts && spec.experts->shared_ffn > 0)
-      dims_["shared_ffn"] = spec.experts->shared_ffn;
+    if (any_layer(&LayerKind::has_experts, false)) dims_[dense_ffn_] = spec.ffn;
     dims_["vocab"] = spec.vocab;
-    if (!spec.rotary) dims_["max_positions"] = spec.max_positions;
+    if (spec.learns_positions) dims_["max_positions"] = spec.max_positions + spec.position_offset;
+    if (spec.embedding_size != spec.hidden) {
+      embedded_ = "embedding_size";
+      dims_[embedded_] = spec.embedding_size;
+    }
   }
 
   Json build() {
     // The sequence comes first, so that its shards are contiguous and gather without packing.
     const Json tokens = Json::array({"seq", "batch"});
-    Json document = {{"trained_seq_len", spec_.max_positions},
-                     {"checkpoint_prefix", checkpoint_["prefix"].text()},
-                     {"dims", dims_}};
-    document["inputs"] = {{"tokens", {{"kind", "tokens"}, {"dims", tokens}}},
-                          {"positions", {{"kind", "positions"}, {"dims", Json::array({"seq"})}}},
-                          {"labels", {{"kind", "next_tokens"}, {"dims", tokens}}}};
-    (spec_.tied ? document : block_)["parameters"]["token_embedding.weight"] =
-        table("token_embedding", "vocab");
-    document["blocks"]["embedding"] = embedding();
-    document["blocks"]["decoder"] = decoder();
-    document["blocks"]["head"] = head();
-    document["layers"] = {{{"block", "embedding"}},
-                          {{"block", "decoder"}, {"repeat", spec_.layers}},
-                          {{"block", "head"}}};
+    Json document;
+    if (spec_.max_positions > 0) document["trained_seq_len"] = spec_.max_positions;
+    document["checkpoint_prefix"] = checkpoint_["prefix"].text();
+    document["dims"] = dims_;
+    document["inputs"]["tokens"] = {{"kind", "tokens"}, {"dims", tokens}};
+    if (spec_.learns_positions || any_layer(&LayerKind::is_rotary))
+      document["inputs"]["positions"] = {{"kind", "positions"}, {"dims", Json::array({"seq"})}};
+    document["inputs"]["labels"] = {{"kind", "next_tokens"}, {"dims", tokens}};
+    if (spec_.tied)
+      document["parameters"]["token_embedding.weight"] = vocabulary("token_embedding");
+
+    Json blocks = {{"embedding", embedding()}};
+    Json runs = Json::array({{{"block", "embedding"}}});
+    for (int first = 0, end = 0; first < length(spec_.layers); first = end) {
+      const LayerKind kind = spec_.layers[first];
+      while (end < length(spec_.layers) && spec_.layers[end] == kind) ++end;
+      const std::string name = block_name(kind);
+      if (!blocks.contains(name)) blocks[name] = decoder(kind);
+      runs.push_back({{"block", name}, {"repeat", end - first}});
+      if (first > 0) runs.back()["first_layer"] = first;
+    }
+    blocks["head"] = head();
+    runs.push_back({{"block", "head"}});
+    document["blocks"] = std::move(blocks);
+    document["layers"] = std::move(runs);
     return document;
   }
 
  private:
+  [[nodiscard]] bool any_layer(bool LayerKind::* trait, bool value = true) const {
+    return std::ranges::count(spec_.layers, value, trait) > 0;
+  }
+
+  /// It says only what sets the kind apart.
+  [[nodiscard]] std::string block_name(const LayerKind& kind) const {
+    const auto varies = [&](bool LayerKind::* trait) {
+      return any_layer(trait) && any_layer(trait, false);
+    };
+    const bool locality_tells_rotary = std::ranges::all_of(
+        spec_.layers, [](const LayerKind& each) { return each.is_local == each.is_rotary; });
+    std::string name;
+    if (varies(&LayerKind::is_local)) name += kind.is_local ? "local_" : "global_";
+    if (varies(&LayerKind::is_rotary) && !locality_tells_rotary && kind.is_rotary)
+      name += "rotary_";
+    if (varies(&LayerKind::has_experts) && !kind.has_experts) name += "dense_";
+    return name + "decoder";
+  }
+
+  void add_head_dims() {
+    if (spec_.kv_heads == spec_.heads) {
+      dims_["heads"] = spec_.heads;
+      query_ = key_ = {"heads", "head_size"};
+    } else {
+      dims_["kv_heads"] = spec_.kv_heads;
+      dims_["group"] = spec_.heads / spec_.kv_heads;
+      query_ = {"kv_heads", "group", "head_size"};
+      key_ = {"kv_heads", "head_size"};
+    }
+    dims_["head_size"] = spec_.head_size;
+    if (!spec_.latent) return;
+    const LatentSpec& latent = *spec_.latent;
+    dims_.update({{"own_key", latent.own_key},
+                  {"shared_key", latent.shared_key},
+                  {"value_size", latent.value_size},
+                  {"latent", latent.size}});
+    if (latent.query_size > 0) dims_["query_latent"] = latent.query_size;
+  }
+
+  [[nodiscard]] Json vocabulary(const std::string& name) const {
+    return out_.plain(name, {"vocab", embedded_});
+  }
+
+  /// A parameter that a checkpoint holds in the same order, but another shape.
+  std::string flat(const std::string& name, const std::string& suffix, const Names& dims,
+                   const Json& stored_shape) {
+    Json description = out_.plain(name, dims, suffix);
+    description["checkpoint"] = {{"name", out_.stored_name(name) + suffix},
+                                 {"shape", stored_shape}};
+    return out_.parameter(name + suffix, description);
+  }
+
+  std::string norm(const std::string& name, const std::string& input) {
+    return out_.norm(name, input, spec_.norm);
+  }
+
   Json embedding() {
-    Json& tokens = op("token_embedding", "embedding", {"tokens", "token_embedding.weight"});
-    if (spec_.padding_id) tokens["padding_id"] = *spec_.padding_id;
-    if (!spec_.rotary) {
-      block_["parameters"]["position_embedding.weight"] =
-          table("position_embedding", "max_positions");
-      op("position_embedding", "embedding", {"positions", "position_embedding.weight"});
-      op("embedded", "add", {"token_embedding", "position_embedding"});
+    if (!spec_.tied) out_.parameter("token_embedding.weight", vocabulary("token_embedding"));
+    Json attributes = Json::object();
+    if (spec_.padding_id) attributes["padding_id"] = *spec_.padding_id;
+    if (spec_.scales_embedding) attributes["scale"] = std::sqrt(static_cast<double>(spec_.hidden));
+    std::string x =
+        out_.op("token_embedding", "embedding", {"tokens", "token_embedding.weight"}, attributes);
+    if (embedded_ != "hidden") x = out_.linear("project_in", x, {embedded_}, false);
+    if (spec_.learns_positions) {
+      const std::string table =
+          out_.parameter("position_embedding.weight",
+                         out_.plain("position_embedding", {"max_positions", "hidden"}));
+      out_.op("position_embedding", "embedding", {"positions", table},
+              spec_.position_offset > 0 ? Json{{"offset", spec_.position_offset}} : Json::object());
+      x = out_.op("embedded", "add", {x, "position_embedding"});
     }
-    drop_out(spec_.embedding_dropout);
-    return std::exchange(block_, {});
+    if (spec_.norms_embedding) norm("embedding_norm", x);
+    out_.drop_out(spec_.embedding_dropout);
+    return out_.take_block();
   }
 
-  Json decoder() {
-    attention_layer();
-    norm("mlp_norm", "attention_residual");
-    const std::string output = spec_.experts ? experts(*spec_.experts) : mlp("");
-    drop_out(spec_.residual_dropout);
-    op("mlp_residual", "add", {"attention_residual", output});
-    return std::exchange(block_, {});
-  }
-
-  [[nodiscard]] Names branches(const std::string& prefix) const {
-    return spec_.gated ? Names{prefix + "gate", prefix + "up"} : Names{prefix + "up"};
-  }
-
-  /// This and the next return the name of their output.
-  std::string mlp(const std::string& prefix) {
-    for (const std::string& name : branches(prefix)) features_[name] = {prefix + "ffn"};
-    for (const std::string& name : branches(prefix))
-      linear(name, "mlp_norm", {"hidden"}, spec_.mlp_bias);
-    op(prefix + "activation", "activation", branches(prefix))["function"] =
-        name_of(spec_.activation);
-    linear(prefix + "down", prefix + "activation", {prefix + "ffn"}, spec_.mlp_bias);
-    return prefix + "down";
-  }
-
-  std::string experts(const ExpertsSpec& experts) {
-    features_["router"] = {"experts"};
-    linear("router", "mlp_norm", {"hidden"}, false);
-    Names inputs = {"mlp_norm", "router"};
-    for (const std::string& name : branches("expert_") + Names{"expert_down"}) {
-      inputs.push_back(name + ".weight");
-      block_["parameters"][inputs.back()] = {
-          {"dims", name == "expert_down" ? Names{"experts", "hidden", "ffn"}
-                                         : Names{"experts", "ffn", "hidden"}},
-          {"std", spec_.deviation},
-          {"checkpoint", stored_name(name) + ".weight"}};
+  Json decoder(const LayerKind& kind) {
+    const auto attend = [&](const std::string& x) {
+      return spec_.latent ? latent_attention(x, kind) : attention(x, kind);
+    };
+    const auto feed_forward = [&](const std::string& x) {
+      return kind.has_experts ? experts(x) : mlp(x, "", dense_ffn_);
+    };
+    if (!spec_.parallel) {
+      residual("mlp", residual("attention", "input", attend), feed_forward);
+      return out_.take_block();
     }
-    op("experts", "experts", inputs)
-        .update({{"function", name_of(spec_.activation)},
-                 {"top_k", experts.top_k},
-                 {"normalised", experts.normalised}});
-    if (experts.shared_ffn == 0) return "experts";
-
-    const std::string shared = mlp("shared_");
-    block_["parameters"]["shared_score.weight"] = {
-        {"dims", Json::array({"hidden"})},
-        {"std", spec_.deviation},
-        {"checkpoint",
-         {{"name", stored_name("shared_score") + ".weight"},
-          {"shape", Json::array({1, spec_.hidden})}}}};
-    op("shared_score", "matmul", {"mlp_norm", "shared_score.weight"})["equation"] = "sbh,h->sb";
-    op("shared_weight", "activation", {"shared_score"})["function"] = "sigmoid";
-    op("shared_expert", "matmul", {shared, "shared_weight"})["equation"] = "sbh,sb->sbh";
-    op("all_experts", "add", {"experts", "shared_expert"});
-    return "all_experts";
+    const std::string normed = norm("attention_norm", "input");
+    Names branches = {attend(normed)};
+    out_.drop_out(spec_.residual_dropout);
+    branches.push_back(feed_forward(spec_.shares_norm ? normed : norm("mlp_norm", "input")));
+    out_.drop_out(spec_.residual_dropout);
+    out_.op("residual", "add", {"input", out_.op("branches", "add", branches)});
+    return out_.take_block();
   }
 
-  void attention_layer() {
-    norm("attention_norm", "input");
-    Names operands = {"q", "k", "v"};
-    for (const std::string& name : operands) features_[name] = name == "q" ? query_ : key_;
-    for (const std::string& name : operands) {
-      linear(name, "attention_norm", {"hidden"}, spec_.attention_bias);
+  template <class Branch>
+  std::string residual(const std::string& name, const std::string& input, const Branch& branch) {
+    const NormPlaces places = spec_.norm_places;
+    const std::string normed = places == NormPlaces::After ? input : norm(name + "_norm", input);
+    std::string result = branch(normed);
+    out_.drop_out(spec_.residual_dropout);
+    if (places == NormPlaces::Around) result = norm(name + "_out_norm", result);
+    result =
+        out_.op(name + "_residual", "add", {places == NormPlaces::Stream ? normed : input, result});
+    return places == NormPlaces::After ? norm(name + "_norm", result) : result;
+  }
+
+  /// The projections that the activation reads.
+  Names branches(const std::string& prefix, const std::string& inner) {
+    Names names = spec_.gated ? Names{prefix + "gate", prefix + "up"} : Names{prefix + "up"};
+    for (const std::string& name : names) out_.project_onto(name, {inner});
+    return names;
+  }
+
+  std::string mlp(const std::string& x, const std::string& prefix, const std::string& inner) {
+    const Names names = branches(prefix, inner);
+    for (const std::string& name : names) out_.linear(name, x, {"hidden"}, spec_.mlp_bias);
+    return out_.linear(prefix + "down",
+                       out_.op(prefix + "activation", "activation", names, spec_.activation),
+                       {inner}, spec_.mlp_bias);
+  }
+
+  std::string experts(const std::string& x) {
+    const ExpertsSpec& experts = spec_.experts;
+    out_.project_onto("router", {"experts"});
+    Names inputs = {x, out_.linear("router", x, {"hidden"}, experts.biases)};
+    Names matrices = branches("expert_", "ffn");
+    matrices.emplace_back("expert_down");
+    for (const std::string& name : matrices)
+      inputs.push_back(out_.weight(name, {name == "expert_down" ? "ffn" : "hidden"}, true));
+    for (const std::string& name : experts.biases ? matrices : Names{})
+      inputs.push_back(out_.bias(name, true));
+    if (experts.choice_bias) {
+      Json bias = out_.plain("choice_bias", {"experts"}, "");
+      bias.update({{"init", "zeros"}, {"constant", true}});
+      inputs.push_back(out_.parameter("choice_bias", bias));
     }
-    for (std::string& name : std::span(operands).first(2)) {
-      if (spec_.head_norms) {
-        norm(name + "_norm", name, "head_size");
-        name += "_norm";
-      }
+    Json attributes = spec_.activation;
+    attributes.update(experts.routing);
+    out_.op("experts", "experts", inputs, attributes);
+    return experts.shared_ffn == 0 ? "experts"
+                                   : out_.op("all_experts", "add", {"experts", shared_expert(x)});
+  }
+
+  std::string shared_expert(const std::string& x) {
+    std::string result = mlp(x, "shared_", "shared_ffn");
+    if (!spec_.experts.shared_gate) return result;
+    out_.op("shared_score", "matmul",
+            {x, flat("shared_score", ".weight", {"hidden"}, Json::array({1, spec_.hidden}))},
+            {{"equation", "sbh,h->sb"}});
+    out_.op("shared_weight", "activation", {"shared_score"}, {{"function", "sigmoid"}});
+    return out_.op("shared_expert", "matmul", {result, "shared_weight"},
+                   {{"equation", "sbh,sb->sbh"}});
+  }
+
+  std::string attention(const std::string& x, const LayerKind& kind) {
+    const Names names = {"q", "k", "v"};
+    for (const std::string& name : names) out_.project_onto(name, name == "q" ? query_ : key_);
+    for (const std::string& name : names) out_.linear(name, x, {"hidden"}, spec_.attention_bias);
+    Names operands = names;
+    for (std::string& operand : operands) {
+      if (spec_.clip_qkv > 0)
+        operand = out_.op(operand + "_clipped", "activation", {operand},
+                          {{"function", "clip"}, {"limit", spec_.clip_qkv}});
     }
-    if (spec_.rotary)
-      operands = {rotary("q_rotary", operands[0]), rotary("k_rotary", operands[1]), "v"};
-    Json& attention = op("attention", "attention", operands);
-    if (!spec_.scale_attention) attention["scale"] = 1;
-    drop_out(spec_.attention_dropout);
-    linear("attention_out", "attention", query_, spec_.attention_out_bias);
-    drop_out(spec_.residual_dropout);
-    op("attention_residual", "add", {"input", "attention_out"});
+    for (const int i : {0, 1}) {
+      if (spec_.head_norms == HeadNorms::Learned)
+        operands[i] = out_.norm(names[i] + "_norm", operands[i], spec_.norm, "head_size");
+    }
+    for (int i = 0; kind.is_rotary && i < 2; ++i) {
+      operands[i] = out_.op(names[i] + "_rotary", "rotary", {operands[i], "positions"},
+                            kind.is_local ? spec_.local_rotation : spec_.rotation);
+      if (spec_.head_norms == HeadNorms::PlainWhereRotary)
+        operands[i] = out_.norm(names[i] + "_norm", operands[i],
+                                {OpKind::RmsNorm, spec_.norm.epsilon, false}, "head_size");
+    }
+    if (spec_.has_sinks)
+      operands.push_back(
+          flat("sinks", "", Names(query_.begin(), query_.end() - 1), Json::array({spec_.heads})));
+    return attend("attention", operands, query_, kind);
+  }
+
+  std::string latent_attention(const std::string& x, const LayerKind& kind) {
+    constexpr NormSpec kLatentNorm{OpKind::RmsNorm, 1e-6};
+    for (const auto& [name, features] :
+         std::map<std::string, Names>{{"q", query_},
+                                      {"q_up", query_},
+                                      {"q_down", {"query_latent"}},
+                                      {"kv_down", {"latent"}},
+                                      {"k_shared", {"shared_key"}},
+                                      {"k_up", {"heads", "own_key"}},
+                                      {"v_up", {"heads", "value_size"}}})
+      out_.project_onto(name, features);
+    std::string query;
+    if (dims_.contains("query_latent")) {
+      out_.norm("q_norm", out_.linear("q_down", x, {"hidden"}, spec_.attention_bias), kLatentNorm,
+                "query_latent");
+      query = out_.linear("q_up", "q_norm", {"query_latent"}, false);
+    } else {
+      query = out_.linear("q", x, {"hidden"}, false);
+    }
+    Json of_query = spec_.rotation;
+    of_query.update({{"features", dims_["shared_key"]}, {"from_end", true}});
+    out_.op("q_rotary", "rotary", {query, "positions"}, of_query);
+    out_.norm("kv_norm", out_.linear("kv_down", x, {"hidden"}, spec_.attention_bias), kLatentNorm,
+              "latent");
+    out_.op("k_rotary", "rotary",
+            {out_.linear("k_shared", x, {"hidden"}, spec_.attention_bias), "positions"},
+            spec_.rotation);
+    return attend("latent_attention",
+                  {"q_rotary", "kv_norm", "k_rotary", out_.weight("k_up", {"latent"}),
+                   out_.weight("v_up", {"latent"})},
+                  {"heads", "value_size"}, kind);
+  }
+
+  std::string attend(std::string_view op, const Names& operands, const Names& result,
+                     const LayerKind& kind) {
+    Json attributes = spec_.scores;
+    if (kind.is_local) attributes.update(spec_.local_scores);
+    if (!kind.is_rotary) attributes.update(spec_.unturned_scores);
+    out_.op("attention", op, operands, attributes);
+    out_.drop_out(spec_.attention_dropout);
+    return out_.linear("attention_out", "attention", result, spec_.attention_out_bias);
   }
 
   Json head() {
-    norm("final_norm", "input");
-    if (!spec_.tied) block_["parameters"]["logits.weight"] = table("logits", "vocab");
-    op("logits", "linear", {"final_norm", spec_.tied ? "token_embedding.weight" : "logits.weight"});
-    op("loss", "cross_entropy", {"logits", "labels"});
-    return std::exchange(block_, {});
-  }
-
-  Json& op(const std::string& name, std::string_view kind, const Names& inputs) {
-    block_["ops"].push_back({{"name", name}, {"op", kind}, {"inputs", inputs}});
-    return block_["ops"].back();
-  }
-
-  /// Applies to the latest operator.
-  void drop_out(double probability) {
-    if (probability > 0) block_["ops"].back()["dropout"] = probability;
-  }
-
-  std::string rotary(const std::string& name, const std::string& input) {
-    Json& node = op(name, "rotary", {input, "positions"});
-    node["theta"] = spec_.theta;
-    if (const auto& scaling = spec_.scaling) {
-      node["scaling"]["factor"] = scaling->factor;
-      if (scaling->original_length > 0) {
-        node["scaling"]["original_length"] = scaling->original_length;
-        node["scaling"]["low_frequency_factor"] = scaling->low_frequency_factor;
-        node["scaling"]["high_frequency_factor"] = scaling->high_frequency_factor;
-      }
-    }
-    return name;
-  }
-
-  void norm(const std::string& name, const std::string& input, const char* dim = "hidden") {
-    Names inputs = {input};
-    for (const std::string part : {".weight", ".bias"}) {
-      if (part == ".bias" && spec_.norm != OpKind::LayerNorm) continue;
-      inputs.push_back(name + part);
-      block_["parameters"][name + part] = {{"dims", Json::array({dim})},
-                                           {"init", part == ".bias" ? "zeros" : "ones"},
-                                           {"checkpoint", stored_name(name) + part}};
-    }
-    op(name, name_of(spec_.norm), inputs)["epsilon"] = spec_.epsilon;
-  }
-
-  /// Projects onto `features_[name]`, or else back onto the hidden size.
-  void linear(const std::string& name, const std::string& input, const Names& in, bool has_bias) {
-    const Names out = features_.emplace(name, Names{"hidden"}).first->second;
-    // Projections that a family stores under one name lie side by side, in the table's order.
-    std::int64_t start = 0;
-    std::int64_t width = 0;
-    for (const auto& [part, stored] : checkpoint_["names"].members()) {
-      if (stored.text() != stored_name(name)) continue;
-      if (part == name) start = width;
-      width += element_count(shape_of(features_.at(part)));
-    }
-    const std::int64_t depth = element_count(shape_of(in));
-    const bool transposed = checkpoint_["transposed_linears"].boolean();
-    const std::int64_t out_stride = transposed ? 1 : depth;
-    std::vector<std::int64_t> strides;
-    for (const auto stride : dense_strides(shape_of(out))) strides.push_back(stride * out_stride);
-    for (const auto stride : dense_strides(shape_of(in))) {
-      strides.push_back(stride * (transposed ? width : 1));
-    }
-    const Json view = {{"name", stored_name(name) + ".weight"},
-                       {"shape", transposed ? Json{depth, width} : Json{width, depth}},
-                       {"offset", start * out_stride},
-                       {"strides", strides}};
-    Names inputs = {input, name + ".weight"};
-    block_["parameters"][inputs.back()] = {
-        {"dims", out + in}, {"std", spec_.deviation}, {"checkpoint", view}};
-    if (has_bias) {
-      inputs.push_back(name + ".bias");
-      const Json bias_view = {{"name", stored_name(name) + ".bias"},
-                              {"shape", Json::array({width})},
-                              {"offset", start}};
-      block_["parameters"][inputs.back()] = {
-          {"dims", out}, {"init", "zeros"}, {"checkpoint", bias_view}};
-    }
-    op(name, "linear", inputs);
-  }
-
-  [[nodiscard]] Json table(const std::string& name, const std::string& rows) const {
-    return {{"dims", Names{rows, "hidden"}},
-            {"std", spec_.deviation},
-            {"checkpoint", stored_name(name) + ".weight"}};
-  }
-
-  [[nodiscard]] std::string stored_name(const std::string& name) const {
-    return checkpoint_["names"][name].text();
-  }
-
-  [[nodiscard]] Shape shape_of(const Names& names) const {
-    Shape shape;
-    for (const std::string& name : names) shape.push_back(dims_.at(name).get<std::int64_t>());
-    return shape;
+    std::string x = spec_.final_norm ? norm("final_norm", "input") : "input";
+    out_.project_onto("project_out", {embedded_});
+    if (embedded_ != "hidden") x = out_.linear("project_out", x, {"hidden"}, false);
+    Names inputs = {x, spec_.tied ? "token_embedding.weight"
+                                  : out_.parameter("logits.weight", vocabulary("logits"))};
+    out_.project_onto("logits", {"vocab"});
+    if (spec_.logits_bias) inputs.push_back(out_.bias("logits"));
+    x = out_.op("logits", "linear", inputs);
+    if (spec_.logits_cap > 0)
+      x = out_.op("capped_logits", "activation", {x},
+                  {{"function", "soft_cap"}, {"limit", spec_.logits_cap}});
+    out_.op("loss", "cross_entropy", {x, "labels"});
+    return out_.take_block();
   }
 
   const TransformerSpec& spec_;
   const JsonNode& checkpoint_;
   Json dims_;
+  BlockWriter out_;
   Names query_;
   Names key_;
-  std::map<std::string, Names> features_;
-  Json block_;
+  std::string dense_ffn_ = "ffn";
+  std::string embedded_ = "hidden";
 };
 
 }  // namespace

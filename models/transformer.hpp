@@ -1,20 +1,64 @@
 #pragma once
 
 #include <cstdint>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/json.hpp"
 #include "models/graph.hpp"
 
+// Members of type Json are attributes of an operator, as a graph file has them.
+
 namespace tp_plan {
 
-/// What takes the place of each layer's MLP. An expert's inner size is the transformer's `ffn`.
+/// What takes the place of a layer's MLP.
 struct ExpertsSpec {
   std::int64_t count = 0;
-  std::int64_t top_k = 0;
-  bool normalised = true;
-  std::int64_t shared_ffn = 0;  // of an MLP that all tokens pass through, behind a sigmoid gate
+  std::int64_t ffn = 0;
+  Json routing = Json::object();
+  bool biases = false;  // of the router and of each matrix
+  bool choice_bias = false;
+  std::int64_t shared_ffn = 0;  // of an MLP that all tokens pass through
+  bool shared_gate = false;     // a sigmoid that weighs that
+};
+
+/// Keys and values that are made from one narrow vector of each token.
+struct LatentSpec {
+  std::int64_t size = 0;
+  std::int64_t query_size = 0;  // 0: queries are projected in one step
+  std::int64_t own_key = 0;     // the features of a key that differ between heads
+  std::int64_t shared_key = 0;  // those that do not, and that turn
+  std::int64_t value_size = 0;
+};
+
+/// The ways in which the layers of one model can differ.
+struct LayerKind {
+  bool is_local = false;
+  bool is_rotary = false;
+  bool has_experts = false;
+
+  friend bool operator==(const LayerKind&, const LayerKind&) = default;
+};
+
+enum class NormPlaces : std::uint8_t {
+  Before,  // attention and the MLP
+  Around,  // and on their results too
+  After,   // each residual sum
+  Stream,  // before, and the residual stream passes through them
+};
+constexpr auto enum_names(NormPlaces) { return name_list("before", "around", "after", "stream"); }
+
+enum class HeadNorms : std::uint8_t { None, Learned, PlainWhereRotary };
+constexpr auto enum_names(HeadNorms) { return name_list("none", "learned", "plain_where_rotary"); }
+
+struct NormSpec {
+  OpKind kind{};
+  double epsilon = 0;
+  bool has_weight = true;
+  bool has_bias = false;
+  double weight_offset = 0;
 };
 
 /// A decoder-only transformer, in words that no model family owns.
@@ -25,24 +69,42 @@ struct TransformerSpec {
   std::int64_t head_size = 0;
   std::int64_t ffn = 0;
   std::int64_t vocab = 0;
-  std::int64_t max_positions = 0;
-  int layers = 0;
+  std::int64_t max_positions = 0;  // 0: not stated
+  std::vector<LayerKind> layers;
 
-  OpKind norm{};
-  double epsilon = 0;
-  Nonlinearity activation{};
-  bool gated = false;
-  bool tied = false;
+  std::int64_t embedding_size = 0;  // projected to `hidden` and back, if it differs
+  std::optional<std::int64_t> padding_id;
+  bool scales_embedding = false;
+  bool norms_embedding = false;
+  bool learns_positions = false;
+  std::int64_t position_offset = 0;
+
+  NormSpec norm;
+  NormPlaces norm_places{};
+  bool parallel = false;     // attention and the MLP both read the layer's input
+  bool shares_norm = false;  // and through one norm
+
+  std::optional<LatentSpec> latent;
+  Json scores = Json::object();
+  Json local_scores = Json::object();     // added in local layers
+  Json unturned_scores = Json::object();  // added in those that are not rotary
+  Json rotation;
+  Json local_rotation;
+  HeadNorms head_norms{};
+  double clip_qkv = 0;
+  bool has_sinks = false;
   bool attention_bias = false;
   bool attention_out_bias = false;
+
+  Json activation;
+  bool gated = false;
   bool mlp_bias = false;
-  bool head_norms = false;  // on each head of the queries and keys
-  std::optional<ExpertsSpec> experts;
-  bool scale_attention = true;
-  bool rotary = false;  // or else a learned table of positions
-  double theta = 0;
-  std::optional<RotaryScaling> scaling;
-  std::optional<std::int64_t> padding_id;
+  ExpertsSpec experts;
+
+  bool final_norm = true;
+  bool tied = false;
+  bool logits_bias = false;
+  double logits_cap = 0;
 
   double deviation = 0;
   double embedding_dropout = 0;

@@ -12,12 +12,12 @@ std::string context_obstacle(const Graph& graph, std::int64_t seq_len, const Lay
   for (const Operator& op : graph.ops) {
     const Dims dims = factor_dims(op.rule);
     const int seq = dims.index_of(kSeqDim);
-    const bool exchanges = op.kind == OpKind::Attention || op.is_loss();
+    const bool exchanges = op.attends() || op.is_loss();
     if (seq < 0 && op.is_loss()) return "the loss has no sequence to split";
     if (std::ranges::count(dims, kSeqDim) > 1 ||
         (seq >= 0 && !exchanges && op.rule.factors[seq].kind != FactorKind::Free))
       return graph.full_name(op.output) + " mixes positions, which only attention may do";
-    if (is_ring && op.kind == OpKind::Attention && seq != 0)
+    if (is_ring && op.attends() && seq != 0)
       return "a ring needs seq as the first dimension of " + graph.full_name(op.output);
   }
   if (is_ring && seq_len % (std::int64_t{2} * layout.cp) != 0)
@@ -59,8 +59,9 @@ std::string plan_obstacle(const Plan& plan) {
         has_empty_shards(graph.shape_of(graph.tensors[op.output].dims),
                          plan.homes[op.output].sharding, mesh))
       return "the sequence has too few tokens for cp and tp";
-    if (op.kind == OpKind::Attention && layout.cp_exchange == ContextExchange::AllToAll &&
-        exchanged_dim(factors, strategy, mesh, layout.cp) < 0)
+    if (op.attends() && layout.cp_exchange == ContextExchange::AllToAll &&
+        exchanged_dim(graph.shape_of(graph.tensors[op.inputs[0]].dims), strategy, mesh, layout.cp) <
+            0)
       return fmt::format(
           "an all-to-all must share out either the key heads or the query heads of a group, and a "
           "tp rank has too few for {} ways; --cp-exchange ring needs none",

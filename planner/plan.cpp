@@ -56,11 +56,11 @@ Plan with_layout(const Plan& plan, Cluster cluster, const Workload& workload, La
 
 std::optional<WorkloadFault> workload_fault(const Graph& graph, const Cluster& cluster,
                                             const Workload& workload) {
-  if (workload.dtype == DType::Fp8 || cluster.device.peak_flops[ordinal(workload.dtype)] == 0) {
+  for (const DType dtype : {workload.precision(), workload.dtype}) {
+    if (cluster.device.peak_flops[ordinal(dtype)] > 0) continue;
     return WorkloadFault{
-        "dtype",
-        fmt::format("{} cannot be planned on {}", name_of(workload.dtype), cluster.device.name),
-        "use fp32, bf16 or fp16, and one that the device has a peak for"};
+        "dtype", fmt::format("{} cannot be planned on {}", name_of(dtype), cluster.device.name),
+        "use a type that the device has a peak for"};
   }
   double elements = 0;
   for (int index = 0; index < length(graph.tensors); ++index) {

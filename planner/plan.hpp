@@ -27,6 +27,14 @@ struct Workload {
   // As multiples of an even share of the tokens.
   double expert_imbalance = 1.25;           // what the busiest rank is expected to get
   std::optional<double> expert_capacity{};  // what an expert takes from a rank; the rest is dropped
+  bool fp8 = false;  // the layers' matrices and their products. All else is in `dtype`
+
+  /// As `--dtype` names it.
+  [[nodiscard]] DType precision() const { return fp8 ? DType::Fp8 : dtype; }
+  void set_precision(DType precision) {
+    fp8 = precision == DType::Fp8;
+    dtype = fp8 ? DType::Bf16 : precision;
+  }
 };
 
 /// Where a tensor lives between its producer and its consumers, who share any communication that

@@ -49,7 +49,8 @@ Workload read_workload(const JsonNode& node, const Graph& graph, const Cluster& 
   static_cast<void>(node["task"].one_of({"train"}));
   static_cast<void>(node["target"].one_of({"native"}));
   Workload workload{node["seq_len"].integer(1, kMaxSeqLen),
-                    node["global_batch"].count(1, kMaxGlobalBatch), node["dtype"].choice<DType>()};
+                    node["global_batch"].count(1, kMaxGlobalBatch)};
+  workload.set_precision(node["dtype"].choice<DType>());
   if (const auto optimizer = node.find("optimizer"))
     workload.optimizer = optimizer->choice<Optimizer>();
   if (const auto overlap = node.find("tp_overlap")) workload.tp_overlap = overlap->boolean();
@@ -230,7 +231,7 @@ Json workload_json(const Workload& workload) {
           {"target", "native"},
           {"seq_len", workload.seq_len},
           {"global_batch", workload.global_batch},
-          {"dtype", name_of(workload.dtype)},
+          {"dtype", name_of(workload.precision())},
           {"optimizer", name_of(workload.optimizer)},
           {"tp_overlap", workload.tp_overlap},
           {"expert_imbalance", workload.expert_imbalance},

@@ -45,10 +45,8 @@ void note_exchanges(const Plan& plan, int index, std::vector<std::int64_t>& mult
     note(dims[0], layout.ep);
     note(dims[1], layout.expert_tp);
   }
-  if (op.kind != OpKind::Attention || layout.cp == 1 ||
-      layout.cp_exchange != ContextExchange::AllToAll)
-    return;
-  const Dims dims = factor_dims(op.rule);
+  if (!op.attends() || layout.cp == 1 || layout.cp_exchange != ContextExchange::AllToAll) return;
+  const Dims& dims = plan.graph.tensors[op.inputs[0]].dims;
   const Mesh mesh = layout.mesh();
   const int dim = exchanged_dim(plan.graph.shape_of(dims), plan.strategies[index], mesh, layout.cp);
   note(dims[dim], layout.cp * mesh.size_of(axes_with(plan.strategies[index], split_on(dim))));
@@ -79,6 +77,41 @@ std::int64_t shrunken_size(std::int64_t size, std::int64_t multiple, std::int64_
                             (size % multiple == 0 ? 0 : unit));
 }
 
+void fit_latent_head(const Operator& op, const std::vector<std::int64_t>& multiples, Graph& graph) {
+  const int head = graph.tensors[op.inputs[kLatentQuery]].dims.back();
+  std::int64_t& own = graph.dims[graph.tensors[op.inputs[kKeyMatrix]].dims[1]].size;
+  own = std::max(own, multiples[head]);
+  graph.dims[head].size = own + graph.dims[graph.tensors[op.inputs[kSharedKey]].dims.back()].size;
+}
+
+/// Fits an operator's attributes to the small sizes, so that each still has an effect.
+void shrink_attributes(Operator& op, const std::vector<std::int64_t>& multiples, Graph& graph) {
+  constexpr std::int64_t kShortSpan = 5;
+  Attributes& attributes = op.attributes;
+  ScoreRules& scores = attributes.scores;
+  for (std::int64_t* span : {&scores.window, &scores.chunk, &scores.temperature_span})
+    *span = std::min(*span, kShortSpan);
+  const auto last_size = [&](int input) {
+    return graph.dims[graph.tensors[op.inputs[input]].dims.back()].size;
+  };
+  if (op.kind == OpKind::Rotary) {
+    attributes.rotation.features =
+        std::min(attributes.rotation.features, std::max<std::int64_t>(2, last_size(0) / 4 * 2));
+  } else if (op.kind == OpKind::Experts) {
+    RouteOptions& routing = attributes.routing;
+    routing.top_k = static_cast<int>(std::min<std::int64_t>(routing.top_k, last_size(1)));
+    routing.groups = routing.top_groups = 1;
+  } else if (op.kind == OpKind::Embedding) {
+    const int dim = graph.tensors[op.inputs[1]].dims[0];
+    const bool holds_positions = graph.tensors[op.inputs[0]].input_kind == InputKind::Positions;
+    attributes.id_offset = std::min(attributes.id_offset, kShortSpan);
+    std::int64_t& rows = graph.dims[dim].size;
+    while (rows - attributes.id_offset < (holds_positions ? graph.dims[kSeqDim].size : 1))
+      rows += multiples[dim];
+    attributes.padding_id = std::min(attributes.padding_id, rows - 1);
+  }
+}
+
 void shrink_dimensions(const Plan& original, Plan& small) {
   Graph& graph = small.graph;
   std::vector<bool> rotated(graph.dims.size());
@@ -96,18 +129,25 @@ void shrink_dimensions(const Plan& original, Plan& small) {
       original.graph.dims[kBatchDim].size % shard_multiples(original)[kBatchDim] != 0;
   const std::int64_t samples = std::int64_t{small.layout.dp} * std::min(original.micro_batch(), 2);
   graph.dims[kBatchDim].size = round_up(samples, multiples[kBatchDim]) + (uneven_batch ? 1 : 0);
-  for (Operator& op : graph.ops) {
-    if (op.kind == OpKind::Experts) {
-      const std::int64_t experts = graph.dims[graph.tensors[op.inputs[1]].dims.back()].size;
-      op.attributes.top_k = static_cast<int>(std::min<std::int64_t>(op.attributes.top_k, experts));
-    }
-    if (op.kind != OpKind::Embedding) continue;
-    std::int64_t& rows = graph.dims[graph.tensors[op.inputs[1]].dims[0]].size;
-    if (graph.tensors[op.inputs[0]].input_kind == InputKind::Positions) {
-      const std::int64_t multiple = multiples[graph.tensors[op.inputs[1]].dims[0]];
-      while (rows < graph.dims[kSeqDim].size) rows += multiple;
-    }
-    op.attributes.padding_id = std::min(op.attributes.padding_id, rows - 1);
+  for (const Operator& op : graph.ops) {
+    if (op.kind == OpKind::LatentAttention) fit_latent_head(op, multiples, graph);
+  }
+  for (Operator& op : graph.ops) shrink_attributes(op, multiples, graph);
+}
+
+/// Where kinds of layer take turns, the last turns go, as long as `least` layers stay.
+void drop_repeated_runs(Graph& graph, int least) {
+  std::vector<LayerRun>& runs = graph.layers;
+  const std::vector<int> representatives = boundary_representatives(graph);
+  const auto carried = [&](const LayerRun& run) {
+    return representatives[graph.blocks[run.block].output];
+  };
+  while (runs.size() > 2) {
+    const auto last = runs.end() - 2;
+    if (std::ranges::count(runs, last->block, &LayerRun::block) == 1 ||
+        total_layers(graph) - last->count < least || carried(*last) != carried(*(last - 1)))
+      return;
+    runs.erase(last);
   }
 }
 
@@ -115,6 +155,7 @@ void shrink_dimensions(const Plan& original, Plan& small) {
 /// original's do. Each kind of layer stays, twice if it repeats, and more if the chunks need it.
 void shrink_pipeline(const Layout& original, Plan& small) {
   constexpr int kMostStages = 4;
+  constexpr int kFewestLayers = 6;
   Layout& layout = small.layout;
   std::vector<LayerRun>& runs = small.graph.layers;
   layout.pp = std::min(original.pp, layout.stage_size() > kRanksKeptWhole ? 2 : kMostStages);
@@ -124,6 +165,7 @@ void shrink_pipeline(const Layout& original, Plan& small) {
     layout.micro_batches -= layout.micro_batches % layout.pp;
   const int most = original.zero == 3 || chunks > 2 ? std::max(3, chunks) : 2;
   for (LayerRun& run : runs) run.count = std::min(run.count, most);
+  drop_repeated_runs(small.graph, std::max(chunks, kFewestLayers));
   const int layers = total_layers(small.graph);
   const auto has = [&](int Chunk::* count) {
     return std::ranges::any_of(original.chunks,
@@ -147,13 +189,15 @@ void randomise_parameters(Graph& graph) {
     for (const int index : op.rule.inputs[tensor.uses.back().input]) {
       const Factor& factor = op.rule.factors[index];
       if ((factor.kind == FactorKind::Reduced && op.kind != OpKind::Embedding) ||
-          (tensor.of_experts && factor.dim == tensor.dims.back())) {
+          ((tensor.of_experts || op.attends()) && tensor.dims.size() == 3 &&
+           factor.dim == tensor.dims.back())) {
         terms *= static_cast<double>(graph.dims[factor.dim].size);
       }
     }
     tensor.initial = Initial::Normal;
     tensor.deviation = 0.7 / std::sqrt(terms);
     tensor.checkpoint.reset();
+    tensor.quantised.reset();
   }
 }
 
@@ -172,7 +216,7 @@ Plan shrink(const Plan& plan) {
   workload.seq_len = small.graph.dims[kSeqDim].size;
   workload.global_batch =
       static_cast<int>(small.graph.dims[kBatchDim].size) * small.layout.micro_batches;
-  workload.dtype = DType::Fp32;
+  workload.set_precision(DType::Fp32);
   workload.expert_capacity.reset();  // which tokens it drops depends on the layout
   if (workload.optimizer == Optimizer::Adam8Bit) workload.optimizer = Optimizer::AdamW;
   return small;

@@ -37,7 +37,9 @@ std::string_view share_name(const Signature& signature) {
     case KernelKind::TiledAttention:
     case KernelKind::TiledAttentionBackward: return "tiled attention";
     case KernelKind::Attention:
-    case KernelKind::AttentionBackward: return "attention";
+    case KernelKind::AttentionBackward:
+    case KernelKind::Sink:
+    case KernelKind::SinkBackward: return "attention";
     case KernelKind::Route:
     case KernelKind::RouteBackward:
     case KernelKind::Dispatch:
@@ -53,6 +55,8 @@ std::string_view share_name(const Signature& signature) {
     case KernelKind::Copy:
     case KernelKind::Pack:
     case KernelKind::Unpack:
+    case KernelKind::Join:
+    case KernelKind::Slice:
     case KernelKind::Zero: return "copies";
     default: return "elementwise";
   }

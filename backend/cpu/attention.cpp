@@ -3,6 +3,7 @@
 #include "backend/cpu/blas.hpp"
 #include "backend/cpu/kernels.hpp"
 #include "backend/cpu/math.hpp"
+#include "backend/scores.hpp"
 
 // Attention holds the scores of one tile of queries at a time, and backward computes them again
 // from the saved log-sum-exp, so memory grows linearly with the sequence.
@@ -16,13 +17,16 @@ class Tile {
   Tile(const KernelCall& call, std::int64_t sample, std::int64_t head, std::int64_t first)
       : options_(options_of<AttentionOptions>(call)),
         size_(attention_size(call.inputs[0].box.extent, options_)),
+        origin_(attention_origin(call)),
         call_(call),
         sample_(sample),
         head_(head),
         first_(first),
+        first_key_(std::min(first_seen(0), size_.seq - 1)),
         rows(std::min(kAttentionTile, size_.seq - first)),
-        keys(options_.causal ? first + rows : size_.seq),
+        keys((options_.causal ? first + rows : size_.seq) - first_key_),
         head_size(size_.head_size),
+        value_size(size_.value_size),
         scale(static_cast<float>(options_.scale)) {}
 
   /// This tile's rows of an operand that has a row for each query.
@@ -30,7 +34,7 @@ class Tile {
     return head_of(shard, size_.kv_heads * size_.group, head_).from_row(first_);
   }
   [[nodiscard]] Matrix per_key(const Shard& shard) const {
-    return head_of(shard, size_.kv_heads, head_ / size_.group);
+    return head_of(shard, size_.kv_heads, head_ / size_.group).from_row(first_key_);
   }
 
   [[nodiscard]] Matrix scores(float* workspace) const {
@@ -40,24 +44,44 @@ class Tile {
     return result;
   }
 
-  /// Zeroes the future of a row, and returns how many keys it sees.
-  std::int64_t mask(float* scores, std::int64_t row) const {
-    const std::int64_t visible = options_.causal ? first_ + row + 1 : keys;
-    std::fill(scores + visible, scores + keys, 0.0F);
-    return visible;
+  /// Zeroes what a row does not see, and returns the first key that it does, and how many.
+  std::pair<std::int64_t, std::int64_t> mask(float* scores, std::int64_t row) const {
+    const std::int64_t end = options_.causal ? first_ + row + 1 - first_key_ : keys;
+    const std::int64_t first = std::min(first_seen(row) - first_key_, end);
+    std::fill(scores, scores + first, 0.0F);
+    std::fill(scores + end, scores + keys, 0.0F);
+    return {first, end - first};
+  }
+
+  /// Turns a row's products into scores, and carries `gradients` of those back to the products.
+  void apply_rules(float* scores, std::int64_t row, float* gradients = nullptr) const {
+    const RowScores rule(options_.rules, origin_, head_ / size_.group, head_ % size_.group,
+                         origin_.query + first_ + row);
+
+    for (std::int64_t key = 0; options_.rules.changes_scores() && key < keys; ++key) {
+      const ValueAndSlope score = rule(scores[key], origin_.key + first_key_ + key);
+      scores[key] = score.value;
+      if (gradients != nullptr) gradients[key] *= score.slope;
+    }
   }
 
   void drop_out(float* values, std::int64_t row) const {
     if (options_.dropout.probability == 0) return;
-    const WeightIndexing step = weight_indexing(call_);
+    const WeightIndexing step = weight_indexing(origin_);
     const std::int64_t start = step.first + (sample_ * step.sample) +
                                (head_ / size_.group * step.kv_head) +
                                (head_ % size_.group * step.member) + ((first_ + row) * step.query);
     const DropoutMask factor(options_.dropout, *call_.context);
-    for (std::int64_t key = 0; key < keys; ++key) values[key] *= factor(start + key);
+    for (std::int64_t key = 0; key < keys; ++key) values[key] *= factor(start + first_key_ + key);
   }
 
  private:
+  /// Among all the kernel's keys.
+  [[nodiscard]] std::int64_t first_seen(std::int64_t row) const {
+    return std::max<std::int64_t>(
+        0, options_.rules.first_key(origin_.query + first_ + row) - origin_.key);
+  }
+
   [[nodiscard]] Matrix head_of(const Shard& shard, std::int64_t heads, std::int64_t head) const {
     const std::int64_t width = shard.box.extent.back();
     const std::int64_t token = heads * width;
@@ -68,15 +92,18 @@ class Tile {
 
   const AttentionOptions& options_;
   AttentionSize size_;
+  AttentionOrigin origin_;
   const KernelCall& call_;
   std::int64_t sample_;
   std::int64_t head_;
   std::int64_t first_;
+  std::int64_t first_key_;
 
  public:
   std::int64_t rows;
   std::int64_t keys;
   std::int64_t head_size;
+  std::int64_t value_size;
   float scale;
 };
 
@@ -94,23 +121,25 @@ void for_each_tile(const KernelCall& call, const Visit& visit) {
 
 }  // namespace
 
+float softmax(float* scores, std::int64_t count) {
+  const float most = maximum(scores, count);
+  store(scores, count, false, [=](std::int64_t i) { return exponential(scores[i] - most); });
+  const auto sum = static_cast<float>(total(count, [=](std::int64_t i) { return scores[i]; }));
+  store(scores, count, false, [=, share = 1 / sum](std::int64_t i) { return scores[i] * share; });
+  return most + std::log(sum);
+}
+
 void attention(const KernelCall& call) {
   for_each_tile(call, [&](const Tile& tile) {
     const Matrix weights = tile.scores(floats(call.outputs[2]));
     const Matrix log_sums = tile.per_query(call.outputs[1]);
     for (std::int64_t row = 0; row < tile.rows; ++row) {
-      float* const scores = weights.row(row);
-      const std::int64_t visible = tile.mask(scores, row);
-      const float most = maximum(scores, visible);
-      store(scores, visible, false, [=](std::int64_t i) { return exponential(scores[i] - most); });
-      const auto sum =
-          static_cast<float>(total(visible, [=](std::int64_t i) { return scores[i]; }));
-      store(scores, visible, false,
-            [=, share = 1 / sum](std::int64_t i) { return scores[i] * share; });
-      *log_sums.row(row) = most + std::log(sum);
-      tile.drop_out(scores, row);
+      tile.apply_rules(weights.row(row), row);
+      const auto [first, count] = tile.mask(weights.row(row), row);
+      *log_sums.row(row) = count > 0 ? softmax(weights.row(row) + first, count) : kNoKeys;
+      tile.drop_out(weights.row(row), row);
     }
-    gemm({tile.rows, tile.head_size, tile.keys}, 1, weights, tile.per_key(call.inputs[2]),
+    gemm({tile.rows, tile.value_size, tile.keys}, 1, weights, tile.per_key(call.inputs[2]),
          tile.per_query(call.outputs[0]), false);
   });
 }
@@ -146,28 +175,30 @@ void attention_backward(const KernelCall& call) {
     const Matrix out = tile.per_query(call.inputs[3]);
     const Matrix log_sums = tile.per_query(call.inputs[4]);
     const Matrix incoming = tile.per_query(call.inputs[5]);
-    gemm({tile.rows, tile.keys, tile.head_size}, 1, incoming,
+    gemm({tile.rows, tile.keys, tile.value_size}, 1, incoming,
          tile.per_key(call.inputs[2]).transpose(), gradients, false);
     for (std::int64_t row = 0; row < tile.rows; ++row) {
       float* const weight = weights.row(row);
       float* const gradient = gradients.row(row);
-      store(weight, tile.mask(weight, row), false,
-            [=, log_sum = *log_sums.row(row)](std::int64_t i) {
-              return exponential(weight[i] - log_sum);
-            });
       // The weighted mean of a row's gradients is also its output times the output's gradient.
       const auto mean =
-          static_cast<float>(total(tile.head_size, [y = out.row(row), dy = incoming.row(row)](
-                                                       std::int64_t i) { return y[i] * dy[i]; }));
+          static_cast<float>(total(tile.value_size, [y = out.row(row), dy = incoming.row(row)](
+                                                        std::int64_t i) { return y[i] * dy[i]; }));
       tile.drop_out(gradient, row);
-      store(gradient, tile.keys, false,
-            [=](std::int64_t i) { return weight[i] * (gradient[i] - mean); });
+      store(gradient, tile.keys, true, [=](std::int64_t) { return -mean; });
+      tile.apply_rules(weight, row, gradient);
+      const auto [first, count] = tile.mask(weight, row);
+      store(weight + first, count, false,
+            [scores = weight + first, log_sum = *log_sums.row(row)](std::int64_t i) {
+              return exponential(scores[i] - log_sum);
+            });
+      store(gradient, tile.keys, false, [=](std::int64_t i) { return weight[i] * gradient[i]; });
       tile.drop_out(weight, row);
     }
-    const ProductSize for_keys{tile.keys, tile.head_size, tile.rows};
-    gemm(for_keys, 1, weights.transpose(), incoming, tile.per_key(value_gradient), true);
-    gemm(for_keys, tile.scale, gradients.transpose(), tile.per_query(call.inputs[0]),
-         tile.per_key(key_gradient), true);
+    gemm({tile.keys, tile.value_size, tile.rows}, 1, weights.transpose(), incoming,
+         tile.per_key(value_gradient), true);
+    gemm({tile.keys, tile.head_size, tile.rows}, tile.scale, gradients.transpose(),
+         tile.per_query(call.inputs[0]), tile.per_key(key_gradient), true);
     gemm({tile.rows, tile.head_size, tile.keys}, tile.scale, gradients,
          tile.per_key(call.inputs[1]), tile.per_query(query_gradient), query_gradient.accumulate);
   });

@@ -50,6 +50,10 @@ void compute(const KernelCall& call) {
     case KernelKind::Combine: cpu::combine(call); break;
     case KernelKind::MergeAttention: cpu::merge_attention(call); break;
     case KernelKind::Sgd: cpu::sgd(call); break;
+    case KernelKind::Sink: cpu::sink(call); break;
+    case KernelKind::SinkBackward: cpu::sink_backward(call); break;
+    case KernelKind::Join: cpu::join(call); break;
+    case KernelKind::Slice: cpu::slice(call); break;
   }
 }
 

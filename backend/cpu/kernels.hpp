@@ -13,6 +13,8 @@ void matmul(const KernelCall& call);
 void attention(const KernelCall& call);
 void attention_backward(const KernelCall& call);
 void merge_attention(const KernelCall& call);
+void sink(const KernelCall& call);
+void sink_backward(const KernelCall& call);
 void norm(const KernelCall& call);
 void norm_backward(const KernelCall& call);
 void activation(const KernelCall& call);
@@ -28,6 +30,8 @@ void permute(const KernelCall& call);
 void copy(const KernelCall& call);
 void pack(const KernelCall& call);
 void unpack(const KernelCall& call);
+void join(const KernelCall& call);
+void slice(const KernelCall& call);
 void row_max(const KernelCall& call);
 void row_sums(const KernelCall& call);
 void cross_entropy(const KernelCall& call);
@@ -40,6 +44,9 @@ void route(const KernelCall& call);
 void route_backward(const KernelCall& call);
 void dispatch(const KernelCall& call);
 void combine(const KernelCall& call);
+
+/// In place. Returns the log-sum-exp.
+float softmax(float* scores, std::int64_t count);
 
 inline float* floats(const Shard& shard) { return reinterpret_cast<float*>(shard.data); }
 inline const std::int32_t* ids(const Shard& shard) {

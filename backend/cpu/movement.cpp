@@ -57,6 +57,27 @@ void unpack(const KernelCall& call) {
   });
 }
 
+void join(const KernelCall& call) {
+  const Rows first(call.inputs[0]);
+  const Rows second(call.inputs[1]);
+  float* out = floats(call.outputs[0]);
+  for (std::int64_t row = 0; row < first.count; ++row) {
+    out = std::copy_n(floats(call.inputs[0]) + (row * first.width), first.width, out);
+    out = std::copy_n(floats(call.inputs[1]) + (row / (first.count / second.count) * second.width),
+                      second.width, out);
+  }
+}
+
+void slice(const KernelCall& call) {
+  const Rows whole(call.inputs[0]);
+  const Shard& out = call.outputs[0];
+  const std::int64_t width = out.box.extent.back();
+  const float* const in = floats(call.inputs[0]) + options_of<SliceOptions>(call).first_feature;
+  for (std::int64_t row = 0; row < whole.count; ++row)
+    store(floats(out) + (row * width), width, out.accumulate,
+          [part = in + (row * whole.width)](std::int64_t i) { return part[i]; });
+}
+
 void permute(const KernelCall& call) {
   const Shard& out = call.outputs[0];
   const Shape strides = permuted_strides(call);

@@ -15,7 +15,7 @@ float mean_of(std::int64_t count, const Value& value) {
 }  // namespace
 
 void norm(const KernelCall& call) {
-  const auto& options = options_of<NormOptions>(call);
+  const auto options = options_of<NormOptions>(call);
   const Rows rows(call.inputs[0]);
   const float* const weight = floats(call.inputs[1]);
   for (std::int64_t row = 0; row < rows.count; ++row) {
@@ -26,8 +26,9 @@ void norm(const KernelCall& call) {
     const float variance =
         mean_of(rows.width, [=](std::int64_t i) { return (x[i] - mean) * (x[i] - mean); });
     const float inverse = 1 / std::sqrt(variance + static_cast<float>(options.epsilon));
-    store(y, rows.width, false,
-          [=](std::int64_t i) { return (x[i] - mean) * inverse * weight[i]; });
+    store(y, rows.width, false, [=](std::int64_t i) {
+      return (x[i] - mean) * inverse * (weight[i] + options.weight_offset);
+    });
     if (call.inputs.size() > 2)
       store(y, rows.width, true,
             [bias = floats(call.inputs[2])](std::int64_t i) { return bias[i]; });
@@ -37,6 +38,7 @@ void norm(const KernelCall& call) {
 }
 
 void norm_backward(const KernelCall& call) {
+  const auto options = options_of<NormOptions>(call);
   const Rows rows(call.inputs[0]);
   const float* const weight = floats(call.inputs[1]);
   float* const weight_gradient = start_sum(call.outputs[1]);
@@ -47,9 +49,9 @@ void norm_backward(const KernelCall& call) {
     const float mean = floats(call.inputs[2])[2 * row];
     const float inverse = floats(call.inputs[2])[(2 * row) + 1];
     const auto normal = [=](std::int64_t i) { return (x[i] - mean) * inverse; };
-    const auto scaled = [=](std::int64_t i) { return dy[i] * weight[i]; };
+    const auto scaled = [=](std::int64_t i) { return dy[i] * (weight[i] + options.weight_offset); };
     // The gradient loses its parts along the two directions that the norm removes.
-    const float shift = options_of<NormOptions>(call).centred ? mean_of(rows.width, scaled) : 0;
+    const float shift = options.centred ? mean_of(rows.width, scaled) : 0;
     const float stretch =
         mean_of(rows.width, [=](std::int64_t i) { return scaled(i) * normal(i); });
     store(floats(call.outputs[0]) + (row * rows.width), rows.width, call.outputs[0].accumulate,

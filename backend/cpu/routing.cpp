@@ -21,12 +21,22 @@ void route(const KernelCall& call) {
     return reinterpret_cast<std::int32_t*>(call.outputs[output].data);
   };
   std::int32_t* const experts = integers(0);
+  const auto count = static_cast<int>(tokens.width);
+  std::vector<float> merits(count);
   for (std::int64_t token = 0; token < tokens.count; ++token) {
-    const float* const logits = floats(call.inputs[0]) + (token * tokens.width);
+    const float* const logits = floats(call.inputs[0]) + (token * count);
+    for (int expert = 0; expert < count; ++expert)
+      merits[expert] = merit_of(options, logits[expert],
+                                call.inputs.size() > 1 ? floats(call.inputs[1])[expert] : 0);
+    std::int32_t* const chosen = experts + (token * options.top_k);
     choose_experts(
-        options, [=](int expert) { return logits[expert]; }, static_cast<int>(tokens.width),
-        experts + (token * options.top_k), floats(call.outputs[1]) + (token * options.top_k));
+        options, [&](int expert) { return merits[expert]; }, count, OneByOne(),
+        [=](int choice, int expert) { chosen[choice] = expert; });
+    weigh_experts(
+        options, [=](int expert) { return logits[expert]; }, count, chosen,
+        floats(call.outputs[1]) + (token * options.top_k));
   }
+
   std::int32_t* const rows = integers(2);
   std::int32_t* const counts = integers(3);
   const std::int64_t choices = tokens.count * options.top_k;

@@ -88,6 +88,10 @@ void CudaDevice::launch(const KernelCall& call) {
     case KernelKind::Combine: combine(queue_, call); break;
     case KernelKind::MergeAttention: merge_attention(queue_, call); break;
     case KernelKind::Sgd: sgd(queue_, call); break;
+    case KernelKind::Sink: sink(queue_, call); break;
+    case KernelKind::SinkBackward: sink_backward(queue_, call); break;
+    case KernelKind::Join: join(queue_, call); break;
+    case KernelKind::Slice: slice(queue_, call); break;
   }
 }
 

@@ -25,6 +25,8 @@ struct FusedShape {
   bool seq_first = true;
   bool causal = true;
   float scale = 1;
+  std::int64_t value_size = head_size;  // also of outputs
+  std::int64_t window = 0;              // the keys that a query sees; 0 for all
 
   friend auto operator<=>(const FusedShape&, const FusedShape&) = default;
 };

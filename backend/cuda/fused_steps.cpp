@@ -20,7 +20,9 @@ FusedShape fused_shape(const Kernel& kernel, const Shape& query) {
           size.head_size,
           options.seq_dim == 0,
           options.causal,
-          static_cast<float>(options.scale)};
+          static_cast<float>(options.scale),
+          size.value_size,
+          options.rules.window};
 }
 
 Direction direction_of(const Kernel& kernel) {

@@ -1,5 +1,6 @@
 #include "planner/lowering/attention_steps.hpp"
 
+#include <span>
 #include "core/arithmetic.hpp"
 #include "core/attention.hpp"
 
@@ -24,8 +25,9 @@ AttentionKernel attention_kernel(const OperatorCall& call, const AttentionOption
     const bool is_aligned = options.part.ring.size == 1 || size.seq % 4 == 0;
     const bool fused =
         device.attention == AttentionMethod::Fused && is_aligned &&
-        can_fuse(size, query.dtype, options) &&
-        !(backward && std::ranges::any_of(call.input_gradients, &Operand::accumulate));
+        can_fuse(size, query.dtype, options, device.widest_fused_head) &&
+        !(backward && std::ranges::any_of(std::span(call.input_gradients).first(kSinksInput),
+                                          &Operand::accumulate));
     if (!fused) kind = backward ? KernelKind::TiledAttentionBackward : KernelKind::TiledAttention;
     const std::int64_t bytes = fused ? fused_workspace_bytes(size, backward)
                                      : TiledWorkspace(size, query.dtype, backward).bytes;
@@ -39,7 +41,15 @@ AttentionKernel attention_kernel(const OperatorCall& call, const AttentionOption
 void lower_local_attention(OperatorCall& call, const AttentionOptions& options, Sink& sink) {
   call.stash = {sink.allocate(row_statistics(call.output.layout, 1))};
   const auto [kind, workspace] = attention_kernel(call, options, false, sink);
-  sink.kernel(kind, call.inputs, {call.output, call.stash[0], workspace}, options);
+  const std::vector<Operand>& in = call.inputs;
+  sink.kernel(kind, {in[0], in[1], in[2]}, {call.output, call.stash[0], workspace}, options);
+  lower_sinks(call, options, sink);
+}
+
+void lower_sinks(const OperatorCall& call, const AttentionOptions& options, Sink& sink) {
+  if (length(call.inputs) > kSinksInput)
+    sink.kernel(KernelKind::Sink, {call.output, call.stash[0], call.inputs[kSinksInput]},
+                {call.output, call.stash[0]}, options);
 }
 
 void lower_local_attention_backward(const OperatorCall& call, const AttentionOptions& options,
@@ -49,6 +59,10 @@ void lower_local_attention_backward(const OperatorCall& call, const AttentionOpt
   const std::vector<Operand>& gradients = call.input_gradients;
   sink.kernel(kind, {in[0], in[1], in[2], call.output, call.stash[0], call.output_gradient},
               {workspace, gradients[0], gradients[1], gradients[2]}, options);
+  if (length(in) > kSinksInput)
+    sink.kernel(KernelKind::SinkBackward,
+                {call.output, call.stash[0], in[kSinksInput], call.output_gradient},
+                {gradients[kSinksInput]}, options);
 }
 
 }  // namespace tp_plan

@@ -6,6 +6,8 @@
 namespace tp_plan {
 
 void lower_local_attention(OperatorCall& call, const AttentionOptions& options, Sink& sink);
+/// Adds the call's sinks, if it has any, to a finished output and its log-sum-exp.
+void lower_sinks(const OperatorCall& call, const AttentionOptions& options, Sink& sink);
 void lower_local_attention_backward(const OperatorCall& call, const AttentionOptions& options,
                                     Sink& sink);
 

@@ -1,6 +1,7 @@
 #include "planner/lowering/buckets.hpp"
 
 #include "core/arithmetic.hpp"
+#include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 namespace {
@@ -32,7 +33,8 @@ Operand ParameterBucket::own_part(Operand operand) const {
   return operand;
 }
 
-BucketKind bucket_kind(const Tensor& tensor, const Sharding& home) {
+BucketKind bucket_kind(const Plan& plan, int index, const Sharding& home) {
+  const Tensor& tensor = plan.graph.tensors[index];
   Sharding kind = home;
   for (Placement& placement : kind) {
     // As a flat array, a shard is just values that other ranks lack.
@@ -40,14 +42,13 @@ BucketKind bucket_kind(const Tensor& tensor, const Sharding& home) {
         placement.spread == Spread::Single)
       placement = {Spread::Partial};
   }
-  return {kind, tensor.of_experts, tensor.frozen};
+  return {kind, tensor.of_experts, tensor.frozen, weight_storage(plan, index).packed_bits > 0};
 }
 
 ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, const Sink& sink,
                                 const AllocatePersistent& allocate) {
   const Layout& layout = sink.plan.layout;
-  const BucketKind kind =
-      bucket_kind(sink.graph.tensors[members.front().tensor], members.front().home);
+  const BucketKind kind = bucket_kind(sink.plan, members.front().tensor, members.front().home);
   ParameterBucket bucket{std::move(members),
                          0,
                          zero,
@@ -59,8 +60,9 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
       axes_with(kind.sharding, {Spread::Replicated}) & ~(axis_bit(layout.first_tp_axis()) - 1);
   for (BucketMember& member : bucket.members) {
     member.start = bucket.elements;
-    const Shape shard = largest_shard(sink.value_layout(member.tensor, member.home), sink.mesh);
-    bucket.elements += round_up(element_count(shard), kAlignedElements);
+    const TensorLayout own = sink.value_layout(member.tensor, member.home);
+    const std::int64_t elements = element_count(largest_shard(own, sink.mesh));
+    bucket.elements += round_up(kind.packed ? own.bytes_of(elements) : elements, kAlignedElements);
   }
   bucket.elements = round_up(bucket.elements, kAlignedElements * bucket.zero_group.size);
   const auto flat = [&](DType dtype, int sharded_from) {
@@ -68,7 +70,8 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
     return TensorLayout{dtype, {bucket.elements / parts}, as_stored(kind.sharding)};
   };
   const Workload& workload = sink.plan.workload;
-  bucket.master = bucket.weight = allocate(flat(workload.dtype, 3), MemoryKind::Weights);
+  bucket.master = bucket.weight =
+      allocate(flat(kind.packed ? DType::Fp8 : workload.dtype, 3), MemoryKind::Weights);
   if (!bucket.trained) return bucket;
   bucket.gradient = allocate(flat(DType::Fp32, 2), MemoryKind::Gradients);
   bucket.master.layout = flat(DType::Fp32, 1);
@@ -80,7 +83,7 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
 
 Operand member_view(const BucketMember& member, const Operand& whole, const TensorLayout& layout) {
   BufferRef ref = whole.ref;
-  ref.offset += member.start * bytes_per_element(layout.dtype);
+  ref.offset += member.start * bytes_per_element(whole.layout.dtype);
   return {ref, layout};
 }
 

@@ -43,10 +43,11 @@ struct BucketKind {
   Sharding sharding;
   bool of_experts = false;
   bool frozen = false;
+  bool packed = false;  // then the bucket counts bytes for elements
 
   friend auto operator<=>(const BucketKind&, const BucketKind&) = default;
 };
-BucketKind bucket_kind(const Tensor& tensor, const Sharding& home);
+BucketKind bucket_kind(const Plan& plan, int index, const Sharding& home);
 
 using AllocatePersistent = std::function<Operand(const TensorLayout&, MemoryKind)>;
 

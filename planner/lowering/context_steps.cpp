@@ -1,5 +1,7 @@
 #include "planner/lowering/context_steps.hpp"
 
+#include <span>
+#include "core/arithmetic.hpp"
 #include "planner/lowering/attention_steps.hpp"
 #include "planner/obstacles.hpp"
 
@@ -18,8 +20,8 @@ class RingAttention {
     call.stash = {sink_.allocate(row_statistics(total.layout, 1))};
     for_each_turn(call, [&](int turn, const std::vector<Operand>& inputs) {
       for (const Square& square : squares(turn)) {
-        OperatorCall part = part_of(call, inputs, square);
-        part.output = sink_.allocate(part.inputs[0].layout);
+        OperatorCall part = part_of(call, inputs, square, turn);
+        part.output = sink_.allocate(half(call.output, square.queries).layout);
         lower_local_attention(part, options_for(turn, square), sink_);
         const bool merges = turn > 0 || square.queries != square.keys;
         sink_.kernel(KernelKind::MergeAttention, {part.output, part.stash[0]},
@@ -33,14 +35,14 @@ class RingAttention {
   /// The gradients of keys and values follow them around the ring, and then one step home.
   void backward(const OperatorCall& call) const {
     std::vector<Operand> totals;
-    for (const Operand& gradient : call.input_gradients) {
+    for (const Operand& gradient : std::span(call.input_gradients).first(kSinksInput)) {
       totals.push_back(in_fp32(gradient));
       sink_.kernel(KernelKind::Zero, {}, {totals.back()});
     }
     for_each_turn(call, [&](int turn, const std::vector<Operand>& inputs) {
       std::vector<std::pair<Operand, Operand>> terms;  // added last, when the totals have arrived
       for (const Square& square : squares(turn)) {
-        OperatorCall part = part_of(call, inputs, square);
+        OperatorCall part = part_of(call, inputs, square, turn);
         part.output = half(call.output, square.queries);
         part.stash = {half(call.stash[0], square.queries)};
         part.output_gradient = half(call.output_gradient, square.queries);
@@ -50,6 +52,8 @@ class RingAttention {
               sink_.allocate(half(call.input_gradients[input], which).layout));
           terms.emplace_back(part.input_gradients.back(), half(totals[input], which));
         }
+        if (length(part.inputs) > kSinksInput)
+          part.input_gradients.push_back(accumulating(call.input_gradients[kSinksInput]));
         lower_local_attention_backward(part, options_for(turn, square), sink_);
       }
       for (const auto& [term, total] : terms)
@@ -89,11 +93,15 @@ class RingAttention {
     return whole;
   }
 
+  /// Each query meets its sink once, together with itself.
   static OperatorCall part_of(const OperatorCall& call, const std::vector<Operand>& inputs,
-                              const Square& square) {
-    return {call.op,
-            {half(inputs[0], square.queries), half(inputs[1], square.keys),
-             half(inputs[2], square.keys)}};
+                              const Square& square, int turn) {
+    OperatorCall part{call.op,
+                      {half(inputs[0], square.queries), half(inputs[1], square.keys),
+                       half(inputs[2], square.keys)}};
+    if (length(inputs) > kSinksInput && turn == 0 && square.queries == square.keys)
+      part.inputs.push_back(inputs[kSinksInput]);
+    return part;
   }
 
   [[nodiscard]] Operand in_fp32(const Operand& like) const {
@@ -139,7 +147,8 @@ class ExchangedAttention {
 
   void forward(OperatorCall& call) const {
     OperatorCall inner{call.op};
-    for (const Operand& input : call.inputs) inner.inputs.push_back(exchanged(input));
+    inner.inputs = call.inputs;
+    for (const int input : {0, 1, 2}) inner.inputs[input] = exchanged(call.inputs[input]);
     inner.output = by_heads(call.output, Spread::Identical);
     lower_local_attention(inner, options_, sink_);
     sink_.convert(unfolded(inner.output), unfolded(call.output));
@@ -148,10 +157,16 @@ class ExchangedAttention {
 
   void backward(const OperatorCall& call) const {
     const std::vector<Operand>& kept = call.stash;
-    OperatorCall inner{
-        call.op, {kept[1], kept[2], kept[3]}, kept[4], {kept[0]}, exchanged(call.output_gradient)};
-    for (const Operand& gradient : call.input_gradients)
-      inner.input_gradients.push_back(by_heads(gradient, Spread::Partial));
+    OperatorCall inner{call.op,
+                       call.inputs,
+                       kept[4],
+                       {kept[0]},
+                       exchanged(call.output_gradient),
+                       call.input_gradients};
+    for (const int input : {0, 1, 2}) {
+      inner.inputs[input] = kept[input + 1];
+      inner.input_gradients[input] = by_heads(call.input_gradients[input], Spread::Partial);
+    }
     lower_local_attention_backward(inner, options_, sink_);
     for (const int input : {0, 1, 2}) {
       const Operand& target = call.input_gradients[input];

@@ -20,8 +20,9 @@ class ExpertLowering {
       : op_(sink.graph.ops[call.op]),
         sink_(sink),
         x_(call.inputs[0].layout),
-        branches_(length(call.inputs) - kFirstExpertMatrix - 1) {
-    const Shape matrices = call.inputs.back().layout.shape;
+        places_(sink.graph, op_),
+        branches_(places_.down - kFirstExpertMatrix) {
+    const Shape matrices = call.inputs[places_.down].layout.shape;
     inner_ = matrices[2];
     const Mesh mesh = sink.mesh.of_experts();
     routing_ = std::make_shared<Routing>(
@@ -34,7 +35,9 @@ class ExpertLowering {
     std::vector<Operand>& kept = call.stash;
     kept = {per_choice(DType::Int32), per_choice(DType::Fp32), per_choice(DType::Int32),
             sink_.allocate_flat(DType::Int32, routing_->experts)};
-    sink_.kernel(KernelKind::Route, {call.inputs[1]}, kept, options_);
+    std::vector scores = {call.inputs[1]};
+    if (places_.choice_bias >= 0) scores.push_back(call.inputs[places_.choice_bias]);
+    sink_.kernel(KernelKind::Route, scores, kept, options_);
     if (travels()) {
       const Operand own = std::exchange(
           kept[kCounts], sink_.allocate_flat(DType::Int32, std::int64_t{routing_->group.size()} *
@@ -44,17 +47,13 @@ class ExpertLowering {
     }
     routing_->counts = kept[kCounts].ref;
 
-    const Operand rows = dispatch({call.inputs[0], kept[kChoiceRows]});
+    const Operand rows = dispatch(with_choices(call.inputs[0], kept, kInputs));
     std::vector<Operand> branches;
-    for (int branch = 0; branch < branches_; ++branch) {
-      branches.push_back(inner_rows());
-      routed(KernelKind::Matmul, {rows, call.inputs[kFirstExpertMatrix + branch]},
-             {branches.back()}, kProject);
-    }
+    for (int matrix = kFirstExpertMatrix; matrix < places_.down; ++matrix)
+      branches.push_back(project(call, rows, matrix, inner_rows()));
     const Operand results = outer_rows(routing_->held_rows);
-    routed(KernelKind::Matmul, {activate(branches), call.inputs.back()}, {results}, kProject);
-    kept.push_back(add_parts(send_back(results)));
-    sink_.kernel(KernelKind::Combine, {kept[kResults], kept[kChoiceRows], kept[kChoiceWeights]},
+    kept.push_back(add_parts(send_back(project(call, activate(branches), places_.down, results))));
+    sink_.kernel(KernelKind::Combine, with_choices(kept[kResults], kept, kResultRows),
                  {call.output});
     kept.insert(kept.end(), branches.begin(), branches.end());
   }
@@ -65,45 +64,100 @@ class ExpertLowering {
     const std::vector<Operand>& kept = call.stash;
     const std::vector<Operand>& gradients = call.input_gradients;
     const std::vector branches(kept.begin() + kFirstBranch, kept.end());
-    const auto learns = [&](int input) {
-      return sink_.graph.tensors[op_.inputs[input]].has_gradient();
-    };
-    const int down = kFirstExpertMatrix + branches_;
+    const int down = places_.down;
     routing_->counts = kept[kCounts].ref;
+    const auto route_backward = [&](const Operand& of_rows, const Operand& of_tokens) {
+      sink_.kernel(KernelKind::RouteBackward,
+                   {call.inputs[1], kept[kChosen], kept[kChoiceWeights], kept[kChoiceRows], of_rows,
+                    of_tokens},
+                   {per_choice(DType::Fp32), gradients[1]}, options_);
+    };
 
-    const Operand incoming =
-        dispatch({call.output_gradient, kept[kChoiceRows], kept[kChoiceWeights]});
+    const Operand incoming = dispatch(with_choices(call.output_gradient, kept, kResultRows));
     const Operand rows =
-        op_.rule.keeps_input[0] ? dispatch({call.inputs[0], kept[kChoiceRows]}) : Operand{};
-    sink_.kernel(KernelKind::RouteBackward,
-                 {call.inputs[1], kept[kChosen], kept[kChoiceWeights], kept[kChoiceRows],
-                  kept[kResults], call.output_gradient},
-                 {per_choice(DType::Fp32), gradients[1]}, options_);
-    if (learns(down))
-      routed(KernelKind::Matmul, {incoming, activate(branches)}, {gradients[down]}, kOuterProduct);
+        op_.rule.keeps_input[0] ? dispatch(with_choices(call.inputs[0], kept, kInputs)) : Operand{};
+    if (!op_.attributes.weighs_inputs) route_backward(kept[kResults], call.output_gradient);
+    if (learns(down)) product({incoming, activate(branches)}, gradients[down], kOuterProduct);
+    add_bias_gradient(call, down, incoming);
 
     std::vector inputs = {inner_rows()};
-    routed(KernelKind::Matmul, {incoming, call.inputs[down]}, inputs, kProjectBack);
+    product({incoming, call.inputs[down]}, inputs[0], kProjectBack);
     inputs.insert(inputs.end(), branches.begin(), branches.end());
     std::vector<Operand> of_branches(branches_);
     std::ranges::generate(of_branches, [&] { return inner_rows(); });
-    routed(KernelKind::ActivationBackward, inputs, of_branches, op_.attributes.function);
+    routed(KernelKind::ActivationBackward, inputs, of_branches, op_.attributes.activation);
 
     const Operand of_rows = outer_rows(routing_->held_rows);
     for (int branch = 0; branch < branches_; ++branch) {
-      routed(KernelKind::Matmul, {of_branches[branch], call.inputs[kFirstExpertMatrix + branch]},
-             {accumulating(of_rows, branch > 0)}, kProjectBack);
+      product({of_branches[branch], call.inputs[kFirstExpertMatrix + branch]},
+              accumulating(of_rows, branch > 0), kProjectBack);
     }
     const Operand returned = send_back(of_rows);
     for (int branch = 0; branch < branches_; ++branch) {
       if (learns(kFirstExpertMatrix + branch))
-        routed(KernelKind::Matmul, {of_branches[branch], rows},
-               {gradients[kFirstExpertMatrix + branch]}, kOuterProduct);
+        product({of_branches[branch], rows}, gradients[kFirstExpertMatrix + branch], kOuterProduct);
+      add_bias_gradient(call, kFirstExpertMatrix + branch, of_branches[branch]);
     }
-    sink_.kernel(KernelKind::Combine, {add_parts(returned), kept[kChoiceRows]}, {gradients[0]});
+    const Operand summed = add_parts(returned);
+    if (op_.attributes.weighs_inputs) route_backward(summed, call.inputs[0]);
+    sink_.kernel(KernelKind::Combine, with_choices(summed, kept, kInputs), {gradients[0]});
   }
 
  private:
+  enum Side : std::uint8_t { kInputs, kResultRows };
+
+  /// The inputs of a Dispatch or a Combine. Only one side of the experts is weighed.
+  [[nodiscard]] std::vector<Operand> with_choices(const Operand& values,
+                                                  const std::vector<Operand>& kept,
+                                                  Side side) const {
+    if (op_.attributes.weighs_inputs == (side == kInputs))
+      return {values, kept[kChoiceRows], kept[kChoiceWeights]};
+    return {values, kept[kChoiceRows]};
+  }
+
+  [[nodiscard]] bool learns(int input) const {
+    return sink_.graph.tensors[op_.inputs[input]].has_gradient();
+  }
+  [[nodiscard]] int bias_of(int matrix) const {
+    return places_.first_bias + matrix - kFirstExpertMatrix;
+  }
+
+  void product(std::vector<Operand> inputs, const Operand& result, MatmulOptions options) {
+    options.in_fp8 = sink_.multiplies_in_fp8(op_);
+    routed(KernelKind::Matmul, std::move(inputs), {result}, options);
+  }
+
+  /// Each rank that splits an expert adds its own features of the last bias to its partial result.
+  [[nodiscard]] bool is_padded(int matrix) const {
+    return matrix == places_.down && routing_->expert_tp > 1;
+  }
+  Operand padded_like(const Operand& bias) {
+    TensorLayout layout = bias.layout;
+    layout.sharding[kExpertTpAxis] = {};
+    return sink_.allocate(layout);
+  }
+
+  Operand project(const OperatorCall& call, const Operand& rows, int matrix,
+                  const Operand& result) {
+    std::vector inputs = {rows, call.inputs[matrix]};
+    if (places_.first_bias >= 0) {
+      const Operand& bias = call.inputs[bias_of(matrix)];
+      inputs.push_back(is_padded(matrix) ? padded_like(bias) : bias);
+      if (is_padded(matrix)) sink_.kernel(KernelKind::Copy, {bias}, {inputs.back()});
+    }
+    product(std::move(inputs), result, kProject);
+    return result;
+  }
+
+  void add_bias_gradient(const OperatorCall& call, int matrix, const Operand& incoming) {
+    if (places_.first_bias < 0 || !learns(bias_of(matrix))) return;
+    const Operand& gradient = call.input_gradients[bias_of(matrix)];
+    const Operand sums = is_padded(matrix) ? padded_like(gradient) : gradient;
+    if (is_padded(matrix)) sink_.kernel(KernelKind::Zero, {}, {sums});
+    routed(KernelKind::Sum, {incoming}, {accumulating(sums)}, DimensionMap{1});
+    if (is_padded(matrix)) sink_.kernel(KernelKind::Copy, {sums}, {gradient});
+  }
+
   [[nodiscard]] std::int64_t width() const { return x_.shape.back(); }
   [[nodiscard]] bool travels() const { return routing_->group.size() > 1; }
 
@@ -113,9 +167,10 @@ class ExpertLowering {
     Routing& routing = *routing_;
     const int ep = sink_.mesh.ep;
     const std::int64_t own_experts = ceil_div(routing.experts, ep);
-    routing.sent_rows = tokens * op_.attributes.top_k;
+    routing.sent_rows = tokens * op_.attributes.routing.top_k;
     const double even_share = static_cast<double>(routing.sent_rows) / routing.experts;
-    options_ = {op_.attributes.top_k, op_.attributes.normalised, tokens};
+    options_ = op_.attributes.routing;
+    options_.capacity = tokens;
     if (workload.expert_capacity)
       options_.capacity = std::min(
           tokens, static_cast<std::int64_t>(std::ceil(*workload.expert_capacity * even_share)));
@@ -129,7 +184,7 @@ class ExpertLowering {
   }
 
   Operand per_choice(DType dtype) {
-    TensorLayout layout = row_statistics(x_, op_.attributes.top_k);
+    TensorLayout layout = row_statistics(x_, op_.attributes.routing.top_k);
     layout.dtype = dtype;
     return sink_.allocate(layout);
   }
@@ -149,7 +204,7 @@ class ExpertLowering {
 
   Operand activate(const std::vector<Operand>& branches) {
     const Operand activated = inner_rows();
-    routed(KernelKind::Activation, branches, {activated}, op_.attributes.function);
+    routed(KernelKind::Activation, branches, {activated}, op_.attributes.activation);
     return activated;
   }
 
@@ -185,6 +240,7 @@ class ExpertLowering {
   const Operator& op_;
   Sink& sink_;
   TensorLayout x_;
+  ExpertInputs places_;
   int branches_;
   std::int64_t inner_ = 0;
   std::shared_ptr<Routing> routing_;

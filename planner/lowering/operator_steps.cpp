@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 
 #include "core/arithmetic.hpp"
 #include "planner/lowering/context_steps.hpp"
 #include "planner/lowering/expert_steps.hpp"
+#include "planner/lowering/latent_steps.hpp"
 #include "planner/lowering/product.hpp"
 #include "planner/lowering/reshard.hpp"
 
@@ -26,41 +26,41 @@ DropoutOptions dropout_options(int index, const Sink& sink) {
 
 /// Attention drops probabilities inside its kernel; any other operator drops its output.
 bool drops_output(int index, const Sink& sink) {
-  return dropout_options(index, sink).probability > 0 &&
-         sink.graph.ops[index].kind != OpKind::Attention;
+  return dropout_options(index, sink).probability > 0 && !sink.graph.ops[index].attends();
 }
 
 AttentionOptions attention_options(const OperatorCall& call, const Sink& sink) {
   const Operator& op = sink.graph.ops[call.op];
   const auto head_size = static_cast<double>(call.inputs[0].layout.shape.back());
-  return {input_dims(op, 0, sink.graph).index_of(kSeqDim), op.attributes.causal,
-          op.attributes.scale.value_or(1 / std::sqrt(head_size)), dropout_options(call.op, sink)};
+  return {input_dims(op, 0, sink.graph).index_of(kSeqDim),
+          op.attributes.causal,
+          op.attributes.scale.value_or(1 / std::sqrt(head_size)),
+          dropout_options(call.op, sink),
+          {},
+          op.attributes.scores.within(sink.plan.workload.seq_len),
+          call.output.layout.shape.back()};
 }
 
-double scaled_frequency(double frequency, const RotaryScaling& scaling) {
-  const double turns = scaling.original_length * frequency / (2 * std::numbers::pi);
-  if (turns <= scaling.low_frequency_factor) return frequency / scaling.factor;
-  if (turns >= scaling.high_frequency_factor) return frequency;
-  return std::lerp(frequency / scaling.factor, frequency,
-                   (turns - scaling.low_frequency_factor) /
-                       (scaling.high_frequency_factor - scaling.low_frequency_factor));
-}
-
-RotaryOptions rotary_options(const Operator& op, const Graph& graph, double direction) {
-  const Dims& dims = input_dims(op, 0, graph);
-  RotaryOptions options{dims.index_of(kSeqDim), {}};
-  const std::int64_t pairs = graph.dims[dims.back()].size / 2;
-  for (std::int64_t pair = 0; pair < pairs; ++pair) {
-    const double plain =
-        std::pow(op.attributes.theta, -static_cast<double>(pair) / static_cast<double>(pairs));
-    options.frequencies.push_back(
-        static_cast<float>(direction * scaled_frequency(plain, op.attributes.scaling)));
-  }
+RotaryOptions rotary_options(const Operator& op, const Sink& sink, double direction) {
+  const Dims& dims = input_dims(op, 0, sink.graph);
+  const Rotation& rotation = op.attributes.rotation;
+  const std::int64_t size = sink.graph.dims[dims.back()].size;
+  RotaryOptions options{
+      dims.index_of(kSeqDim), {}, 0, rotation.interleaved, static_cast<float>(rotation.amplitude)};
+  for (const double frequency : rotation.frequencies(size, sink.plan.workload.seq_len))
+    options.frequencies.push_back(static_cast<float>(direction * frequency));
+  if (rotation.from_end) options.first_feature = size - (2 * std::ssize(options.frequencies));
   return options;
 }
 
 NormOptions norm_options(const Operator& op) {
-  return {op.kind == OpKind::LayerNorm, op.attributes.epsilon};
+  return {op.kind == OpKind::LayerNorm, op.attributes.epsilon,
+          static_cast<float>(op.attributes.weight_offset)};
+}
+
+EmbeddingOptions embedding_options(const Operator& op) {
+  return {op.attributes.padding_id, op.attributes.id_offset,
+          static_cast<float>(op.attributes.scale.value_or(1))};
 }
 
 /// Where the dimensions of an input stand in the output.
@@ -102,15 +102,15 @@ void lower_separate_gradients(const OperatorCall& call, bool of_parameters, Sink
     const Operand& gradient = call.input_gradients[input];
     if (op.kind == OpKind::Embedding) {
       sink.kernel(KernelKind::EmbeddingBackward, {call.inputs[0], call.output_gradient}, {gradient},
-                  EmbeddingOptions{op.attributes.padding_id});
+                  embedding_options(op));
     } else if (op.kind == OpKind::Add || input == op.rule.addend) {
       sink.kernel(KernelKind::Sum, {call.output_gradient}, {gradient},
                   places_in_output(op.rule, input));
     } else {
       lower_product({call.output_gradient, op.rule.output},
                     {call.inputs[1 - input], op.rule.inputs[1 - input]},
-                    {gradient, op.rule.inputs[input]}, std::nullopt,
-                    op.attributes.scale.value_or(1), sink);
+                    {gradient, op.rule.inputs[input]},
+                    {op.attributes.scale.value_or(1), sink.multiplies_in_fp8(op)}, sink);
     }
   }
 }
@@ -138,23 +138,29 @@ void lower_forward(OperatorCall& call, Sink& sink) {
     case OpKind::Linear:
     case OpKind::Matmul:
       lower_product({in[0], op.rule.inputs[0]}, {in[1], op.rule.inputs[1]}, {out, op.rule.output},
-                    op.rule.addend < 0 ? std::nullopt : std::optional(in[op.rule.addend]),
-                    op.attributes.scale.value_or(1), sink);
+                    {op.attributes.scale.value_or(1), sink.multiplies_in_fp8(op),
+                     op.rule.addend < 0 ? std::nullopt : std::optional(in[op.rule.addend])},
+                    sink);
       break;
     case OpKind::Add: sink.kernel(KernelKind::Add, in, {out}, places_in_output(op.rule, 1)); break;
     case OpKind::Attention: lower_attention(call, attention_options(call, sink), sink); break;
+    case OpKind::LatentAttention:
+      lower_latent_attention(call, attention_options(call, sink), sink);
+      break;
     case OpKind::Experts: lower_experts(call, sink); break;
-    case OpKind::Embedding: sink.kernel(KernelKind::Embedding, in, {out}); break;
+    case OpKind::Embedding:
+      sink.kernel(KernelKind::Embedding, in, {out}, embedding_options(op));
+      break;
     case OpKind::LayerNorm:
     case OpKind::RmsNorm:
       call.stash = {sink.allocate(row_statistics(out.layout, 2))};
       sink.kernel(KernelKind::Norm, in, {out, call.stash[0]}, norm_options(op));
       break;
     case OpKind::Rotary:
-      sink.kernel(KernelKind::Rotary, in, {out}, rotary_options(op, sink.graph, 1));
+      sink.kernel(KernelKind::Rotary, in, {out}, rotary_options(op, sink, 1));
       break;
     case OpKind::Activation:
-      sink.kernel(KernelKind::Activation, in, {out}, op.attributes.function);
+      sink.kernel(KernelKind::Activation, in, {out}, op.attributes.activation);
       break;
     case OpKind::CrossEntropy: cross_entropy_forward(call, sink); break;
     case OpKind::MeanSquare:
@@ -190,6 +196,9 @@ void lower_input_gradients(OperatorCall& call, Sink& sink) {
     case OpKind::Attention:
       lower_attention_backward(call, attention_options(call, sink), sink);
       break;
+    case OpKind::LatentAttention:
+      lower_latent_attention_backward(call, attention_options(call, sink), sink);
+      break;
     case OpKind::Experts: lower_experts_backward(call, sink); break;
     case OpKind::LayerNorm:
     case OpKind::RmsNorm:
@@ -198,11 +207,11 @@ void lower_input_gradients(OperatorCall& call, Sink& sink) {
       break;
     case OpKind::Rotary:
       sink.kernel(KernelKind::Rotary, {incoming, in[1]}, {gradients[0]},
-                  rotary_options(op, sink.graph, -1));
+                  rotary_options(op, sink, -1));
       break;
     case OpKind::Activation:
       in.insert(in.begin(), incoming);
-      sink.kernel(KernelKind::ActivationBackward, in, gradients, op.attributes.function);
+      sink.kernel(KernelKind::ActivationBackward, in, gradients, op.attributes.activation);
       break;
     case OpKind::CrossEntropy:
       sink.kernel(KernelKind::CrossEntropyBackward, {in[0], in[1], call.stash[0]}, {gradients[0]});

@@ -42,8 +42,8 @@ bool make_readable(Factored& input, const Dims& plain, const Dims& transposed, S
 
 }  // namespace
 
-void lower_product(Factored a, Factored b, const Factored& result,
-                   const std::optional<Operand>& bias, double scale, Sink& sink) {
+void lower_product(Factored a, Factored b, const Factored& result, const ProductOptions& options,
+                   Sink& sink) {
   const Dims batch = common(result.factors, a.factors, b.factors, true);
   Dims m = common(result.factors, a.factors, b.factors, false);
   Dims n = common(result.factors, b.factors, a.factors, false);
@@ -59,9 +59,10 @@ void lower_product(Factored a, Factored b, const Factored& result,
   const Operand product =
       order == result.factors ? result.operand : allocate_in_order(result, order, sink);
   std::vector inputs = {a.operand, b.operand};
-  if (bias) inputs.push_back(*bias);
+  if (options.bias) inputs.push_back(*options.bias);
   sink.kernel(KernelKind::Matmul, std::move(inputs), {product},
-              MatmulOptions{batch.size(), m.size(), transpose_a, transpose_b, scale});
+              MatmulOptions{batch.size(), m.size(), transpose_a, transpose_b, options.scale,
+                            options.in_fp8});
   if (order != result.factors) {
     sink.kernel(KernelKind::Permute, {product}, {result.operand},
                 positions_in(order, result.factors));

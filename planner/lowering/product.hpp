@@ -12,9 +12,15 @@ struct Factored {
   Dims factors;
 };
 
+struct ProductOptions {
+  double scale = 1;
+  bool in_fp8 = false;
+  std::optional<Operand> bias{};
+};
+
 /// Any product of two tensors as one batched matrix product. An operand whose dimensions BLAS
 /// cannot read as they lie is permuted first.
-void lower_product(Factored a, Factored b, const Factored& result,
-                   const std::optional<Operand>& bias, double scale, Sink& sink);
+void lower_product(Factored a, Factored b, const Factored& result, const ProductOptions& options,
+                   Sink& sink);
 
 }  // namespace tp_plan

@@ -1,16 +1,15 @@
 #include "planner/lowering/sink.hpp"
 
 #include "planner/lowering/reshard.hpp"
+#include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 namespace {
 
-/// An expert's inner features are split: the last dimension of its last matrix, else the middle.
 TensorLayout expert_layout(const Graph& graph, int tensor, DType dtype) {
-  const bool is_down = graph.ops[graph.tensors[tensor].uses[0].op].inputs.back() == tensor;
   return {dtype,
           graph.shape_of(graph.tensors[tensor].dims),
-          {{}, split_on(0), split_on(is_down ? 2 : 1)},
+          {{}, split_on(0), split_on(graph.expert_inner_dim(tensor))},
           true};
 }
 
@@ -20,10 +19,21 @@ void Sink::convert(const Operand& from, const Operand& into) { lower_reshard(fro
 
 TensorLayout Sink::value_layout(int tensor, const Sharding& sharding) const {
   const Tensor& described = graph.tensors[tensor];
-  if (described.of_experts) return expert_layout(graph, tensor, plan.workload.dtype);
   DType dtype = described.holds_ids() ? DType::Int32 : plan.workload.dtype;
   if (described.dims.empty()) dtype = DType::Fp32;  // the loss
-  return {dtype, graph.shape_of(described.dims), as_stored(sharding)};
+  TensorLayout layout = described.of_experts ? expert_layout(graph, tensor, dtype)
+                                             : TensorLayout{dtype, graph.shape_of(described.dims),
+                                                            as_stored(sharding)};
+  if (described.role == TensorRole::Parameter)
+    layout.packed_bits = weight_storage(plan, tensor).packed_bits;
+  return layout;
+}
+
+bool Sink::multiplies_in_fp8(const Operator& op) const {
+  return std::ranges::any_of(op.inputs, [&](int tensor) {
+    return graph.tensors[tensor].role == TensorRole::Parameter &&
+           weight_storage(plan, tensor).fp8_products;
+  });
 }
 
 TensorLayout Sink::gradient_layout(int tensor, const Sharding& sharding) const {

@@ -45,6 +45,8 @@ class Sink {
   /// `sharding` is the value's. Parameters accumulate their gradients in fp32.
   [[nodiscard]] TensorLayout gradient_layout(int tensor, const Sharding& sharding) const;
 
+  [[nodiscard]] bool multiplies_in_fp8(const Operator& op) const;
+
   const Plan& plan;
   const Graph& graph;
   const Mesh mesh;

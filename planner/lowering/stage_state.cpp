@@ -90,7 +90,8 @@ ParameterBucket StageState::add_bucket(std::vector<BucketMember> members, const 
     const Tensor& tensor = graph.tensors[index];
     entry.parameters.push_back({graph.full_name(index), sink_.value_layout(index, home), start,
                                 graph.checkpoint_view(index), run.first_layer, tensor.initial,
-                                tensor.deviation, tensor.is_adapter});
+                                tensor.deviation,
+                                tensor.is_adapter || (tensor.is_constant && !tensor.checkpoint)});
   }
   sink_.role.buckets.push_back(std::move(entry));
   return bucket;
@@ -126,7 +127,7 @@ std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
     const Tensor& tensor = graph.tensors[index];
     if (tensor.role != TensorRole::Parameter || tensor.block != run.block) continue;
     const Sharding& home = plan_.homes[index].sharding;
-    kinds[{bucket_kind(tensor, home), sink_.options.bucket_for_each_parameter ? index : 0}]
+    kinds[{bucket_kind(plan_, index, home), sink_.options.bucket_for_each_parameter ? index : 0}]
         .push_back({index, home});
   }
   std::vector<ParameterBucket> buckets;

@@ -4,6 +4,7 @@
 
 #include "core/arithmetic.hpp"
 #include "planner/search/inner_search.hpp"
+#include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 
@@ -25,7 +26,7 @@ MemoryBound::MemoryBound(const SearchRequest& request) : request_(request) {
   std::vector<double> of_block(graph.blocks.size());
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
-    if (tensor.role == TensorRole::Parameter) add_state(tensor);
+    if (tensor.role == TensorRole::Parameter) add_state(index);
     const bool flows = tensor.role == TensorRole::Activation || tensor.role == TensorRole::Carried;
     if (!flows || !graph.is_kept(index) || !tensor.dims.contains(kBatchDim)) continue;
     const auto bytes = static_cast<double>(element_count(graph.shape_of(tensor.dims)) *
@@ -38,19 +39,21 @@ MemoryBound::MemoryBound(const SearchRequest& request) : request_(request) {
       std::ranges::max(of_block) / 2;  // recomputation need not hold all of one at once
 }
 
-void MemoryBound::add_state(const Tensor& parameter) {
+void MemoryBound::add_state(int index) {
   const Graph& graph = request_.graph;
+  const Tensor& parameter = graph.tensors[index];
   const Workload& workload = request_.workload;
   const double count = static_cast<double>(element_count(graph.shape_of(parameter.dims))) *
                        graph.layer_count(parameter.block);
-  const auto add = [&](std::int64_t bytes, int from_zero) {
+  const auto add = [&](double bytes, int from_zero) {
     const bool is_shared_out = parameter.of_experts || request_.pins.zero.value_or(3) >= from_zero;
     const auto part = is_shared_out ? &State::shared_out : &State::replicated;
-    all_.*part += count * static_cast<double>(bytes);
+    all_.*part += count * bytes;
     if (parameter.block >= 0 && can_recompute(graph, parameter.block))
-      of_layers_.*part += count * static_cast<double>(bytes);
+      of_layers_.*part += count * bytes;
   };
-  add(bytes_per_element(workload.dtype), 3);
+  const float bits = weight_storage(graph, workload, request_.cluster.device, index).packed_bits;
+  add(bits > 0 ? bits / 8.0 : static_cast<double>(bytes_per_element(workload.dtype)), 3);
   if (parameter.frozen) return;
   add(4, 2);
   if (is_half(workload.dtype)) add(4, 1);

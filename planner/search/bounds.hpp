@@ -27,7 +27,7 @@ class MemoryBound {
   [[nodiscard]] double least_layer_state_bytes(const Layout& layout) const;
 
  private:
-  void add_state(const Tensor& parameter);
+  void add_state(int index);
 
   const SearchRequest& request_;
   /// Bytes of state that the pins let replicas share out, and that each must have.

@@ -11,12 +11,25 @@
 namespace tp_plan {
 namespace {
 
+/// The narrow projections that lead to latent attention, of which every head needs all.
+bool makes_latent(const Graph& graph, const Operator& op) {
+  const Tensor& output = graph.tensors[op.output];
+  const auto is_latent = [&](int other) {
+    return graph.ops[other].kind == OpKind::LatentAttention;
+  };
+  const auto reads_whole = [&](Use use) {
+    return graph.ops[use.op].is_norm() || graph.ops[use.op].kind == OpKind::Rotary;
+  };
+  return output.dims.size() == 3 && std::ranges::all_of(output.uses, reads_whole) &&
+         std::ranges::any_of(graph.blocks[op.block].ops, is_latent);
+}
+
 /// tp means that weights are split that many ways. Excused are a weight with fewer heads than
 /// ranks, such as K and V of grouped attention, and one that no sample feeds, such as positions.
-/// So are routers and adapters, which are tiny.
+/// So are routers, adapters and the makers of latents, which are tiny.
 bool must_split_weight(const Plan& plan, const Operator& op, int weight) {
   if (weight < 0 || !factor_dims(op.rule).contains(kBatchDim) || plan.graph.is_router(op) ||
-      plan.graph.tensors[op.inputs[weight]].is_adapter)
+      makes_latent(plan.graph, op) || plan.graph.tensors[op.inputs[weight]].is_adapter)
     return false;
   std::int64_t features = 1;
   for (const int index : op.rule.inputs[weight]) {
@@ -36,7 +49,7 @@ std::vector<Placement> searched_placements(const Plan& plan, const Operator& op)
     std::erase_if(placements, [&](Placement placement) {
       return placement.spread != Spread::Split || !op.rule.inputs[weight].contains(placement.dim);
     });
-  } else if (dims.contains(kSeqDim) && dims.contains(kBatchDim) && op.kind != OpKind::Attention) {
+  } else if (dims.contains(kSeqDim) && dims.contains(kBatchDim) && !op.attends()) {
     // Splitting samples saves what splitting the sequence does, and needs more of them.
     std::erase(placements, split_on(dims.index_of(kBatchDim)));
   }

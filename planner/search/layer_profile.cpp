@@ -127,7 +127,7 @@ StateProfile profile_state(const Plan& plan) {
         return sink.allocate(bucket.whole(dtype));
       };
       sink.record_into(gather);
-      if (bucket.zero == 3) lower_weight_gather(bucket, whole(plan.workload.dtype), sink);
+      if (bucket.zero == 3) lower_weight_gather(bucket, whole(bucket.weight.layout.dtype), sink);
       sink.record_into(scatter);
       if (!bucket.trained) continue;
       if (bucket.zero >= 2) {

@@ -279,7 +279,7 @@ bool has_needless_cp(const Layout& layout, const SearchRequest& request) {
     return false;
   const Graph& graph = request.graph;
   const bool heads_divide = std::ranges::all_of(graph.ops, [&](const Operator& op) {
-    if (op.kind != OpKind::Attention) return true;
+    if (!op.attends()) return true;
     const Shape query = graph.shape_of(graph.tensors[op.output].dims);
     return element_count(query.slice(2, query.size() - 1)) % layout.tp() == 0;
   });

@@ -18,15 +18,19 @@ void PipelineSearch::add(const std::shared_ptr<Variant>& variant, const Layout& 
 void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, const Layout& grid,
                                       Demand demand) {
   StateProfiles::Known* const states = &states_.known_for(*variant);
-  const int block = recompute_.block();
+
   for (Layout& each : replica_arrangements(grid, request_)) {
     const auto arranged = std::make_shared<const Arranged>(variant, states, std::move(each));
     const Layout& layout = arranged->layout;
     const StageProfile profile = profile_of(*arranged, hardware_.strongest());
     const ModelTimes model = planner_for(layout, {profile}).model_times();
-    if (block >= 0) {
+    demand.state_bytes = 0;
+    for (int most_layers = 0; const int block : recompute_.blocks()) {
       const LayerState& state = profile.state->layers[block];
-      demand.state_bytes = request_.graph.layer_count(block) * state.bytes;
+      const int layers = request_.graph.layer_count(block);
+      demand.state_bytes += layers * state.bytes;
+      if (layers <= most_layers) continue;
+      most_layers = layers;
       demand.scratch_bytes =
           state.transient_bytes + (profile.work->layers(Recompute::None, false)[block].scratch / 2);
     }

@@ -78,7 +78,7 @@ RecomputeBound::RecomputeBound(const SearchRequest& request, Hardware& hardware,
   if (!is_sound) return;
   std::vector<int> blocks = request.graph.blocks_in_order();
   std::erase_if(blocks, [&](int block) { return !can_recompute(request.graph, block); });
-  if (blocks.size() == 1 && !request.workload.expert_capacity) block_ = blocks[0];
+  if (!request.workload.expert_capacity) blocks_ = std::move(blocks);
   sample_s_ = unsharded_on(hardware.strongest()).seconds;
 }
 
@@ -93,19 +93,21 @@ const RecomputeBound::Unsharded& RecomputeBound::unsharded_on(const Cluster& clu
   WorkProfile profile(whole, {}, cluster);
   const double share = kFloorMargin / request_.workload.global_batch;
   unsharded.seconds = share * profile.total().seconds();
-  if (block_ < 0) return unsharded;
-  const double plain_s = profile.layers(Recompute::None, false)[block_].seconds();
-  for (const Recompute level : {Recompute::None, Recompute::Selective, Recompute::Full}) {
-    const LayerWork& work = profile.layers(level, false)[block_];
-    unsharded.kept_bytes[ordinal(level)] = share * graph.layer_count(block_) * work.until_backward;
-    unsharded.repeated_s[ordinal(level)] =
-        share * graph.layer_count(block_) * (work.seconds() - plain_s);
+  for (const int block : blocks_) {
+    const double plain_s = profile.layers(Recompute::None, false)[block].seconds();
+    for (const Recompute level : {Recompute::None, Recompute::Selective, Recompute::Full}) {
+      const LayerWork& work = profile.layers(level, false)[block];
+      unsharded.kept_bytes[ordinal(level)] +=
+          share * graph.layer_count(block) * work.until_backward;
+      unsharded.repeated_s[ordinal(level)] +=
+          share * graph.layer_count(block) * (work.seconds() - plain_s);
+    }
   }
   return unsharded;
 }
 
 double RecomputeBound::least_stage_seconds(const Layout& layout, const Demand& demand) {
-  if (block_ < 0) return demand.work_s / layout.pp;
+  if (blocks_.empty()) return demand.work_s / layout.pp;
   const double samples =
       static_cast<double>(micro_batch_of(layout, request_.workload)) / (layout.cp * layout.tp());
   const Cluster* cluster = nullptr;

@@ -20,14 +20,13 @@ struct Demand {
 /// takes from the unsharded model what layers keep and what they pay to keep less.
 class RecomputeBound {
  public:
-  /// Without `is_sound`, or with several kinds of layer that recompute, the bound is just the even
-  /// share of the work.
+  /// Without `is_sound`, the bound is just the even share of the work.
   RecomputeBound(const SearchRequest& request, Hardware& hardware, bool is_sound);
 
   /// Of one sample on one device.
   [[nodiscard]] double sample_seconds() const { return sample_s_; }
-  /// The repeated layers; -1 if there is no bound.
-  [[nodiscard]] int block() const { return block_; }
+  /// The kinds of the repeated layers; none if there is no bound.
+  [[nodiscard]] const std::vector<int>& blocks() const { return blocks_; }
 
   /// Of a micro-batch on the slowest stage; infinite if nothing fits. A layout without chunks
   /// stands for all schedules.
@@ -47,7 +46,7 @@ class RecomputeBound {
   const SearchRequest& request_;
   Hardware& hardware_;
   double sample_s_ = 0;
-  int block_ = -1;
+  std::vector<int> blocks_;
   std::map<const Cluster*, Unsharded> known_;
 };
 

@@ -1,19 +1,21 @@
 #include "planner/search/strategy_names.hpp"
 
 #include <algorithm>
+#include <functional>
 
 namespace tp_plan {
 namespace {
 
-template <class Test>
-bool any_operator(const Graph& graph, OpKind kind, int input, const Test& test) {
+/// Tests the dimensions of the first input.
+template <class Selects, class Test>
+bool any_operator(const Graph& graph, const Selects& selects, const Test& test) {
   return std::ranges::any_of(graph.ops, [&](const Operator& op) {
-    return op.kind == kind && test(graph.tensors[op.inputs[input]].dims);
+    return std::invoke(selects, op) && test(graph.tensors[op.inputs[0]].dims);
   });
 }
 
 bool counts_heads(const Graph& graph, int dim) {
-  return any_operator(graph, OpKind::Attention, 0, [&](const Dims& query) {
+  return any_operator(graph, &Operator::attends, [&](const Dims& query) {
     return query.slice(2, query.size() - 1).contains(dim);
   });
 }
@@ -25,18 +27,20 @@ bool is_vocabulary(const Graph& graph, int dim) {
            graph.tensors[op.inputs[1]].dims[0] == dim;
   };
   return std::ranges::any_of(graph.ops, looks_up_words) ||
-         any_operator(graph, OpKind::CrossEntropy, 0,
-                      [&](const Dims& logits) { return logits.back() == dim; });
+         any_operator(
+             graph, [](const Operator& op) { return op.kind == OpKind::CrossEntropy; },
+             [&](const Dims& logits) { return logits.back() == dim; });
 }
 
 }  // namespace
 
 bool is_head_size(const Graph& graph, int dim) {
-  return any_operator(graph, OpKind::Attention, 0,
+  return any_operator(graph, &Operator::attends,
                       [&](const Dims& query) { return query.back() == dim; });
 }
 
 int weight_input(const Graph& graph, const Operator& op) {
+  if (op.kind == OpKind::LatentAttention) return kKeyMatrix;
   if (op.kind != OpKind::Linear && op.kind != OpKind::Matmul && op.kind != OpKind::Embedding)
     return -1;
   for (const int input : {1, 0}) {
@@ -55,7 +59,7 @@ std::vector<std::string> placement_names(const Graph& graph, const Operator& op,
   if (factor.dim == kSeqDim) names.emplace_back("sequence");
   if (is_vocabulary(graph, factor.dim)) names.emplace_back("vocabulary");
   const int weight = weight_input(graph, op);
-  if (weight >= 0 && op.rule.inputs[weight].contains(placement.dim)) {
+  if (weight >= 0 && !op.attends() && op.rule.inputs[weight].contains(placement.dim)) {
     names.emplace_back(factor.kind == FactorKind::Reduced ? "row" : "column");
   }
   if (counts_heads(graph, factor.dim)) names.emplace_back("head");

@@ -70,7 +70,8 @@ TEST_CASE("unsharded gradients match finite differences") {
       for (const float value : gradient) norm = std::hypot(norm, value);
       // A key bias moves all of a row's scores alike, so it has no gradient and no direction to
       // try.
-      if (tested.op.starts_with(R"("attention)") && entry.first == "b.b") {
+      if ((tested.op.starts_with(R"("attention)") && entry.first == "b.b") ||
+          (tested.op.starts_with(R"("latent_attention)") && entry.first == "e.b")) {
         CHECK(norm < 1e-6);
         continue;
       }

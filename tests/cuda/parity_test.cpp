@@ -31,6 +31,8 @@ void add_actions(const Program& program, std::set<std::string>& actions) {
     actions.emplace(action_name(counted.step->action));
 }
 
+bool attends(const Case& tested) { return tested.op.find("attention") != std::string::npos; }
+
 Plan tiled(Plan plan) {
   plan.cluster.device.attention = AttentionMethod::Tiled;
   return plan;
@@ -44,7 +46,7 @@ TEST_CASE("each operator alone, in each type, at odd and at aligned sizes") {
       for (const DType dtype : kTypes) {
         const Plan plan = for_gpus(plan_of(tested, {1, {}, 2}, sizes).plan, dtype);
         check_matches_cpu(plan, ++seed);
-        if (tested.op.starts_with(R"("attention")")) check_matches_cpu(tiled(plan), ++seed);
+        if (attends(tested)) check_matches_cpu(tiled(plan), ++seed);
       }
     }
   }
@@ -57,11 +59,10 @@ TEST_CASE("rows that are longer than a block, and more rows than a grid has bloc
     const bool mixes_rows =
         tested.op.starts_with(R"("linear")") || tested.op.starts_with(R"("matmul")");
     if (mixes_rows) continue;  // these are cuBLAS's, and cubic
-    const bool attends = tested.op.starts_with(R"("attention")");
     for (const CaseSizes& sizes :
-         {CaseSizes{2, 2100, 1, 280}, CaseSizes{attends ? 270 : 700, 9, 1, 2}}) {
+         {CaseSizes{2, 2100, 1, 280}, CaseSizes{attends(tested) ? 270 : 700, 9, 1, 2}}) {
       HandPlan hand = plan_of(tested, {}, sizes);
-      if (attends) hand.plan.workload.global_batch = 1;
+      if (attends(tested)) hand.plan.workload.global_batch = 1;
       ++seed;
       check_matches_cpu(for_gpus(hand.plan, seed % 4 < 2 ? DType::Fp32 : DType::Bf16), seed);
     }
@@ -100,6 +101,19 @@ TEST_CASE("GPT-2 and Llama steps on 4 ranks, sharded at random") {
     CHECK_MESSAGE(actions.contains(std::string(kind)), kind);
   for (const char* kind : {"attention_backward", "tiled_attention_backward", "dropout", "unpack"})
     CHECK_MESSAGE(actions.contains(kind), kind);
+}
+
+TEST_CASE("every trait of a family, whole and around a ring") {
+  unsigned seed = 0;
+  for (const std::string family : kUnusualFamilies) {
+    INFO(family);
+    const Graph graph = small_family(family);
+    check_matches_cpu(for_gpus(HandPlan(graph, {.tp_axes = {}, .cp = 2}, 1, 16).plan), ++seed);
+    // In 16 bits, one rounding can send a token to another expert, or a value past a limit.
+    Plan plan = for_gpus(HandPlan(graph, {}, 1, 19).plan, DType::Fp16);
+    smooth_out(plan.graph);
+    check_matches_cpu(plan, ++seed);
+  }
 }
 
 TEST_CASE("random combinations of all strategies") {

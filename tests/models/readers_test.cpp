@@ -21,10 +21,47 @@ TEST_CASE("an absent key takes the family's default, and null what transformers 
   };
   CHECK(key_weights("") == 32 * 64 * 4096);
   CHECK(key_weights(R"(, "num_key_value_heads": null)") == 64 * 64 * 4096);
-  check_refused([] { config_from(R"({"model_type": "mistral"})"); },
-                {"sliding_window", "4096", "null"});
-  check_refused([] { config_from(R"({"model_type": "mixtral", "sliding_window": 8})"); },
-                {"sliding_window"});
+  const auto window = [](const std::string& keys) {
+    const Graph graph = config_from(R"({"model_type": "mistral")" + keys + "}");
+    return std::ranges::find_if(graph.ops, &Operator::attends)->attributes.scores.window;
+  };
+  CHECK(window("") == 4096);
+  CHECK(window(R"(, "sliding_window": null)") == 0);
+}
+
+TEST_CASE("a multimodal Gemma 3 takes its text model's own defaults, and says what it leaves out") {
+  const Graph graph =
+      config_from(R"({"model_type": "gemma3", "text_config": {"num_hidden_layers": 48}})");
+  const auto dim = [&](const char* name) {
+    return std::ranges::find(graph.dims, name, &Dimension::name)->size;
+  };
+  CHECK(std::vector{dim("kv_heads"), dim("group"), dim("head_size")} ==
+        std::vector<std::int64_t>{4, 2, 256});
+  std::map<double, int> layers_by_theta;
+  for (const Operator& op : graph.ops) {
+    if (graph.tensors[op.output].name == "q_rotary")
+      layers_by_theta[op.attributes.rotation.theta] += graph.layer_count(op.block);
+  }
+  CHECK(layers_by_theta == std::map<double, int>{{1e4, 40}, {1e6, 8}});
+  CHECK(graph.notes == Words{"gemma3 is multimodal; only its text model is planned"});
+  CHECK(std::ranges::count(graph.assumptions, "head_dim = 256") == 1);
+}
+
+TEST_CASE("quantised matrices have the bits of their scheme, and exempt ones stay whole") {
+  const auto bits = [](const std::string& scheme, const char* name = "up.weight") {
+    const Graph graph = llama_with(R"("quantization_config": {)" + scheme + "}");
+    return std::ranges::find(graph.tensors, name, &Tensor::name)
+        ->quantised.value_or(Quantisation{"", 16})
+        .bits;
+  };
+  CHECK(bits(R"("quant_method": "awq")") == 4 + (20 / 128.0));
+  CHECK(bits(R"("quant_method": "gptq", "bits": 8, "group_size": -1)") == 8);
+  CHECK(bits(R"("quant_method": "fp8", "weight_block_size": [128, 128])") == 8 + (32 / 16384.0));
+  CHECK(bits(R"("quant_method": "fp8")", "logits.weight") == 16);
+  CHECK(bits(R"("quant_method": "fp8", "modules_to_not_convert": ["model.layers.*.mlp"])") == 16);
+  CHECK(bits(R"("quant_method": "fp8", "modules_to_not_convert": ["mlp.gate"])", "gate.weight") <
+        16);
+  CHECK(llama_with(R"("quantization_config": {"quant_method": "aqlm"})").notes.size() == 1);
 }
 
 TEST_CASE("presets have their models' parameter counts") {
@@ -50,7 +87,29 @@ TEST_CASE("presets have their models' parameter counts") {
                                                       {"llama-3.1-70b", 70'553'706'496},
                                                       {"llama-3.1-405b", 405'853'388'800},
                                                       {"llama-3.2-1b", 1'235'814'400},
-                                                      {"llama-3.2-3b", 3'212'749'824}};
+                                                      {"llama-3.2-3b", 3'212'749'824},
+                                                      {"gpt-j-6b", 6'050'882'784},
+                                                      {"gpt-neox-20b", 20'554'567'680},
+                                                      {"opt-6.7b", 6'658'473'984},
+                                                      {"opt-66b", 65'719'701'504},
+                                                      {"bloom-176b", 176'247'271'424},
+                                                      {"mpt-7b", 6'649'286'656},
+                                                      {"falcon-7b", 6'921'720'704},
+                                                      {"falcon-40b", 41'303'293'952},
+                                                      {"falcon-180b", 178'557'088'768},
+                                                      {"nemotron-4-340b", 341'029'195'776},
+                                                      {"llama-4-scout", 107'769'861'120},
+                                                      {"mistral-7b-v0.1", 7'241'732'096},
+                                                      {"mixtral-8x22b", 140'620'634'112},
+                                                      {"gemma-2-9b", 9'241'705'984},
+                                                      {"gemma-2-27b", 27'227'128'320},
+                                                      {"gemma-3-27b", 27'009'346'304},
+                                                      {"phi-3-mini", 3'821'079'552},
+                                                      {"phi-3-medium", 13'960'238'080},
+                                                      {"deepseek-v2-lite", 15'706'484'224},
+                                                      {"deepseek-v3", 671'026'404'352},
+                                                      {"gpt-oss-20b", 20'914'757'184},
+                                                      {"gpt-oss-120b", 116'829'156'672}};
   for (const std::string& name : model_preset_names()) {
     if (!name.ends_with("-tiny"))
       CHECK_MESSAGE(parameter_count(load_model(name)) == counts.at(name), name);
@@ -71,14 +130,13 @@ TEST_CASE("a stated head size is used, and only an absent or null one is derived
 
 TEST_CASE("the rotary base is found wherever transformers has kept it, and a default is reported") {
   const auto theta = [](const Graph& graph) {
-    return std::ranges::find(graph.ops, OpKind::Rotary, &Operator::kind)->attributes.theta;
+    return std::ranges::find(graph.ops, OpKind::Rotary, &Operator::kind)->attributes.rotation.theta;
   };
   CHECK(theta(llama_with(R"("rope_theta": 500000.0)")) == 500000);
   CHECK(theta(llama_with(R"("rope_parameters": {"rope_theta": 500000})")) == 500000);
   CHECK(theta(llama_with(R"("rope_parameters": {"full_attention": {"rope_theta": 500000}})")) ==
         500000);
-  check_refused([] { llama_with(R"("rope_scaling": {"factor": 8})"); },
-                {"rope_scaling.factor", "rope_type"});
+  CHECK(llama_with(R"("rope_scaling": {"factor": 8})").notes.size() == 1);
   const Graph plain = llama_with(R"("rope_scaling": null)");
   CHECK(theta(plain) == 10000);
   CHECK(std::ranges::count(plain.assumptions, "rope_theta = 10000") == 1);
@@ -99,8 +157,13 @@ TEST_CASE("a config that would be misread is refused by its field") {
                 {"num_attention_heads", "4096"});
   check_refused([] { llama_with(R"("hidden_size": -1)"); }, {"config.json: hidden_size"});
   check_refused([] { llama_with(R"("hidden_act": "mish")"); }, {"hidden_act", "silu"});
-  check_refused([] { llama_with(R"("rope_scaling": {"type": "yarn"})"); },
+  check_refused([] { llama_with(R"("rope_scaling": {"type": "yam"})"); },
                 {"rope_scaling.type", "yarn"});
+  check_refused(
+      [] { config_from(R"({"model_type": "gemma2", "layer_types": ["full_attention"]})"); },
+      {"layer_types", "26 layers"});
+  check_refused([] { config_from(R"({"model_type": "deepseek_v3", "n_group": 7})"); },
+                {"n_group", "256"});
   check_refused([] { llama_with(R"("quantization_config": {})"); }, {"quantization_config"});
   check_refused([] { config_from(R"({"model_type": "gpt2", "add_cross_attention": true})"); },
                 {"add_cross_attention"});

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 from transformers.utils.logging import disable_progress_bar
 
 disable_progress_bar()
@@ -41,25 +41,27 @@ class Reference:
 
 
 def load(folder):
+    # Only eager attention caps Gemma's scores, but it adds Falcon's ALiBi twice.
+    is_falcon = AutoConfig.from_pretrained(folder).model_type == "falcon"
     return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float64, experts_implementation="eager"
+        folder, dtype=torch.float64, experts_implementation="eager", attn_implementation="sdpa" if is_falcon else "eager"
     ).eval()
 
 
 def stored_gradients(model):
-    """transformers fuses experts as it loads them, and parts them again as it saves."""
+    """transformers fuses and renames tensors as it loads them, and undoes that as it saves."""
     gradients = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
-    if not any(".experts." in name for name in gradients):
+    if not any(".experts." in name or "gpt_neox" in name for name in gradients):
         return {name: gradient.clone() for name, gradient in gradients.items()}
     holder = copy.deepcopy(model)
-    holder.load_state_dict(gradients)
+    buffers = holder.load_state_dict(gradients, strict=False).missing_keys
     with tempfile.TemporaryDirectory() as folder:
         holder.save_pretrained(folder)
         stored = load_file(f"{folder}/model.safetensors")
-        return {name: each.clone() for name, each in stored.items()}
+        return {name: each.clone() for name, each in stored.items() if name not in buffers}
 
 
-def train_in_pytorch(folder, tokens, lr, clip=None, model=None, optimizer=torch.optim.AdamW):
+def train_in_pytorch(folder, tokens, lr, clip=None, model=None, optimizer=torch.optim.AdamW, steps=STEPS):
     # In fp32, PyTorch's own cross-entropy over 50,257 classes moves GPT-2's gradients by more than
     # the tolerance. transformers would cast the logits to fp32, so the loss is taken here.
     model = model or load(folder)
@@ -68,7 +70,7 @@ def train_in_pytorch(folder, tokens, lr, clip=None, model=None, optimizer=torch.
     ids = torch.tensor([row + [0] * (width - len(row)) for row in tokens])
     labels = torch.tensor([row + [-100] * (width - len(row)) for row in tokens])
     tensors, losses = {}, []
-    for _ in range(STEPS):
+    for _ in range(steps):
         optimizer.zero_grad()
         logits = model(input_ids=ids).logits
         loss = cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
@@ -86,7 +88,7 @@ def train_in_pytorch(folder, tokens, lr, clip=None, model=None, optimizer=torch.
 def tp_plan(*words):
     done = subprocess.run([BINARY, *map(str, words), "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "note:" not in done.stderr
+    assert all("was trained on" in line for line in done.stderr.splitlines() if "note:" in line)
     return json.loads(done.stdout)
 
 
@@ -108,16 +110,21 @@ def check(reference, folder, ranks, *pins):
     for name, expected in reference.tensors.items():
         actual = dumped.get(name, dumped.get(name.replace("transformer.", "")))
         assert actual.shape == expected.shape, name
-        errors[name] = ((actual - expected).abs().max() / expected.abs().max()).item()
+        # A key's bias has no gradient but rounding, so that is measured against its weight's.
+        is_key_bias = name.endswith("k_proj.bias") and expected.abs().max() < 1e-7
+        scale = reference.tensors[name.replace(".bias", ".weight")] if is_key_bias else expected
+        difference = (actual - expected).abs().max()
+        errors[name] = (difference / scale.abs().max()).item() if difference != 0 else 0
     dump.unlink()
-    assert not {name: error for name, error in errors.items() if not error <= TOLERANCE}
+    wrong = {name: error for name, error in errors.items() if not error <= TOLERANCE}
+    assert not wrong, wrong
 
-    losses = tp_plan(*run, "--steps", STEPS)["losses"]
+    losses = tp_plan(*run, "--steps", len(reference.losses))["losses"]
     assert losses == pytest.approx(reference.losses, rel=TOLERANCE)
     drift = max(
         abs(ours / theirs - 1) for ours, theirs in zip(losses, reference.losses, strict=True)
     )
-    print(f"worst tensor {max(errors.values()):.1e}, worst of {STEPS} losses {drift:.1e}")
+    print(f"worst tensor {max(errors.values()):.1e}, worst of {len(losses)} losses {drift:.1e}")
     return planned["layout"]
 
 
@@ -133,6 +140,11 @@ def save_random(config, folder, dtype=torch.float32, **options):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("correction_bias"):
+                tensor += 0.1 * torch.randn_like(tensor)
+            if name.endswith("gate_up_proj_bias"):
+                tensor *= 50  # which takes some values past the limit
     model.to(dtype).save_pretrained(folder, **options)
     return folder
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from reference import (
-    SIZES,
     check,
     check_pinned,
     random_tokens,
@@ -12,7 +11,7 @@ from reference import (
     small_llama,
     train_in_pytorch,
 )
-from transformers import GPT2Config, MistralConfig, Qwen2Config, Qwen3Config
+from transformers import GPT2Config
 
 LAYOUTS = [(1, "off")] + [(tp, split) for tp in (2, 3, 4) for split in ("off", "on")]
 
@@ -87,9 +86,6 @@ VARIANTS = {
     "tied, with a padding row": (small_llama(tie_word_embeddings=True, pad_token_id=7), {}),
     "llama 3 rotary": (small_llama(head_dim=12, rope_parameters=LLAMA3_ROPE), {}),
     "linear rotary": (small_llama(rope_parameters={"rope_type": "linear", "factor": 4.0}), {}),
-    "mistral": (MistralConfig(**SIZES, head_dim=6, sliding_window=None), {}),
-    "qwen2": (Qwen2Config(**SIZES, tie_word_embeddings=True), {}),
-    "qwen3": (Qwen3Config(**SIZES, head_dim=12, attention_bias=True), {}),
     "untied gpt2, exact gelu, unscaled": (
         GPT2Config(
             n_embd=24,

@@ -20,9 +20,9 @@ Graph graph_of(const Case& tested, const CaseSizes& sizes) {
                        name);
   }
   return graph_from(fmt::format(
-      R"({{"dims": {{"in": 7, "wide": {}, "heads": {}, "group": 3, "size": {}}},
-      "inputs": {{{}}}, "parameters": {{{}}}, "ops": [{} {{"name": "y", "op": {}}}]}})",
-      sizes.wide, sizes.heads, sizes.size, inputs.substr(1), parameters.substr(1), ops, tested.op));
+      R"({{"dims": {{"in": 7, "wide": {}, "heads": {}, "group": 3, "size": {}, "key": {}}}, "inputs": {{{}}}, "parameters": {{{}}}, "ops": [{} {{"name": "y", "op": {}}}]}})",
+      sizes.wide, sizes.heads, sizes.size, 2 * sizes.size, inputs.substr(1), parameters.substr(1),
+      ops, tested.op));
 }
 
 std::vector<Strategy> strategies_of(const HandPlan& hand, int op) {
@@ -67,6 +67,12 @@ const std::vector<Case>& catalogue() {
        "",
        "",
        batch_first},
+      {R"("attention", "inputs": ["a", "e", "d", "s"], "window": 5, "soft_cap": 2, "alibi": 1)",
+       {{"a", grouped}, {"e", heads}, {"d", R"("heads", "in")"}},
+       R"(, "s": {"dims": ["heads", "group"]})"},
+      {R"("latent_attention", "inputs": ["a", "l", "e", "k", "v"])",
+       {{"a", R"("heads", "key")"}, {"l", R"("group")"}, {"e", R"("size")"}},
+       R"(, "k": {"dims": ["heads", "size", "group"]}, "v": {"dims": ["heads", "size", "group"]})"},
       {R"("embedding", "inputs": ["t", "w"])",
        {},
        R"(, "w": {"dims": ["wide", "heads", "size"]})",
@@ -78,7 +84,11 @@ const std::vector<Case>& catalogue() {
       {R"("layer_norm", "inputs": ["a", "w", "c"])", {{"a", wide}}, gain + bias},
       {R"("rms_norm", "inputs": ["a", "w"])", {{"a", R"("heads", "wide")"}}, gain},
       {R"("rotary", "inputs": ["a", "p"], "theta": 20)", {{"a", grouped}}, "", positions},
-      {R"("rotary", "inputs": ["a", "p"])", {{"a", heads}}, "", positions, batch_first},
+      {R"("rotary", "inputs": ["a", "p"], "features": 2, "interleaved": true)",
+       {{"a", heads}},
+       "",
+       positions,
+       batch_first},
       {R"("activation", "inputs": ["a", "b"], "function": "silu")", {{"a", wide}, {"b", wide}}},
       {R"("activation", "inputs": ["a", "a"], "function": "sigmoid")", {{"a", wide}}},
       {R"("activation", "inputs": ["a"], "function": "relu")", {{"a", wide}}},

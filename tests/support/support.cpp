@@ -86,6 +86,20 @@ Graph small_experts(const std::string& family, int layers, int experts, int top_
       family, layers, experts, top_k));
 }
 
+Graph small_family(const std::string& family, int head_size) {
+  return config_from(
+      fmt::format(R"({{"model_type": "{0}", "hidden_size": {1}, "num_attention_heads": 4,
+      "num_key_value_heads": 2, "head_dim": {2}, "num_hidden_layers": 2, "vocab_size": 31,
+      "pad_token_id": null, "intermediate_size": 11, "ffn_dim": 11, "intermediate_size_mlp": 13,
+      "rotary_dim": 4, "partial_rotary_factor": 0.5, "attn_config": {{"clip_qkv": 1}},
+      "sliding_window": 3, "attention_chunk_size": 5, "no_rope_layer_interval": 2, "floor_scale": 4,
+      "attn_logit_softcapping": 1, "final_logit_softcapping": 2, "query_pre_attn_scalar": 9,
+      "num_local_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 7, "n_group": 2,
+      "topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 9, "kv_lora_rank": 10,
+      "qk_nope_head_dim": {2}, "qk_rope_head_dim": 8, "v_head_dim": {2}}})",
+                  family, 4 * head_size, head_size));
+}
+
 HandPlan::HandPlan(Graph graph, const Layout& layout, int global_batch, int seq_len)
     : plan(empty_plan(std::move(graph), load_cluster(fmt::format("cpu:{}", layout.devices())),
                       {seq_len, global_batch, DType::Fp32}, layout)) {

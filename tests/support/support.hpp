@@ -55,6 +55,10 @@ Cluster cluster_from(const std::string& text);
 Graph small_experts(const std::string& family = "mixtral", int layers = 2, int experts = 5,
                     int top_k = 2);
 Graph small_gpt2(int layers = 2);
+/// Between them, these have every trait that a family can have.
+inline constexpr std::array kUnusualFamilies = {"gptj", "opt",         "mpt",         "gemma2",
+                                                "phi3", "llama4_text", "deepseek_v3", "gpt_oss"};
+Graph small_family(const std::string& family, int head_size = 8);
 Graph small_llama(int heads = 6, int kv_heads = 2, int layers = 2, int head_size = 4);
 
 /// A plan for CPU ranks that is written by hand. At first, tp ranks all do identical work, and all

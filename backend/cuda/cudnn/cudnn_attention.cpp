@@ -30,18 +30,21 @@ struct Port {
   const char* name;
   Extent extent;
   std::byte* FusedOperands::* data;
+  std::int64_t FusedShape::* width = &FusedShape::head_size;
 };
 
 constexpr Port kQuery{1, "query", Extent::QueryHeads, &FusedOperands::query};
 constexpr Port kKey{2, "key", Extent::KvHeads, &FusedOperands::key};
-constexpr Port kValue{3, "value", Extent::KvHeads, &FusedOperands::value};
-constexpr Port kOut{4, "out", Extent::QueryHeads, &FusedOperands::out};
+constexpr Port kValue{3, "value", Extent::KvHeads, &FusedOperands::value, &FusedShape::value_size};
+constexpr Port kOut{4, "out", Extent::QueryHeads, &FusedOperands::out, &FusedShape::value_size};
 constexpr Port kLogSums{5, "log_sums", Extent::OnePerQuery, &FusedOperands::log_sums};
-constexpr Port kOutGradient{6, "out_gradient", Extent::QueryHeads, &FusedOperands::out_gradient};
+constexpr Port kOutGradient{6, "out_gradient", Extent::QueryHeads, &FusedOperands::out_gradient,
+                            &FusedShape::value_size};
 constexpr Port kQueryGradient{7, "query_gradient", Extent::QueryHeads,
                               &FusedOperands::query_gradient};
 constexpr Port kKeyGradient{8, "key_gradient", Extent::KvHeads, &FusedOperands::key_gradient};
-constexpr Port kValueGradient{9, "value_gradient", Extent::KvHeads, &FusedOperands::value_gradient};
+constexpr Port kValueGradient{9, "value_gradient", Extent::KvHeads, &FusedOperands::value_gradient,
+                              &FusedShape::value_size};
 
 std::span<const Port> ports(Direction direction) {
   static constexpr std::array kForward{kQuery, kKey, kValue, kOut, kLogSums};
@@ -152,6 +155,7 @@ class AttentionGraph {
       result.set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT)
           .set_diagonal_band_right_bound(0);
     }
+    if (shape_.window > 0) result.set_diagonal_band_left_bound(shape_.window);
     return result;
   }
 
@@ -170,12 +174,13 @@ class AttentionGraph {
           .set_stride({heads * shape_.seq, shape_.seq, 1, 1});
       return;
     }
-    const std::int64_t token = heads * shape_.head_size;
+    const std::int64_t width = shape_.*port.width;
+    const std::int64_t token = heads * width;
     const std::int64_t batch_stride = shape_.seq_first ? token : shape_.seq * token;
     const std::int64_t seq_stride = shape_.seq_first ? shape_.batch * token : token;
     tensor.set_data_type(to_cudnn(shape_.dtype))
-        .set_dim({shape_.batch, heads, shape_.seq, shape_.head_size})
-        .set_stride({batch_stride, shape_.head_size, seq_stride, 1});
+        .set_dim({shape_.batch, heads, shape_.seq, width})
+        .set_stride({batch_stride, width, seq_stride, 1});
   }
 
   [[nodiscard]] std::unordered_map<std::int64_t, void*> bind(const FusedOperands& operands) const {

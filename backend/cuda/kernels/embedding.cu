@@ -5,8 +5,16 @@ namespace {
 
 /// The ids whose rows this rank holds.
 struct TablePart {
-  explicit TablePart(const Shard& table)
-      : first(table.box.offset[0]), rows(table.box.extent[0]), width(table.box.size() / rows) {}
+  TablePart(const Shard& table, const EmbeddingOptions& options)
+      : first(table.box.offset[0] - options.offset),
+        rows(table.box.extent[0]),
+        width(table.box.size() / rows),
+        scale(options.scale) {}
+
+  template <class T>
+  [[nodiscard]] __device__ Values scaled(const Run<T>& run) const {
+    return values_of([&](int i) { return scale * run[i]; });
+  }
 
   /// The row for an id, or -1.
   [[nodiscard]] __device__ std::int64_t row_of(std::int64_t id) const {
@@ -16,6 +24,7 @@ struct TablePart {
   std::int64_t first;
   std::int64_t rows;
   std::int64_t width;
+  float scale;
 };
 
 template <class T>
@@ -26,7 +35,7 @@ __global__ void __launch_bounds__(kBlock)
     const std::int64_t row = part.row_of(ids[token]);
     runs_across_block(part.width, 0, [&](std::int64_t column, int count) {
       store(out, (token * part.width) + column, count,
-            row < 0 ? Values{} : widen(load(table, (row * part.width) + column, count)));
+            row < 0 ? Values{} : part.scaled(load(table, (row * part.width) + column, count)));
     });
   });
 }
@@ -46,7 +55,7 @@ __global__ void __launch_bounds__(kBlock)
       const std::int64_t start = part.row_of(ids[token]) * part.width;
       runs_across_block(part.width, 0, [&](std::int64_t column, int count) {
         store(table, start + column, count,
-              widen(load(incoming, (token * part.width) + column, count)));
+              part.scaled(load(incoming, (token * part.width) + column, count)));
       });
     }
   }
@@ -55,7 +64,7 @@ __global__ void __launch_bounds__(kBlock)
 }  // namespace
 
 void embedding(const Queue& queue, const KernelCall& call) {
-  const TablePart part(call.inputs[1]);
+  const TablePart part(call.inputs[1], options_of<EmbeddingOptions>(call));
   with_type(call.inputs[1].dtype(), [&]<class T>(T) {
     launch(queue, grid_of_rows(call.inputs[0].box.size(), part.width), embedding_kernel<T>, part,
            read<std::int32_t>(call, 0), read<T>(call, 1), output(call, 0));
@@ -64,7 +73,8 @@ void embedding(const Queue& queue, const KernelCall& call) {
 
 void embedding_backward(const Queue& queue, const KernelCall& call) {
   constexpr std::int64_t kBlocksEach = 4;
-  const TablePart part(call.outputs[0]);
+  const auto& options = options_of<EmbeddingOptions>(call);
+  const TablePart part(call.outputs[0], options);
   Output table = output(call, 0);
   start_sum(queue, table);
   table.accumulate = true;
@@ -72,8 +82,8 @@ void embedding_backward(const Queue& queue, const KernelCall& call) {
       std::min({part.rows, call.inputs[0].box.size(), kBlocksEach * queue.multiprocessors});
   with_type(call.inputs[1].dtype(), [&]<class T>(T) {
     launch(queue, grid_of_rows(blocks, part.width), embedding_backward_kernel<T>, part,
-           options_of<EmbeddingOptions>(call).padding_id, read<std::int32_t>(call, 0),
-           read<T>(call, 1), table);
+           options.padding_id - options.offset, read<std::int32_t>(call, 0), read<T>(call, 1),
+           table);
   });
 }
 

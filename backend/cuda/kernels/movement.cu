@@ -70,6 +70,24 @@ void unpack(const Queue& queue, const KernelCall& call) {
   });
 }
 
+void join(const Queue& queue, const KernelCall& call) {
+  const Rows first(call.inputs[0]);
+  const Rows second(call.inputs[1]);
+  const std::int64_t width = first.width + second.width;
+  const std::int64_t repeats = first.count / second.count;
+  move(queue, {first.count, first.width}, input(call, 0), {first.width, 1}, output(call, 0),
+       {width, 1});
+  move(queue, {second.count, repeats, second.width}, input(call, 1), {second.width, 0, 1},
+       from_element(output(call, 0), first.width), {repeats * width, width, 1});
+}
+
+void slice(const Queue& queue, const KernelCall& call) {
+  const Rows part(call.outputs[0]);
+  move(queue, {part.count, part.width},
+       from_element(input(call, 0), options_of<SliceOptions>(call).first_feature),
+       {Rows(call.inputs[0]).width, 1}, output(call, 0), {part.width, 1});
+}
+
 void permute(const Queue& queue, const KernelCall& call) {
   const Shape& extent = call.outputs[0].box.extent;
   move(queue, extent, input(call, 0), permuted_strides(call), output(call, 0),

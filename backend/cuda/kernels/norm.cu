@@ -10,7 +10,7 @@ namespace {
 
 template <class T>
 __global__ void __launch_bounds__(kBlock)
-    norm_kernel(bool centred, float epsilon, Span<const T> in, Span<const T> weights,
+    norm_kernel(bool centred, float epsilon, float offset, Span<const T> in, Span<const T> weights,
                 Span<const T> biases, Output out, Span<float> statistics) {
   const std::int64_t width = weights.size;
   const float share = 1 / static_cast<float>(width);
@@ -26,8 +26,9 @@ __global__ void __launch_bounds__(kBlock)
       const Run<T> x = load(in, start + column, count);
       const Run<T> weight = load(weights, column, count);
       const Run<T> bias = biases.size > 0 ? load(biases, column, count) : Run<T>{};
-      store(out, start + column, count,
-            values_of([&](int i) { return ((x[i] - mean) * inverse * weight[i]) + bias[i]; }));
+      store(out, start + column, count, values_of([&](int i) {
+              return ((x[i] - mean) * inverse * (weight[i] + offset)) + bias[i];
+            }));
     });
     if (threadIdx.x == 0) {
       statistics[2 * row] = mean;
@@ -49,8 +50,9 @@ struct RowTerms {
 
 /// One warp calls it.
 template <class T>
-__device__ __forceinline__ RowTerms row_terms(std::int64_t row, bool centred, Span<const T> in,
-                                              Span<const T> weights, Span<const float> statistics,
+__device__ __forceinline__ RowTerms row_terms(std::int64_t row, bool centred, float offset,
+                                              Span<const T> in, Span<const T> weights,
+                                              Span<const float> statistics,
                                               Span<const T> incoming) {
   const std::int64_t width = weights.size;
   const float mean = statistics[2 * row];
@@ -64,8 +66,9 @@ __device__ __forceinline__ RowTerms row_terms(std::int64_t row, bool centred, Sp
     const Run<T> dy = load(incoming, (row * width) + column, count);
     const Run<T> weight = load(weights, column, count);
     for_each_place([&](int i) {
-      shift += dy[i] * weight[i];
-      stretch += dy[i] * weight[i] * (x[i] - mean) * inverse;
+      const float scaled = dy[i] * (weight[i] + offset);
+      shift += scaled;
+      stretch += scaled * (x[i] - mean) * inverse;
     });
   }
   const float share = 1 / static_cast<float>(width);
@@ -76,7 +79,7 @@ __device__ __forceinline__ RowTerms row_terms(std::int64_t row, bool centred, Sp
 /// Each block writes a row of partial sums for the weight, and for the bias if there is one.
 template <class T>
 __global__ void __launch_bounds__(kBlock)
-    norm_backward_kernel(bool centred, Span<const T> in, Span<const T> weights,
+    norm_backward_kernel(bool centred, float offset, Span<const T> in, Span<const T> weights,
                          Span<const float> statistics, Span<const T> incoming, Output gradient,
                          Span<float> weight_partials, Span<float> bias_partials) {
   __shared__ std::array<RowTerms, kBand> terms;
@@ -86,7 +89,8 @@ __global__ void __launch_bounds__(kBlock)
     const std::int64_t first_row = band * kBand;
     const int band_rows = rows - first_row < kBand ? static_cast<int>(rows - first_row) : kBand;
     for (int row = warp(); row < band_rows; row += warps()) {
-      const RowTerms found = row_terms(first_row + row, centred, in, weights, statistics, incoming);
+      const RowTerms found =
+          row_terms(first_row + row, centred, offset, in, weights, statistics, incoming);
       if (lane() == 0) terms[row] = found;
     }
     __syncthreads();
@@ -103,7 +107,8 @@ __global__ void __launch_bounds__(kBlock)
                 const float normal = (x[i] - own.mean) * own.inverse;
                 weight_gradient[i] += dy[i] * normal;
                 bias_gradient[i] += dy[i];
-                return ((dy[i] * weight[i]) - own.shift - (normal * own.stretch)) * own.inverse;
+                return ((dy[i] * (weight[i] + offset)) - own.shift - (normal * own.stretch)) *
+                       own.inverse;
               }));
       }
       const std::int64_t at = (blockIdx.x * width) + column;
@@ -122,13 +127,14 @@ void norm(const Queue& queue, const KernelCall& call) {
   const Rows rows(call.inputs[0]);
   with_type(call.inputs[0].dtype(), [&]<class T>(T) {
     launch(queue, grid_of_rows(rows.count, rows.width), norm_kernel<T>, options.centred,
-           static_cast<float>(options.epsilon), read<T>(call, 0), read<T>(call, 1),
-           read<T>(call, 2), output(call, 0), floats(call.outputs[1]));
+           static_cast<float>(options.epsilon), options.weight_offset, read<T>(call, 0),
+           read<T>(call, 1), read<T>(call, 2), output(call, 0), floats(call.outputs[1]));
   });
 }
 
 void norm_backward(const Queue& queue, const KernelCall& call) {
   constexpr std::int64_t kBlocksEach = 4;
+  const auto& options = options_of<NormOptions>(call);
   const Rows rows(call.inputs[0]);
   const bool has_bias = call.outputs.size() > 2;
   const std::int64_t room = queue.partials.size / (has_bias ? 2 : 1);
@@ -141,9 +147,9 @@ void norm_backward(const Queue& queue, const KernelCall& call) {
   const Span<float> weight_partials = queue.partials.part(0, blocks * rows.width);
   const Span<float> bias_partials = queue.partials.part(room, has_bias ? blocks * rows.width : 0);
   with_type(call.inputs[0].dtype(), [&]<class T>(T) {
-    launch(queue, grid_of_rows(blocks, rows.width), norm_backward_kernel<T>,
-           options_of<NormOptions>(call).centred, read<T>(call, 0), read<T>(call, 1),
-           read<float>(call, 2), read<T>(call, 3), output(call, 0), weight_partials, bias_partials);
+    launch(queue, grid_of_rows(blocks, rows.width), norm_backward_kernel<T>, options.centred,
+           options.weight_offset, read<T>(call, 0), read<T>(call, 1), read<float>(call, 2),
+           read<T>(call, 3), output(call, 0), weight_partials, bias_partials);
   });
   sum_rows(queue, weight_partials, output(call, 1));
   if (has_bias) sum_rows(queue, bias_partials, output(call, 2));

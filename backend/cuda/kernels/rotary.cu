@@ -1,7 +1,5 @@
 #include "backend/cuda/kernels/launch.cuh"
 
-// Feature i pairs with feature i + half, as in Hugging Face's Llama.
-
 namespace tp_plan::cuda {
 namespace {
 
@@ -12,9 +10,13 @@ struct Rotation {
   std::int64_t tokens;
   std::int64_t tokens_per_position;  // consecutive ones
   std::int64_t heads;
-  std::int64_t half;
+  std::int64_t head_size;
+  std::int64_t first_feature;
+  std::int64_t half;  // of the features that turn
   std::int64_t first_pair;
   int pairs;
+  bool interleaved;
+  float amplitude;
   std::array<float, kMostPairs> frequencies;
 };
 
@@ -29,14 +31,31 @@ __global__ void __launch_bounds__(kBlock)
   rows_across_blocks(rotation.tokens, [&](std::int64_t token) {
     const auto position =
         static_cast<float>(positions[token / rotation.tokens_per_position % positions.size]);
-    for (auto pair = static_cast<int>(threadIdx.x); pair < head_runs * kRun; pair += blockDim.x)
+    for (auto pair = static_cast<int>(threadIdx.x); pair < head_runs * kRun; pair += blockDim.x) {
       sincosf(position * rotation.frequencies[pair], &sines[pair], &cosines[pair]);
+      sines[pair] *= rotation.amplitude;
+      cosines[pair] *= rotation.amplitude;
+    }
     __syncthreads();
     for (std::int64_t run = threadIdx.x; run < rotation.heads * head_runs; run += blockDim.x) {
       const std::int64_t head = (token * rotation.heads) + (run / head_runs);
       const int pair = static_cast<int>(run % head_runs) * kRun;
       const int count = run_length(rotation.pairs - pair);
-      const std::int64_t at = (2 * head * rotation.half) + rotation.first_pair + pair;
+      const std::int64_t start = (head * rotation.head_size) + rotation.first_feature;
+      if (rotation.interleaved) {
+        for (int done = 0; done < count; done += kRun / 2) {
+          const std::int64_t at = start + (2 * (rotation.first_pair + pair + done));
+          const int features = run_length(std::int64_t{2} * (count - done));
+          const Run<T> x = load(in, at, features);
+          store(out, at, features, values_of([&](int i) {
+                  const int own = pair + done + (i / 2);
+                  return (x[i] * cosines[own]) +
+                         ((i % 2 == 0 ? -1.0F : 1.0F) * x[i ^ 1] * sines[own]);
+                }));
+        }
+        continue;
+      }
+      const std::int64_t at = start + rotation.first_pair + pair;
       const Run<T> x = load(in, at, count);
       const Run<T> y = load(in, at + rotation.half, count);
       store(out, at, count, values_of([&](int i) {
@@ -56,11 +75,28 @@ void rotary(const Queue& queue, const KernelCall& call) {
   const auto& options = options_of<RotaryOptions>(call);
   const Box& box = call.outputs[0].box;
   const std::int64_t tokens = box.extent[0] * box.extent[1];
-  const std::int64_t half = box.extent.back() / 2;
-  const std::int64_t heads = box.size() / tokens / (2 * half);
+  const std::int64_t half = std::ssize(options.frequencies);
+  const std::int64_t size = box.extent.back();
+  const std::int64_t heads = box.size() / tokens / size;
+  const auto pass = [&](std::int64_t first, std::int64_t end) {
+    if (first < end)
+      move(queue, {tokens * heads, end - first}, from_element(input(call, 0), first), {size, 1},
+           from_element(output(call, 0), first), {size, 1});
+  };
+  pass(0, options.first_feature);
+  pass(options.first_feature + (2 * half), size);
   for (std::int64_t first = 0; first < half; first += kMostPairs) {
     const auto pairs = static_cast<int>(std::min<std::int64_t>(kMostPairs, half - first));
-    Rotation rotation{tokens, options.seq_dim == 0 ? box.extent[1] : 1, heads, half, first, pairs,
+    Rotation rotation{tokens,
+                      options.seq_dim == 0 ? box.extent[1] : 1,
+                      heads,
+                      size,
+                      options.first_feature,
+                      half,
+                      first,
+                      pairs,
+                      options.interleaved,
+                      options.amplitude,
                       {}};
     std::copy_n(options.frequencies.begin() + first, pairs, rotation.frequencies.begin());
     with_type(call.inputs[0].dtype(), [&]<class T>(T) {

@@ -7,16 +7,40 @@ namespace {
 
 using Integers = Span<const std::int32_t>;
 
-/// A thread for each token.
+/// The lanes of a warp share out each search for the best.
+struct AcrossWarp {
+  template <class Merit, class Allowed>
+  __device__ int operator()(const Merit& merit, int first, int end, int previous,
+                            const Allowed& allowed) const {
+    Candidate best = best_after(merit, first + lane(), end, kWarp, previous, allowed);
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      const Candidate other{__shfl_xor_sync(kAllLanes, best.index, distance),
+                            __shfl_xor_sync(kAllLanes, best.rank, distance)};
+      if (other.beats(best)) best = other;
+    }
+    return best.index;
+  }
+};
+
+/// A warp for each token.
 template <class T>
-__global__ void __launch_bounds__(kBlock)
-    choose_kernel(RouteOptions options, int count, Span<const T> logits, Span<std::int32_t> experts,
-                  Span<float> weights) {
+__global__ void __launch_bounds__(kWarp)
+    choose_kernel(RouteOptions options, int count, Span<const T> logits, Span<const T> biases,
+                  Span<std::int32_t> experts, Span<float> weights) {
   const int k = options.top_k;
-  across_grid(logits.size / count, [&](std::int64_t token) {
-    choose_experts(
-        options, [&](int expert) { return static_cast<float>(logits[(token * count) + expert]); },
-        count, experts.part(token * k, k), weights.part(token * k, k));
+  rows_across_blocks(logits.size / count, [&](std::int64_t token) {
+    const auto logit = [&](int expert) {
+      return static_cast<float>(logits[(token * count) + expert]);
+    };
+    const auto merit = [&](int expert) {
+      return merit_of(options, logit(expert),
+                      biases.size > 0 ? static_cast<float>(biases[expert]) : 0);
+    };
+    choose_experts(options, merit, count, AcrossWarp(), [&](int choice, int expert) {
+      if (lane() == 0) experts[(token * k) + choice] = expert;
+    });
+    if (lane() == 0)
+      weigh_experts(options, logit, count, experts.part(token * k, k), weights.part(token * k, k));
   });
 }
 
@@ -133,8 +157,9 @@ void route(const Queue& queue, const KernelCall& call) {
   const auto rows = output(call, 2).as<std::int32_t>();
   const auto counts = output(call, 3).as<std::int32_t>();
   with_type(call.inputs[0].dtype(), [&]<class T>(T) {
-    launch(queue, grid_of_runs(queue, tokens.count), choose_kernel<T>, options,
-           static_cast<int>(tokens.width), read<T>(call, 0), experts, floats(call.outputs[1]));
+    launch(queue, grid_of_rows(tokens.count, 1), choose_kernel<T>, options,
+           static_cast<int>(tokens.width), read<T>(call, 0), read<T>(call, 1), experts,
+           floats(call.outputs[1]));
   });
   launch(queue, grid_of_rows(counts.size, 1), number_kernel, options.capacity, experts.read_only(),
          rows, counts);

@@ -1,26 +1,43 @@
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/softmax.hpp"
+#include "backend/cuda/kernels/softmax_row.cuh"
+#include "backend/scores.hpp"
 
 namespace tp_plan::cuda {
 namespace {
 
 struct ScoreRow {
-  __device__ ScoreRow(const ScoreTile& tile, std::int64_t row) : start(row * tile.row_stride) {
-    const AttentionSize& size = tile.size;
-    const std::int64_t member = row % size.group;
-    const std::int64_t query = tile.first_query + (row / size.group % tile.queries);
-    const std::int64_t item = row / size.group / tile.queries;
-    const WeightIndexing& step = tile.indexing;
-    visible = tile.causal ? query + 1 : tile.keys;
-    log_sum = (((item * size.group) + member) * size.seq) + query;
-    features = ((((item * size.seq) + query) * size.group) + member) * size.head_size;
-    first_weight = step.first + (item / size.kv_heads * step.sample) +
-                   (item % size.kv_heads * step.kv_head) + (member * step.member) +
-                   (query * step.query);
+  __device__ ScoreRow(const ScoreTile& tile, std::int64_t row)
+      : ScoreRow(tile, row, row / tile.size.group / tile.queries,
+                 tile.first_query + (row / tile.size.group % tile.queries), row % tile.size.group) {
   }
 
+  __device__ ScoreRow(const ScoreTile& tile, std::int64_t row, std::int64_t item,
+                      std::int64_t query, std::int64_t member)
+      : rule(tile.rules, tile.origin, item % tile.size.kv_heads, member, tile.origin.query + query),
+        start(row * tile.row_stride),
+        key_origin(tile.origin.key + tile.first_key),
+        first_seen(tile.rules.first_key(tile.origin.query + query) - key_origin),
+        end_seen(tile.causal ? query + 1 - tile.first_key : tile.keys) {
+    const AttentionSize& size = tile.size;
+    const WeightIndexing& step = tile.indexing;
+    log_sum = (((item * size.group) + member) * size.seq) + query;
+    features = ((((item * size.seq) + query) * size.group) + member) * size.value_size;
+    first_weight = step.first + (item / size.kv_heads * step.sample) +
+                   (item % size.kv_heads * step.kv_head) + (member * step.member) +
+                   (query * step.query) + tile.first_key;
+  }
+
+  [[nodiscard]] __device__ ValueAndSlope score(float product, std::int64_t key) const {
+    return key >= first_seen && key < end_seen ? rule(product, key_origin + key)
+                                               : ValueAndSlope{-INFINITY, 0};
+  }
+
+  RowScores rule;
   std::int64_t start;
-  std::int64_t visible;  // keys
+  std::int64_t key_origin;
+  std::int64_t first_seen;
+  std::int64_t end_seen;
   // The row's places in other tensors, and in the dropout mask.
   std::int64_t log_sum;
   std::int64_t features;
@@ -31,19 +48,11 @@ __global__ void __launch_bounds__(kBlock)
     softmax_kernel(ScoreTile tile, Span<const float> scores, Output weights, Span<float> log_sums) {
   rows_across_blocks(tile.rows(), [&](std::int64_t index) {
     const ScoreRow row(tile, index);
-    const float most =
-        reduce_row<Greater>(scores, row.start, row.visible, [](float x) { return x; });
-    const float total =
-        reduce_row<Plus>(scores, row.start, row.visible, [=](float x) { return __expf(x - most); });
-    const float share = 1 / total;
-    runs_across_block(tile.keys, 0, [&](std::int64_t key, int count) {
-      const Run<float> score = load(scores, row.start + key, count);
-      store(weights, row.start + key, count, values_of([&](int i) {
-              if (key + i >= row.visible) return 0.0F;
-              return share * __expf(score[i] - most) * tile.mask(row.first_weight + key + i);
-            }));
-    });
-    if (threadIdx.x == 0) log_sums[row.log_sum] = most + logf(total);
+    const float log_sum = softmax_row(
+        scores, row.start, tile.keys, weights,
+        [&](float product, std::int64_t key) { return row.score(product, key).value; },
+        [&](std::int64_t key) { return tile.mask(row.first_weight + key); });
+    if (threadIdx.x == 0) log_sums[row.log_sum] = log_sum;
   });
 }
 
@@ -56,7 +65,7 @@ __global__ void __launch_bounds__(kBlock)
     const ScoreRow row(tile, index);
     // The weighted mean of a row's gradients is also its output times the output's gradient.
     float mean = 0;
-    runs_across_block(tile.size.head_size, 0, [&](std::int64_t feature, int count) {
+    runs_across_block(tile.size.value_size, 0, [&](std::int64_t feature, int count) {
       const Run<T> y = load(out, row.features + feature, count);
       const Run<T> dy = load(incoming, row.features + feature, count);
       for_each_place([&](int i) { mean += y[i] * dy[i]; });
@@ -66,12 +75,17 @@ __global__ void __launch_bounds__(kBlock)
     runs_across_block(tile.keys, 0, [&](std::int64_t key, int count) {
       const Run<float> score = load(scores, row.start + key, count);
       const Run<float> gradient = load(weight_gradients, row.start + key, count);
-      const Values weight =
-          values_of([&](int i) { return key + i < row.visible ? __expf(score[i] - log_sum) : 0; });
+      Values slope;
+      const Values weight = values_of([&](int i) {
+        const ValueAndSlope own = row.score(score[i], key + i);
+        slope[i] = own.slope;
+        return __expf(own.value - log_sum);
+      });
       const Values kept = values_of([&](int i) { return tile.mask(row.first_weight + key + i); });
       store(weights, row.start + key, count, values_of([&](int i) { return weight[i] * kept[i]; }));
-      store(score_gradients, row.start + key, count,
-            values_of([&](int i) { return weight[i] * ((gradient[i] * kept[i]) - mean); }));
+      store(score_gradients, row.start + key, count, values_of([&](int i) {
+              return slope[i] * weight[i] * ((gradient[i] * kept[i]) - mean);
+            }));
     });
   });
 }

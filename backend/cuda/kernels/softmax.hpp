@@ -11,9 +11,12 @@ struct ScoreTile {
   AttentionSize size;
   std::int64_t first_query;
   std::int64_t queries;
+  std::int64_t first_key;
   std::int64_t keys;
   std::int64_t row_stride;
   bool causal;
+  ScoreRules rules;
+  AttentionOrigin origin;
   DropoutMask mask;
   WeightIndexing indexing;
 
@@ -22,7 +25,8 @@ struct ScoreTile {
   }
 };
 
-/// Weights are zero in the future, and dropped out. `log_sums` is [batch, heads, seq].
+/// Weights are zero for keys that a query does not see, and dropped out. `log_sums` is [batch,
+/// heads, seq].
 void softmax(const Queue& queue, const ScoreTile& tile, const Input& scores, const Output& weights,
              const Output& log_sums);
 

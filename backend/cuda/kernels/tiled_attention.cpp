@@ -11,10 +11,11 @@
 namespace tp_plan::cuda {
 namespace {
 
-/// A tensor in the workspace, as [batch, KV heads, seq, members, head size].
+/// A tensor in the workspace, as [batch, KV heads, seq, members, width].
 struct Staged {
   Output memory;
   std::int64_t members;  // of a group for queries, and 1 for keys
+  std::int64_t width;
 };
 
 class TiledAttention {
@@ -28,49 +29,53 @@ class TiledAttention {
         scale_(static_cast<float>(options_.scale)),
         workspace_(workspace.data),
         parts_(size_, dtype_, is_attention_backward(call.kernel->kind)),
-        query_(stage(0, {part(parts_.query, dtype_), size_.group})),
-        key_(stage(1, {part(parts_.key, dtype_), 1})),
-        value_(stage(2, {part(parts_.value, dtype_), 1})),
+        query_(stage(0, {part(parts_.query, dtype_), size_.group, size_.head_size})),
+        key_(stage(1, {part(parts_.key, dtype_), 1, size_.head_size})),
+        value_(stage(2, {part(parts_.value, dtype_), 1, size_.value_size})),
         scores_(part(parts_.scores, DType::Fp32)),
         weights_(part(parts_.weights, dtype_)) {
     ensure(parts_.bytes <= workspace.bytes(), "the plan set attention's workspace aside");
   }
 
   void forward() const {
-    const Staged out{part(parts_.out, dtype_), size_.group};
+    const Staged out{part(parts_.out, dtype_), size_.group, size_.value_size};
     for (std::int64_t index = 0; index < tile_count(); ++index) {
       const ScoreTile tile = score(index);
       softmax(queue_, tile, input(scores_), weights_, output(call_, 1));
-      gemm(queue_, for_queries(tile), 1, matrices(weights_, tile), matrices(value_),
-           matrices(out, tile.first_query), false);
+      gemm(queue_, for_queries(tile, out), 1, matrices(weights_, tile),
+           matrices(value_, tile.first_key), matrices(out, tile.first_query), false);
     }
     unstage(out, 0);
   }
 
   void backward() const {
-    const Staged out = stage(3, {part(parts_.out, dtype_), size_.group});
-    const Staged incoming = stage(5, {part(parts_.out_gradient, dtype_), size_.group});
-    const Staged query_gradient{part(parts_.query_gradient, dtype_), size_.group};
-    const Staged key_gradient{part(parts_.key_gradient, DType::Fp32), 1};
-    const Staged value_gradient{part(parts_.value_gradient, DType::Fp32), 1};
+    const Staged out = stage(3, {part(parts_.out, dtype_), size_.group, size_.value_size});
+    const Staged incoming =
+        stage(5, {part(parts_.out_gradient, dtype_), size_.group, size_.value_size});
+    const Staged query_gradient{part(parts_.query_gradient, dtype_), size_.group, size_.head_size};
+    const Staged key_gradient{part(parts_.key_gradient, DType::Fp32), 1, size_.head_size};
+    const Staged value_gradient{part(parts_.value_gradient, DType::Fp32), 1, size_.value_size};
     const Output weight_gradients = part(parts_.weight_gradients, DType::Fp32);
     const Output score_gradients = part(parts_.score_gradients, dtype_);
-    // The last tile sees every key. It goes first, and so the sums need no clearing.
+    // The last tile goes first. If it sees every key, the sums need no clearing.
+    const bool clears = options_.rules.reach() > 0;
+    if (clears) clear(queue_, key_gradient.memory);
+    if (clears) clear(queue_, value_gradient.memory);
     for (std::int64_t index = tile_count() - 1; index >= 0; --index) {
-      const bool adds = index + 1 < tile_count();
+      const bool adds = clears || index + 1 < tile_count();
       const ScoreTile tile = score(index);
       const std::int64_t first = tile.first_query;
-      gemm(queue_, for_scores(tile), 1, matrices(incoming, first), matrices(value_).transpose(),
-           matrices(weight_gradients, tile), false);
+      gemm(queue_, for_scores(tile, value_), 1, matrices(incoming, first),
+           matrices(value_, tile.first_key).transpose(), matrices(weight_gradients, tile), false);
       softmax_backward(queue_, tile,
                        {input(scores_), input(call_, 4), input(weight_gradients), input(out.memory),
                         input(incoming.memory), weights_, score_gradients});
-      gemm(queue_, for_keys(tile), 1, matrices(weights_, tile).transpose(),
-           matrices(incoming, first), matrices(value_gradient), adds);
-      gemm(queue_, for_keys(tile), scale_, matrices(score_gradients, tile).transpose(),
-           matrices(query_, first), matrices(key_gradient), adds);
-      gemm(queue_, for_queries(tile), scale_, matrices(score_gradients, tile), matrices(key_),
-           matrices(query_gradient, first), false);
+      gemm(queue_, for_keys(tile, value_), 1, matrices(weights_, tile).transpose(),
+           matrices(incoming, first), matrices(value_gradient, tile.first_key), adds);
+      gemm(queue_, for_keys(tile, key_), scale_, matrices(score_gradients, tile).transpose(),
+           matrices(query_, first), matrices(key_gradient, tile.first_key), adds);
+      gemm(queue_, for_queries(tile, key_), scale_, matrices(score_gradients, tile),
+           matrices(key_, tile.first_key), matrices(query_gradient, first), false);
     }
     unstage(query_gradient, 1);
     unstage(key_gradient, 2);
@@ -83,16 +88,16 @@ class TiledAttention {
   }
 
   [[nodiscard]] Shape extent(const Staged& staged) const {
-    return {size_.batch, size_.kv_heads, size_.seq, staged.members, size_.head_size};
+    return {size_.batch, size_.kv_heads, size_.seq, staged.members, staged.width};
   }
 
   /// Of the operand in the plan's own layout, along the staged dimensions.
   [[nodiscard]] Shape operand_strides(const Staged& staged) const {
-    const std::int64_t head = staged.members * size_.head_size;
+    const std::int64_t head = staged.members * staged.width;
     const std::int64_t token = size_.kv_heads * head;
     const bool seq_first = options_.seq_dim == 0;
     return {token * (seq_first ? 1 : size_.seq), head, token * (seq_first ? size_.batch : 1),
-            size_.head_size, 1};
+            staged.width, 1};
   }
 
   [[nodiscard]] Staged stage(int operand, const Staged& staged) const {
@@ -106,9 +111,9 @@ class TiledAttention {
          output(call_, operand), operand_strides(staged));
   }
 
-  [[nodiscard]] Matrices matrices(const Staged& staged, std::int64_t first_token = 0) const {
-    const Matrices whole{staged.memory.data, staged.memory.dtype, size_.head_size,
-                         size_.seq * staged.members * size_.head_size};
+  [[nodiscard]] Matrices matrices(const Staged& staged, std::int64_t first_token) const {
+    const Matrices whole{staged.memory.data, staged.memory.dtype, staged.width,
+                         size_.seq * staged.members * staged.width};
     return whole.from_row(first_token * staged.members);
   }
 
@@ -121,14 +126,14 @@ class TiledAttention {
   [[nodiscard]] std::int64_t rows(const ScoreTile& tile) const {
     return tile.queries * size_.group;
   }
-  [[nodiscard]] MatmulSize for_scores(const ScoreTile& tile) const {
-    return {items(), rows(tile), tile.keys, size_.head_size};
+  [[nodiscard]] MatmulSize for_scores(const ScoreTile& tile, const Staged& like) const {
+    return {items(), rows(tile), tile.keys, like.width};
   }
-  [[nodiscard]] MatmulSize for_queries(const ScoreTile& tile) const {
-    return {items(), rows(tile), size_.head_size, tile.keys};
+  [[nodiscard]] MatmulSize for_queries(const ScoreTile& tile, const Staged& like) const {
+    return {items(), rows(tile), like.width, tile.keys};
   }
-  [[nodiscard]] MatmulSize for_keys(const ScoreTile& tile) const {
-    return {items(), tile.keys, size_.head_size, rows(tile)};
+  [[nodiscard]] MatmulSize for_keys(const ScoreTile& tile, const Staged& like) const {
+    return {items(), tile.keys, like.width, rows(tile)};
   }
 
   [[nodiscard]] std::int64_t tile_count() const {
@@ -139,17 +144,26 @@ class TiledAttention {
   [[nodiscard]] ScoreTile score(std::int64_t index) const {
     const std::int64_t first = index * tile_queries(size_.seq);
     const std::int64_t queries = std::min(tile_queries(size_.seq), size_.seq - first);
-    const std::int64_t keys = options_.causal ? first + queries : size_.seq;
+    const AttentionOrigin origin = attention_origin(call_);
+    // Rounding down keeps the products' sizes aligned.
+    const std::int64_t first_key =
+        std::clamp<std::int64_t>(options_.rules.first_key(origin.query + first) - origin.key, 0,
+                                 size_.seq - 1) /
+        kScoreRowMultiple * kScoreRowMultiple;
+    const std::int64_t keys = (options_.causal ? first + queries : size_.seq) - first_key;
     const ScoreTile tile{size_,
                          first,
                          queries,
+                         first_key,
                          keys,
                          round_up(keys, kScoreRowMultiple),
                          options_.causal,
+                         options_.rules,
+                         origin,
                          DropoutMask(options_.dropout, *call_.context),
-                         weight_indexing(call_)};
-    gemm(queue_, for_scores(tile), scale_, matrices(query_, first), matrices(key_).transpose(),
-         matrices(scores_, tile), false);
+                         weight_indexing(origin)};
+    gemm(queue_, for_scores(tile, key_), scale_, matrices(query_, first),
+         matrices(key_, first_key).transpose(), matrices(scores_, tile), false);
     return tile;
   }
 

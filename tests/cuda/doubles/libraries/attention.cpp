@@ -13,8 +13,9 @@ namespace {
 class HeadVectors {
  public:
   /// Zeros, without `data`.
-  HeadVectors(const cuda::FusedShape& shape, std::int64_t rows, const std::byte* data = nullptr)
-      : dtype_(shape.dtype), size_(shape.head_size), values_(rows * shape.head_size) {
+  HeadVectors(const cuda::FusedShape& shape, std::int64_t rows, std::int64_t size,
+              const std::byte* data = nullptr)
+      : dtype_(shape.dtype), size_(size), values_(rows * size) {
     if (data != nullptr) load_floats(dtype_, data, values_);
   }
 
@@ -45,7 +46,9 @@ QueryView view_of(const cuda::FusedShape& shape, std::int64_t index) {
   };
   QueryView view{(token(position) * shape.heads) + head, {}};
   const std::int64_t kv_head = head / (shape.heads / shape.kv_heads);
-  for (std::int64_t at = 0; at < (shape.causal ? position + 1 : shape.seq); ++at) {
+  const std::int64_t first =
+      shape.window > 0 ? std::max<std::int64_t>(0, position + 1 - shape.window) : 0;
+  for (std::int64_t at = first; at < (shape.causal ? position + 1 : shape.seq); ++at) {
     view.keys.push_back((token(at) * shape.kv_heads) + kv_head);
   }
   return view;
@@ -70,10 +73,10 @@ float log_sum_exp(const std::vector<float>& scores) {
 
 void attention_forward(const cuda::FusedShape& shape, const cuda::FusedOperands& operands,
                        float result_factor) {
-  HeadVectors query(shape, query_rows(shape), operands.query);
-  HeadVectors key(shape, key_rows(shape), operands.key);
-  HeadVectors value(shape, key_rows(shape), operands.value);
-  HeadVectors out(shape, query_rows(shape));
+  HeadVectors query(shape, query_rows(shape), shape.head_size, operands.query);
+  HeadVectors key(shape, key_rows(shape), shape.head_size, operands.key);
+  HeadVectors value(shape, key_rows(shape), shape.value_size, operands.value);
+  HeadVectors out(shape, query_rows(shape), shape.value_size);
   std::vector<float> log_sums(query_rows(shape));
   for (std::int64_t index = 0; index < query_rows(shape); ++index) {
     const auto [row, keys] = view_of(shape, index);
@@ -92,15 +95,15 @@ void attention_forward(const cuda::FusedShape& shape, const cuda::FusedOperands&
 
 void attention_backward(const cuda::FusedShape& shape, const cuda::FusedOperands& operands,
                         float result_factor) {
-  HeadVectors query(shape, query_rows(shape), operands.query);
-  HeadVectors key(shape, key_rows(shape), operands.key);
-  HeadVectors value(shape, key_rows(shape), operands.value);
-  HeadVectors out(shape, query_rows(shape), operands.out);
-  HeadVectors out_gradient(shape, query_rows(shape), operands.out_gradient);
+  HeadVectors query(shape, query_rows(shape), shape.head_size, operands.query);
+  HeadVectors key(shape, key_rows(shape), shape.head_size, operands.key);
+  HeadVectors value(shape, key_rows(shape), shape.value_size, operands.value);
+  HeadVectors out(shape, query_rows(shape), shape.value_size, operands.out);
+  HeadVectors out_gradient(shape, query_rows(shape), shape.value_size, operands.out_gradient);
   const auto log_sums = load_floats(DType::Fp32, operands.log_sums, query_rows(shape));
-  HeadVectors query_gradient(shape, query_rows(shape));
-  HeadVectors key_gradient(shape, key_rows(shape));
-  HeadVectors value_gradient(shape, key_rows(shape));
+  HeadVectors query_gradient(shape, query_rows(shape), shape.head_size);
+  HeadVectors key_gradient(shape, key_rows(shape), shape.head_size);
+  HeadVectors value_gradient(shape, key_rows(shape), shape.value_size);
   for (std::int64_t index = 0; index < query_rows(shape); ++index) {
     const auto [row, keys] = view_of(shape, index);
     const float mean_gradient = head_dot(out_gradient[row], out[row]);

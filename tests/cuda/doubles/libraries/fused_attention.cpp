@@ -38,6 +38,8 @@ std::vector<Access> attention_accesses(const FusedShape& shape, Direction direct
   const std::int64_t row_bytes = shape.head_size * bytes_per_element(shape.dtype);
   const std::int64_t query_bytes = query_rows(shape) * row_bytes;
   const std::int64_t key_bytes = key_rows(shape) * row_bytes;
+  const std::int64_t out_bytes = query_bytes / shape.head_size * shape.value_size;
+  const std::int64_t value_bytes = key_bytes / shape.head_size * shape.value_size;
   std::vector<Access> accesses;
   const auto add = [&](const char* name, Use use, const std::byte* data, std::int64_t bytes) {
     accesses.push_back(dense_access(name, use, data, bytes, 16));
@@ -45,14 +47,14 @@ std::vector<Access> attention_accesses(const FusedShape& shape, Direction direct
   const Use forward_results = direction == Direction::Forward ? Use::Write : Use::Read;
   add("the query", Use::Read, operands.query, query_bytes);
   add("the key", Use::Read, operands.key, key_bytes);
-  add("the value", Use::Read, operands.value, key_bytes);
-  add("the output", forward_results, operands.out, query_bytes);
+  add("the value", Use::Read, operands.value, value_bytes);
+  add("the output", forward_results, operands.out, out_bytes);
   add("the log-sum", forward_results, operands.log_sums, query_rows(shape) * sizeof(float));
   if (direction == Direction::Backward) {
-    add("the output's gradient", Use::Read, operands.out_gradient, query_bytes);
+    add("the output's gradient", Use::Read, operands.out_gradient, out_bytes);
     add("the query's gradient", Use::Write, operands.query_gradient, query_bytes);
     add("the key's gradient", Use::Write, operands.key_gradient, key_bytes);
-    add("the value's gradient", Use::Write, operands.value_gradient, key_bytes);
+    add("the value's gradient", Use::Write, operands.value_gradient, value_bytes);
   }
   return accesses;
 }

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "models/transformer.hpp"
+
+namespace tp_plan {
+
+using Names = std::vector<std::string>;
+
+/// Writes the blocks of a graph file, with each parameter's place in a family's checkpoints.
+/// Functions that add a tensor return its name.
+class BlockWriter {
+ public:
+  /// `dims` must outlive this.
+  BlockWriter(const Json& dims, const JsonNode& checkpoint, double deviation)
+      : dims_(dims), checkpoint_(checkpoint), deviation_(deviation) {}
+
+  std::string op(const std::string& name, std::string_view kind, const Names& inputs,
+                 const Json& attributes = Json::object());
+  /// Applies to the latest operator.
+  void drop_out(double probability);
+  std::string parameter(const std::string& name, Json description);
+  std::string norm(const std::string& name, const std::string& input, const NormSpec& norm,
+                   const std::string& dim = "hidden");
+
+  /// A projection goes onto the hidden size unless this says otherwise. It must know all that a
+  /// checkpoint stores under one name before any of them is written.
+  void project_onto(const std::string& name, const Names& features) { features_[name] = features; }
+  /// With `per_expert`, "experts" is the first dimension.
+  std::string weight(const std::string& name, const Names& in, bool per_expert = false);
+  std::string bias(const std::string& name, bool per_expert = false);
+  std::string linear(const std::string& name, const std::string& input, const Names& in,
+                     bool has_bias);
+
+  /// A parameter that a checkpoint holds just so, under the module's name and `suffix`.
+  [[nodiscard]] Json plain(const std::string& name, const Names& dims,
+                           const std::string& suffix = ".weight") const;
+  [[nodiscard]] std::string stored_name(const std::string& name) const;
+
+  Json take_block() { return std::exchange(block_, {}); }
+
+ private:
+  /// The rows of a projection among those that are stored with it.
+  struct StoredRows {
+    Names dims;
+    std::int64_t first = 0;
+    std::int64_t all = 0;
+    std::vector<std::int64_t> strides{};
+  };
+
+  StoredRows rows_of(const std::string& name);
+  [[nodiscard]] Shape shape_of(const Names& names) const;
+  [[nodiscard]] bool states(const char* key) const {
+    return checkpoint_.has(key) && checkpoint_[key].boolean();
+  }
+
+  const Json& dims_;
+  const JsonNode& checkpoint_;
+  double deviation_;
+  std::map<std::string, Names> features_;
+  Json block_;
+};
+
+}  // namespace tp_plan

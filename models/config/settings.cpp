@@ -1,0 +1,171 @@
+#include "models/config/settings.hpp"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.hpp"
+#include "models/data.hpp"
+
+namespace tp_plan {
+namespace {
+
+std::vector<JsonNode> items_of(const JsonNode& node, std::string_view key) {
+  return node.has(key) ? node[key].items() : std::vector<JsonNode>{};
+}
+
+/// A family may be `like` another, and state only where it differs.
+Json family_called(const std::string& name, const JsonNode& families) {
+  const JsonNode own = families[name];
+  if (!own.has("like")) return own.value();
+  Json merged = family_called(own["like"].text(), families);
+  merged.merge_patch(own.value());
+  return merged;
+}
+
+std::optional<JsonNode> at_path(std::optional<JsonNode> node, const std::string& path) {
+  for (const std::string& part : split(path, '.')) {
+    if (node) node = node->find(part);
+  }
+  return node && node->value() == Json::object() ? std::nullopt : node;
+}
+
+bool is_set(const std::optional<JsonNode>& node) {
+  return node && node->value() != false && node->value() != 0 && node->value() != Json::array();
+}
+
+[[noreturn]] void refuse_type(const JsonNode& type, const JsonNode& data) {
+  const auto known = data["others"].find(lower_case(type.text()));
+  type.fail(fmt::format("'{}' models are not supported{}", type.text(),
+                        known ? ": " + known->text() : ""),
+            fmt::format("describe the network as a graph (docs/graph-format.md), or use one of {}",
+                        join(data["families"].keys())));
+}
+
+}  // namespace
+
+Settings::Settings(const JsonNode& file)
+    : data_(JsonNode::parse(families_json(), "the model families")), config_(file), family_(data_) {
+  const std::string type = lower_case(file["model_type"].text());
+  if (data_["families"].has(type)) {
+    family_ = {family_called(type, data_["families"]), data_.source()};
+  } else {
+    open_text_model(file);
+  }
+  for (const JsonNode& variant : items_of(family_, "variants")) {
+    const bool applies = std::ranges::all_of(variant["when"].members(), [&](const auto& condition) {
+      const auto& [setting, wanted] = condition;
+      if (wanted.value().is_boolean()) return flag(setting) == wanted.boolean();
+      const auto stated = find(setting);
+      return stated && stated->value() == wanted.value();
+    });
+    if (applies) patch(variant["then"].value());
+  }
+  check_unread_keys();
+}
+
+/// The file's own type says what stands in for the text model's, and where checkpoints put it.
+void Settings::open_text_model(const JsonNode& file) {
+  const auto wrapper = data_["multimodal"].find(lower_case(file["model_type"].text()));
+  const auto text = file.find("text_config");
+  const auto stated_type = text ? text->find("model_type") : std::nullopt;
+  std::string type = stated_type ? lower_case(stated_type->text()) : "";
+  if (wrapper && (!stated_type || type.starts_with(lower_case(file["model_type"].text()))))
+    type = (*wrapper)["text"].text();
+  if (!data_["families"].has(type))
+    refuse_type(wrapper && stated_type ? *stated_type : file["model_type"], data_);
+  if (text) config_ = *text;
+  family_ = {family_called(type, data_["families"]), data_.source()};
+  patch({{"checkpoint",
+          {{"outer_module", wrapper && wrapper->has("module") ? (*wrapper)["module"].text()
+                                                              : "language_model."}}}});
+  if (const auto tied = file.find("tie_word_embeddings"); tied && tied->boolean())
+    patch({{"settings", {{"tied", {{"keys", nullptr}, {"default", true}}}}}});
+  note(fmt::format("{} is multimodal; only its text model is planned", file["model_type"].text()));
+}
+
+void Settings::patch(const Json& changes) {
+  Json patched = family_.value();
+  patched.merge_patch(changes);
+  family_ = {std::move(patched), data_.source()};
+}
+
+void Settings::check_unread_keys() {
+  for (const JsonNode& key : items_of(family_, "unsupported")) {
+    if (const auto stated = at_path(config_, key.text()); is_set(stated))
+      stated->fail("is not supported", "remove it to plan the model without it");
+  }
+  for (const auto& [key, meaning] : data_["ignored"].members()) {
+    if (is_set(config_.find(key))) note(fmt::format("{} is ignored: {}", key, meaning.text()));
+  }
+}
+
+std::optional<JsonNode> Settings::find(std::string_view setting) {
+  const auto entry = family_["settings"].find(setting);
+  if (!entry) return std::nullopt;
+  for (const JsonNode& key : items_of(*entry, "keys")) {
+    if (auto stated = at_path(config_, key.text())) return stated;
+    // To most of transformers' settings null is no answer, but to these it means "none".
+    if (entry->has("nullable") && config_.value().contains(key.text())) return std::nullopt;
+  }
+  auto fallback = entry->find("default");
+  if (fallback) assume(setting, fallback->value().dump());
+  return fallback;
+}
+
+JsonNode Settings::get(std::string_view setting) {
+  auto found = find(setting);
+  if (!found) fail(setting, "is missing", "transformers has no default for it either, so state it");
+  return *std::move(found);
+}
+
+std::int64_t Settings::width_or(std::string_view setting, std::int64_t derived) {
+  if (const auto stated = find(setting)) return stated->integer(1, kMaxWidth);
+  assume(setting, std::to_string(derived));
+  return derived;
+}
+
+bool Settings::flag(std::string_view setting) {
+  const auto stated = find(setting);
+  return stated && stated->boolean();
+}
+
+std::int64_t Settings::count(std::string_view setting) {
+  const auto stated = find(setting);
+  return stated ? stated->integer(0, kMaxWidth) : 0;
+}
+
+double Settings::number(std::string_view setting, double most) {
+  const auto stated = find(setting);
+  return stated ? stated->number(0, most) : 0;
+}
+
+Json Settings::activation() {
+  const JsonNode known = data_["activations"];
+  const JsonNode stated = get("activation");
+  if (!family_["settings"]["activation"].has("keys") && !stated.is_text()) return stated.value();
+  return {{"function", known.members()[stated.one_of(known.keys())].second.text()}};
+}
+
+void Settings::fail(std::string_view setting, const std::string& problem,
+                    const std::string& remedy) const {
+  std::string key;
+  const auto entry = family_["settings"].find(setting);
+  for (const JsonNode& candidate : entry ? items_of(*entry, "keys") : std::vector<JsonNode>{}) {
+    if (key.empty() || !config_.has(key)) key = candidate.text();
+  }
+  config_.fail(fmt::format("{}: {}", key.empty() ? setting : key, problem), remedy);
+}
+
+void Settings::note(const std::string& text) {
+  if (std::ranges::count(notes_, text) == 0) notes_.push_back(text);
+}
+
+void Settings::assume(std::string_view setting, const std::string& value) {
+  const auto entry = family_["settings"].find(setting);
+  if (!entry || !entry->has("keys")) return;  // a trait of the family, which no file states
+  std::string line = fmt::format("{} = {}", (*entry)["keys"].items().back().text(), value);
+  if (std::ranges::count(assumptions_, line) == 0) assumptions_.push_back(std::move(line));
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/json.hpp"
+
+namespace tp_plan {
+
+constexpr std::int64_t kMaxWidth = std::int64_t{1} << 24U;
+
+/// A config seen through its family: which keys hold each setting, and what stands in for them.
+/// docs/architecture.md describes the data of a family.
+class Settings {
+ public:
+  /// Refuses a model of no known family, and a key that would change it in an unknown way.
+  explicit Settings(const JsonNode& file);
+
+  /// Nothing if neither the file nor the family gives a value.
+  std::optional<JsonNode> find(std::string_view setting);
+  JsonNode get(std::string_view setting);
+  std::int64_t width(std::string_view setting) { return get(setting).integer(1, kMaxWidth); }
+  std::int64_t width_or(std::string_view setting, std::int64_t derived);
+  /// These give false or zero where there is no value.
+  bool flag(std::string_view setting);
+  std::int64_t count(std::string_view setting);
+  double number(std::string_view setting, double most);
+
+  template <class Enum>
+  Enum choice(std::string_view setting) {
+    const auto stated = find(setting);
+    return stated ? stated->choice<Enum>() : Enum{};
+  }
+
+  [[noreturn]] void fail(std::string_view setting, const std::string& problem,
+                         const std::string& remedy) const;
+  void note(const std::string& text);
+
+  /// The attributes of an activation that the config names.
+  Json activation();
+  [[nodiscard]] JsonNode checkpoint() const { return family_["checkpoint"]; }
+  [[nodiscard]] const std::vector<std::string>& assumptions() const { return assumptions_; }
+  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+
+ private:
+  void open_text_model(const JsonNode& file);
+  void patch(const Json& changes);
+  void check_unread_keys();
+  void assume(std::string_view setting, const std::string& value);
+
+  JsonNode data_;
+  JsonNode config_;
+  JsonNode family_;
+  std::vector<std::string> assumptions_;
+  std::vector<std::string> notes_;
+};
+
+}  // namespace tp_plan

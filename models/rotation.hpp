@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/json.hpp"
+
+namespace tp_plan {
+
+/// Slows rotations of long wavelength by `factor`, blending between two bounds as Llama 3 does.
+struct RotaryScaling {
+  double factor = 1;
+  double original_length = 0;  // 0: all wavelengths alike
+  double low_frequency_factor = 1;
+  double high_frequency_factor = 4;
+  /// Or else theta grows with a sequence that is longer than the original.
+  bool dynamic = false;
+  /// Or else each pair is slowed by its own divisor: a long one, if there are any and the sequence
+  /// is longer than the original.
+  std::vector<double> divisors{};
+  std::vector<double> long_divisors{};
+};
+
+/// The attributes of a `rotary` operator.
+struct Rotation {
+  double theta = 10000;
+  RotaryScaling scaling;
+  std::int64_t features = 0;  // that turn; 0 for all
+  bool from_end = false;      // they are a head's last, rather than its first
+  bool interleaved = false;
+  double amplitude = 1;
+
+  /// Of each pair, in radians a position.
+  [[nodiscard]] std::vector<double> frequencies(std::int64_t head_size, std::int64_t seq_len) const;
+};
+
+std::vector<double> read_divisors(const JsonNode& node, std::int64_t pairs);
+Rotation read_rotation(const JsonNode& op, std::int64_t head_size);
+
+}  // namespace tp_plan

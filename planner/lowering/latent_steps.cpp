@@ -1,0 +1,100 @@
+#include "planner/lowering/latent_steps.hpp"
+
+#include "planner/lowering/context_steps.hpp"
+#include "planner/lowering/product.hpp"
+
+namespace tp_plan {
+namespace {
+
+class LatentLowering {
+ public:
+  LatentLowering(const OperatorCall& call, Sink& sink)
+      : call_(call),
+        op_(sink.graph.ops[call.op]),
+        sink_(sink),
+        products_{1, sink.multiplies_in_fp8(op_)} {}
+
+  /// Plain attention with the same result.
+  [[nodiscard]] OperatorCall expanded() const {
+    const Operand key = like(query(), query().layout.shape.back());
+    sink_.kernel(KernelKind::Join, {made_by(kKeyMatrix), call_.inputs[kSharedKey]}, {key});
+    return {call_.op,
+            {query(), key, made_by(kValueMatrix)},
+            call_.output,
+            call_.stash,
+            call_.output_gradient};
+  }
+
+  void backward(const AttentionOptions& options) const {
+    OperatorCall plain = expanded();
+    const std::vector<Operand>& gradients = call_.input_gradients;
+    plain.input_gradients = {gradients[kLatentQuery], sink_.allocate(plain.inputs[1].layout),
+                             sink_.allocate(plain.inputs[2].layout)};
+    lower_attention_backward(plain, options, sink_);
+
+    const Operand& of_key = plain.input_gradients[1];
+    const std::int64_t own_width = width_of(kKeyMatrix);
+    const Operand of_shared = like(of_key, of_key.layout.shape.back() - own_width);
+    sink_.kernel(KernelKind::Slice, {of_key}, {of_shared}, SliceOptions{own_width});
+    sink_.kernel(KernelKind::Sum, {of_shared}, {gradients[kSharedKey]}, DimensionMap{0, 1, 3});
+    const Operand of_own = like(of_key, own_width);
+    sink_.kernel(KernelKind::Slice, {of_key}, {of_own}, SliceOptions{0});
+    for (const auto& [matrix, gradient] :
+         {std::pair{kKeyMatrix, of_own}, std::pair{kValueMatrix, plain.input_gradients[2]}}) {
+      const Factored incoming{gradient, result_factors(matrix)};
+      const Operand& of_latent = gradients[kLatent];
+      lower_product(incoming, input(matrix),
+                    {accumulating(of_latent, of_latent.accumulate || matrix == kValueMatrix),
+                     op_.rule.inputs[kLatent]},
+                    products_, sink_);
+      if (sink_.graph.tensors[op_.inputs[matrix]].has_gradient())
+        lower_product(incoming, input(kLatent), {gradients[matrix], op_.rule.inputs[matrix]},
+                      products_, sink_);
+    }
+  }
+
+ private:
+  [[nodiscard]] const Operand& query() const { return call_.inputs[kLatentQuery]; }
+  [[nodiscard]] Factored input(int index) const {
+    return {call_.inputs[index], op_.rule.inputs[index]};
+  }
+  [[nodiscard]] std::int64_t width_of(int matrix) const {
+    return call_.inputs[matrix].layout.shape[1];
+  }
+  [[nodiscard]] Dims result_factors(int matrix) const {
+    return op_.rule.output.slice(0, 3) + Dims{op_.rule.inputs[matrix][1]};
+  }
+
+  [[nodiscard]] Operand like(const Operand& other, std::int64_t width) const {
+    TensorLayout layout = other.layout;
+    layout.shape[layout.shape.size() - 1] = width;
+    return sink_.allocate(layout);
+  }
+
+  [[nodiscard]] Operand made_by(int matrix) const {
+    const Operand result = like(query(), width_of(matrix));
+    lower_product(input(kLatent), input(matrix), {result, result_factors(matrix)}, products_,
+                  sink_);
+    return result;
+  }
+
+  const OperatorCall& call_;
+  const Operator& op_;
+  Sink& sink_;
+  ProductOptions products_;
+};
+
+}  // namespace
+
+void lower_latent_attention(OperatorCall& call, const AttentionOptions& options, Sink& sink) {
+  OperatorCall plain = LatentLowering(call, sink).expanded();
+  lower_attention(plain, options, sink);
+  call.stash = plain.stash;
+}
+
+void lower_latent_attention_backward(const OperatorCall& call, const AttentionOptions& options,
+                                     Sink& sink) {
+  LatentLowering(call, sink).backward(options);
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,53 @@
+#include "api/verification.hpp"
+#include "cost/cluster_file.hpp"
+#include "models/load_model.hpp"
+#include "planner/obstacles.hpp"
+#include "planner/search/search.hpp"
+#include "support/random_plan.hpp"
+
+namespace tp_plan::testing {
+namespace {
+
+TEST_CASE("every trait of a family holds under tp, both forms of cp, experts, ZeRO and pipelines") {
+  const std::vector<Layout> layouts = {
+      {.dp = 2, .tp_axes = {3}, .zero = 3, .zero_shards = 2, .ep = 2, .expert_tp = 3},
+      {.tp_axes = {2},
+       .micro_batches = 2,
+       .pp = 2,
+       .chunks = {{2, 1}, {2, 0, 1}},
+       .cp = 3,
+       .ep = 3},
+      {.tp_axes = {2}, .cp = 2, .cp_exchange = ContextExchange::AllToAll, .expert_tp = 2}};
+  for (const std::string family : kUnusualFamilies) {
+    const Graph graph = small_family(family);
+    for (Layout layout : layouts) {
+      if (!graph.has_experts()) layout.ep = layout.expert_tp = 1;
+      for (unsigned seed = 0, checked = 0; checked < 2; ++seed) {
+        const Plan plan = randomly_sharded({graph, layout, 6, 12}, seed);
+        if (!plan_obstacle(plan).empty()) continue;
+        INFO(family, ", seed ", seed, ", ", describe_layout(plan));
+        check_matches_unsharded(plan);
+        ++checked;
+      }
+    }
+  }
+}
+
+TEST_CASE("plans of real models verify, with their windows and latents shrunk to matter") {
+  for (const char* model : {"gemma-3-27b", "deepseek-v2-lite", "gpt-oss-20b", "opt-6.7b"}) {
+    INFO(model);
+    const Plan plan = search({load_model(model),
+                              load_cluster("h100:16"),
+                              {2048, 16, DType::Bf16},
+                              {.tp = 4, .pp = 2, .cp = 1},
+                              1})
+                          .ranked.at(0)
+                          .plan;
+    const VerifiedPlan verified = verify_plan(plan, DType::Fp32, {}, {});
+    CHECK(verified.verification.passed());
+    CHECK(total_layers(verified.shrunken.graph) < 10);
+  }
+}
+
+}  // namespace
+}  // namespace tp_plan::testing

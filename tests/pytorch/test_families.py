@@ -1,0 +1,37 @@
+"""Every family against transformers, from a tiny random checkpoint and a sharded plan."""
+
+import json
+from pathlib import Path
+
+import pytest
+from families import CONFIGS, tiny_config
+from reference import check, random_tokens, save_random, tp_plan, train_in_pytorch
+from transformers import AutoConfig
+
+FAMILIES = json.loads((Path(__file__).parents[2] / "models/data/families.json").read_text())
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def checkpoint(request, tmp_path_factory):
+    return save_random(tiny_config(request.param), tmp_path_factory.mktemp("model"))
+
+
+def test_logits_and_gradients(checkpoint, tmp_path):
+    reference = train_in_pytorch(checkpoint, random_tokens(131, 70, 70, 70, 70), lr=1e-3, steps=2)
+    assert check(reference, tmp_path, 4, "--tp", 2, "--pp", 2)["tp"] == 2
+
+
+def test_the_table_has_every_family():
+    tested = {name.split()[0] for name in CONFIGS}
+    assert set(FAMILIES["families"]) - tested == {"qwen2_vl_text"}  # which is qwen2 but for defaults
+
+
+@pytest.mark.parametrize("family", FAMILIES["families"])
+def test_absent_keys_take_the_defaults_of_transformers(family, tmp_path):
+    needed = {"deepseek_v2": {"num_experts_per_tok": 6}}.get(family, {})
+    graphs = []
+    for config in ({"model_type": family} | needed, AutoConfig.for_model(family, **needed).to_dict()):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        tp_plan("inspect", tmp_path, "-o", tmp_path / "graph.json")
+        graphs.append(json.loads((tmp_path / "graph.json").read_text()) | {"config": None})
+    assert graphs[0] == graphs[1]
