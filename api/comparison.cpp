@@ -36,18 +36,23 @@ Comparison compare(const Plan& plan, const Measurements& measurements, const std
             : "add --cluster with the GPUs that it ran on");
   }
   Plan as_run = plan;
-  as_run.workload.dtype = measurements.dtype.value_or(plan.workload.dtype);
+  if (measurements.dtype && (measurements.dtype != plan.workload.precision()))
+    as_run.workload.set_precision(*measurements.dtype);
   as_run.cluster.device.attention = measurements.attention.value_or(plan.cluster.device.attention);
   if (const auto fault = workload_fault(plan.graph, plan.cluster, as_run.workload))
     throw InputError(source + ": dtype: " + fault->problem,
                      "compare on the cluster that it ran on");
   const Prediction prediction =
       predict(lower(as_run, {.dropout = measurements.dropout}), as_run.cluster);
-  Comparison comparison{{"step", prediction.step_time_s, measurements.step_time_s()},
+  Comparison comparison{{prediction.generation ? "total" : "step", prediction.step_time_s,
+                         measurements.step_time_s()},
                         {},
                         step_spread(measurements),
                         prediction.fullest_stage().reserved_bytes,
                         measurements.peak_memory_bytes()};
+  if (const auto& times = prediction.generation)
+    comparison.tokens = {{"first token", times->first_token_s, measurements.first_token_s()},
+                         {"token", times->token_s, measurements.token_s()}};
   std::vector<ComparedTime>& parts = comparison.parts;
   for (const auto& [signature, calls, seconds] : measurements.timings) {
     const auto known = std::ranges::find(parts, share_name(signature), &ComparedTime::name);
@@ -58,7 +63,9 @@ Comparison compare(const Plan& plan, const Measurements& measurements, const std
     part.measured_s += calls_on_a_stage * seconds;
   }
   std::ranges::stable_sort(parts, std::greater<>(), &ComparedTime::measured_s);
-  ComparedTime waiting{"waiting", comparison.step.predicted_s, comparison.step.measured_s};
+  const bool hides_decoding = prediction.generation && measurements.device_kind == DeviceKind::Gpu;
+  ComparedTime waiting{hides_decoding ? "decode graphs, waiting" : "waiting",
+                       comparison.step.predicted_s, comparison.step.measured_s};
   for (const ComparedTime& part : parts) {
     waiting.predicted_s -= part.predicted_s;
     waiting.measured_s -= part.measured_s;

@@ -23,6 +23,7 @@ struct Comparison {
   double spread = 0;
   std::int64_t predicted_peak_bytes = 0;
   std::int64_t measured_peak_bytes = 0;
+  std::vector<ComparedTime> tokens{};  // in inference: the first, and each later one
 };
 
 /// The median distance of settled steps from their median, as a share of it.

@@ -28,20 +28,27 @@ Json stage_json(const StageMemory& stage) {
 }
 
 Json prediction_json(const Plan& plan, const Prediction& prediction) {
-  return {{"fits", prediction.fits},
-          {"stages", list_of(prediction.stages, stage_json)},
-          {"step_time_s", prediction.step_time_s},
-          {"compute_s", prediction.compute_s},
-          {"exposed_communication_s", prediction.exposed_communication_s},
-          {"bubble_s", prediction.bubble_s},
-          {"tokens_per_s", throughput(plan, prediction.step_time_s)},
-          {"utilisation", utilisation(plan, prediction.step_time_s)},
-          {"capacity_bytes", prediction.capacity_bytes}};
+  Json all = {{"fits", prediction.fits}, {"stages", list_of(prediction.stages, stage_json)}};
+  if (const auto& times = prediction.generation) {
+    all.update({{"first_token_s", times->first_token_s},
+                {"token_s", times->token_s},
+                {"total_s", prediction.step_time_s}});
+  } else {
+    all.update({{"step_time_s", prediction.step_time_s},
+                {"utilisation", utilisation(plan, prediction.step_time_s)}});
+  }
+  all.update({{"compute_s", prediction.compute_s},
+              {"exposed_communication_s", prediction.exposed_communication_s},
+              {"bubble_s", prediction.bubble_s},
+              {"tokens_per_s", throughput(plan, prediction.step_time_s)},
+              {"capacity_bytes", prediction.capacity_bytes}});
+  return all;
 }
 
 Json operators_json(const Plan& plan) {
   const auto exchange_json = [](const Exchange& exchange) {
-    return Json{{"phase", name_of(exchange.phase)},
+    return Json{{"phase", exchange.pass == Pass::Training ? name_of(exchange.phase)
+                                                          : name_of(exchange.pass)},
                 {"kind", exchange.kind},
                 {"over", exchange.over},
                 {"bytes", exchange.bytes},
@@ -70,8 +77,10 @@ Json time_json(const ComparedTime& time) {
 }  // namespace
 
 Json finalist_json(const Finalist& finalist) {
-  return {{"layout", layout_json(finalist.plan)},
-          {"prediction", prediction_json(finalist.plan, finalist.prediction)}};
+  Json all = {{"layout", layout_json(finalist.plan)},
+              {"prediction", prediction_json(finalist.plan, finalist.prediction)}};
+  if (finalist.plan.workload.inference) all["batch"] = finalist.plan.workload.global_batch;
+  return all;
 }
 
 Json model_document(const Graph& graph) {
@@ -96,6 +105,10 @@ Json plan_document(const PlanOutcome& outcome) {
   document["workload"] = workload_json(headline.plan.workload);
   const std::span ranked(outcome.search.ranked);
   document["alternatives"] = list_of(ranked.subspan(ranked.empty() ? 0 : 1), finalist_json);
+  if (headline.plan.workload.inference) {
+    document["most_sequences"] = outcome.most_sequences;
+    document["front"] = list_of(outcome.search.front, finalist_json);
+  }
   document["exact"] = outcome.search.exact;
   document["operators"] = operators_json(headline.plan);
   if (outcome.shortfall) {
@@ -130,13 +143,17 @@ Json verification_document(const Verification& verification) {
 }
 
 Json comparison_document(const Comparison& comparison) {
-  return {{"predicted_s", comparison.step.predicted_s},
-          {"measured_s", comparison.step.measured_s},
-          {"relative_error", comparison.step.error()},
-          {"spread", comparison.spread},
-          {"predicted_peak_bytes", comparison.predicted_peak_bytes},
-          {"measured_peak_bytes", comparison.measured_peak_bytes},
-          {"parts", list_of(comparison.parts, time_json)}};
+  Json document = {{"predicted_s", comparison.step.predicted_s},
+                   {"measured_s", comparison.step.measured_s},
+                   {"relative_error", comparison.step.error()},
+                   {"spread", comparison.spread},
+                   {"predicted_peak_bytes", comparison.predicted_peak_bytes},
+                   {"measured_peak_bytes", comparison.measured_peak_bytes},
+                   {"parts", list_of(comparison.parts, time_json)}};
+  for (const ComparedTime& time : comparison.tokens)
+    document[replace_all(time.name, " ", "_")] = {{"predicted_s", time.predicted_s},
+                                                  {"measured_s", time.measured_s}};
+  return document;
 }
 
 Json calibration_document(const Calibration& calibration) {

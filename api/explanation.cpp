@@ -25,6 +25,9 @@ std::string group_name(const Group& group, const Plan& plan, const Signature& si
     }
     if (group == group_along({plan.layout.zero_group(true)})) return "a ZeRO group of experts";
   }
+  if (plan.workload.inference && group.strides.size() == 1 &&
+      group.strides[0].stride == plan.layout.tp() && plan.graph.has_experts())
+    return "replicas that share experts";
   if (plan.layout.pp > 1 &&
       group.size() >= plan.layout.pp * plan.layout.zero_shards * plan.layout.tp())
     return "all stages";
@@ -47,14 +50,17 @@ Exchange describe_exchange(const Step& step, Phase phase, const Program& program
 std::vector<Exchange> exchanges_labelled(const std::string& label, const std::string& block,
                                          const Program& program, const Plan& plan) {
   std::vector<Exchange> exchanges;
-  for (const Phase phase : {Phase::Forward, Phase::Backward}) {
-    const std::vector<Loop>& loops = program.roles[0].body(phase).loops;
+  for (const Body& body : program.roles[0].bodies) {
+    const Phase phase = body.phase;
+    if (phase != Phase::Forward && phase != Phase::Backward) continue;
+    const std::vector<Loop>& loops = body.loops;
     for (const Step& step : std::ranges::find(loops, block, &Loop::block)->steps) {
       if (!step.communicates() || step.label != label) continue;
-      const Exchange one = describe_exchange(step, phase, program, plan);
+      Exchange one = describe_exchange(step, phase, program, plan);
+      one.pass = body.pass;
       const auto same = std::ranges::find_if(exchanges, [&](const Exchange& other) {
-        return other.phase == phase && other.kind == one.kind && other.over == one.over &&
-               other.bytes == one.bytes;
+        return other.phase == phase && other.pass == one.pass && other.kind == one.kind &&
+               other.over == one.over && other.bytes == one.bytes;
       });
       if (same != exchanges.end() && std::holds_alternative<Transfer>(step.action)) {
         ++same->calls;
@@ -74,8 +80,10 @@ OperatorLine explain_operator(int index, const Plan& plan, const Program& progra
   OperatorLine line{output.name,
                     op.kind,
                     strategy_name(plan, index),
-                    describe(output_sharding(op.rule, plan.strategies[index]),
-                             graph.labels(output.dims), program.mesh),
+                    op.is_loss() && plan.workload.inference
+                        ? "picks the next token"
+                        : describe(output_sharding(op.rule, plan.strategies[index]),
+                                   graph.labels(output.dims), program.mesh),
                     {},
                     exchanges_labelled(graph.full_name(op.output), block, program, plan)};
   for (int input = 0; input < length(op.inputs); ++input) {
@@ -97,7 +105,7 @@ std::vector<Exchange> other_traffic(const Plan& plan) {
   }
   const Program program = lower(plan);
   std::vector<Exchange> sums;
-  for (const auto& [step, calls] : counted_steps(program.roles[0])) {
+  for (const auto& [step, calls, body] : counted_steps(program.roles[0])) {
     if (!step->communicates() || of_operators.contains(step->label)) continue;
     const Exchange one = describe_exchange(*step, Phase::Reduce, program, plan);
     const auto known = std::ranges::find_if(
@@ -117,8 +125,13 @@ Explanation explain(const Plan& plan) {
   Plan one_stage = plan;
   one_stage.layout = plan.layout.plain_stage(plan.layout.dp);
   one_stage.layout.chunks = {{total_layers(plan.graph)}};
+  if (plan.workload.inference) {
+    one_stage.layout.micro_batches = plan.layout.micro_batches;
+    one_stage.layout.prefill_batch = plan.layout.prefill_batch;
+  }
   const Program program = lower(one_stage, {.reduce_in_backward = false});
-  Explanation explanation{{}, other_traffic(plan)};
+  Explanation explanation{{},
+                          plan.workload.inference ? std::vector<Exchange>{} : other_traffic(plan)};
   for (const int index : plan.graph.blocks_in_order()) {
     const Block& block = plan.graph.blocks[index];
     BlockLines& lines = explanation.blocks.emplace_back(block.name, plan.graph.layer_count(index));

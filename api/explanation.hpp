@@ -15,6 +15,7 @@ struct Exchange {
   std::string over;  // the mesh axes of its group
   std::int64_t bytes = 0;
   std::int64_t calls = 1;
+  Pass pass = Pass::Training;
 };
 
 struct OperatorLine {

@@ -5,33 +5,29 @@
 #include <algorithm>
 
 #include "api/local_cluster.hpp"
+#include "api/serving_options.hpp"
 #include "core/arithmetic.hpp"
 #include "models/load_model.hpp"
 #include "planner/plan_file.hpp"
+#include "planner/serving/batches.hpp"
+#include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 namespace {
 
-void refuse_unsupported(const PlanOptions& options) {
-  const auto refuse = [](bool asked, const std::string& flag, const char* what) {
-    if (!asked) return;
-    throw InputError(fmt::format("{}: this release does not plan {}", flag, what),
-                     "leave the flag out; it plans training on its own backend");
-  };
-  refuse(options.task != "train", "--task " + options.task, "inference");
-  refuse(options.target != "native", "--target " + options.target,
-         "for other software than its own backend, native");
+void refuse_other_targets(const PlanOptions& options) {
+  if (options.target == "native") return;
+  throw InputError(
+      fmt::format(
+          "--target {}: this release does not plan for other software than its own backend, native",
+          options.target),
+      "leave the flag out");
 }
 
 /// The defaults keep a GPU busy, and a CPU step short.
 Workload choose_workload(const PlanOptions& options, const Graph& graph, const Cluster& cluster) {
   const bool is_cpu = cluster.device.kind == DeviceKind::Cpu;
-  std::int64_t seq_len = is_cpu ? 128 : 4096;
-  if (graph.trained_seq_len > 0) seq_len = std::min(seq_len, graph.trained_seq_len);
-  for (int index = 0; index < std::ssize(graph.tensors); ++index) {
-    if (graph.tensors[index].input_kind == InputKind::Positions)
-      seq_len = std::min(seq_len, graph.id_range(index));
-  }
+  const std::int64_t seq_len = std::min<std::int64_t>(is_cpu ? 128 : 4096, usable_positions(graph));
   const int dp = options.pins.dp.value_or(
       std::max(1, cluster.devices / options.pins.tp.value_or(1) / options.pins.pp.value_or(1) /
                       options.pins.cp.value_or(1)));
@@ -63,6 +59,17 @@ void ignore_expert_flags(const PlanOptions& options, SearchRequest& request,
   request.workload.expert_capacity.reset();
 }
 
+void note_unpacked_weights(const Graph& graph, const Reporter& reporter) {
+  for (const Tensor& tensor : graph.tensors) {
+    if (!tensor.quantised || tensor.frozen) continue;
+    reporter.note(
+        fmt::format("weights that are trained cannot stay quantised by {}, and are planned in "
+                    "--dtype; frozen ones stay as they are",
+                    tensor.quantised->method));
+    return;
+  }
+}
+
 /// Micro-batches divide the global batch, so one with few divisors narrows the search.
 void warn_of_awkward_batch(const SearchRequest& request, const Reporter& reporter) {
   const int batch = request.workload.global_batch;
@@ -80,6 +87,15 @@ void warn_of_awkward_batch(const SearchRequest& request, const Reporter& reporte
 
 }  // namespace
 
+std::int64_t usable_positions(const Graph& graph) {
+  std::int64_t positions = graph.trained_seq_len > 0 ? graph.trained_seq_len : kMaxSeqLen;
+  for (int index = 0; index < length(graph.tensors); ++index) {
+    if (graph.tensors[index].input_kind == InputKind::Positions)
+      positions = std::min(positions, graph.id_range(index));
+  }
+  return positions;
+}
+
 DType usual_dtype(const DeviceSpec& device) {
   for (const DType narrow : {DType::Bf16, DType::Fp16}) {
     if (device.kind == DeviceKind::Gpu && device.peak_flops[ordinal(narrow)] > 0) return narrow;
@@ -94,19 +110,24 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
                         options.pins,
                         options.finalists};
   const Graph& graph = request.graph;
-  refuse_unsupported(options);
+  refuse_other_targets(options);
   for (const std::string& note : graph.notes) reporter.note(note);
   request.workload = choose_workload(options, graph, request.cluster);
+  const bool serves = options.task == "infer";
+  if (serves) {
+    ask_for_inference(options, request, reporter);
+  } else {
+    note_inference_flags(options, reporter);
+    note_unpacked_weights(graph, reporter);
+  }
   if (const auto fault = workload_fault(graph, request.cluster, request.workload)) {
     throw InputError(fmt::format("--{}: {}", replace_all(fault->field, "_", "-"), fault->problem),
                      fault->remedy);
   }
   if (graph.trained_seq_len > 0 && request.workload.seq_len > graph.trained_seq_len) {
-    reporter.note(fmt::format("--seq-len {} is longer than the {} tokens that {} was trained on",
-                              request.workload.seq_len, graph.trained_seq_len, graph.name));
-  }
-  for (const auto& [flag, value] : options.inert_flags) {
-    if (value > 1) reporter.note(flag + " has nothing to act on in training");
+    reporter.note(fmt::format("{} {} is longer than the {} tokens that {} was trained on",
+                              serves ? "a sequence of" : "--seq-len", request.workload.seq_len,
+                              graph.trained_seq_len, graph.name));
   }
   const FineTuning& tuning = options.fine_tuning;
   if (tuning.lora_rank && !tuning.frozen.empty())
@@ -132,20 +153,26 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
   if (std::ranges::none_of(graph.ops, norms_tokens)) pins.sequence_parallel.reset();
   if (options.seq_len && !graph.uses_dim(kSeqDim))
     reporter.note("--seq-len has nothing to act on, as the model has no seq");
-  warn_of_awkward_batch(request, reporter);
+  if (!serves) warn_of_awkward_batch(request, reporter);
   return request;
 }
 
 PlanOutcome find_plan(const SearchRequest& request, const Reporter& reporter) {
   PlanOutcome outcome{search(request, reporter), std::nullopt};
-  if (!outcome.search.ranked.empty()) return outcome;
-  // The search's limit allows for the workspace of fast plans; the smallest may need less.
-  Finalist smallest = smallest_plan(request);
-  if (smallest.prediction.fits) {
-    outcome.search.ranked.push_back(std::move(smallest));
-  } else {
-    outcome.shortfall = {std::move(smallest), find_remedies(request, reporter)};
+  if (outcome.search.ranked.empty()) {
+    // The search's limit allows for the workspace of fast plans; the smallest may need less.
+    Finalist smallest = smallest_plan(request);
+    if (request.goal.admits(smallest.prediction)) {
+      outcome.search.ranked.push_back(std::move(smallest));
+    } else {
+      outcome.shortfall = {std::move(smallest), find_remedies(request, reporter)};
+    }
   }
+  const Plan& plan = outcome.headline().plan;
+  if (const std::string cut = cut_scale_block(plan); !cut.empty())
+    reporter.note(cut + "; software that keeps the checkpoint's scales will refuse this layout" +
+                  (plan.graph.has_experts() ? ", and ep splits no matrix" : ""));
+  if (plan.workload.inference) outcome.most_sequences = most_sequences(plan);
   return outcome;
 }
 
@@ -168,7 +195,10 @@ Plan on_cluster(Plan plan, const Cluster& cluster) {
 }
 
 double throughput(const Plan& plan, double step_time_s) {
-  return static_cast<double>(plan.workload.seq_len * plan.workload.global_batch) / step_time_s;
+  const Workload& workload = plan.workload;
+  const std::int64_t tokens =
+      workload.inference ? workload.inference->output_len : workload.seq_len;
+  return static_cast<double>(tokens * workload.global_batch) / step_time_s;
 }
 
 double utilisation(const Plan& plan, double step_time_s) {

@@ -31,9 +31,14 @@ struct PlanOptions {
   bool tp_overlap = false;
   std::optional<double> expert_imbalance{};
   std::optional<double> expert_capacity{};
-  /// Of inference.
-  std::map<std::string, int> inert_flags{};
-
+  // Of inference.
+  std::optional<std::int64_t> input_len{};
+  std::optional<std::int64_t> output_len{};
+  std::optional<int> batch{};
+  std::optional<DType> kv_dtype{};
+  std::optional<Objective> objective{};
+  std::optional<double> max_first_token_s{};
+  std::optional<double> max_token_s{};
   int finalists = 5;
 };
 
@@ -41,12 +46,16 @@ struct PlanOptions {
 SearchRequest make_request(const PlanOptions& options, const Reporter& reporter = {},
                            Job& job = lone_job());
 
+/// The longest sequence that the model was trained on, and has positions for.
+std::int64_t usable_positions(const Graph& graph);
+
 /// bf16 on a GPU that has it, and fp32 on CPUs.
 DType usual_dtype(const DeviceSpec& device);
 
 struct PlanOutcome {
   SearchResult search;
-  std::optional<Shortfall> shortfall;  // if nothing fits
+  std::optional<Shortfall> shortfall;  // if nothing fits, or keeps the limits
+  int most_sequences = 0;              // in inference: that the headline's layout has memory for
 
   /// The plan to show: the best, or else the one that comes closest to fitting.
   [[nodiscard]] const Finalist& headline() const {
@@ -61,7 +70,7 @@ Plan load_plan(const std::string& path);
 /// The same sharding on other hardware with as many devices. From GPUs to CPUs it changes to fp32.
 Plan on_cluster(Plan plan, const Cluster& cluster);
 
-/// Tokens a second, or samples for a model without a sequence.
+/// Tokens a second, or samples for a model without a sequence. In inference, only new tokens count.
 double throughput(const Plan& plan, double step_time_s);
 
 /// The model's arithmetic as a share of what the devices could do at their peak.

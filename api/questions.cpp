@@ -67,6 +67,10 @@ int batch_for_sweep(const SearchRequest& request, std::vector<int> counts) {
 }
 
 void check_questions(const Questions& questions, const SearchRequest& request) {
+  if (request.workload.inference &&
+      (questions.sweep || questions.token_budget || questions.memory_front || questions.why))
+    throw InputError("--sweep, --token-budget, --memory-front and --why ask about training",
+                     "leave them out; inference shows its own front, and answers --fewest-devices");
   if (questions.price && !questions.token_budget)
     throw InputError("--price: has no run to price", "add --token-budget, such as 15T");
   if (questions.fewest_devices && questions.sweep)

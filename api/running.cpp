@@ -11,26 +11,34 @@
 #include "api/planning.hpp"
 #include "api/site.hpp"
 #include "backend/dump.hpp"
+#include "backend/generator.hpp"
 #include "backend/trainer.hpp"
 #include "core/arithmetic.hpp"
 #include "core/host.hpp"
 #include "models/hugging_face.hpp"
+#include "models/inference.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/plan_file.hpp"
 
 namespace tp_plan {
 namespace {
 
-/// A plan being trained, and what has been measured of it.
+std::unique_ptr<Runner> runner_for(Program program, RunSettings settings, const Site& site) {
+  if (program.generation)
+    return std::make_unique<Generator>(std::move(program), std::move(settings), site);
+  return std::make_unique<Trainer>(std::move(program), std::move(settings), site);
+}
+
+/// A plan being run, and what has been measured of it.
 class MeasuredRun {
  public:
-  MeasuredRun(Plan plan, Program program, TrainingSettings settings, const Site& site)
+  MeasuredRun(Plan plan, Program program, RunSettings settings, const Site& site)
       : plan_(std::move(plan)),
         cores_(site.gpus == nullptr ? site.job->cores() : 0),
-        trainer_(std::move(program), std::move(settings), site) {}
+        runner_(runner_for(std::move(program), std::move(settings), site)) {}
 
   const StepStatistics& step(HostTensors* dump = nullptr) {
-    const StepStatistics& statistics = results_.emplace_back(trainer_.step(dump)).statistics;
+    const StepStatistics& statistics = results_.emplace_back(runner_->step(dump)).statistics;
     if (!std::isfinite(statistics.loss) || !std::isfinite(statistics.gradient_norm)) {
       throw RunError(fmt::format(
           "step {} has loss {} and gradient norm {}\n  lower --lr, or check the weights{}",
@@ -40,13 +48,18 @@ class MeasuredRun {
     return statistics;
   }
 
-  [[nodiscard]] const Batch& batch() const { return trainer_.batch(); }
+  [[nodiscard]] bool trains_on_padding() const {
+    const auto* trainer = dynamic_cast<const Trainer*>(runner_.get());
+    return trainer != nullptr && trainer->batch().is_padded();
+  }
 
   [[nodiscard]] Measurements measurements() const {
     const DeviceSpec& device = plan_.cluster.device;
     Measurements measured{plan_fingerprint(plan_), device.kind, cores_, false, {}, timings(),
                           plan_.workload.dtype};
     for (const StepResult& result : results_) measured.steps.push_back(result.statistics);
+    if (const auto& inference = plan_.workload.inference)
+      measured.output_len = inference->output_len;
     const bool on_cpus = device.kind == DeviceKind::Cpu;
     if (on_cpus && plan_.layout.pp == 1) return measured;
     Cluster timed = plan_.cluster;
@@ -54,7 +67,7 @@ class MeasuredRun {
     timed.host_cores = cores_;
     for (const SignatureTiming& timing : measured.timings)
       timed.timings[timing.signature] = timing.seconds;
-    measured.replayed_s = predict(trainer_.program(), timed).step_time_s;
+    measured.replayed_s = predict(runner_->program(), timed).step_time_s;
     if (!on_cpus) measured.attention = device.attention;
     return measured;
   }
@@ -65,12 +78,16 @@ class MeasuredRun {
       std::int64_t calls = 0;
       std::vector<double> seconds;  // in each settled training step
     };
-    const Program& program = trainer_.program();
+    const Program& program = runner_->program();
     const std::span settled = std::span(results_).subspan(results_.size() > 1 ? 1 : 0);
     std::map<Signature, Totals> totals;
     for (int role = 0; role < length(program.roles); ++role) {
       const std::vector<CountedStep> steps = counted_steps(program.roles[role]);
       for (int index = 0; index < length(steps); ++index) {
+        // A GPU times a decode step only as a whole.
+        const bool is_recorded =
+            steps[index].body->decodes() && plan_.cluster.device.kind == DeviceKind::Gpu;
+        if (is_recorded || steps[index].calls == 0) continue;
         Totals& total =
             totals[signature_of(steps[index].step->action, program.mesh, plan_.cluster)];
         total.calls += steps[index].calls;
@@ -92,7 +109,7 @@ class MeasuredRun {
 
   Plan plan_;
   int cores_;
-  Trainer trainer_;
+  std::unique_ptr<Runner> runner_;
   std::vector<StepResult> results_;
 };
 
@@ -112,9 +129,9 @@ void warn_of_other_config(const std::filesystem::path& folder, const Graph& grap
   }
 }
 
-TrainingSettings training_settings(const Plan& plan, const Program& program,
-                                   const RunOptions& options, const Reporter& reporter) {
-  TrainingSettings settings{options.seed, Weights(options.seed), std::nullopt, options.optimizer};
+RunSettings run_settings(const Plan& plan, const Program& program, const RunOptions& options,
+                         const Reporter& reporter) {
+  RunSettings settings{options.seed, Weights(options.seed), std::nullopt, options.optimizer};
   if (options.tokens) settings.tokens = JsonNode::load(*options.tokens);
   if (!options.weights) return settings;
   for (const Tensor& tensor : plan.graph.tensors) {
@@ -146,7 +163,7 @@ std::string settings_digest(const RunOptions& options) {
       digest = named_key(digest, tensor.bytes.substr(tensor.bytes.size() / 2, kSampleBytes));
   }
   return fmt::format("{} {} {} {} {} {} {} {}", digest, options.backend.value_or(""),
-                     options.dtype ? name_of(*options.dtype) : "", options.steps,
+                     options.dtype ? name_of(*options.dtype) : "", options.steps.value_or(0),
                      optimizer.learning_rate, optimizer.max_gradient_norm.value_or(0),
                      options.dropout, options.dump.has_value());
 }
@@ -158,16 +175,6 @@ void check_room_for_dump(const Program& program, const Job& job) {
   throw RunError(fmt::format(
       "--dump needs {} on this host, which has {}\n  leave it out, or use a smaller model or batch",
       format_bytes(bytes), format_bytes(host_memory_bytes())));
-}
-
-bool sees_only_the_past(const Graph& graph) {
-  return std::ranges::all_of(graph.ops, [](const Operator& op) {
-    const bool mixes_positions =
-        !op.is_loss() && std::ranges::any_of(op.rule.factors, [](const Factor& factor) {
-          return factor.dim == kSeqDim && factor.kind != FactorKind::Free;
-        });
-    return op.attends() ? op.attributes.causal : !mixes_positions;
-  });
 }
 
 /// For the plans that take turns, on each rank. The first process decides for all.
@@ -187,22 +194,25 @@ Measurements run_plan(const Plan& plan, const RunOptions& options, const Reporte
   Plan here = on_site(plan, site, options.dtype, reporter);
   Program program = program_to_run(here, {.dropout = options.dropout}, site, reporter);
   if (options.dump) check_room_for_dump(program, job);
-  TrainingSettings settings = training_settings(here, program, options, reporter);
+  RunSettings settings = run_settings(here, program, options, reporter);
   reporter.progress(options.weights ? "loading weights" : "drawing weights");
   MeasuredRun run(std::move(here), std::move(program), std::move(settings), site);
-  if (run.batch().is_padded() && !sees_only_the_past(plan.graph)) {
+  if (run.trains_on_padding() && !sees_only_the_past(plan.graph)) {
     throw InputError(options.tokens.value_or("") +
                          ": a short sequence needs padding, which this model would attend to",
                      fmt::format("give every sequence {} tokens", plan.workload.seq_len));
   }
   HostTensors dump;
-  reporter.progress(fmt::format("step 1 of {}", options.steps));
-  for (int step = 1; step <= options.steps; ++step) {
-    const StepStatistics& statistics =
-        run.step(options.dump && step == options.steps ? &dump : nullptr);
-    reporter.progress(fmt::format("step {} of {}: loss {:.4f} in {}", step, options.steps,
-                                  statistics.loss, format_seconds(statistics.time_s)));
+  const int steps = options.steps.value_or(plan.workload.inference ? 2 : 5);
+  reporter.progress(fmt::format("step 1 of {}", steps));
+  for (int step = 1; step <= steps; ++step) {
+    const StepStatistics& statistics = run.step(options.dump && step == steps ? &dump : nullptr);
+    reporter.progress(fmt::format(
+        "step {} of {}: {} in {}", step, steps,
+        plan.workload.inference ? "generated" : fmt::format("loss {:.4f}", statistics.loss),
+        format_seconds(statistics.time_s)));
   }
+  dump.erase(kPickedLogits);
   if (options.dump && job.index() == 0) write_safetensors(*options.dump, dump);
   Measurements measurements = run.measurements();
   measurements.dropout = options.dropout;
@@ -224,7 +234,7 @@ std::vector<Measurements> measure_in_turn(const std::vector<Plan>& plans, int st
       site.job->together("to set a plan up", [&] {
         Plan plan = plans[next];
         Program program = program_to_run(plan, {}, site, reporter);
-        runs.emplace_back(std::move(plan), std::move(program), TrainingSettings{}, site);
+        runs.emplace_back(std::move(plan), std::move(program), RunSettings{}, site);
       });
     }
     for (int step = 1; step <= steps; ++step) {

@@ -18,14 +18,14 @@ struct RunOptions {
   std::optional<std::string> weights{};
   std::optional<std::string> tokens{};
   std::optional<std::string> dump{};
-  int steps = 5;
+  std::optional<int> steps{};  // 5 of training, or 2 generations
   std::uint64_t seed = 0;
   OptimizerSettings optimizer{};
   bool dropout = false;
 };
 
-/// Trains, and measures every step. By default a plan runs on its own kind of device. A loss that
-/// is not finite is a RunError.
+/// Trains or generates, and measures every step. By default a plan runs on its own kind of device.
+/// A loss that is not finite is a RunError.
 Measurements run_plan(const Plan& plan, const RunOptions& options, const Reporter& reporter = {},
                       Job& job = lone_job());
 

@@ -57,7 +57,7 @@ Plan on_site(const Plan& plan, const Site& site, std::optional<DType> dtype,
   return moved;
 }
 
-Program program_to_run(Plan& plan, const LoweringOptions& options, const Site& site,
+Program program_to_run(Plan& plan, LoweringOptions options, const Site& site,
                        const Reporter& reporter) {
   if (plan.workload.optimizer == Optimizer::Adam8Bit) {
     throw InputError(
@@ -75,6 +75,18 @@ Program program_to_run(Plan& plan, const LoweringOptions& options, const Site& s
     throw InputError("workload.dtype: fp8 is priced, but no backend runs it",
                      "add --dtype bf16 to run the same sharding; `verify` checks it in fp32");
   }
+  if (const auto& inference = plan.workload.inference;
+      inference && inference->kv_dtype != plan.workload.dtype &&
+      (site.gpus != nullptr || inference->kv_dtype == DType::Fp8)) {
+    throw InputError(
+        fmt::format("workload.kv_dtype: a cache in {} beside {} is priced, but this backend does "
+                    "not run it",
+                    name_of(inference->kv_dtype), name_of(plan.workload.dtype)),
+        fmt::format(
+            "add --dtype {} to run the same sharding with both in that; `verify` checks it in fp32",
+            name_of(plan.workload.dtype)));
+  }
+  options.whole_generation = true;
   Program program = lower(plan, options);
   if (site.gpus != nullptr) {
     place_ranks(program, site);  // too few GPUs or too little memory comes before any work

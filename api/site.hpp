@@ -20,7 +20,7 @@ Plan on_site(const Plan& plan, const Site& site, std::optional<DType> dtype,
 
 /// Lowers a plan, and refuses what the simulator or the site would. It changes the plan to tiled
 /// attention if fused attention fails its check.
-Program program_to_run(Plan& plan, const LoweringOptions& options, const Site& site,
+Program program_to_run(Plan& plan, LoweringOptions options, const Site& site,
                        const Reporter& reporter);
 
 /// Refuses a launch whose processes have different plans or `settings`, or are not one for each

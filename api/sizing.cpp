@@ -84,11 +84,12 @@ Cluster resized(const Cluster& cluster, int devices) {
 
 std::optional<Finalist> fastest_fit(SearchRequest request) {
   request.finalists = 1;
+  request.wants_front = false;
   SearchResult result = search(request);
   if (!result.ranked.empty()) return std::move(result.ranked[0]);
   if (result.solved == 0) return std::nullopt;  // the bound on memory ruled out every layout
   Finalist smallest = smallest_plan(request);
-  if (!smallest.prediction.fits) return std::nullopt;
+  if (!request.goal.admits(smallest.prediction)) return std::nullopt;
   return smallest;
 }
 

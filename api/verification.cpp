@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include <fmt/format.h>
+#include "api/generation_check.hpp"
 #include "api/site.hpp"
 #include "backend/dump.hpp"
 #include "backend/trainer.hpp"
@@ -113,6 +114,7 @@ Verification compare_tensors(const HostTensors& reference, const HostTensors& ac
 
 Verification verify_against_unsharded(Plan plan, const LoweringOptions& options, const Site& site,
                                       const Reporter& reporter) {
+  if (plan.workload.inference) return verify_generation(std::move(plan), options, site, reporter);
   const HostTensors actual = results_of(program_to_run(plan, options, site, reporter), site);
   Plan whole = unsharded(plan);
   return compare_tensors(results_of(program_to_run(whole, options, {}, {})), actual,
@@ -135,7 +137,7 @@ VerifiedPlan verify_plan(const Plan& plan, DType dtype, Site site, const Reporte
   const bool on_gpus = site.gpus != nullptr;
   if (on_gpus && plan.cluster.device.kind == DeviceKind::Cpu)
     shrunken = on_site(shrunken, site, std::nullopt, {});
-  shrunken.workload.dtype = dtype;
+  shrunken.workload.set_precision(dtype);
   if (is_half(dtype)) smooth_out(shrunken.graph);
   site.may_share_gpu = true;
   // Small tensors would be reduced flat, and leave the real plan's route untried.

@@ -9,13 +9,6 @@
 #include "core/random.hpp"
 
 namespace tp_plan {
-namespace {
-
-std::int32_t random_id(std::uint64_t key, std::int64_t index, std::int64_t range) {
-  return static_cast<std::int32_t>(random_bits(key, index) % static_cast<std::uint64_t>(range));
-}
-
-}  // namespace
 
 GlobalIndexing global_indexing(const Shape& shape, int batch_dim, int micro_batch) {
   if (batch_dim < 0) return {0, dense_strides(shape)};

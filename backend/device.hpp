@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -20,6 +21,21 @@ struct PeerReduction {
   std::int64_t elements = 0;
   std::vector<const std::byte*> sources{};
   std::vector<std::byte*> destinations{};
+};
+
+/// Records work of the compute stream, to issue it again in one call.
+class Recorder {
+ public:
+  Recorder() = default;
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  virtual ~Recorder() = default;
+
+  /// Returns the recording's number. The work that `issue` issues does not run, and it may not
+  /// wait.
+  virtual int record(const std::function<void()>& issue) = 0;
+  /// It counts as so many steps, whose time is added to `timer`.
+  virtual void replay(int recording, int steps, int timer) = 0;
 };
 
 /// One rank's memory, streams and kernels.
@@ -48,6 +64,9 @@ class Device {
   virtual void join_streams() = 0;
   /// Ends a training step: waits for all work, and returns the busy seconds of each timer.
   virtual std::vector<double> take_timers() = 0;
+
+  /// Null where issuing work costs nothing.
+  virtual Recorder* recorder() { return nullptr; }
 
   // For ranks that can address each other's arenas. They act on the current step's stream.
   virtual void copy(std::byte* destination, const std::byte* source, std::int64_t bytes) = 0;
@@ -95,6 +114,11 @@ class Communicator {
                            std::byte* destination) = 0;
   virtual std::int64_t run(const UnevenExchange& exchange, const std::byte* source,
                            std::byte* destination) = 0;
+
+  /// Whether calls only enqueue work, so that a Recorder can take them.
+  [[nodiscard]] virtual bool can_be_recorded() const { return false; }
+  /// Issues recorded calls, as all ranks of the role do.
+  virtual void replay(const std::function<void()>& issue) { issue(); }
 };
 
 }  // namespace tp_plan

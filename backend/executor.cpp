@@ -24,6 +24,7 @@ Executor::Executor(const Program& program, int rank, Device& device)
     : rank_(rank),
       ring_place_(program.attention_ring.coordinate(rank)),
       role_(program.role_of(rank)),
+      generation_(program.generation),
       device_(device),
       arena_(device.prepare(program, rank)) {
   int timer = 0;
@@ -43,32 +44,67 @@ Executor::Executor(const Program& program, int rank, Device& device)
   }
 }
 
-Executor::Outcome Executor::run(const StepContext& context, const Observer& observer) {
+Executor::Outcome Executor::run(const StepContext& context, const Observer& observer, Pass pass) {
   context_ = context;
   Outcome outcome;
+  std::int64_t tokens = generation_ ? generation_->input_len : 0;
   for (const ScheduleEntry& entry : role_.schedule) {
+    const Body& body = role_.bodies[entry.body];
+    if (body.pass != pass) continue;
     context_.micro_batch = entry.micro_batch;
-    const std::vector<Loop>& loops = role_.bodies[entry.body].loops;
-    for (int index = 0; index < length(loops); ++index) {
-      const Loop& loop = loops[index];
-      for (int round = 0; round < loop.count; ++round) {
-        context_.layer = loop.first_layer + loop.layer_at(round);
-        for (int step = 0; step < length(loop.steps); ++step) {
-          const StepPosition position{entry, loop, loop.layer_at(round), step};
-          if (observer) observer(position);
-          BoundStep& bound = bound_[entry.body][index][step];
-          read_counts(loop.steps[step], position);
-          device_.begin_step(loop.steps[step]);
-          outcome.bytes_moved += issue(loop.steps[step], bound.call, position);
-          device_.end_step(bound.timer);
-        }
-        device_.join_streams();
-        routed_.clear();
-      }
-    }
+    if (body.decodes() && entry.micro_batch == 0)
+      context_.cached_keys = round_up(++tokens, kCachedKeysMultiple);
+    outcome.bytes_moved += can_record(body) ? replay_body(entry, *device_.recorder())
+                                            : run_body(entry, observer, false);
   }
   outcome.seconds = device_.take_timers();
   return outcome;
+}
+
+std::int64_t Executor::run_body(const ScheduleEntry& entry, const Observer& observer,
+                                bool is_recorded) {
+  std::int64_t bytes_moved = 0;
+  const std::vector<Loop>& loops = role_.bodies[entry.body].loops;
+  for (int index = 0; index < length(loops); ++index) {
+    const Loop& loop = loops[index];
+    for (int round = 0; round < loop.count; ++round) {
+      context_.layer = loop.first_layer + loop.layer_at(round);
+      for (int step = 0; step < length(loop.steps); ++step) {
+        const StepPosition position{entry, loop, loop.layer_at(round), step};
+        if (observer) observer(position);
+        BoundStep& bound = bound_[entry.body][index][step];
+        read_counts(loop.steps[step], position);
+        if (!is_recorded) device_.begin_step(loop.steps[step]);
+        bytes_moved += issue(loop.steps[step], bound.call, position);
+        if (!is_recorded) device_.end_step(bound.timer);
+      }
+      device_.join_streams();
+      routed_.clear();
+    }
+  }
+  return bytes_moved;
+}
+
+/// Ranks that share a GPU wait for each other on the host.
+bool Executor::can_record(const Body& body) const {
+  const auto communicates = [](const Loop& loop) {
+    return std::ranges::any_of(loop.steps, &Step::communicates);
+  };
+  return body.decodes() && device_.recorder() != nullptr &&
+         (communicator_->can_be_recorded() || std::ranges::none_of(body.loops, communicates));
+}
+
+std::int64_t Executor::replay_body(const ScheduleEntry& entry, Recorder& recorder) {
+  const auto [known, is_new] = recordings_.try_emplace({entry.micro_batch, context_.cached_keys});
+  Recording& recording = known->second;
+  if (is_new) {
+    recording.number = recorder.record([&] { recording.bytes_moved = run_body(entry, {}, true); });
+    for (const Loop& loop : role_.bodies[entry.body].loops)
+      recording.steps += loop.count * length(loop.steps);
+  }
+  communicator_->replay(
+      [&] { recorder.replay(recording.number, recording.steps, bound_[entry.body][0][0].timer); });
+  return recording.bytes_moved;
 }
 
 /// This is the one place where a step makes the host wait for the device.
@@ -77,7 +113,7 @@ void Executor::read_counts(const Step& step, const StepPosition& position) {
   if (const auto* kernel = std::get_if<Kernel>(&step.action)) routing = kernel->routing.get();
   if (const auto* collective = std::get_if<Collective>(&step.action))
     routing = collective->routing.get();
-  if (routing == nullptr || routed_.contains(routing)) return;
+  if (routing == nullptr || routing->on_device || routed_.contains(routing)) return;
   std::vector<std::int32_t> counts(routing->counts_bytes() / sizeof(std::int32_t));
   device_.download(std::as_writable_bytes(std::span(counts)),
                    locate(routing->counts, routing->counts_bytes(), position));
@@ -110,7 +146,7 @@ std::int64_t Executor::issue(const Step& step, KernelCall& call, const StepPosit
   };
   bind(call.kernel->inputs, call.inputs);
   bind(call.kernel->outputs, call.outputs);
-  if (call.kernel->routing) {
+  if (call.kernel->routing && !call.kernel->routing->on_device) {
     routed_.at(call.kernel->routing.get()).launch(call, device_);
   } else {
     device_.launch(call);

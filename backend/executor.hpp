@@ -35,8 +35,8 @@ class Executor {
   };
   using Observer = std::function<void(const StepPosition&)>;
 
-  /// One training step.
-  Outcome run(const StepContext& context, const Observer& observer);
+  /// One training step, or one pass of a generation.
+  Outcome run(const StepContext& context, const Observer& observer, Pass pass = Pass::Training);
 
   /// `copy` is the layer or the micro-batch, whichever a persistent buffer has copies for.
   void write(BufferRef ref, int copy, std::span<const std::byte> host);
@@ -61,6 +61,17 @@ class Executor {
     int timer = 0;
   };
 
+  struct Recording {
+    int number = 0;
+    int steps = 0;
+    std::int64_t bytes_moved = 0;
+  };
+
+  // These return the bytes moved.
+  std::int64_t run_body(const ScheduleEntry& entry, const Observer& observer, bool is_recorded);
+  std::int64_t replay_body(const ScheduleEntry& entry, Recorder& recorder);
+
+  [[nodiscard]] bool can_record(const Body& body) const;
   void read_counts(const Step& step, const StepPosition& position);
   std::int64_t issue(const Step& step, KernelCall& call, const StepPosition& position);
   std::byte* locate(BufferRef ref, std::int64_t bytes, const StepPosition& position);
@@ -70,12 +81,14 @@ class Executor {
   int rank_;
   int ring_place_;
   const Role& role_;
+  const std::optional<Generation>& generation_;
   Device& device_;
   Communicator* communicator_ = nullptr;
   std::byte* arena_;
   std::vector<std::vector<std::vector<BoundStep>>> bound_;  // by body, loop and step
   StepContext context_;
-  std::map<const Routing*, RoutedRows> routed_;  // in this round of the loop
+  std::map<const Routing*, RoutedRows> routed_;                   // in this round of the loop
+  std::map<std::pair<int, std::int64_t>, Recording> recordings_;  // by micro-batch and cached keys
   std::int64_t high_water_ = 0;
   std::atomic<std::int64_t> writes_ = 0;
 };

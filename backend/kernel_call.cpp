@@ -96,6 +96,13 @@ WeightIndexing weight_indexing(const AttentionOrigin& origin) {
   return {dot(first, strides), strides[0], strides[1], strides[2], strides[3]};
 }
 
+std::pair<int, int> own_experts(const KernelCall& call) {
+  const RankStride holders = options_of<RouteOptions>(call).holders;
+  const std::int64_t experts = call.inputs[0].box.extent.back();
+  const int place = holders.coordinate(call.rank);
+  return {place * experts / holders.size, (place + 1) * experts / holders.size};
+}
+
 AdamWStep::AdamWStep(const StepContext& context) : unscale(1 / context.gradient_scale) {
   const OptimizerSettings& settings = context.optimizer;
   const auto single = [](double value) { return static_cast<float>(value); };

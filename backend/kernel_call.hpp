@@ -33,6 +33,7 @@ struct StepContext {
   int step = 1;
   int micro_batch = 0;
   int layer = 0;
+  std::int64_t cached_keys = 0;  // in decoding: no sequence has more
 };
 
 /// One rank's part of an operand.
@@ -132,6 +133,9 @@ struct WeightIndexing {
   std::int64_t first, sample, kv_head, member, query;
 };
 WeightIndexing weight_indexing(const AttentionOrigin& origin);
+
+/// For Route: the first of this rank's experts, and the one after its last.
+std::pair<int, int> own_experts(const KernelCall& call);
 
 /// The constants of one step of AdamW or SGD.
 struct AdamWStep {

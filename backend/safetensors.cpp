@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <deque>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -127,10 +128,18 @@ void write_safetensors(const fs::path& path, const HostTensors& tensors) {
   Json header = Json::object();
   std::vector<std::string_view> parts(2);
   std::size_t offset = 0;
+  std::deque<std::vector<std::int64_t>> ids;
+  const auto add_part = [&](const auto& values) {
+    parts.emplace_back(reinterpret_cast<const char*>(values.data()),
+                       values.size() * sizeof values[0]);
+  };
   for (const auto& [name, tensor] : tensors) {
-    parts.emplace_back(reinterpret_cast<const char*>(tensor.values.data()),
-                       tensor.values.size() * sizeof(float));
-    header[name] = {{"dtype", "F32"},
+    if (tensor.holds_ids) {
+      add_part(ids.emplace_back(tensor.values.begin(), tensor.values.end()));
+    } else {
+      add_part(tensor.values);
+    }
+    header[name] = {{"dtype", tensor.holds_ids ? "I64" : "F32"},
                     {"shape", tensor.shape},
                     {"data_offsets", {offset, offset + parts.back().size()}}};
     offset += parts.back().size();

@@ -44,6 +44,7 @@ class Checkpoint {
 struct HostTensor {
   std::vector<std::int64_t> shape;
   std::vector<float> values;
+  bool holds_ids = false;  // which are written as int64
 };
 using HostTensors = std::map<std::string, HostTensor>;
 

@@ -6,8 +6,6 @@
 
 #include "cli/flags.hpp"
 #include "cli/planning_flags.hpp"
-#include "cost/cluster_file.hpp"
-#include "models/load_model.hpp"
 
 namespace tp_plan {
 namespace {
@@ -30,7 +28,7 @@ void add_running(CLI::App& command, RunOptions& options) {
       ->type_name("DIR");
   add_path(command, "--tokens", options.tokens,
            "A JSON array of token-id arrays; else seeded tokens");
-  add_count(command, "--steps", options.steps, "Training steps (5)");
+  add_count(command, "--steps", options.steps, "Training steps (5), or whole generations (2)");
   add_number(command, "--lr", options.optimizer.learning_rate, 0.0, 1e30,
              "AdamW's learning rate (0.001)");
   add_number(command, "--clip-grad-norm", options.optimizer.max_gradient_norm, 1e-30, 1e30,
@@ -39,7 +37,7 @@ void add_running(CLI::App& command, RunOptions& options) {
              "For weights, tokens and dropout (0)");
   command.add_flag("--dropout", options.dropout, "Apply the model's dropout");
   add_path(command, "--dump", options.dump,
-           "Write the last step's loss, logits and gradients as safetensors");
+           "Write the last step's loss, logits and gradients, or its tokens, as safetensors");
 }
 
 void add_questions(CLI::App& command, Questions& questions) {
@@ -73,17 +71,6 @@ void add_stragglers(CLI::App& command, StragglerOptions& options) {
   command.add_option("--slow-link", options.links, "A rank's link has 1/FACTOR of its bandwidth")
       ->type_name("LINK:RANK=FACTOR")
       ->allow_extra_args(false);
-}
-
-std::string wrapped(const std::string& title, const Words& names) {
-  constexpr std::size_t kWidth = 96;
-  std::string text = title + ":";
-  std::size_t line_start = 0;
-  for (const std::string& name : names) {
-    if (text.size() - line_start + name.size() > kWidth) line_start = text.append("\n ").size();
-    text += " " + name;
-  }
-  return text + "\n";
 }
 
 void define_commands(CLI::App& app, Arguments& arguments) {
@@ -130,7 +117,7 @@ void define_commands(CLI::App& app, Arguments& arguments) {
   add_plan_file(verify);
   add_backend(verify, arguments.running);
 
-  CLI::App& run = add(Command::Run, "Train with a plan, and measure every step",
+  CLI::App& run = add(Command::Run, "Train or generate with a plan, and measure every step",
                       "plan.json --steps 10 -o stats.json");
   add_plan_file(run);
   add_running(run, arguments.running);
@@ -163,6 +150,8 @@ void define_commands(CLI::App& app, Arguments& arguments) {
   add_path(tune, "-o,--output", arguments.output,
            "Write the fastest plan, with the calibrated cluster");
 
+  add(Command::Presets, "List the models and the devices that have a name", "--json");
+
   for (CLI::App* command : {&verify, &run, &calibrate, &tune}) {
     add_number(*command, "--timeout", arguments.timeout_s, 0.1, 1e9,
                "End all ranks after this many seconds without progress (600)");
@@ -177,9 +166,7 @@ std::optional<Arguments> parse_arguments(const Words& words, std::ostream& out) 
   app.set_version_flag("--version", "tp-plan " TP_PLAN_VERSION);
   app.require_subcommand(1);
   define_commands(app, arguments);
-  app.footer([] {
-    return wrapped("Models", model_preset_names()) + wrapped("Devices", cluster_preset_names());
-  });
+  app.footer("`tp-plan presets` lists the models and the devices that have a name.");
   const std::string first = words.empty() ? "--help" : words[0];
   if (!first.starts_with("-") && std::ranges::count(names_of<Command>(), first) == 0) {
     throw InputError(fmt::format("'{}' is no command", first), suggest(first, names_of<Command>()));

@@ -21,10 +21,12 @@ enum class Command : std::uint8_t {
   Run,
   Compare,
   Calibrate,
-  Tune
+  Tune,
+  Presets
 };
 constexpr auto enum_names(Command) {
-  return name_list("inspect", "plan", "simulate", "verify", "run", "compare", "calibrate", "tune");
+  return name_list("inspect", "plan", "simulate", "verify", "run", "compare", "calibrate", "tune",
+                   "presets");
 }
 
 struct Arguments {

@@ -67,6 +67,12 @@ ExitStatus inspect(const Arguments& arguments, Console& console) {
   return ExitStatus::Done;
 }
 
+ExitStatus presets(Console& console) {
+  const Presets all = list_presets();
+  console.result(presets_document(all), presets_text(all));
+  return ExitStatus::Done;
+}
+
 /// Only a plan that fits is written.
 ExitStatus show_plan(const Arguments& arguments, const PlanOutcome& outcome, const Json& document,
                      const std::string& text, Console& console) {
@@ -86,9 +92,10 @@ ExitStatus plan(const Arguments& arguments, Console& console, Job& job) {
   const PlanOptions& options = arguments.planning;
   const Questions& questions = arguments.questions;
   SearchRequest request = make_request(options, reporter, job);
+  request.wants_front = true;
   if (!questions.any()) return show_plan(arguments, find_plan(request, reporter), console);
-  const Answers answers =
-      answer_questions(std::move(request), questions, !options.global_batch, reporter);
+  const Answers answers = answer_questions(
+      std::move(request), questions, !options.global_batch && options.task == "train", reporter);
   return show_plan(arguments, answers.outcome, answers_document(questions, answers),
                    answers_text(questions, answers, options), console);
 }
@@ -167,6 +174,10 @@ ExitStatus tune(const Arguments& arguments, Console& console, Job& job) {
   request.finalists = kTunedFinalists;
   PlanOutcome first = find_plan(request, reporter);
   if (first.shortfall) return show_plan(arguments, first, console);
+  if (std::exchange(request.goal.searches_batch, false)) {  // only plans of one batch can race
+    request.workload.global_batch = first.headline().plan.workload.global_batch;
+    first = find_plan(request, reporter);
+  }
   const Tuning tuning =
       tune(std::move(request), std::move(first.search.ranked), arguments.tuning, site, reporter);
   console.result(tuning_document(tuning),
@@ -199,6 +210,7 @@ ExitStatus execute(Arguments arguments, Console& console, Job& job) {
     case Command::Compare: return compare(arguments, console, job);
     case Command::Calibrate: return calibrate(arguments, console, job);
     case Command::Tune: return tune(arguments, console, job);
+    case Command::Presets: return presets(console);
   }
   fail_invariant("a command without an action");
 }

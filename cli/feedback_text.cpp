@@ -41,7 +41,8 @@ std::string comparison_text(const Plan& plan, const Comparison& comparison) {
     table.add({name, format_seconds(time.predicted_s), format_seconds(time.measured_s),
                with_error ? signed_percent(time.error()) : ""});
   };
-  add("step", comparison.step, true);
+  for (const ComparedTime& time : comparison.tokens) add(time.name, time, true);
+  add(comparison.step.name, comparison.step, true);
   for (const ComparedTime& part : comparison.parts)
     add("  " + part.name, part, &part != &comparison.parts.back());
   const double memory_ratio = static_cast<double>(comparison.predicted_peak_bytes) /

@@ -55,4 +55,19 @@ std::string model_text(const Graph& graph) {
   return text;
 }
 
+std::string presets_text(const Presets& presets) {
+  const auto rounded = [](std::int64_t count) {
+    return replace_all(format_count(static_cast<double>(count)), "G", "B");
+  };
+  Table models("<<>>");
+  models.add({"", "family", "parameters", "a token meets"});
+  for (const auto& [name, family, parameters, active] : presets.models)
+    models.add({name, family, rounded(parameters), active < parameters ? rounded(active) : ""});
+  Table devices("<<>");
+  for (const auto& [name, device] : presets.devices)
+    devices.add({name, device.name, format_bytes(device.memory_bytes)});
+  return fmt::format("Models\n{}\nDevices, as in --cluster h100:8\n{}", models.text(),
+                     devices.text());
+}
+
 }  // namespace tp_plan

@@ -4,9 +4,12 @@
 #include <map>
 
 #include "api/explanation.hpp"
+#include "api/serving_options.hpp"
 #include "cli/table.hpp"
 #include "cli/text.hpp"
 #include "core/arithmetic.hpp"
+#include "planner/kv_cache.hpp"
+#include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 namespace {
@@ -14,6 +17,14 @@ namespace {
 std::string workload_text(const Plan& plan) {
   const Workload& workload = plan.workload;
   const Graph& graph = plan.graph;
+  if (const auto& inference = workload.inference) {
+    return fmt::format("Inference in {}{}, {} in and {} out", name_of(workload.precision()),
+                       inference->kv_dtype == workload.precision()
+                           ? ""
+                           : fmt::format(" with a cache in {}", name_of(inference->kv_dtype)),
+                       counted(inference->input_len, "token"),
+                       with_separators(inference->output_len));
+  }
   return fmt::format(
       "Training in {}{}, {} a step", name_of(workload.precision()),
       workload.optimizer == Optimizer::AdamW ? ""
@@ -28,7 +39,10 @@ std::string premises_text(const Plan& plan) {
   const Workload& workload = plan.workload;
   const Graph& graph = plan.graph;
   std::string text;
-  if (trained_parameter_count(graph) < parameter_count(graph))
+  if (const auto method = packing_method(plan))
+    text += fmt::format("{} stay quantised by {}\n",
+                        workload.inference ? "Matrices" : "Frozen matrices", *method);
+  if (!workload.inference && trained_parameter_count(graph) < parameter_count(graph))
     text += fmt::format("{} of {} are trained\n", with_separators(trained_parameter_count(graph)),
                         counted(parameter_count(graph), "parameter"));
   if (!graph.has_experts()) return text;
@@ -40,7 +54,31 @@ std::string premises_text(const Plan& plan) {
                             workload.expert_imbalance);
 }
 
+/// Communication counts whether it is hidden or not.
+std::string pass_text(const std::string& title, double seconds,
+                      const std::vector<TimeShare>& shares, const char* rest) {
+  if (shares.empty()) return "";
+  Table table("<>><");
+  double left_s = seconds;
+  const auto add = [&](const std::string& name, double part_s) {
+    table.add({name, format_seconds(part_s), percent(part_s / seconds), bar(part_s / seconds)});
+  };
+  for (const TimeShare& share : shares) {
+    add(share.name, share.seconds);
+    left_s -= share.seconds;
+  }
+  if (left_s > seconds * 1e-6) add(rest, left_s);
+  return fmt::format("\n{}: {}\n{}", title, format_seconds(seconds), table.text());
+}
+
 std::string time_text(const Prediction& prediction) {
+  if (const auto& times = prediction.generation) {
+    const char* const rest =
+        prediction.stages.size() > 1 ? "waiting for other stages" : "waiting for other ranks";
+    return pass_text("Time to the batch's first tokens", times->first_token_s,
+                     times->prefill_shares, rest) +
+           pass_text("Time for each later token", times->token_s, times->token_shares, rest);
+  }
   Table table("<>><");
   const auto add = [&](const std::string& name, double seconds) {
     const double share = seconds / prediction.step_time_s;
@@ -70,7 +108,7 @@ std::string memory_text(const Prediction& prediction) {
     if (bytes > 0) table.add({std::string(name), format_bytes(bytes), percent(share), bar(share)});
   };
   for (std::size_t kind = 0; kind < stage.by_kind.size(); ++kind)
-    add(name_of(static_cast<MemoryKind>(kind)), stage.by_kind[kind]);
+    add(replace_all(names_of<MemoryKind>()[kind], "kv_", "KV "), stage.by_kind[kind]);
   add("idle in the arena", stage.reserved_bytes - stage.allocated_bytes);
   add("context, communicators", stage.device_bytes - stage.reserved_bytes);
   const std::int64_t spare = prediction.capacity_bytes - stage.device_bytes;
@@ -96,7 +134,8 @@ std::string stages_text(const Plan& plan, const Prediction& prediction) {
   const std::vector<std::vector<Segment>> chunks = segments_of(plan.graph, layout.chunks);
   const bool is_mixed = !plan.cluster.groups.empty();
   Table table("><<<>");
-  table.add({"stage", is_mixed ? "GPU" : "", "layers", "recomputed", "memory"});
+  table.add({"stage", is_mixed ? "GPU" : "", "layers", plan.workload.inference ? "" : "recomputed",
+             "memory"});
   for (int stage = 0; stage < layout.pp; ++stage) {
     std::map<int, int> of_block;
     std::map<Recompute, int> of_level;
@@ -119,18 +158,20 @@ std::string stages_text(const Plan& plan, const Prediction& prediction) {
     for (const auto& [level, count] : of_level)
       levels.push_back(fmt::format("{} {}", count, name_of(level)));
     table.add({std::to_string(stage), is_mixed ? stage_gpus(plan, stage) : "", join(layers),
-               levels.empty() ? "-" : join(levels),
+               levels.empty() && !plan.workload.inference ? "-" : join(levels),
                format_bytes(prediction.stages[stage].device_bytes)});
   }
   const char* const order = layout.pipelines_inside ? "each pipeline's ranks are consecutive"
                                                     : "each stage's ranks are consecutive";
-  return fmt::format("\nPipeline: {}, micro-batches: {}; {}\n{}", schedule_text(layout),
+  return fmt::format("\nPipeline: {}, micro-batches: {}; {}\n{}",
+                     plan.workload.inference ? "decoding" : schedule_text(layout),
                      layout.micro_batches, order, table.text());
 }
 
 void add_exchanges(Table& table, const std::string& subject,
                    const std::vector<Exchange>& exchanges) {
   for (const Exchange& exchange : exchanges) {
+    if (exchange.pass == Pass::Prefill) continue;
     table.add_line(fmt::format(
         "      {} {} over {}, {}{}{}", exchange.phase == Phase::Forward ? "↓" : "↑", exchange.kind,
         exchange.over, exchange.calls > 1 ? fmt::format("{} × ", exchange.calls) : "",
@@ -151,7 +192,8 @@ std::string operators_text(const Plan& plan) {
       add_exchanges(table, "", line.after);
     }
   }
-  table.add_line(plan.layout.pp > 1 ? "in a step, on the first stage" : "in a step");
+  if (!plan.workload.inference)
+    table.add_line(plan.layout.pp > 1 ? "in a step, on the first stage" : "in a step");
   for (const Exchange& exchange : explanation.once_a_step) {
     table.add_line(fmt::format("        {} over {}, {} in {}", exchange.kind, exchange.over,
                                format_bytes(exchange.bytes), counted(exchange.calls, "call")));
@@ -159,8 +201,9 @@ std::string operators_text(const Plan& plan) {
   std::vector<std::string> axes;
   for (const MeshAxis& axis : plan.layout.mesh().axes)
     axes.push_back(fmt::format("{}={}", axis.name, axis.size));
-  return fmt::format("\nOperators and their outputs on the mesh {} (↓ forward, ↑ backward)\n{}",
-                     join(axes, " "), table.text());
+  return fmt::format("\nOperators and their outputs on the mesh {} ({})\n{}", join(axes, " "),
+                     plan.workload.inference ? "↓ in a decode step" : "↓ forward, ↑ backward",
+                     table.text());
 }
 
 std::string overflow_text(const Prediction& prediction) {
@@ -169,19 +212,52 @@ std::string overflow_text(const Prediction& prediction) {
 }
 
 std::string shortfall_text(const Shortfall& shortfall) {
-  std::string text = fmt::format("Nothing fits. The smallest plan found needs {1}:\n  {0}\n{2}",
-                                 describe_layout(shortfall.closest.plan),
-                                 overflow_text(shortfall.closest.prediction),
-                                 memory_text(shortfall.closest.prediction));
+  const Prediction& closest = shortfall.closest.prediction;
+  const std::string text =
+      closest.fits ? "Nothing that fits keeps the limits. The closest is\n" +
+                         ranking_text({shortfall.closest})
+                   : fmt::format("Nothing fits. The smallest plan found needs {1}:\n  {0}\n{2}",
+                                 describe_layout(shortfall.closest.plan), overflow_text(closest),
+                                 memory_text(closest));
   if (shortfall.remedies.empty())
-    return text + "\nOnly a smaller model, or devices with more memory, would fit.\n";
+    return text + (closest.fits
+                       ? "\nOnly looser limits, a smaller model or faster devices would do.\n"
+                       : "\nOnly a smaller model, or devices with more memory, would fit.\n");
   Table table("<<>>");
   for (const auto& [change, best] : shortfall.remedies) {
     table.add({change, describe_layout(best.plan),
                format_bytes(best.prediction.fullest_stage().device_bytes),
-               format_seconds(best.prediction.step_time_s) + " a step"});
+               best.prediction.generation
+                   ? format_seconds(best.prediction.generation->token_s) + " a token"
+                   : format_seconds(best.prediction.step_time_s) + " a step"});
   }
-  return text + "\nWhat would fit\n" + table.text();
+  return text + (closest.fits ? "\nWhat would keep them\n" : "\nWhat would fit\n") + table.text();
+}
+
+std::string goal_text(const PlanOptions& options) {
+  const ServingGoal goal = serving_goal(options);
+  std::string text = goal.objective == Objective::Latency ? "Seeking the least latency"
+                                                          : "Seeking the most tokens a second";
+  text += options.batch ? " for " + counted(*options.batch, "sequence") : " at any batch";
+  if (goal.max_first_token_s)
+    text += ", first tokens within " + format_seconds(*goal.max_first_token_s);
+  if (goal.max_token_s) text += ", later ones within " + format_seconds(*goal.max_token_s);
+  return text + "\n";
+}
+
+std::string capacity_text(const PlanOutcome& outcome) {
+  const Plan& plan = outcome.headline().plan;
+  if (!plan.workload.inference) return "";
+  const std::int64_t bytes =
+      outcome.headline().prediction.fullest_stage().by_kind[ordinal(MemoryKind::KvCache)] /
+      cache_slots(plan);
+  std::string text = fmt::format("  A sequence's cache takes {} there. At most {} fit at once.\n",
+                                 format_bytes(bytes), counted(outcome.most_sequences, "sequence"));
+  const std::int64_t idle =
+      plan.layout.dp - ceil_div(plan.workload.global_batch, plan.replica_batch());
+  if (idle > 0)
+    text += fmt::format("  The batch leaves {} without a sequence.\n", counted(idle, "replica"));
+  return text;
 }
 
 /// Such as "8 × H100 SXM + 8 × A100 SXM 80GB".
@@ -223,11 +299,18 @@ std::string basis_text(const Cluster& cluster) {
 std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& options) {
   const Plan& plan = outcome.headline().plan;
   std::vector<std::string> defaults;
-  if (!options.global_batch) defaults.emplace_back("--global-batch");
-  if (!options.seq_len && plan.graph.uses_dim(kSeqDim)) defaults.emplace_back("--seq-len");
+  const bool serves = plan.workload.inference.has_value();
+  for (const auto& [flag, is_default] :
+       {std::pair{"--global-batch", !serves && !options.global_batch},
+        std::pair{"--seq-len", !serves && !options.seq_len && plan.graph.uses_dim(kSeqDim)},
+        std::pair{"--input-len", serves && !options.input_len},
+        std::pair{"--output-len", serves && !options.output_len}}) {
+    if (is_default) defaults.emplace_back(flag);
+  }
   const std::string text = fmt::format(
       "{} ({})\n{}{}\n{}\n", plan_title(plan), devices_text(plan.cluster), workload_text(plan),
-      defaults.empty() ? "" : " (default " + join(defaults, " and ") + ")", premises_text(plan));
+      defaults.empty() ? "" : " (default " + join(defaults, " and ") + ")",
+      premises_text(plan) + (serves ? goal_text(options) : ""));
   return text + (outcome.shortfall ? shortfall_text(*outcome.shortfall)
                                    : ranking_text(outcome.search.ranked));
 }
@@ -237,14 +320,18 @@ std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
   const Finalist& headline = outcome.headline();
   const Plan& plan = headline.plan;
   const SearchResult& search = outcome.search;
-  return plan_summary_text(outcome, options) + time_text(headline.prediction) +
-         memory_text(headline.prediction) + stages_text(plan, headline.prediction) +
-         operators_text(plan) +
-         fmt::format("\nOf {}, bounds left {} to solve {}, and {} to simulate.\n",
-                     counted(search.layouts, "layout"), search.solved,
-                     search.exact ? "exactly" : "under a cap, so a faster plan may exist",
-                     counted(search.simulated, "plan")) +
-         basis_text(plan.cluster);
+  const char* const how = search.exact ? "exactly" : "under a cap, so a faster plan may exist";
+  const std::string effort =
+      plan.workload.inference
+          ? fmt::format("\nEstimated {}, with strategies solved {}, and simulated {}.\n",
+                        counted(search.layouts, "layout"), how, counted(search.simulated, "plan"))
+          : fmt::format("\nOf {}, bounds left {} to solve {}, and {} to simulate.\n",
+                        counted(search.layouts, "layout"), search.solved, how,
+                        counted(search.simulated, "plan"));
+  return plan_summary_text(outcome, options) + latency_front_text(search.front) +
+         time_text(headline.prediction) + memory_text(headline.prediction) +
+         capacity_text(outcome) + stages_text(plan, headline.prediction) + operators_text(plan) +
+         effort + basis_text(plan.cluster);
 }
 
 std::string simulation_text(const Plan& plan, const Simulation& simulation,

@@ -1,6 +1,7 @@
 #include "cli/planning_flags.hpp"
 
 #include "cli/flags.hpp"
+#include "core/units.hpp"
 
 namespace tp_plan {
 namespace {
@@ -32,19 +33,43 @@ void add_fine_tuning(CLI::App& command, PlanOptions& options) {
   }
 }
 
-/// Flags of strategies that this release lacks. A neutral value is accepted, one with nothing to
-/// act on is ignored, and any other is refused with the reason.
-void add_reserved_flags(CLI::App& command, PlanOptions& options) {
-  const auto ignore = [](const std::string&) {};
+CLI::Option* add_dtype(CLI::App& command, const std::string& flag, std::optional<DType>& dtype,
+                       const std::string& help) {
+  return add_choice(
+      command, flag, {"fp32", "bf16", "fp16", "fp8"},
+      [&](const std::string& word) { dtype = enum_from<DType>(word); }, help);
+}
+
+CLI::Option* add_limit(CLI::App& command, const std::string& flag, std::optional<double>& limit_s,
+                       const std::string& help) {
+  const auto read = [&limit_s, flag](const std::string& text) {
+    limit_s = parse_quantity(text, Unit::Seconds);
+    if (!(limit_s > 0))
+      throw InputError(fmt::format("{}: cannot be '{}'", flag, text),
+                       "give a time with its unit, such as 30ms or 2s");
+  };
+  return command.add_option_function<std::string>(flag, read, help)->type_name("TIME");
+}
+
+void add_inference(CLI::App& command, PlanOptions& options) {
   for (CLI::Option* option :
-       {add_choice(command, "--task", {"train", "infer"}, into(options.task), ""),
-        command.add_option("--target", options.target),
-        add_choice(command, "--objective", {"latency", "throughput"}, ignore, ""),
-        add_choice(command, "--kv-dtype", {"fp32", "bf16", "fp16", "fp8"}, ignore, "")}) {
-    option->group("");
-  }
-  for (const char* flag : {"--input-len", "--output-len", "--batch"}) {
-    add_count(command, flag, options.inert_flags[flag], "")->group("");
+       {add_number(command, "--input-len", options.input_len, std::int64_t{1}, kMaxSeqLen,
+                   "Tokens in a prompt"),
+        add_number(command, "--output-len", options.output_len, std::int64_t{1}, kMaxSeqLen,
+                   "Tokens to generate for each"),
+        add_number(command, "--batch", options.batch, 1, kMaxGlobalBatch,
+                   "Sequences that all replicas serve at once; else it is searched"),
+        add_choice(
+            command, "--objective", names_of<Objective>(),
+            [&](const std::string& word) { options.objective = enum_from<Objective>(word); },
+            "By default latency, or throughput if there is a limit"),
+        add_limit(command, "--max-first-token", options.max_first_token_s,
+                  "A limit on the time to the batch's first tokens, such as 2s"),
+        add_limit(command, "--max-token-time", options.max_token_s,
+                  "A limit on the time for each later token, such as 30ms"),
+        add_dtype(command, "--kv-dtype", options.kv_dtype,
+                  "Of the KV cache; by default as --dtype")}) {
+    option->group("Inference (--task infer)");
   }
 }
 
@@ -53,14 +78,12 @@ void add_reserved_flags(CLI::App& command, PlanOptions& options) {
 void add_planning(CLI::App& command, PlanOptions& options) {
   command.add_option("MODEL", options.model, kModelHelp)->required()->type_name("");
   command.add_option("--cluster", options.cluster, kClusterHelp)->required()->type_name("CLUSTER");
+  add_choice(command, "--task", {"train", "infer"}, into(options.task), "By default train");
   add_number(command, "--seq-len", options.seq_len, std::int64_t{1}, kMaxSeqLen,
              "Tokens in a sequence");
   add_number(command, "--global-batch", options.global_batch, 1, kMaxGlobalBatch,
              "Sequences in a step");
-  add_choice(
-      command, "--dtype", {"fp32", "bf16", "fp16", "fp8"},
-      [&](const std::string& word) { options.dtype = enum_from<DType>(word); },
-      "By default bf16 on GPUs, fp32 on CPUs");
+  add_dtype(command, "--dtype", options.dtype, "By default bf16 on GPUs, fp32 on CPUs");
   add_choice(
       command, "--tp-overlap", {"on", "off"},
       [&](const std::string& word) { options.tp_overlap = word == "on"; },
@@ -71,6 +94,7 @@ void add_planning(CLI::App& command, PlanOptions& options) {
   add_number(command, "--expert-capacity", options.expert_capacity, 1 / kMaxExpertLoad,
              kMaxExpertLoad,
              "Drop what an expert gets from a rank beyond this multiple of an even share");
+  add_inference(command, options);
   add_fine_tuning(command, options);
   Pins& pins = options.pins;
   for (CLI::Option* option :
@@ -114,7 +138,7 @@ void add_planning(CLI::App& command, PlanOptions& options) {
             ->allow_extra_args(false)}) {
     option->group("Pins (the rest is searched)");
   }
-  add_reserved_flags(command, options);
+  command.add_option("--target", options.target)->group("");  // only native so far
 }
 
 }  // namespace tp_plan

@@ -39,6 +39,7 @@ std::vector<Column> layout_columns(const std::vector<Finalist>& ranked) {
                   is_shown};
   };
   const bool pipelines = any_above(&Layout::pp, 1);
+  const bool trains = !ranked[0].plan.workload.inference;
   return {
       degree("dp", &Layout::dp, true),
       text("tp", '>',
@@ -55,13 +56,20 @@ std::vector<Column> layout_columns(const std::vector<Finalist>& ranked) {
       text(
           "schedule", '<',
           [](const Plan& plan) { return plan.layout.pp == 1 ? "-" : schedule_text(plan.layout); },
-          pipelines),
-      text("micro-batch", '>', [](const Plan& plan) { return std::to_string(plan.micro_batch()); }),
-      text("sp", '<',
-           [](const Plan& plan) -> std::string {
-             if (plan.layout.tp() == 1) return "-";
-             return plan.sequence_parallel() ? "on" : "off";
-           }),
+          pipelines && trains),
+      text(
+          "micro-batch", '>', [](const Plan& plan) { return std::to_string(plan.micro_batch()); },
+          trains),
+      text(
+          "batch", '>', [](const Plan& plan) { return std::to_string(plan.workload.global_batch); },
+          !trains),
+      text(
+          "sp", '<',
+          [](const Plan& plan) -> std::string {
+            if (plan.layout.tp() == 1) return "-";
+            return plan.sequence_parallel() ? "on" : "off";
+          },
+          trains),
       text(
           "zero", '<',
           [](const Plan& plan) {
@@ -76,7 +84,36 @@ std::vector<Column> layout_columns(const std::vector<Finalist>& ranked) {
           }))};
 }
 
+Column memory_column() {
+  return {"memory", '>', [](const Plan&, const Prediction& own) {
+            return format_bytes(own.fullest_stage().device_bytes);
+          }};
+}
+
+std::vector<Column> generation_columns() {
+  const auto time = [](const char* title, double GenerationTimes::* member) {
+    return Column{title, '>', [=](const Plan&, const Prediction& own) {
+                    const double seconds = own.generation.value_or(GenerationTimes{}).*member;
+                    return seconds > 0 ? format_seconds(seconds) : "-";
+                  }};
+  };
+  const auto rate = [](const char* title, bool per_device) {
+    return Column{title, '>', [=](const Plan& plan, const Prediction& own) {
+                    return format_count(throughput(plan, own.step_time_s) /
+                                        (per_device ? plan.cluster.devices : 1));
+                  }};
+  };
+  return {time("first token", &GenerationTimes::first_token_s),
+          time("token", &GenerationTimes::token_s),
+          {"total", '>',
+           [](const Plan&, const Prediction& own) { return format_seconds(own.step_time_s); }},
+          rate("tokens/s", false),
+          rate("per device", true),
+          memory_column()};
+}
+
 std::vector<Column> figure_columns(const Finalist& best) {
+  if (best.prediction.generation) return generation_columns();
   return {{"step", '>',
            [](const Plan&, const Prediction& own) { return format_seconds(own.step_time_s); }},
           {"", '>',
@@ -93,15 +130,15 @@ std::vector<Column> figure_columns(const Finalist& best) {
            [](const Plan& plan, const Prediction& own) {
              return percent(utilisation(plan, own.step_time_s));
            }},
-          {"memory", '>', [](const Plan&, const Prediction& own) {
-             return format_bytes(own.fullest_stage().device_bytes);
-           }}};
+          memory_column()};
 }
 
-std::string table_of(const std::vector<Finalist>& ranked, const std::vector<Column>& columns) {
+std::string table_of(const std::vector<Finalist>& ranked, const std::vector<Column>& columns,
+                     bool has_places) {
   std::string alignment = "<";
   std::vector<std::vector<std::string>> rows = {{""}, {"best"}};
   while (rows.size() <= ranked.size()) rows.push_back({std::to_string(rows.size())});
+  if (!has_places) std::ranges::fill(rows, std::vector<std::string>{""});
   for (const Column& column : columns) {
     if (!column.is_shown) continue;
     alignment += column.alignment;
@@ -114,16 +151,24 @@ std::string table_of(const std::vector<Finalist>& ranked, const std::vector<Colu
   return table.text();
 }
 
-}  // namespace
-
-std::string ranking_text(const std::vector<Finalist>& ranked) {
+std::string plans_text(const std::vector<Finalist>& ranked, bool has_places) {
   const std::vector<Column> layouts = layout_columns(ranked);
   const std::vector<Column> figures = figure_columns(ranked[0]);
   std::vector<Column> all = layouts;
   all.insert(all.end(), figures.begin(), figures.end());
-  const std::string whole = table_of(ranked, all);
-  return whole.find('\n') <= kWidth ? whole
-                                    : table_of(ranked, layouts) + "\n" + table_of(ranked, figures);
+  const std::string whole = table_of(ranked, all, has_places);
+  return whole.find('\n') <= kWidth
+             ? whole
+             : table_of(ranked, layouts, true) + "\n" + table_of(ranked, figures, true);
+}
+
+}  // namespace
+
+std::string ranking_text(const std::vector<Finalist>& ranked) { return plans_text(ranked, true); }
+
+std::string latency_front_text(const std::vector<Finalist>& front) {
+  return front.empty() ? ""
+                       : "\nLatency against throughput, at any batch\n" + plans_text(front, false);
 }
 
 }  // namespace tp_plan

@@ -29,21 +29,25 @@ std::string verification_text(const Plan& plan, const VerifiedPlan& verified) {
   std::string devices = counted(small.cluster.devices, verified.on_gpus ? "GPU" : "CPU rank");
   if (verified.shared_gpu) devices = counted(small.cluster.devices, "rank") + " that share one GPU";
   if (small.cluster.devices != plan.cluster.devices) devices += " (" + describe_layout(small) + ")";
+  const std::string agreeing =
+      plan.workload.inference
+          ? "each token is the best without a cache too, and its logit agrees"
+          : fmt::format("outputs and {} agree", counted(seen[true], "gradient"));
   return fmt::format(
       "{}, {}\nShrunk to {} on {},\nand run in {} beside the unsharded model{}\n\n{}\n{} within "
       "{:.1e}.\n",
       plan_title(plan), describe_layout(plan), counted(parameter_count(small.graph), "parameter"),
       devices, name_of(small.workload.dtype), verified.on_gpus ? " on a CPU" : "", table.text(),
-      verification.passed()
-          ? fmt::format("Passed: outputs and {} agree", counted(seen[true], "gradient"))
-          : "Failed: not all results agree",
+      verification.passed() ? "Passed: " + agreeing : "Failed: not all results agree",
       verification.tolerance);
 }
 
 std::string run_text(const Plan& plan, const Measurements& measurements, int processes) {
   constexpr int kShownAtEachEnd = 10;
   Table steps(">>>>>");
-  steps.add({"step", "loss", "gradient norm", "time", "parallel efficiency"});
+  const bool generates = measurements.output_len > 0;
+  steps.add({"step", generates ? "first token" : "loss",
+             generates ? "later tokens" : "gradient norm", "time", "parallel efficiency"});
   const int count = length(measurements.steps);
   for (int index = 0; index < count; ++index) {
     if (index >= kShownAtEachEnd && index < count - kShownAtEachEnd) {
@@ -51,9 +55,11 @@ std::string run_text(const Plan& plan, const Measurements& measurements, int pro
       continue;
     }
     const StepStatistics& step = measurements.steps[index];
-    steps.add({std::to_string(index + 1), fmt::format("{:.4f}", step.loss),
-               fmt::format("{:#.4g}", step.gradient_norm), format_seconds(step.time_s),
-               percent(step.parallel_efficiency())});
+    steps.add({std::to_string(index + 1),
+               generates ? format_seconds(step.first_token_s) : fmt::format("{:.4f}", step.loss),
+               generates ? format_seconds(step.time_s - step.first_token_s)
+                         : fmt::format("{:#.4g}", step.gradient_norm),
+               format_seconds(step.time_s), percent(step.parallel_efficiency())});
   }
   Table ranks(">>>>>>");
   ranks.add({"rank", "compute", "communication", "waiting", "moved", "peak memory"});
@@ -70,12 +76,15 @@ std::string run_text(const Plan& plan, const Measurements& measurements, int pro
                         processes > 1 ? fmt::format("{} processes", processes)
                                       : counted(measurements.ranks(), "thread"),
                         counted(measurements.host_cores, "core"));
-  return fmt::format("{}, {}, in {} {}\n\n{}\nThe last step\n{}\nMedian step {}, {} {}/s\n",
-                     plan.graph.name, describe_layout(plan),
-                     name_of(measurements.dtype.value_or(plan.workload.dtype)), where, steps.text(),
-                     ranks.text(), format_seconds(measurements.step_time_s()),
-                     format_count(throughput(plan, measurements.step_time_s())),
-                     plan.graph.uses_dim(kSeqDim) ? "tokens" : "samples");
+  const std::string times = generates ? fmt::format("First tokens after {}, then {} a token",
+                                                    format_seconds(measurements.first_token_s()),
+                                                    format_seconds(measurements.token_s()))
+                                      : "Median step " + format_seconds(measurements.step_time_s());
+  return fmt::format(
+      "{}, {}, in {} {}\n\n{}\nThe last step\n{}\n{}, {} {}/s\n", plan.graph.name,
+      describe_layout(plan), name_of(measurements.dtype.value_or(plan.workload.dtype)), where,
+      steps.text(), ranks.text(), times, format_count(throughput(plan, measurements.step_time_s())),
+      plan.graph.uses_dim(kSeqDim) ? "tokens" : "samples");
 }
 
 }  // namespace tp_plan

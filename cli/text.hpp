@@ -5,6 +5,7 @@
 #include "api/calibration.hpp"
 #include "api/comparison.hpp"
 #include "api/planning.hpp"
+#include "api/presets.hpp"
 #include "api/questions.hpp"
 #include "api/stragglers.hpp"
 #include "api/tuning.hpp"
@@ -15,12 +16,15 @@
 namespace tp_plan {
 
 std::string model_text(const Graph& graph);
+std::string presets_text(const Presets& presets);
 
 /// Such as "llama-3-8b on h100:8".
 std::string plan_title(const Plan& plan);
 /// What the predicted times rest on.
 std::string basis_text(const Cluster& cluster);
 std::string ranking_text(const std::vector<Finalist>& ranked);
+/// Of latency against throughput.
+std::string latency_front_text(const std::vector<Finalist>& front);
 /// The workload, and the ranking or why nothing fits.
 std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& options);
 std::string answers_text(const Questions& questions, const Answers& answers,

@@ -55,6 +55,12 @@ TiledWorkspace::TiledWorkspace(const AttentionSize& size, DType dtype, bool back
   score_gradients = take(per_tile, dtype);
 }
 
+CachedWorkspace::CachedWorkspace(const AttentionSize& size, DType dtype) {
+  const std::int64_t scores = size.batch * size.kv_heads * size.group * size.seq;
+  weights = round_up(scores * bytes_per_element(DType::Fp32), kBufferAlignment);
+  bytes = weights + (scores * bytes_per_element(dtype));
+}
+
 double visible_keys(std::int64_t seq, bool causal, std::int64_t reach) {
   const auto all = static_cast<double>(seq);
   if (!causal) return all;

@@ -49,6 +49,14 @@ struct TiledWorkspace {
   std::int64_t bytes = 0;
 };
 
+/// The workspace of attention to a whole cache: fp32 scores, and from `weights` on their softmax.
+struct CachedWorkspace {
+  CachedWorkspace(const AttentionSize& size, DType dtype);
+
+  std::int64_t weights = 0;
+  std::int64_t bytes = 0;
+};
+
 /// Rows of scores are padded to this, so that each is aligned for tensor cores.
 constexpr std::int64_t kScoreRowMultiple = 8;
 

@@ -28,4 +28,12 @@ ScoreRules ScoreRules::within(std::int64_t length) const {
   return rules;
 }
 
+AttentionSize cached_attention_size(const Shape& query, const Shape& keys,
+                                    const AttentionOptions& options) {
+  const std::int64_t kv_heads = keys.size() > 3 ? keys[1] : 1;
+  return {query[0],     keys[keys.size() - 2],
+          kv_heads,     element_count(query.slice(2, query.size() - 1)) / kv_heads,
+          query.back(), options.value_size};
+}
+
 }  // namespace tp_plan

@@ -48,6 +48,15 @@ enum class KernelKind : std::uint8_t {
   SinkBackward,    // out, log-sum-exp, sinks, d out -> d sinks
   Join,            // a, b -> each row of a and then b's, which may serve several of a's
   Slice,           // a -> some consecutive features of each row
+  // Of inference. Lengths and picks are those of core/generation.hpp.
+  CacheWrite,       // keys or values, lengths -> the cache, in which old positions are overwritten
+  CachedAttention,  // q of one token each, keys' cache, values' cache, lengths -> as Attention
+  ExpertMatmul,     // rows, each expert's matrix, counts, [biases] -> each row times its expert's
+  LastToken,        // x, lengths -> each prompt's last row
+  RowBest,          // logits -> each row's best token
+  Pick,             // each shard's best tokens, lengths -> picks, with the best of those added
+  Latest,           // picks, lengths -> each sequence's last token
+  Advance,          // -> lengths with one more token, its position
 };
 constexpr auto enum_names(KernelKind) {
   return name_list("matmul", "attention", "attention_backward", "norm", "norm_backward",
@@ -56,7 +65,12 @@ constexpr auto enum_names(KernelKind) {
                    "row_sums", "cross_entropy", "cross_entropy_backward", "square_sum", "scale",
                    "adamw", "tiled_attention", "tiled_attention_backward", "merge_attention",
                    "route", "route_backward", "dispatch", "combine", "sgd", "sink", "sink_backward",
-                   "join", "slice");
+                   "join", "slice", "cache_write", "cached_attention", "expert_matmul",
+                   "last_token", "row_best", "pick", "latest", "advance");
+}
+
+constexpr bool is_product(KernelKind kind) {
+  return kind == KernelKind::Matmul || kind == KernelKind::ExpertMatmul;
 }
 
 constexpr bool is_tiled_attention(KernelKind kind) {
@@ -156,7 +170,8 @@ struct AttentionOptions {
   DropoutOptions dropout;
   AttentionPart part{};
   ScoreRules rules{};
-  std::int64_t value_size = 0;  // 0: as the head size
+  std::int64_t value_size = 0;     // 0: as the head size
+  std::int64_t expected_keys = 0;  // of a cache, in the mean decode step; prices go by it
 };
 
 /// Query rows that a CPU holds scores for at a time, which keeps its memory linear.
@@ -208,6 +223,9 @@ struct RouteOptions {
   int groups = 1;
   int top_groups = 1;
   int group_leaders = 1;
+  /// Ranks that see the same tokens and share out the experts. Each gives rows only to the choices
+  /// of its own, and counts those from 0.
+  RankStride holders{};
 };
 
 struct SliceOptions {
@@ -218,10 +236,19 @@ struct ScaleOptions {
   double scale = 1;
 };
 
+struct CacheOptions {
+  bool decoding = false;  // each token is another sequence's, and not a prompt's next
+};
+
+/// For a Dispatch or a Combine whose rows are mostly unused.
+struct ExpectedRows {
+  std::int64_t rows = 0;
+};
+
 using KernelOptions =
     std::variant<std::monostate, MatmulOptions, AttentionOptions, NormOptions, ActivationOptions,
                  RotaryOptions, DimensionMap, PackOptions, DropoutOptions, EmbeddingOptions,
-                 ScaleOptions, RouteOptions, SliceOptions>;
+                 ScaleOptions, RouteOptions, SliceOptions, CacheOptions, ExpectedRows>;
 
 struct MatmulSize {
   std::int64_t batch, m, n, k;
@@ -233,5 +260,10 @@ struct AttentionSize {
   std::int64_t value_size = head_size;
 };
 AttentionSize attention_size(const Shape& query, const AttentionOptions& options);
+
+/// A cache is [slots, (KV heads,) capacity, width]. Values may be the first features of the keys.
+/// `seq` is the capacity.
+AttentionSize cached_attention_size(const Shape& query, const Shape& keys,
+                                    const AttentionOptions& options);
 
 }  // namespace tp_plan

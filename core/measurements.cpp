@@ -13,7 +13,7 @@ constexpr int kFormatVersion = 1;
 constexpr double kLongest = 1e9;
 constexpr std::int64_t kLargest = std::int64_t{1} << 60U;
 
-Json step_json(const StepStatistics& step) {
+Json step_json(const StepStatistics& step, bool generates) {
   Json ranks = Json::array();
   for (const RankStatistics& rank : step.ranks) {
     ranks.push_back({{"compute_s", rank.compute_s},
@@ -22,19 +22,23 @@ Json step_json(const StepStatistics& step) {
                      {"bytes_moved", rank.bytes_moved},
                      {"peak_memory_bytes", rank.peak_memory_bytes}});
   }
-  return {{"time_s", step.time_s},
-          {"loss", step.loss},
-          {"gradient_norm", step.gradient_norm},
-          {"parallel_efficiency", step.parallel_efficiency()},
-          {"ranks", ranks}};
+  Json row = {{"time_s", step.time_s}};
+  row.update(generates ? Json{{"first_token_s", step.first_token_s}}
+                       : Json{{"loss", step.loss}, {"gradient_norm", step.gradient_norm}});
+  row.update({{"parallel_efficiency", step.parallel_efficiency()}, {"ranks", ranks}});
+  return row;
 }
 
-StepStatistics read_step(const JsonNode& node) {
+StepStatistics read_step(const JsonNode& node, bool generates) {
   constexpr double kAny = std::numeric_limits<double>::max();
-  StepStatistics step{node["time_s"].number(1e-9, kLongest),
-                      node["loss"].number(-kAny, kAny),
-                      node["gradient_norm"].number(0, kAny),
-                      {}};
+  StepStatistics step;
+  step.time_s = node["time_s"].number(1e-9, kLongest);
+  if (generates) {
+    step.first_token_s = node["first_token_s"].number(0, step.time_s);
+  } else {
+    step.loss = node["loss"].number(-kAny, kAny);
+    step.gradient_norm = node["gradient_norm"].number(0, kAny);
+  }
   for (const JsonNode& rank : node["ranks"].items()) {
     step.ranks.push_back(
         {rank["compute_s"].number(0, kLongest), rank["communication_s"].number(0, kLongest),
@@ -61,6 +65,18 @@ std::vector<double> Measurements::settled_times() const {
 
 double Measurements::step_time_s() const { return median(settled_times()); }
 
+double Measurements::first_token_s() const {
+  std::vector<double> times;
+  for (int i = steps.size() > 1 ? 1 : 0; i < length(steps); ++i)
+    times.push_back(steps[i].first_token_s);
+  return median(times);
+}
+
+double Measurements::token_s() const {
+  return output_len > 1 ? (step_time_s() - first_token_s()) / static_cast<double>(output_len - 1)
+                        : 0;
+}
+
 std::int64_t Measurements::peak_memory_bytes() const {
   return std::ranges::max(steps.back().ranks, {}, &RankStatistics::peak_memory_bytes)
       .peak_memory_bytes;
@@ -71,7 +87,7 @@ Json measurements_json(const Measurements& measurements) {
   Json steps = Json::array();
   for (const StepStatistics& step : measurements.steps) {
     losses.push_back(step.loss);
-    steps.push_back(step_json(step));
+    steps.push_back(step_json(step, measurements.output_len > 0));
   }
   Json timings = Json::array();
   for (const SignatureTiming& timing : measurements.timings) {
@@ -85,9 +101,13 @@ Json measurements_json(const Measurements& measurements) {
                    {"plan_fingerprint", measurements.plan_fingerprint},
                    {"device_kind", name_of(measurements.device_kind)},
                    {"host_cores", measurements.host_cores},
-                   {"dropout", measurements.dropout},
-                   {"step_time_s", measurements.step_time_s()},
-                   {"losses", losses}};
+                   {"dropout", measurements.dropout}};
+  document.update(measurements.output_len > 0
+                      ? Json{{"output_len", measurements.output_len},
+                             {"first_token_s", measurements.first_token_s()},
+                             {"token_s", measurements.token_s()},
+                             {"total_s", measurements.step_time_s()}}
+                      : Json{{"step_time_s", measurements.step_time_s()}, {"losses", losses}});
   if (measurements.dtype) document["dtype"] = name_of(*measurements.dtype);
   if (measurements.attention) document["attention"] = name_of(*measurements.attention);
   if (measurements.replayed_s) document["replayed_s"] = *measurements.replayed_s;
@@ -108,8 +128,10 @@ Measurements read_measurements(const JsonNode& document) {
     measurements.attention = method->choice<AttentionMethod>();
   if (const auto replayed = document.find("replayed_s"))
     measurements.replayed_s = replayed->number(1e-9, kLongest);
+  if (const auto tokens = document.find("output_len"))
+    measurements.output_len = tokens->integer(1, kLargest);
   for (const JsonNode& step : document["steps"].items()) {
-    measurements.steps.push_back(read_step(step));
+    measurements.steps.push_back(read_step(step, measurements.output_len > 0));
   }
   for (const JsonNode& row : document["timings"].items()) {
     measurements.timings.push_back({read_signature(row), row["calls"].integer(1, kLargest),

@@ -24,6 +24,7 @@ struct StepStatistics {
   double loss = 0;
   double gradient_norm = 0;
   std::vector<RankStatistics> ranks;
+  double first_token_s = 0;  // if the step is a whole generation
 
   /// The share of all ranks' time that went into computing.
   [[nodiscard]] double parallel_efficiency() const;
@@ -48,11 +49,15 @@ struct Measurements {
   std::optional<AttentionMethod> attention{};
   /// Where streams or stages overlap: the step time that the simulator makes of these timings.
   std::optional<double> replayed_s{};
+  std::int64_t output_len = 0;  // if each step is a generation
 
   [[nodiscard]] int ranks() const { return static_cast<int>(steps.front().ranks.size()); }
   /// The steps that count: the first of several warms caches and pages, and is left out.
   [[nodiscard]] std::vector<double> settled_times() const;
   [[nodiscard]] double step_time_s() const;
+  [[nodiscard]] double first_token_s() const;
+  /// The mean of the later ones.
+  [[nodiscard]] double token_s() const;
   [[nodiscard]] std::int64_t peak_memory_bytes() const;
 };
 

@@ -36,7 +36,8 @@ std::vector<CountedStep> counted_steps(const Role& role) {
   std::vector<CountedStep> steps;
   for (int body = 0; body < length(role.bodies); ++body) {
     for (const Loop& loop : role.bodies[body].loops) {
-      for (const Step& step : loop.steps) steps.push_back({&step, runs[body] * loop.count});
+      for (const Step& step : loop.steps)
+        steps.push_back({&step, runs[body] * loop.count, &role.bodies[body]});
     }
   }
   return steps;

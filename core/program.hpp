@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <set>
+#include "core/generation.hpp"
 #include "core/model_io.hpp"
 #include "core/step.hpp"
 
@@ -19,9 +20,11 @@ enum class MemoryKind : std::uint8_t {
   Activations,
   Logits,
   Workspace,
+  KvCache,
 };
 constexpr auto enum_names(MemoryKind) {
-  return name_list("weights", "gradients", "optimizer", "activations", "logits", "workspace");
+  return name_list("weights", "gradients", "optimizer", "activations", "logits", "workspace",
+                   "kv_cache");
 }
 
 /// The three parts of a rank's arena, in order.
@@ -82,9 +85,11 @@ struct Loop {
 /// In the order in which a micro-batch passes through a chunk of layers.
 enum class Phase : std::uint8_t {
   Prepare,
+  ReceiveTokens,
   ReceiveInput,
   Forward,
   SendOutput,
+  SendTokens,
   ReceiveGradient,
   Backward,
   SendGradient,
@@ -93,14 +98,19 @@ enum class Phase : std::uint8_t {
   Update
 };
 constexpr auto enum_names(Phase) {
-  return name_list("prepare", "receive_input", "forward", "send_output", "receive_gradient",
-                   "backward", "send_gradient", "weight_gradient", "reduce", "update");
+  return name_list("prepare", "receive_tokens", "receive_input", "forward", "send_output",
+                   "send_tokens", "receive_gradient", "backward", "send_gradient",
+                   "weight_gradient", "reduce", "update");
 }
 
 struct Body {
   Phase phase{};
   std::vector<Loop> loops{};
   int chunk = 0;
+  Pass pass = Pass::Training;
+
+  /// Whether it takes a micro-batch one token on. A GPU then runs it as one graph.
+  [[nodiscard]] bool decodes() const { return pass == Pass::Decode && phase == Phase::Forward; }
 };
 
 struct ScheduleEntry {
@@ -167,6 +177,8 @@ struct Role {
   std::optional<OutputEntry> output;
   std::optional<BufferRef> loss;
   std::optional<BufferRef> squared_gradient_norm;
+  std::optional<Operand> lengths;  // [slots, kLengthFields]
+  std::optional<Operand> picks;    // [slots, output_len, kPickFields]
 
   [[nodiscard]] std::int64_t arena_bytes() const {
     return persistent_bytes + frames_bytes + scratch_bytes;
@@ -178,7 +190,8 @@ struct Role {
   [[nodiscard]] const Body& body(Phase phase) const;
 };
 
-/// One training step of a plan: the one thing that is priced, checked and executed.
+/// One training step of a plan, or one generation: the one thing that is priced, checked and
+/// executed.
 struct Program {
   Mesh mesh;
   std::vector<Role> roles;
@@ -186,6 +199,7 @@ struct Program {
   int micro_batches = 1;
   int stages = 1;
   RankStride attention_ring{};  // whose ranks hold each sequence in zigzag order
+  std::optional<Generation> generation{};
 
   [[nodiscard]] int ranks() const { return stages * mesh.size(); }
 
@@ -199,6 +213,7 @@ struct Program {
 struct CountedStep {
   const Step* step;
   std::int64_t calls;
+  const Body* body;
 };
 
 /// In the order of bodies, loops and steps.

@@ -38,4 +38,9 @@ constexpr float random_normal(std::uint64_t key, std::int64_t index) {
   return ((static_cast<float>(sum) / 0xFFFF) - 2) * std::numbers::sqrt3_v<float>;
 }
 
+/// Below `range`.
+constexpr std::int32_t random_id(std::uint64_t key, std::int64_t index, std::int64_t range) {
+  return static_cast<std::int32_t>(random_bits(key, index) % static_cast<std::uint64_t>(range));
+}
+
 }  // namespace tp_plan

@@ -28,7 +28,7 @@ std::int64_t busy_experts(const Routing& routing) {
 
 Shape priced_shard(const Kernel& kernel, const Operand& operand, const Mesh& mesh) {
   Shape shape = largest_shard(operand.layout, mesh);
-  if (kernel.routing)
+  if (kernel.routing && operand.layout.dtype != DType::Int32)
     shape[0] = operand.layout.is_per_expert() ? busy_experts(*kernel.routing)
                                               : kernel.routing->expected_rows;
   return shape;
@@ -51,6 +51,43 @@ bool is_in_fp8(const Kernel& kernel) {
   return matmul != nullptr && matmul->in_fp8;
 }
 
+/// Sequences, keys, KV heads, group, and the mean of the key and value sizes.
+Shape cached_sizes(const Kernel& kernel, const Mesh& mesh) {
+  const auto& options = std::get<AttentionOptions>(kernel.options);
+  const AttentionSize size =
+      cached_attention_size(largest_shard(kernel.inputs[0].layout, mesh),
+                            largest_shard(kernel.inputs[1].layout, mesh), options);
+  return {size.batch, options.expected_keys, size.kv_heads, size.group,
+          (size.head_size + size.value_size) / 2};
+}
+
+/// For the kernels of inference that touch only a part of an operand.
+std::optional<std::int64_t> generation_traffic(const Kernel& kernel, const Mesh& mesh) {
+  const auto bytes = [&](const Operand& operand) {
+    return largest_shard_bytes(operand.layout, mesh);
+  };
+  if (const auto* expected = std::get_if<ExpectedRows>(&kernel.options)) {
+    const Operand& tokens =
+        kernel.kind == KernelKind::Dispatch ? kernel.inputs[0] : kernel.outputs[0];
+    return bytes(tokens) + tokens.layout.bytes_of(expected->rows * tokens.layout.shape.back());
+  }
+  switch (kernel.kind) {
+    case KernelKind::CacheWrite:
+    case KernelKind::Pick: return 2 * bytes(kernel.inputs[0]);
+    case KernelKind::LastToken:
+    case KernelKind::Latest:
+    case KernelKind::Advance: return 2 * bytes(kernel.outputs.back());
+    case KernelKind::CachedAttention: break;
+    default: return std::nullopt;
+  }
+  // A score is written and read in fp32, and then again as a weight.
+  const Shape sizes = cached_sizes(kernel, mesh);
+  const std::int64_t per_key = kernel.inputs[1].layout.bytes_of(2 * sizes[4]) +
+                               (2 * sizes[3] * (4 + kernel.inputs[0].layout.bytes_of(1)));
+  return (element_count(sizes.slice(0, 3)) * per_key) + bytes(kernel.inputs[0]) +
+         bytes(kernel.outputs[0]);
+}
+
 std::int64_t traffic_of(const Kernel& kernel, const Mesh& mesh) {
   const auto bytes = [&](const Operand& operand) {
     return operand.layout.bytes_of(element_count(priced_shard(kernel, operand, mesh)));
@@ -58,6 +95,7 @@ std::int64_t traffic_of(const Kernel& kernel, const Mesh& mesh) {
   // These touch only part of their larger operand.
   if (kernel.kind == KernelKind::Embedding) return 2 * bytes(kernel.outputs[0]);
   if (kernel.kind == KernelKind::EmbeddingBackward) return 3 * bytes(kernel.inputs[1]);
+  if (const auto touched = generation_traffic(kernel, mesh)) return *touched;
   std::int64_t total = 0;
   for (const Operand& output : kernel.outputs) total += bytes(output) * (output.accumulate ? 2 : 1);
   if (kernel.kind == KernelKind::Copy || kernel.kind == KernelKind::Slice) {
@@ -85,8 +123,9 @@ Shape sizes_of(const Kernel& kernel, const Mesh& mesh) {
                                      largest_shard(kernel.outputs[0].layout, mesh), *matmul);
     const Shape sizes = {batch, m, n, k,
                          (matmul->transpose_a ? 2 : 0) + (matmul->transpose_b ? 1 : 0)};
-    return kernel.routing ? sizes + Shape{1} : sizes;
+    return kernel.routing && !kernel.routing->on_device ? sizes + Shape{1} : sizes;
   }
+  if (kernel.kind == KernelKind::CachedAttention) return cached_sizes(kernel, mesh);
   if (is_attention(kernel.kind)) {
     const auto& attention = std::get<AttentionOptions>(kernel.options);
     const auto [batch, seq, kv_heads, group, head_size, value_size] =
@@ -148,8 +187,8 @@ Signature transfer_signature(const Transfer& transfer, const Cluster& cluster) {
 int least_sizes(const Signature& signature) {
   if (signature.communicates()) return 1;
   const KernelKind kind = std::get<KernelKind>(signature.kind);
-  if (kind == KernelKind::Matmul) return 4;
-  return is_attention(kind) ? 5 : 0;
+  if (is_product(kind)) return 4;
+  return is_attention(kind) || kind == KernelKind::CachedAttention ? 5 : 0;
 }
 
 }  // namespace
@@ -160,8 +199,8 @@ std::string_view Signature::name() const {
 
 Signature signature_of(const Action& action, const Mesh& mesh, const Cluster& cluster) {
   if (const auto* kernel = std::get_if<Kernel>(&action)) {
-    const bool multiplies = kernel->kind == KernelKind::Matmul ||
-                            std::holds_alternative<AttentionOptions>(kernel->options);
+    const bool multiplies =
+        is_product(kernel->kind) || std::holds_alternative<AttentionOptions>(kernel->options);
     const DType stored = (multiplies ? kernel->inputs[0] : kernel->outputs[0]).layout.dtype;
     return {kernel->kind, is_in_fp8(*kernel) ? DType::Fp8 : stored, sizes_of(*kernel, mesh),
             traffic_of(*kernel, mesh)};

@@ -53,6 +53,7 @@ struct Routing {
   std::int64_t sent_rows = 0;
   std::int64_t held_rows = 0;
   std::int64_t expected_rows = 0;  // held by the busiest rank, which prices go by
+  bool on_device = false;          // the kernels read the counts, and the host does not
 
   [[nodiscard]] std::int64_t counts_bytes() const {
     return std::int64_t{4} * group.size() * experts;

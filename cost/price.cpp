@@ -22,6 +22,14 @@ std::int64_t matmul_launches(const Signature& signature) {
   return signature.sizes.size() > 5 ? signature.sizes[0] : 1;
 }
 
+/// A product of few rows gets thin tiles and a split contraction, which leave no wave empty but
+/// reuse little.
+double thin_waste(double rows) {
+  constexpr double kThinTile = 16;
+  constexpr double kSlowdown = 3;
+  return kSlowdown * std::ceil(rows / kThinTile) * kThinTile / rows;
+}
+
 /// Work done over work wanted: tiles overhang the edges, and the last wave is part empty.
 double matmul_waste(const Signature& signature, const DeviceSpec& device) {
   const double together = size_at(signature, 0) / static_cast<double>(matmul_launches(signature));
@@ -29,7 +37,7 @@ double matmul_waste(const Signature& signature, const DeviceSpec& device) {
   const double n = size_at(signature, 2);
   const double k = size_at(signature, 3);
   // Libraries answer a product of few tiles with smaller ones, at some cost in reuse.
-  double least = INFINITY;
+  double least = m <= kTile / 2 ? thin_waste(m) : INFINITY;
   for (const auto& [side, slowdown] : {std::pair{kTile, 1.0}, std::pair{kTile / 2, 1.5}}) {
     const double tiles = together * std::ceil(m / side) * std::ceil(n / side);
     const double slots = std::ceil(tiles / device.multiprocessors) * device.multiprocessors;
@@ -40,6 +48,7 @@ double matmul_waste(const Signature& signature, const DeviceSpec& device) {
 
 double shape_waste(KernelKind kind, const Signature& signature, const DeviceSpec& device) {
   if (device.multiprocessors == 0 || is_tiled_attention(kind)) return 1;
+  if (kind == KernelKind::CachedAttention) return thin_waste(size_at(signature, 3));
   return is_attention(kind) ? 1 + (kAttentionRamp / size_at(signature, 1))
                             : matmul_waste(signature, device);
 }
@@ -53,6 +62,7 @@ double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceS
   const double compute_s = flops * shape_waste(kind, signature, device) /
                            (device.peak_flops[ordinal(signature.dtype)] * rates.compute_efficiency);
   std::int64_t launches = kind == KernelKind::Matmul ? matmul_launches(signature) : 1;
+  if (kind == KernelKind::CachedAttention) launches = 3;  // two products and a softmax
   if (is_tiled_attention(kind))
     launches = tiled_launches(signature.sizes[1], is_attention_backward(kind));
   return (static_cast<double>(launches) * rates.latency_s) + std::max(compute_s, memory_s) +
@@ -94,10 +104,13 @@ double communication_seconds(CommKind kind, const Signature& signature, const Cl
 
 double kernel_flops(const Signature& signature) {
   const auto* kind = std::get_if<KernelKind>(&signature.kind);
-  if (kind == nullptr || (*kind != KernelKind::Matmul && !is_attention(*kind))) return 0;
+  if (kind == nullptr ||
+      !(is_product(*kind) || is_attention(*kind) || *kind == KernelKind::CachedAttention))
+    return 0;
   const double first_four =
       size_at(signature, 0) * size_at(signature, 1) * size_at(signature, 2) * size_at(signature, 3);
-  if (*kind == KernelKind::Matmul) return 2 * first_four;
+  if (is_product(*kind)) return 2 * first_four;
+  if (*kind == KernelKind::CachedAttention) return 4 * first_four * size_at(signature, 4);
   const bool causal = signature.sizes[5] != 0;
   const std::int64_t reach = signature.sizes[7];
   const double keys =

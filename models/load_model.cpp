@@ -38,15 +38,17 @@ Graph load_model(const std::string& model) {
       fs::is_directory(model, ignored) ? fs::path(model) / "config.json" : fs::path(model);
   if (fs::exists(path, ignored)) return load_file(path);
   const std::string name = lower_case(model);
-  if (const auto preset = presets().find(name)) {
-    return read_config({preset->value(), "preset " + name}, name);
-  }
+  if (presets().has(name)) return load_model_preset(name);
   if (path.has_parent_path() || path.extension() == ".json") {
     throw InputError(path.string() + ": no such file",
                      "name a config.json, a folder that holds one, a graph file or a preset");
   }
   throw InputError("model '" + model + "' is neither a preset nor a file",
                    suggest(model, model_preset_names()));
+}
+
+Graph load_model_preset(const std::string& name) {
+  return read_config({presets()[name].value(), "preset " + name}, name);
 }
 
 std::vector<std::string> model_preset_names() { return presets().keys(); }

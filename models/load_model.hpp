@@ -10,6 +10,7 @@ namespace tp_plan {
 /// `model` is a preset, a Hugging Face config.json, a folder that holds one, or a graph file.
 Graph load_model(const std::string& model);
 
+Graph load_model_preset(const std::string& name);
 std::vector<std::string> model_preset_names();
 
 }  // namespace tp_plan

@@ -55,6 +55,8 @@ struct Layout {
   // Carved out of a stage's ranks, with expert_tp innermost.
   int ep = 1;
   int expert_tp = 1;
+  int prefill_batch =
+      1;  // prompts that a replica reads at once; micro-batches are those of decoding
 
   [[nodiscard]] int tp() const;
   /// Of the weights that are no experts'.

@@ -42,11 +42,30 @@ std::string expert_obstacle(const Graph& graph, const Layout& layout) {
   return "";
 }
 
+std::string serving_obstacle(const Graph& graph, const Layout& layout) {
+  if (layout.cp > 1 || layout.zero > 0 || layout.recompute() != Recompute::None ||
+      layout.schedule != Schedule::OneFOneB)
+    return "inference has no cp, ZeRO, recomputation or schedule";
+  if (graph.has_experts() && layout.ep * layout.expert_tp % layout.tp() != 0)
+    return fmt::format("in inference, ep × expert-tp must be a multiple of tp, which is {}",
+                       layout.tp());
+  return expert_obstacle(graph, layout);
+}
+
 std::string plan_obstacle(const Plan& plan) {
   const Graph& graph = plan.graph;
   const Layout& layout = plan.layout;
   if (layout.pipelines_inside && (layout.cp > 1 || graph.has_experts()))
     return "context parallelism and experts need a stage's ranks to be consecutive";
+  if (plan.workload.inference) {
+    for (int index = 0; index < length(graph.tensors); ++index) {
+      if (graph.tensors[index].has_home() &&
+          splits_tokens(plan, graph.tensors[index].dims, plan.homes[index].sharding))
+        return fmt::format("in inference, tp cannot split the tokens of {}",
+                           graph.full_name(index));
+    }
+    return serving_obstacle(graph, layout);
+  }
   std::string obstacle = expert_obstacle(graph, layout);
   if (obstacle.empty()) obstacle = context_obstacle(graph, plan.workload.seq_len, layout);
   if (!obstacle.empty() || layout.cp == 1) return obstacle;

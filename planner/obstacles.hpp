@@ -9,6 +9,7 @@ namespace tp_plan {
 std::string context_obstacle(const Graph& graph, std::int64_t seq_len, const Layout& layout);
 /// The layout's ep and expert_tp, against its stages and the model.
 std::string expert_obstacle(const Graph& graph, const Layout& layout);
+std::string serving_obstacle(const Graph& graph, const Layout& layout);
 /// Both of those, and whether the plan's strategies still suit its mesh.
 std::string plan_obstacle(const Plan& plan);
 

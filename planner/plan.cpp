@@ -15,7 +15,17 @@ constexpr double kMaxLiveElements = 1e17;
 
 }  // namespace
 
+const Inference& inference_of(const Workload& workload) {
+  if (!workload.inference) fail_invariant("a workload of training where inference is meant");
+  return *workload.inference;
+}
+
+int Plan::replica_batch() const {
+  return static_cast<int>(ceil_div(workload.global_batch, layout.dp));
+}
+
 int Plan::micro_batch() const {
+  if (workload.inference) return static_cast<int>(graph.dims[kSeqDim].size);
   return static_cast<int>(ceil_div(graph.dims[kBatchDim].size, layout.dp));
 }
 
@@ -32,6 +42,11 @@ bool Plan::sequence_parallel() const {
 Plan empty_plan(Graph graph, Cluster cluster, const Workload& workload, Layout layout) {
   graph.dims[kBatchDim].size = workload.global_batch / layout.micro_batches;
   graph.dims[kSeqDim].size = workload.seq_len;
+  if (workload.inference) {
+    graph.dims[kBatchDim].size = layout.dp;
+    graph.dims[kSeqDim].size =
+        ceil_div(ceil_div(workload.global_batch, layout.dp), layout.micro_batches);
+  }
   if (layout.chunks.empty()) layout.chunks = {{total_layers(graph)}};
   return {std::move(graph), std::move(cluster), workload, std::move(layout)};
 }
@@ -62,17 +77,28 @@ std::optional<WorkloadFault> workload_fault(const Graph& graph, const Cluster& c
         "dtype", fmt::format("{} cannot be planned on {}", name_of(dtype), cluster.device.name),
         "use a type that the device has a peak for"};
   }
+  if (workload.seq_len > kMaxSeqLen)
+    return WorkloadFault{"input_len",
+                         fmt::format("with the output, it makes {} tokens", workload.seq_len + 1),
+                         fmt::format("use at most {}", kMaxSeqLen)};
   double elements = 0;
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
     if (tensor.holds_ids() && tensor.input_kind == InputKind::Positions &&
         workload.seq_len > graph.id_range(index)) {
+      if (workload.inference)
+        return WorkloadFault{
+            "input_len",
+            fmt::format("with the output, it needs {} positions, but {} has learned {}",
+                        workload.seq_len, graph.name, graph.id_range(index)),
+            fmt::format("make the two lengths add up to {} or less", graph.id_range(index) + 1)};
       return WorkloadFault{"seq_len",
                            fmt::format("{} is more than the {} positions that {} has learned",
                                        workload.seq_len, graph.id_range(index), graph.name),
                            fmt::format("use {} or less", graph.id_range(index))};
     }
-    if (tensor.holds_ids() && tensor.input_kind == InputKind::NextTokens && workload.seq_len < 2) {
+    if (tensor.holds_ids() && tensor.input_kind == InputKind::NextTokens && workload.seq_len < 2 &&
+        !workload.inference) {
       return WorkloadFault{"seq_len", "one token has no next token to predict", "use 2 or more"};
     }
     double size = graph.layer_count(tensor.block);
@@ -83,7 +109,8 @@ std::optional<WorkloadFault> workload_fault(const Graph& graph, const Cluster& c
     elements += size;
   }
   if (elements <= kMaxLiveElements) return std::nullopt;
-  return WorkloadFault{"global_batch", fmt::format("one step would hold {:.2g} elements", elements),
+  return WorkloadFault{workload.inference ? "batch" : "global_batch",
+                       fmt::format("one step would hold {:.2g} elements", elements),
                        "use a smaller batch or a shorter sequence"};
 }
 
@@ -111,6 +138,9 @@ std::string describe_layout(const Plan& plan) {
   if (layout.cp > 1) text += " cp=" + context_text(layout);
   if (plan.graph.has_experts()) text += fmt::format(" ep={}", layout.ep);
   if (layout.expert_tp > 1) text += fmt::format(" expert-tp={}", layout.expert_tp);
+  if (plan.workload.inference)
+    return text + fmt::format("{} batch={}", layout.pp > 1 ? fmt::format(" pp={}", layout.pp) : "",
+                              plan.workload.global_batch);
   if (layout.pp > 1) text += fmt::format(" pp={} {}", layout.pp, schedule_text(layout));
   text += fmt::format(" micro-batch={}", plan.micro_batch());
   if (layout.tp() > 1) text += plan.sequence_parallel() ? " sp=on" : " sp=off";

@@ -18,6 +18,15 @@ constexpr auto enum_names(Optimizer) { return name_list("adamw", "sgd", "adam8bi
 
 constexpr double kMaxExpertLoad = 1e6;
 
+struct Inference {
+  std::int64_t input_len = 1;
+  std::int64_t output_len = 1;
+  DType kv_dtype = DType::Fp32;
+
+  /// The tokens that pass through the model. The last one is only picked.
+  [[nodiscard]] std::int64_t seq_len() const { return input_len + output_len - 1; }
+};
+
 struct Workload {
   std::int64_t seq_len = 1;
   int global_batch = 1;
@@ -28,14 +37,20 @@ struct Workload {
   double expert_imbalance = 1.25;           // what the busiest rank is expected to get
   std::optional<double> expert_capacity{};  // what an expert takes from a rank; the rest is dropped
   bool fp8 = false;  // the layers' matrices and their products. All else is in `dtype`
+  std::optional<Inference> inference{};  // then `global_batch` sequences are served at once
 
   /// As `--dtype` names it.
   [[nodiscard]] DType precision() const { return fp8 ? DType::Fp8 : dtype; }
+  /// The KV cache follows.
   void set_precision(DType precision) {
+    if (inference) inference->kv_dtype = precision;
     fp8 = precision == DType::Fp8;
     dtype = fp8 ? DType::Bf16 : precision;
   }
 };
+
+/// Of a workload that has one.
+const Inference& inference_of(const Workload& workload);
 
 /// Where a tensor lives between its producer and its consumers, who share any communication that
 /// brings it there.
@@ -47,7 +62,9 @@ struct Home {
 };
 
 struct Plan {
-  Graph graph;  // its batch dimension is one micro-batch of all dp ranks together
+  /// Its batch dimension is one micro-batch of all dp ranks together. In inference that is a decode
+  /// step's, whose sequences stand side by side in seq, with one sample for each replica.
+  Graph graph;
   Cluster cluster;
   Workload workload;
   Layout layout;
@@ -56,6 +73,8 @@ struct Plan {
 
   /// Samples in a micro-batch of the fullest rank.
   [[nodiscard]] int micro_batch() const;
+  /// Sequences of the fullest replica, in a step.
+  [[nodiscard]] int replica_batch() const;
   [[nodiscard]] bool sequence_parallel() const;
   [[nodiscard]] double flops_per_step() const {
     return training_flops(graph) * layout.micro_batches;
@@ -70,7 +89,7 @@ Plan with_layout(const Plan& plan, Cluster cluster, const Workload& workload, La
 
 /// What stands against this workload on this model and cluster.
 struct WorkloadFault {
-  std::string field;  // seq_len, global_batch or dtype
+  std::string field;  // of a plan file's workload
   std::string problem;
   std::string remedy;
 };

@@ -9,6 +9,7 @@
 #include "core/random.hpp"
 #include "cost/cluster_file.hpp"
 #include "models/graph_reader.hpp"
+#include "models/inference.hpp"
 #include "planner/obstacles.hpp"
 
 namespace tp_plan {
@@ -44,13 +45,22 @@ void write_choices(const Plan& plan, Json& document) {
 }
 
 Workload read_workload(const JsonNode& node, const Graph& graph, const Cluster& cluster) {
-  node.allow_keys({"task", "target", "seq_len", "global_batch", "dtype", "optimizer", "tp_overlap",
-                   "expert_imbalance", "expert_capacity"});
-  static_cast<void>(node["task"].one_of({"train"}));
+  const bool serves = node["task"].one_of({"train", "infer"}) == 1;
+  node.allow_keys(
+      JsonNode(workload_json({.inference = serves ? std::optional(Inference{}) : std::nullopt}), "")
+          .keys());
   static_cast<void>(node["target"].one_of({"native"}));
-  Workload workload{node["seq_len"].integer(1, kMaxSeqLen),
-                    node["global_batch"].count(1, kMaxGlobalBatch)};
+  Workload workload;
+  workload.global_batch = node[serves ? "batch" : "global_batch"].count(1, kMaxGlobalBatch);
   workload.set_precision(node["dtype"].choice<DType>());
+  if (serves)
+    workload.inference = {node["input_len"].integer(1, kMaxSeqLen),
+                          node["output_len"].integer(1, kMaxSeqLen),
+                          node["kv_dtype"].choice<DType>()};
+  if (workload.inference && workload.inference->kv_dtype == DType::Int32)
+    node["kv_dtype"].fail("is no floating-point type", "give fp32, bf16, fp16 or fp8");
+  workload.seq_len =
+      workload.inference ? workload.inference->seq_len() : node["seq_len"].integer(1, kMaxSeqLen);
   if (const auto optimizer = node.find("optimizer"))
     workload.optimizer = optimizer->choice<Optimizer>();
   if (const auto overlap = node.find("tp_overlap")) workload.tp_overlap = overlap->boolean();
@@ -123,7 +133,11 @@ Layout read_layout(const JsonNode& node, const Graph& graph, const Workload& wor
                   ranks, length(layout.tp_axes) + layout.first_tp_axis(), devices),
               kPlanAgain);
   }
-  if (workload.global_batch % layout.micro_batches != 0) {
+  if (workload.inference) {
+    const auto own = static_cast<int>(ceil_div(workload.global_batch, layout.dp));
+    layout.micro_batches = node["micro_batches"].count(1, own);
+    layout.prefill_batch = node["prefill_batch"].count(1, own);
+  } else if (workload.global_batch % layout.micro_batches != 0) {
     node["micro_batches"].fail(
         fmt::format("does not divide workload.global_batch, {}", workload.global_batch),
         kPlanAgain);
@@ -206,36 +220,48 @@ Json layout_json(const Plan& plan) {
   Json chunks = Json::array();
   for (const auto& [layers, full, selective] : layout.chunks)
     chunks.push_back({{"layers", layers}, {"full", full}, {"selective", selective}});
-  return {{"dp", layout.dp},
-          {"tp", layout.tp()},
-          {"pp", layout.pp},
-          {"cp", layout.cp},
-          {"ep", layout.ep},
-          {"virtual_stages", layout.virtual_stages()},
-          {"micro_batch", plan.micro_batch()},
-          {"zero", layout.zero},
-          {"sequence_parallel", plan.sequence_parallel()},
-          {"recompute", name_of(layout.recompute())},
-          {"schedule", name_of(layout.schedule)},
-          {"cp_exchange", name_of(layout.cp_exchange)},
-          {"expert_tp", layout.expert_tp},
-          {"tp_axes", layout.tp_axes},
-          {"micro_batches", layout.micro_batches},
-          {"zero_shards", layout.zero_shards},
-          {"pipelines_inside", layout.pipelines_inside},
-          {"chunks", chunks}};
+  Json all = {{"dp", layout.dp},
+              {"tp", layout.tp()},
+              {"pp", layout.pp},
+              {"cp", layout.cp},
+              {"ep", layout.ep},
+              {"virtual_stages", layout.virtual_stages()},
+              {"micro_batch", plan.micro_batch()},
+              {"zero", layout.zero},
+              {"sequence_parallel", plan.sequence_parallel()},
+              {"recompute", name_of(layout.recompute())},
+              {"schedule", name_of(layout.schedule)},
+              {"cp_exchange", name_of(layout.cp_exchange)},
+              {"expert_tp", layout.expert_tp},
+              {"tp_axes", layout.tp_axes},
+              {"micro_batches", layout.micro_batches},
+              {"zero_shards", layout.zero_shards},
+              {"pipelines_inside", layout.pipelines_inside},
+              {"chunks", chunks}};
+  if (plan.workload.inference) all["prefill_batch"] = layout.prefill_batch;
+  return all;
 }
 
 Json workload_json(const Workload& workload) {
-  return {{"task", "train"},
-          {"target", "native"},
-          {"seq_len", workload.seq_len},
-          {"global_batch", workload.global_batch},
-          {"dtype", name_of(workload.precision())},
-          {"optimizer", name_of(workload.optimizer)},
-          {"tp_overlap", workload.tp_overlap},
-          {"expert_imbalance", workload.expert_imbalance},
-          {"expert_capacity", workload.expert_capacity ? Json(*workload.expert_capacity) : Json()}};
+  Json all = {{"task", workload.inference ? "infer" : "train"}, {"target", "native"}};
+  const std::string_view dtype = name_of(workload.precision());
+  if (const auto& inference = workload.inference) {
+    all.update({{"input_len", inference->input_len},
+                {"output_len", inference->output_len},
+                {"batch", workload.global_batch},
+                {"dtype", dtype},
+                {"kv_dtype", name_of(inference->kv_dtype)}});
+  } else {
+    all.update({{"seq_len", workload.seq_len},
+                {"global_batch", workload.global_batch},
+                {"dtype", dtype},
+                {"optimizer", name_of(workload.optimizer)},
+                {"tp_overlap", workload.tp_overlap}});
+  }
+  all.update(
+      {{"expert_imbalance", workload.expert_imbalance},
+       {"expert_capacity", workload.expert_capacity ? Json(*workload.expert_capacity) : Json()}});
+  return all;
 }
 
 Json plan_json(const Plan& plan) {
@@ -261,6 +287,8 @@ Plan read_plan(const JsonNode& document) {
   Graph graph = read_graph(document["model"]);
   Cluster cluster = read_cluster(document["cluster"]);
   const Workload workload = read_workload(document["workload"], graph, cluster);
+  if (workload.inference)
+    graph = for_inference(std::move(graph), document.source() + ": workload.task");
   Layout layout = read_layout(document["layout"], graph, workload, cluster.devices, version);
   Plan plan = empty_plan(std::move(graph), std::move(cluster), workload, std::move(layout));
   read_choices(document, plan);
@@ -288,6 +316,9 @@ std::string plan_fingerprint(const Plan& plan) {
     facts["experts"] = {layout.ep, layout.expert_tp, plan.workload.expert_capacity.value_or(0)};
   if (plan.workload.optimizer != Optimizer::AdamW)
     facts["optimizer"] = name_of(plan.workload.optimizer);
+  if (const auto& inference = plan.workload.inference)
+    facts["inference"] = {inference->input_len, inference->output_len, plan.workload.global_batch,
+                          layout.prefill_batch};
   if (plan.workload.tp_overlap) facts["tp_overlap"] = true;
   for (const Tensor& tensor : plan.graph.tensors) {
     if (tensor.frozen) facts["frozen"].push_back(tensor.name);

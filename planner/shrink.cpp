@@ -30,6 +30,12 @@ void shrink_stage(const Plan& plan, Layout& small) {
   small.dp = has_zero_groups ? 4 : std::min(layout.dp, enough);
   if (layout.zero > 0)
     small.zero_shards = has_zero_groups ? small.replicas() / 2 : small.replicas();
+  if (plan.workload.inference && plan.graph.has_experts()) {
+    const int expert_ranks = std::gcd(layout.ep * layout.expert_tp, small.stage_size());
+    small.expert_tp = std::gcd(layout.expert_tp, expert_ranks);
+    small.ep = expert_ranks / small.expert_tp;
+    return;
+  }
   small.expert_tp = std::gcd(shrunken_degree(layout.expert_tp, 2), small.stage_size());
   small.ep = std::gcd(layout.ep, small.stage_size() / small.expert_tp);
 }
@@ -180,6 +186,25 @@ void shrink_pipeline(const Layout& original, Plan& small) {
   }
 }
 
+/// A few tokens of each pass, which overrun any window; and several micro-batches where there were.
+void shrink_generation(const Plan& original, Plan& small) {
+  constexpr std::int64_t kInputLen = 10;
+  constexpr std::int64_t kOutputLen = 7;
+  Inference inference = inference_of(original.workload);
+  inference.input_len = std::min(inference.input_len, kInputLen);
+  inference.output_len = std::min(inference.output_len, kOutputLen);
+  small.workload.inference = inference;
+  small.graph.dims[kSeqDim].size = inference.seq_len();
+  shrink_dimensions(original, small);
+  Layout& layout = small.layout;
+  const int sequences = std::min(original.micro_batch(), 3);
+  layout.prefill_batch = std::min({layout.prefill_batch, sequences, 2});
+  small.workload.seq_len = inference.seq_len();
+  small.workload.global_batch = layout.dp * layout.micro_batches * sequences;
+  small.graph.dims[kBatchDim].size = layout.dp;
+  small.graph.dims[kSeqDim].size = sequences;
+}
+
 /// Keeps activations near 1 from layer to layer, so that every term shows in the result.
 void randomise_parameters(Graph& graph) {
   for (Tensor& tensor : graph.tensors) {
@@ -210,12 +235,16 @@ Plan shrink(const Plan& plan) {
     small = with_layout(plan, plan.cluster, plan.workload, small.layout);
   shrink_pipeline(plan.layout, small);
   small.cluster.devices = small.layout.devices();
-  shrink_dimensions(plan, small);
-  randomise_parameters(small.graph);
   Workload& workload = small.workload;
-  workload.seq_len = small.graph.dims[kSeqDim].size;
-  workload.global_batch =
-      static_cast<int>(small.graph.dims[kBatchDim].size) * small.layout.micro_batches;
+  if (workload.inference) {
+    shrink_generation(plan, small);
+  } else {
+    shrink_dimensions(plan, small);
+    workload.seq_len = small.graph.dims[kSeqDim].size;
+    workload.global_batch =
+        static_cast<int>(small.graph.dims[kBatchDim].size) * small.layout.micro_batches;
+  }
+  randomise_parameters(small.graph);
   workload.set_precision(DType::Fp32);
   workload.expert_capacity.reset();  // which tokens it drops depends on the layout
   if (workload.optimizer == Optimizer::Adam8Bit) workload.optimizer = Optimizer::AdamW;

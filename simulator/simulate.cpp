@@ -1,6 +1,7 @@
 #include "simulator/simulate.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "core/arithmetic.hpp"
 #include "simulator/checks.hpp"
@@ -11,9 +12,13 @@
 namespace tp_plan {
 namespace {
 
-std::vector<TimeShare> time_shares(const Role& role, const StepPrices& prices, int rank) {
+/// For each of the `runs` of a pass.
+std::vector<TimeShare> time_shares(const Role& role, const StepPrices& prices, int rank,
+                                   Pass pass = Pass::Training, std::int64_t runs = 1) {
   std::vector<TimeShare> shares;
-  for (const auto& [step, calls] : counted_steps(role)) {
+  for (const auto& [step, all_calls, body] : counted_steps(role)) {
+    if (body->pass != pass || all_calls == 0) continue;
+    const std::int64_t calls = ceil_div(all_calls, runs);
     const Signature signature = prices.signature(*step);
     const auto known = std::ranges::find(shares, share_name(signature), &TimeShare::name);
     TimeShare& share =
@@ -28,16 +33,71 @@ std::vector<TimeShare> time_shares(const Role& role, const StepPrices& prices, i
   return shares;
 }
 
+/// When the last stage had each token of the whole batch.
+class TokenClock {
+ public:
+  explicit TokenClock(const Program& program) : program_(program) {}
+
+  void hear(const ReplayEvent& event) {
+    const Role& role = program_.role_of(event.rank);
+    const ScheduleEntry& entry = role.schedule[event.entry];
+    const Body& body = role.bodies[entry.body];
+    if (!role.picks || body.phase != Phase::Forward) return;
+    int& token = tokens_[event.rank];
+    if (body.decodes() && entry.micro_batch == 0) ++token;
+    ends_s_.resize(std::max(length(ends_s_), token + 1));
+    ends_s_[token] = std::max(ends_s_[token], event.end_s);
+  }
+
+  [[nodiscard]] double first_s() const { return ends_s_.front(); }
+
+  /// The steps that the schedule leaves out take as long as its last but one: the last sends no
+  /// tokens back.
+  [[nodiscard]] double last_s(std::int64_t tokens) const {
+    const std::int64_t left = tokens - std::ssize(ends_s_);
+    const int count = length(ends_s_);
+    if (left == 0) return ends_s_.back();
+    ensure(count > 2, "a generation is priced by at least two decode steps");
+    return ends_s_.back() + (static_cast<double>(left) * (ends_s_[count - 2] - ends_s_[count - 3]));
+  }
+
+ private:
+  const Program& program_;
+  std::map<int, int> tokens_;  // by rank
+  std::vector<double> ends_s_;
+};
+
+void add_generation(const Program& program, const Generation& generation, const TokenClock& clock,
+                    const StepPrices& prices, int rank, Prediction& prediction) {
+  const Role& role = program.role_of(rank);
+  const auto later = static_cast<double>(generation.output_len - 1);
+  const double total_s = prediction.step_time_s = clock.last_s(generation.output_len);
+  const GenerationTimes& times = prediction.generation.emplace(
+      clock.first_s(), later > 0 ? (total_s - clock.first_s()) / later : 0,
+      time_shares(role, prices, rank, Pass::Prefill),
+      time_shares(role, prices, rank, Pass::Decode, generation.decode_steps));
+  for (const auto& [shares, runs] :
+       {std::pair{&times.prefill_shares, 1.0}, std::pair{&times.token_shares, later}}) {
+    for (const TimeShare& share : *shares)
+      (share.communicates ? prediction.exposed_communication_s : prediction.compute_s) +=
+          runs * share.seconds;
+  }
+  prediction.bubble_s =
+      std::max(0.0, total_s - prediction.compute_s - prediction.exposed_communication_s);
+}
+
 }  // namespace
 
 std::string_view share_name(const Signature& signature) {
   if (signature.communicates()) return signature.name();
   switch (std::get<KernelKind>(signature.kind)) {
+    case KernelKind::ExpertMatmul:
     case KernelKind::Matmul: return "matmul";
     case KernelKind::TiledAttention:
     case KernelKind::TiledAttentionBackward: return "tiled attention";
     case KernelKind::Attention:
     case KernelKind::AttentionBackward:
+    case KernelKind::CachedAttention:
     case KernelKind::Sink:
     case KernelKind::SinkBackward: return "attention";
     case KernelKind::Route:
@@ -51,6 +111,12 @@ std::string_view share_name(const Signature& signature) {
     case KernelKind::SquareSum:
     case KernelKind::AdamW:
     case KernelKind::Sgd: return "optimizer";
+    case KernelKind::RowBest:
+    case KernelKind::Pick:
+    case KernelKind::Latest:
+    case KernelKind::Advance: return "picking tokens";
+    case KernelKind::CacheWrite:
+    case KernelKind::LastToken:
     case KernelKind::Permute:
     case KernelKind::Copy:
     case KernelKind::Pack:
@@ -78,18 +144,25 @@ Simulation simulate(const Program& program, const Cluster& cluster, bool all_ran
     prediction.stages.push_back(
         stage_memory(role, ranges, of_roles.part(index * program.ranks_per_role).device));
   }
-  Replay played = replay(program, cluster, {.all_ranks = all_ranks, .stragglers = stragglers});
+  TokenClock clock(program);
+  ReplayOptions options{
+      .all_ranks = all_ranks, .detailed_micro_batches = 0, .stragglers = stragglers};
+  if (program.generation) options.observer = [&](const ReplayEvent& event) { clock.hear(event); };
+  Replay played = replay(program, cluster, options);
   if (played.finding) return {std::move(played.finding), {}};
 
   prediction.capacity_bytes = prediction.fullest_stage().capacity_bytes;
   prediction.fits = prediction.fullest_stage().spare_bytes() >= 0;
   prediction.step_time_s = std::ranges::max(played.ranks, {}, &RankTimes::end_s).end_s;
   const RankTimes busiest = std::ranges::max(played.ranks, {}, &RankTimes::compute_s);
+  const StepPrices prices(program, cluster, all_ranks, stragglers);
+  if (program.generation) {
+    add_generation(program, *program.generation, clock, prices, busiest.rank, prediction);
+    return {std::nullopt, std::move(prediction)};
+  }
   prediction.compute_s = busiest.compute_s;
   prediction.bubble_s = busiest.bubble_s + (prediction.step_time_s - busiest.end_s);
-  prediction.shares =
-      time_shares(program.role_of(busiest.rank),
-                  StepPrices(program, cluster, all_ranks, stragglers), busiest.rank);
+  prediction.shares = time_shares(program.role_of(busiest.rank), prices, busiest.rank);
   if (std::ranges::any_of(prediction.shares, &TimeShare::communicates)) {
     prediction.exposed_communication_s =
         std::max(0.0, busiest.end_s - busiest.compute_s - busiest.bubble_s);

@@ -22,17 +22,28 @@ struct TimeShare {
   double wire_bytes = 0;
 };
 
+/// A whole batch waits for its first token until all its prompts have been read.
+struct GenerationTimes {
+  double first_token_s = 0;
+  double token_s = 0;  // the mean of the later ones
+  // On the rank that computes most.
+  std::vector<TimeShare> prefill_shares{};
+  std::vector<TimeShare> token_shares{};
+};
+
 struct Prediction {
   bool fits = false;
   std::int64_t capacity_bytes = 0;  // of the fullest stage
   std::vector<StageMemory> stages;
 
-  // Of the rank that computes most. The three parts add up to the step time.
+  // Of the rank that computes most. The three parts add up to the step time, which in inference is
+  // that of the whole generation.
   double step_time_s = 0;
   double compute_s = 0;
   double exposed_communication_s = 0;
   double bubble_s = 0;
   std::vector<TimeShare> shares;  // longest first
+  std::optional<GenerationTimes> generation{};
 
   /// The one with least to spare.
   [[nodiscard]] const StageMemory& fullest_stage() const;

@@ -29,8 +29,11 @@ class TraceWriter {
     const Role& role = program_.role_of(event.rank);
     const ScheduleEntry& entry = role.schedule[event.entry];
     if (event.step == nullptr) {
-      add_slice(event, std::string(name_of(role.bodies[entry.body].phase)), kScheduleTrack,
-                {{"micro_batch", entry.micro_batch}, {"chunk", role.bodies[entry.body].chunk}});
+      const Body& body = role.bodies[entry.body];
+      const std::string pass =
+          body.pass == Pass::Training ? "" : fmt::format("{} ", name_of(body.pass));
+      add_slice(event, pass + std::string(name_of(body.phase)), kScheduleTrack,
+                {{"micro_batch", entry.micro_batch}, {"chunk", body.chunk}});
     } else {
       Json details = signature_json(signature_of(event.step->action, program_.mesh, cluster_));
       details["layer"] = event.layer;

@@ -54,6 +54,14 @@ void compute(const KernelCall& call) {
     case KernelKind::SinkBackward: cpu::sink_backward(call); break;
     case KernelKind::Join: cpu::join(call); break;
     case KernelKind::Slice: cpu::slice(call); break;
+    case KernelKind::CacheWrite: cpu::cache_write(call); break;
+    case KernelKind::CachedAttention: cpu::cached_attention(call); break;
+    case KernelKind::ExpertMatmul: cpu::expert_matmul(call); break;
+    case KernelKind::LastToken: cpu::last_token(call); break;
+    case KernelKind::RowBest: cpu::row_best(call); break;
+    case KernelKind::Pick: cpu::pick(call); break;
+    case KernelKind::Latest: cpu::latest(call); break;
+    case KernelKind::Advance: cpu::advance(call); break;
   }
 }
 

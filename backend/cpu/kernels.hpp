@@ -45,13 +45,23 @@ void route_backward(const KernelCall& call);
 void dispatch(const KernelCall& call);
 void combine(const KernelCall& call);
 
+void cache_write(const KernelCall& call);
+void cached_attention(const KernelCall& call);
+void expert_matmul(const KernelCall& call);
+void last_token(const KernelCall& call);
+void row_best(const KernelCall& call);
+void pick(const KernelCall& call);
+void latest(const KernelCall& call);
+void advance(const KernelCall& call);
+
 /// In place. Returns the log-sum-exp.
 float softmax(float* scores, std::int64_t count);
 
 inline float* floats(const Shard& shard) { return reinterpret_cast<float*>(shard.data); }
-inline const std::int32_t* ids(const Shard& shard) {
-  return reinterpret_cast<const std::int32_t*>(shard.data);
+inline std::int32_t* integers(const Shard& shard) {
+  return reinterpret_cast<std::int32_t*>(shard.data);
 }
+inline const std::int32_t* ids(const Shard& shard) { return integers(shard); }
 
 /// Sets or accumulates `count` results. The choice stays outside the loops, so that they vectorise.
 template <class Value>

@@ -17,10 +17,7 @@ float choice_weight(const KernelCall& call, std::int64_t choice) {
 void route(const KernelCall& call) {
   const auto& options = options_of<RouteOptions>(call);
   const Rows tokens(call.inputs[0]);
-  const auto integers = [&](int output) {
-    return reinterpret_cast<std::int32_t*>(call.outputs[output].data);
-  };
-  std::int32_t* const experts = integers(0);
+  std::int32_t* const experts = integers(call.outputs[0]);
   const auto count = static_cast<int>(tokens.width);
   std::vector<float> merits(count);
   for (std::int64_t token = 0; token < tokens.count; ++token) {
@@ -37,16 +34,20 @@ void route(const KernelCall& call) {
         floats(call.outputs[1]) + (token * options.top_k));
   }
 
-  std::int32_t* const rows = integers(2);
-  std::int32_t* const counts = integers(3);
+  std::int32_t* const rows = integers(call.outputs[2]);
+  std::int32_t* const counts = integers(call.outputs[3]);
   const std::int64_t choices = tokens.count * options.top_k;
-  std::fill_n(counts, tokens.width, 0);
-  for (std::int64_t choice = 0; choice < choices; ++choice)
-    rows[choice] = counts[experts[choice]] < options.capacity ? counts[experts[choice]]++ : -1;
-  std::vector<std::int32_t> first_rows(tokens.width);
-  std::exclusive_scan(counts, counts + tokens.width, first_rows.begin(), 0);
+  const auto [first, end] = own_experts(call);
+  std::fill_n(counts, call.outputs[3].box.size(), 0);
   for (std::int64_t choice = 0; choice < choices; ++choice) {
-    if (rows[choice] >= 0) rows[choice] += first_rows[experts[choice]];
+    const int own = experts[choice] - first;
+    rows[choice] =
+        own >= 0 && own < end - first && counts[own] < options.capacity ? counts[own]++ : -1;
+  }
+  std::vector<std::int32_t> first_rows(end - first);
+  std::exclusive_scan(counts, counts + (end - first), first_rows.begin(), 0);
+  for (std::int64_t choice = 0; choice < choices; ++choice) {
+    if (rows[choice] >= 0) rows[choice] += first_rows[experts[choice] - first];
   }
 }
 

@@ -24,6 +24,7 @@ std::byte* CudaDevice::prepare(const Program& program, int rank) {
   cudaStream_t stream = timeline_.emplace(role).stream(kComputeStream);
   blas_ = make_blas(stream, {scratch_.get(), kBlasWorkspaceBytes});
   fused_.emplace(program, rank, stream);
+  recorder_.emplace(*timeline_);
 
   const auto floats = [&](std::int64_t from, std::int64_t to) {
     return Span<float>{reinterpret_cast<float*>(scratch_.get() + from), (to - from) / 4};
@@ -92,6 +93,14 @@ void CudaDevice::launch(const KernelCall& call) {
     case KernelKind::SinkBackward: sink_backward(queue_, call); break;
     case KernelKind::Join: join(queue_, call); break;
     case KernelKind::Slice: slice(queue_, call); break;
+    case KernelKind::CacheWrite: cache_write(queue_, call); break;
+    case KernelKind::CachedAttention: cached_attention(queue_, call); break;
+    case KernelKind::ExpertMatmul: expert_matmul(queue_, call); break;
+    case KernelKind::LastToken: last_token(queue_, call); break;
+    case KernelKind::RowBest: row_best(queue_, call); break;
+    case KernelKind::Pick: pick(queue_, call); break;
+    case KernelKind::Latest: latest(queue_, call); break;
+    case KernelKind::Advance: advance(queue_, call); break;
   }
 }
 

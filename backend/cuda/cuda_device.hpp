@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "backend/cuda/fused_steps.hpp"
+#include "backend/cuda/graph_recorder.hpp"
 #include "backend/cuda/kernels/kernels.hpp"
 #include "backend/cuda/timeline.hpp"
 #include "backend/device.hpp"
@@ -26,6 +27,7 @@ class CudaDevice final : public Device {
   void launch(const KernelCall& call) override;
   void join_streams() override { timeline_->join_streams(); }
   std::vector<double> take_timers() override { return timeline_->take_timers(); }
+  GraphRecorder* recorder() override { return &*recorder_; }
 
   void copy(std::byte* destination, const std::byte* source, std::int64_t bytes) override;
   void reduce(const PeerReduction& reduction) override;
@@ -44,6 +46,7 @@ class CudaDevice final : public Device {
   std::optional<Timeline> timeline_;
   Blas blas_;
   std::optional<FusedSteps> fused_;
+  std::optional<GraphRecorder> recorder_;
   Queue queue_;
   Span<float> peer_totals_;
 };

@@ -78,8 +78,9 @@ class CudaGpus final : public Gpus {
 
   std::unique_ptr<Communicator> communicator(const Program& program, int rank, Device& device,
                                              const std::string& rendezvous) override {
-    return std::make_unique<NcclCommunicator>(
-        program, rank, dynamic_cast<CudaDevice&>(device).timeline(), rendezvous);
+    auto& own = dynamic_cast<CudaDevice&>(device);
+    return std::make_unique<NcclCommunicator>(program, rank, own.timeline(), *own.recorder(),
+                                              rendezvous);
   }
 };
 

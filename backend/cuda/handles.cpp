@@ -24,6 +24,14 @@ void Release::operator()(cublasHandle_t blas) const noexcept {
     warn("cublasDestroy", cublasGetStatusString(status));
 }
 
+void Release::operator()(cudaGraph_t graph) const noexcept {
+  check_release(cudaGraphDestroy(graph), "cudaGraphDestroy");
+}
+
+void Release::operator()(cudaGraphExec_t graph) const noexcept {
+  check_release(cudaGraphExecDestroy(graph), "cudaGraphExecDestroy");
+}
+
 Memory allocate(std::int64_t bytes) {
   void* memory = nullptr;
   check(cudaMalloc(&memory, std::max<std::int64_t>(bytes, 1)),

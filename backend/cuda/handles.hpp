@@ -18,12 +18,16 @@ struct Release {
   void operator()(cudaStream_t stream) const noexcept;
   void operator()(cudaEvent_t event) const noexcept;
   void operator()(cublasHandle_t blas) const noexcept;
+  void operator()(cudaGraph_t graph) const noexcept;
+  void operator()(cudaGraphExec_t graph) const noexcept;
 };
 
 using Memory = std::unique_ptr<std::byte, Release>;
 using Stream = std::unique_ptr<CUstream_st, Release>;
 using Event = std::unique_ptr<CUevent_st, Release>;
 using Blas = std::unique_ptr<cublasContext, Release>;
+using CapturedGraph = std::unique_ptr<CUgraph_st, Release>;
+using LaunchableGraph = std::unique_ptr<CUgraphExec_st, Release>;
 
 Memory allocate(std::int64_t bytes);
 /// An urgent stream's kernels get the next free multiprocessors, ahead of other streams' blocks.

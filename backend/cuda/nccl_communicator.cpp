@@ -44,8 +44,8 @@ std::string NcclCommunicator::new_rendezvous() {
 }
 
 NcclCommunicator::NcclCommunicator(const Program& program, int rank, Timeline& timeline,
-                                   const std::string& rendezvous)
-    : rank_(rank), timeline_(timeline) {
+                                   GraphRecorder& recorder, const std::string& rendezvous)
+    : rank_(rank), timeline_(timeline), recorder_(recorder) {
   ncclUniqueId id{};
   ensure(rendezvous.size() == sizeof id, "the rendezvous is NCCL's");
   std::memcpy(&id, rendezvous.data(), sizeof id);
@@ -85,6 +85,7 @@ void NcclCommunicator::close(bool gracefully) noexcept {
     if (result != ncclSuccess) warn("closing a NCCL communicator", ncclGetErrorString(result));
   };
   timeline_.while_waiting(nullptr);
+  recorder_.forget_all();
   if (gracefully) {
     for (ncclComm_t communicator : std::views::reverse(owned_))
       release(ncclCommDestroy(communicator));

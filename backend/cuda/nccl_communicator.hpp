@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/cuda/graph_recorder.hpp"
 #include "backend/cuda/timeline.hpp"
 #include "backend/device.hpp"
 
@@ -17,7 +18,7 @@ class NcclCommunicator final : public Communicator {
  public:
   static std::string new_rendezvous();
 
-  NcclCommunicator(const Program& program, int rank, Timeline& timeline,
+  NcclCommunicator(const Program& program, int rank, Timeline& timeline, GraphRecorder& recorder,
                    const std::string& rendezvous);
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
@@ -30,6 +31,8 @@ class NcclCommunicator final : public Communicator {
   std::int64_t run(const UnevenExchange& exchange, const std::byte* source,
                    std::byte* destination) override;
 
+  [[nodiscard]] bool can_be_recorded() const override { return true; }
+
  private:
   void split(const Program& program);
   void close(bool gracefully) noexcept;
@@ -38,6 +41,7 @@ class NcclCommunicator final : public Communicator {
 
   int rank_;
   Timeline& timeline_;
+  GraphRecorder& recorder_;
   std::vector<ncclComm_t> owned_;  // the first has all ranks
   std::map<Group, ncclComm_t> groups_;
 };

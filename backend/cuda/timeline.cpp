@@ -28,12 +28,15 @@ Timeline::Timeline(const Role& role) : timers_(counted_steps(role).size()) {
   // A collective holds up other GPUs while it queues behind computation.
   for (int index = 0; index <= last_stream; ++index)
     streams_.push_back(make_stream(/*urgent=*/index != kComputeStream));
-  const std::int64_t steps = issued_steps(role);
+  std::int64_t steps = 0;
+  for (const CountedStep& counted : counted_steps(role))
+    steps += counted.body->decodes() ? 0 : counted.calls;
   intervals_.reserve(steps);
   std::generate_n(std::back_inserter(events_), 2 * steps, make_event);
 }
 
 cudaEvent_t Timeline::record() {
+  if (used_events_ == events_.size()) events_.push_back(make_event());
   cudaEvent_t event = events_.at(used_events_++).get();
   check(cudaEventRecord(event, current_stream()), "cudaEventRecord");
   return event;
@@ -60,11 +63,11 @@ void Timeline::begin_step(const Step& step) {
   start_ = continues ? latest_[current_] : record();
 }
 
-void Timeline::end_step(int timer) {
+void Timeline::end_step(int timer, int steps) {
   latest_[current_] = record();
   nvtxRangePop();
   const std::lock_guard lock(mutex_);
-  intervals_.push_back({start_, latest_[current_], timer});
+  intervals_.push_back({start_, latest_[current_], timer, issued_steps_ += steps});
 }
 
 /// Each stream makes the join when it next has work.
@@ -86,7 +89,7 @@ std::vector<double> Timeline::take_timers() {
   latest_ = latest_at_join_ = {};
   joined_ = {};
   const std::lock_guard lock(mutex_);
-  earlier_steps_ += std::ssize(intervals_);
+  earlier_steps_ = issued_steps_;
   intervals_.clear();
   finished_intervals_ = 0;
   return seconds;
@@ -123,7 +126,8 @@ std::int64_t Timeline::finished_steps() {
          cudaEventQuery(intervals_[finished_intervals_].end) == cudaSuccess) {
     ++finished_intervals_;
   }
-  return earlier_steps_ + static_cast<std::int64_t>(finished_intervals_);
+  return finished_intervals_ == 0 ? earlier_steps_
+                                  : intervals_[finished_intervals_ - 1].steps_so_far;
 }
 
 }  // namespace tp_plan::cuda

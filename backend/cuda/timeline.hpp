@@ -14,16 +14,18 @@ namespace tp_plan::cuda {
 /// A rank's streams, and the events that order and time its steps. Device describes the calls.
 class Timeline {
  public:
-  /// Makes all the events of a training step now.
+  /// Makes all the events of a training step now. A generation makes more as it needs them.
   explicit Timeline(const Role& role);
 
   void begin_step(const Step& step);
-  void end_step(int timer);
+  void end_step(int timer, int steps = 1);
   void join_streams();
   std::vector<double> take_timers();
 
   [[nodiscard]] cudaStream_t stream(int index) const { return streams_.at(index).get(); }
   [[nodiscard]] cudaStream_t current_stream() const { return stream(current_); }
+  /// Makes the compute stream the current one.
+  cudaStream_t return_to_compute() { return stream(current_ = kComputeStream); }
 
   /// Waits poll, since a blocked thread could not be told that its peer has failed.
   void wait_for(cudaStream_t stream) const;
@@ -41,6 +43,7 @@ class Timeline {
     cudaEvent_t start;
     cudaEvent_t end;
     int timer;
+    std::int64_t steps_so_far;  // over all training steps, with this interval's
   };
   using EventPerStream = std::array<cudaEvent_t, kMaxStreams>;
 
@@ -64,6 +67,7 @@ class Timeline {
   std::mutex mutex_;  // for changes to what follows
   std::vector<Interval> intervals_;
   std::size_t finished_intervals_ = 0;
+  std::int64_t issued_steps_ = 0;
   std::int64_t earlier_steps_ = 0;
 };
 

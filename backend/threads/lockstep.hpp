@@ -33,6 +33,14 @@ class Lockstep final : public Communicator {
                     peer.offset != 0 ? &place_.pair(rank_, peer.of(rank_)) : nullptr);
   }
 
+  [[nodiscard]] bool can_be_recorded() const override { return inner_->can_be_recorded(); }
+
+  void replay(const std::function<void()>& issue) override {
+    place_.meet(place_.role_team(rank_), rank_);
+    issue();
+    place_.meet(place_.role_team(rank_), rank_);
+  }
+
  private:
   template <class Communication>
   std::int64_t together(const Communication& step, const std::byte* source, std::byte* destination,

@@ -33,17 +33,15 @@ class BlockLowering {
     to_regather_.erase(tensor);
   }
 
-  void forward(int index) {
+  void forward(int index, std::vector<Operand> state = {}) {
     const Operator& op = graph_.ops[index];
     OperatorCall& call = calls_[index] = {index};
+    call.state = std::move(state);
     for (int input = 0; input < length(op.inputs); ++input)
       call.inputs.push_back(consume({index, input}));
     sink_.set_label(graph_.full_name(op.output));
     if (op.is_loss()) {
-      sink_.role.output = {call.inputs[0], sink_.steps_recorded(),
-                           graph_.tensors[op.inputs[0]].dims.index_of(kBatchDim)};
-      sink_.role.output->seq_dim = graph_.tensors[op.inputs[0]].dims.index_of(kSeqDim);
-      if (op.kind == OpKind::CrossEntropy) sink_.role.output->labels = call.inputs[1].ref;
+      if (sink_.options.pass == Pass::Training) mark_output(op, call);
       mark_logits(op, call.inputs[0]);
       call.output = values_.at(op.output);
       lower_forward(call, sink_);
@@ -98,7 +96,8 @@ class BlockLowering {
 
   Operand consume(Use use) {
     const int tensor = tensor_of(use);
-    if (graph_.tensors[tensor].role == TensorRole::Input) return sink_.feed(tensor, wanted(use));
+    if (graph_.tensors[tensor].role == TensorRole::Input)
+      return values_.contains(tensor) ? values_.at(tensor) : sink_.feed(tensor, wanted(use));
     if (graph_.tensors[tensor].of_experts) return values_.at(tensor);
     sink_.set_label(use_label(graph_, use));
     return reshard(values_.at(tensor), wanted(use), sink_);
@@ -164,6 +163,16 @@ class BlockLowering {
     return gradient;
   }
 
+  void mark_output(const Operator& loss, const OperatorCall& call) {
+    const Dims& dims = graph_.tensors[loss.inputs[0]].dims;
+    sink_.role.output = {
+        .operand = call.inputs[0],
+        .step = sink_.steps_recorded(),
+        .batch_dim = dims.index_of(kBatchDim),
+        .labels = loss.kind == OpKind::CrossEntropy ? call.inputs[1].ref : BufferRef{},
+        .seq_dim = dims.index_of(kSeqDim)};
+  }
+
   void mark_logits(const Operator& loss, const Operand& operand) {
     if (loss.kind == OpKind::CrossEntropy)
       sink_.role.buffers[operand.ref.buffer].kind = MemoryKind::Logits;
@@ -200,6 +209,15 @@ void lower_block(const Block& block, const BlockBuffers& buffers, Recompute reco
   if (!sink.plan.workload.tp_overlap || sink.graph.ops[block.ops.back()].is_loss()) return;
   overlap_with_products(loops.forward, sink);
   overlap_with_products(loops.backward, sink);
+}
+
+void lower_block(const Block& block, const FixedTensors& fixed, const OperatorStates& states,
+                 Loop& loop, RecordingSink& sink) {
+  const BlockLoops loops{loop, loop, loop};
+  BlockLowering lowering(fixed, loops, sink);
+  sink.record_into(loop);
+  for (const int op : block.ops)
+    lowering.forward(op, states.contains(op) ? states.at(op) : std::vector<Operand>{});
 }
 
 std::string use_label(const Graph& graph, Use use) {

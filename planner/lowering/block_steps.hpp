@@ -30,6 +30,13 @@ struct BlockLoops {
 void lower_block(const Block& block, const BlockBuffers& buffers, Recompute recompute,
                  const BlockLoops& loops, RecordingSink& sink);
 
+/// The `state` of the operators that have one, by operator.
+using OperatorStates = std::map<int, std::vector<Operand>>;
+
+/// Records one layer of a block for a pass of inference. Inputs may be among the fixed tensors.
+void lower_block(const Block& block, const FixedTensors& fixed, const OperatorStates& states,
+                 Loop& loop, RecordingSink& sink);
+
 /// The label of the steps that bring a tensor from its home to one consumer, and its gradient back.
 /// All other steps of an operator bear the operator's full name.
 std::string use_label(const Graph& graph, Use use);

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/boundaries.hpp"
 #include "planner/lowering/optimizer_steps.hpp"
 #include "planner/lowering/stagger.hpp"
 
@@ -35,10 +36,10 @@ class ChunkLowering {
         sink_(sink),
         graph_(sink.graph),
         layout_(sink.plan.layout),
-        splits_backward_(layout_.schedule == Schedule::ZeroBubble) {}
+        splits_backward_(layout_.schedule == Schedule::ZeroBubble),
+        boundaries_(segments_, state.loss(), sink) {}
 
   ChunkBodies run() && {
-    add_boundaries();
     std::vector<SegmentLoops> loops;
     loops.reserve(segments_.size());
     for (int index = 0; index < length(segments_); ++index) loops.push_back(lower_segment(index));
@@ -58,37 +59,6 @@ class ChunkLowering {
 
   [[nodiscard]] bool awaits_gradient(int chunk) const {
     return graph_.tensors[graph_.blocks[chunks_[chunk].back().run.block].output].has_gradient();
-  }
-
-  ValueAndGradient declare_carried(int tensor, int copies) {
-    const Sharding& sharding = sink_.plan.homes[tensor].sharding;
-    const Buffer buffer{.name = graph_.full_name(tensor), .copies = copies};
-    return {sink_.declare(sink_.value_layout(tensor, sharding), buffer),
-            sink_.declare(sink_.gradient_layout(tensor, sharding), buffer)};
-  }
-
-  /// The inputs of each segment's layers, and then the chunk's output. A layer writes the next
-  /// one's copy.
-  void add_boundaries() {
-    for (const Segment& segment : segments_) {
-      const int input = graph_.blocks[segment.run.block].input;
-      carried_.push_back(input < 0 ? ValueAndGradient{}
-                                   : declare_carried(input, segment.run.count));
-    }
-    carried_.push_back(is_last()
-                           ? ValueAndGradient{state_.loss(), {}}
-                           : declare_carried(graph_.blocks[segments_.back().run.block].output, 1));
-  }
-
-  ValueAndGradient output_of(int index) {
-    if (segments_[index].run.count == 1) return carried_[index + 1];
-    const auto shifted = [&](Operand own, const Operand& next) {
-      sink_.role.buffers[own.ref.buffer].continues_in = next.ref.buffer;
-      own.ref.layer_shift = 1;
-      return own;
-    };
-    return {shifted(carried_[index].value, carried_[index + 1].value),
-            shifted(carried_[index].gradient, carried_[index + 1].gradient)};
   }
 
   /// The steps that `lower` emits for each of `copies` layers.
@@ -114,8 +84,7 @@ class ChunkLowering {
     };
 
     BlockBuffers buffers{state_.shared(), {}};
-    if (block.input >= 0) buffers.fixed[block.input] = carried_[index];
-    buffers.fixed[block.output] = output_of(index);
+    boundaries_.bind(index, buffers.fixed);
     std::vector<Operand> backward_weights;
     label();
     for (const ParameterBucket& bucket : buckets) {
@@ -179,12 +148,12 @@ class ChunkLowering {
     }
     if (chunk_ > 0 && awaits_gradient(chunk_ - 1)) {
       // A copy of its own lets the other layers' gradients go while this one waits to be sent.
-      input_gradient_ = carried_[0].gradient;
+      input_gradient_ = boundaries_.input().gradient;
       if (segments_[0].run.count > 1) {
         sink_.record_into(backward.loops.emplace_back());
         sink_.set_label("the stage's input");
         input_gradient_ = sink_.allocate(input_gradient_.layout);
-        sink_.kernel(KernelKind::Copy, {carried_[0].gradient}, {input_gradient_});
+        sink_.kernel(KernelKind::Copy, {boundaries_.input().gradient}, {input_gradient_});
       }
     }
     if (!state_.reduces_in_backward() || layout_.micro_batches > 1) add_body(std::move(backward));
@@ -199,24 +168,22 @@ class ChunkLowering {
       add_body({phase});
       return;
     }
-    const Message message{layout_.peer_in_stage(chunk_ % layout_.pp, other_chunk % layout_.pp),
-                          operand.ref, largest_shard_bytes(operand.layout, sink_.mesh),
-                          (2 * std::max(chunk_, other_chunk)) + (forward ? 0 : 1)};
     Body body{phase, {Loop{}}};
-    body.loops[0].steps.push_back(
-        {sends ? Transfer{message, {}} : Transfer{{}, message},
-         forward ? "the pipeline's activations" : "the pipeline's gradients"});
+    Step& step = body.loops[0].steps.emplace_back(
+        stage_transfer(sends, operand, {chunk_, other_chunk},
+                       (2 * std::max(chunk_, other_chunk)) + (forward ? 0 : 1), sink_));
+    step.label = forward ? "the pipeline's activations" : "the pipeline's gradients";
     add_body(std::move(body));
   }
 
   void add_transfers() {
     if (chunk_ > 0) {
-      add_transfer(Phase::ReceiveInput, carried_.front().value, chunk_ - 1);
+      add_transfer(Phase::ReceiveInput, boundaries_.input().value, chunk_ - 1);
       add_transfer(Phase::SendGradient, input_gradient_, chunk_ - 1);
     }
     if (is_last()) return;
-    add_transfer(Phase::SendOutput, carried_.back().value, chunk_ + 1);
-    add_transfer(Phase::ReceiveGradient, carried_.back().gradient, chunk_ + 1);
+    add_transfer(Phase::SendOutput, boundaries_.output().value, chunk_ + 1);
+    add_transfer(Phase::ReceiveGradient, boundaries_.output().gradient, chunk_ + 1);
   }
 
   int chunk_;
@@ -227,7 +194,7 @@ class ChunkLowering {
   const Graph& graph_;
   const Layout& layout_;
   bool splits_backward_;
-  std::vector<ValueAndGradient> carried_;
+  Boundaries boundaries_;
   Operand input_gradient_;
   ChunkBodies bodies_;
 };

@@ -24,11 +24,45 @@ class ExpertLowering {
         branches_(places_.down - kFirstExpertMatrix) {
     const Shape matrices = call.inputs[places_.down].layout.shape;
     inner_ = matrices[2];
+    const std::int64_t tokens = element_count(largest_shard(x_, sink.mesh)) / width();
     const Mesh mesh = sink.mesh.of_experts();
     routing_ = std::make_shared<Routing>(
         BufferRef{}, mesh.group(axis_bit(kExpertAxis) | axis_bit(kExpertTpAxis)),
         static_cast<int>(matrices[0]), sink.mesh.expert_tp);
-    size_rows(element_count(largest_shard(x_, sink.mesh)) / width());
+    options_ = op_.attributes.routing;
+    if (sink.options.pass == Pass::Training) {
+      size_rows(tokens);
+    } else {
+      size_gathered_rows(tokens, mesh.stride_of(kExpertAxis));
+    }
+  }
+
+  /// In inference, each rank gets the tokens of all replicas that share its experts, and adds up
+  /// what its own make of them. No size of a message then depends on the router.
+  void forward_gathered(const OperatorCall& call) {
+    const Operand x = gather(call.inputs[0]);
+    std::vector scores = {gather(call.inputs[1])};
+    if (places_.choice_bias >= 0) scores.push_back(call.inputs[places_.choice_bias]);
+    const std::int64_t tokens = x.layout.shape[0];
+    const auto choices = [&](DType dtype) {
+      return sink_.allocate(sink_.on_each_rank(dtype, {tokens, options_.top_k}));
+    };
+    const std::vector kept = {choices(DType::Int32), choices(DType::Fp32), choices(DType::Int32),
+                              sink_.allocate_flat(DType::Int32, routing_->experts)};
+    sink_.kernel(KernelKind::Route, scores, kept, options_);
+    counts_ = kept[kCounts];
+    routing_->counts = counts_.ref;
+
+    const ExpectedRows expected{routing_->expected_rows};
+    const Operand rows = outer_rows(routing_->held_rows);
+    sink_.kernel(KernelKind::Dispatch, with_choices(x, kept, kInputs), {rows}, expected);
+    const Operand results = project(call, activate(project_branches(call, rows)), places_.down,
+                                    outer_rows(routing_->held_rows));
+    const Operand sums = replicas_.size() > 1 ? outer_rows(tokens) : call.output;
+    sink_.kernel(KernelKind::Combine, with_choices(results, kept, kResultRows), {sums}, expected);
+    if (replicas_.size() > 1)
+      sink_.emit(Collective{CommKind::ReduceScatter, replicas_, x_.dtype,
+                            tokens / replicas_.size() * width(), sums.ref, call.output.ref});
   }
 
   void forward(OperatorCall& call) {
@@ -48,9 +82,7 @@ class ExpertLowering {
     routing_->counts = kept[kCounts].ref;
 
     const Operand rows = dispatch(with_choices(call.inputs[0], kept, kInputs));
-    std::vector<Operand> branches;
-    for (int matrix = kFirstExpertMatrix; matrix < places_.down; ++matrix)
-      branches.push_back(project(call, rows, matrix, inner_rows()));
+    const std::vector<Operand> branches = project_branches(call, rows);
     const Operand results = outer_rows(routing_->held_rows);
     kept.push_back(add_parts(send_back(project(call, activate(branches), places_.down, results))));
     sink_.kernel(KernelKind::Combine, with_choices(kept[kResults], kept, kResultRows),
@@ -124,12 +156,14 @@ class ExpertLowering {
 
   void product(std::vector<Operand> inputs, const Operand& result, MatmulOptions options) {
     options.in_fp8 = sink_.multiplies_in_fp8(op_);
-    routed(KernelKind::Matmul, std::move(inputs), {result}, options);
+    if (routing_->on_device) inputs.insert(inputs.begin() + 2, counts_);
+    routed(routing_->on_device ? KernelKind::ExpertMatmul : KernelKind::Matmul, std::move(inputs),
+           {result}, options);
   }
 
   /// Each rank that splits an expert adds its own features of the last bias to its partial result.
   [[nodiscard]] bool is_padded(int matrix) const {
-    return matrix == places_.down && routing_->expert_tp > 1;
+    return matrix == places_.down && sink_.mesh.expert_tp > 1;
   }
   Operand padded_like(const Operand& bias) {
     TensorLayout layout = bias.layout;
@@ -147,6 +181,13 @@ class ExpertLowering {
     }
     product(std::move(inputs), result, kProject);
     return result;
+  }
+
+  std::vector<Operand> project_branches(const OperatorCall& call, const Operand& rows) {
+    std::vector<Operand> branches;
+    for (int matrix = kFirstExpertMatrix; matrix < places_.down; ++matrix)
+      branches.push_back(project(call, rows, matrix, inner_rows()));
+    return branches;
   }
 
   void add_bias_gradient(const OperatorCall& call, int matrix, const Operand& incoming) {
@@ -169,11 +210,7 @@ class ExpertLowering {
     const std::int64_t own_experts = ceil_div(routing.experts, ep);
     routing.sent_rows = tokens * op_.attributes.routing.top_k;
     const double even_share = static_cast<double>(routing.sent_rows) / routing.experts;
-    options_ = op_.attributes.routing;
-    options_.capacity = tokens;
-    if (workload.expert_capacity)
-      options_.capacity = std::min(
-          tokens, static_cast<std::int64_t>(std::ceil(*workload.expert_capacity * even_share)));
+    limit_capacity(tokens, even_share);
     routing.held_rows = travels() ? routing.group.size() *
                                         std::min(routing.sent_rows, own_experts * options_.capacity)
                                   : routing.sent_rows;
@@ -183,6 +220,47 @@ class ExpertLowering {
         std::min(static_cast<double>(routing.held_rows), std::ceil(expected)));
   }
 
+  void limit_capacity(std::int64_t tokens, double even_share) {
+    const std::optional<double>& capacity = sink_.plan.workload.expert_capacity;
+    options_.capacity =
+        capacity ? std::min(tokens, static_cast<std::int64_t>(std::ceil(*capacity * even_share)))
+                 : tokens;
+  }
+
+  /// The routing becomes that of one rank alone, with its own experts.
+  void size_gathered_rows(std::int64_t own_tokens, RankStride holders) {
+    Routing& routing = *routing_;
+    const int tp = sink_.plan.layout.tp();
+    replicas_ = group_along({{routing.group.size() / tp, tp}});
+    const std::int64_t tokens = own_tokens * replicas_.size();
+    const double even_share = static_cast<double>(tokens * options_.top_k) / routing.experts;
+    limit_capacity(tokens, even_share);
+    options_.holders = holders;
+    routing = {.counts = {},
+               .group = {},
+               .experts = static_cast<int>(ceil_div(routing.experts, holders.size)),
+               .on_device = sink_.options.pass == Pass::Decode};
+    routing.held_rows = std::min(tokens * options_.top_k, routing.experts * options_.capacity);
+    // Among few rows, chance alone makes the busiest rank busier than the imbalance says.
+    const double mean = even_share * routing.experts;
+    const double by_chance = mean + std::sqrt(mean * std::log(holders.size));
+    const double expected =
+        std::max(by_chance, mean * (holders.size > 1 ? sink_.plan.workload.expert_imbalance : 1));
+    routing.expected_rows =
+        std::min(routing.held_rows, static_cast<std::int64_t>(std::ceil(expected)));
+  }
+
+  /// As rows.
+  Operand gather(const Operand& own) {
+    const std::int64_t elements = element_count(largest_shard(own.layout, sink_.mesh));
+    const std::int64_t features = own.layout.shape.back();
+    const TensorLayout layout = on_each_rank({elements / features * replicas_.size(), features});
+    if (replicas_.size() == 1) return {own.ref, layout};
+    const Operand all = sink_.allocate(layout);
+    sink_.emit(Collective{CommKind::AllGather, replicas_, x_.dtype, elements, own.ref, all.ref});
+    return all;
+  }
+
   Operand per_choice(DType dtype) {
     TensorLayout layout = row_statistics(x_, op_.attributes.routing.top_k);
     layout.dtype = dtype;
@@ -190,7 +268,7 @@ class ExpertLowering {
   }
 
   [[nodiscard]] TensorLayout on_each_rank(const Shape& shape) const {
-    return {x_.dtype, shape, Sharding::filled(sink_.mesh.axis_count(), {})};
+    return sink_.on_each_rank(x_.dtype, shape);
   }
   Operand outer_rows(std::int64_t count) { return sink_.allocate(on_each_rank({count, width()})); }
   Operand inner_rows() {
@@ -204,7 +282,12 @@ class ExpertLowering {
 
   Operand activate(const std::vector<Operand>& branches) {
     const Operand activated = inner_rows();
-    routed(KernelKind::Activation, branches, {activated}, op_.attributes.activation);
+    // Where the host does not know the counts, it takes the unused rows too.
+    sink_.emit(Kernel{KernelKind::Activation,
+                      branches,
+                      {activated},
+                      op_.attributes.activation,
+                      routing_->on_device ? nullptr : routing_});
     return activated;
   }
 
@@ -245,11 +328,21 @@ class ExpertLowering {
   std::int64_t inner_ = 0;
   std::shared_ptr<Routing> routing_;
   RouteOptions options_;
+  // In inference.
+  Group replicas_;
+  Operand counts_;
 };
 
 }  // namespace
 
-void lower_experts(OperatorCall& call, Sink& sink) { ExpertLowering(call, sink).forward(call); }
+void lower_experts(OperatorCall& call, Sink& sink) {
+  ExpertLowering lowering(call, sink);
+  if (sink.options.pass == Pass::Training) {
+    lowering.forward(call);
+  } else {
+    lowering.forward_gathered(call);
+  }
+}
 
 void lower_experts_backward(const OperatorCall& call, Sink& sink) {
   ExpertLowering(call, sink).backward(call);

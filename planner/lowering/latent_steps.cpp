@@ -1,5 +1,6 @@
 #include "planner/lowering/latent_steps.hpp"
 
+#include "planner/lowering/cache_steps.hpp"
 #include "planner/lowering/context_steps.hpp"
 #include "planner/lowering/product.hpp"
 
@@ -23,6 +24,36 @@ class LatentLowering {
             call_.output,
             call_.stash,
             call_.output_gradient};
+  }
+
+  void write_cache() const {
+    const Operand& latent = call_.inputs[kLatent];
+    const Operand entry = like(latent, call_.state[1].layout.shape.back());
+    sink_.kernel(KernelKind::Join, {latent, call_.inputs[kSharedKey]}, {entry});
+    lower_cache_writes(call_, {entry}, sink_);
+  }
+
+  /// The key matrix goes into the queries and the value matrix onto the result, so that all heads
+  /// attend to the cached latents themselves.
+  void decode(const AttentionOptions& options) const {
+    const std::int64_t own_width = width_of(kKeyMatrix);
+    const std::int64_t latent_width = call_.inputs[kLatent].layout.shape.back();
+    const Dims in_latent = op_.rule.output.slice(0, 3) + Dims{op_.rule.inputs[kLatent].back()};
+    const Operand own = like(query(), own_width);
+    const Operand shared = like(query(), query().layout.shape.back() - own_width);
+    sink_.kernel(KernelKind::Slice, {query()}, {own}, SliceOptions{0});
+    sink_.kernel(KernelKind::Slice, {query()}, {shared}, SliceOptions{own_width});
+    const Operand absorbed = like(query(), latent_width);
+    lower_product({own, result_factors(kKeyMatrix)}, input(kKeyMatrix), {absorbed, in_latent},
+                  products_, sink_);
+    OperatorCall plain{.op = call_.op,
+                       .inputs = {like(query(), call_.state[1].layout.shape.back())},
+                       .output = like(query(), latent_width),
+                       .state = call_.state};
+    sink_.kernel(KernelKind::Join, {absorbed, shared}, plain.inputs);
+    lower_cached_attention(plain, options, sink_);
+    lower_product({plain.output, in_latent}, input(kValueMatrix), {call_.output, op_.rule.output},
+                  products_, sink_);
   }
 
   void backward(const AttentionOptions& options) const {
@@ -87,7 +118,13 @@ class LatentLowering {
 }  // namespace
 
 void lower_latent_attention(OperatorCall& call, const AttentionOptions& options, Sink& sink) {
-  OperatorCall plain = LatentLowering(call, sink).expanded();
+  const LatentLowering latent(call, sink);
+  if (sink.options.pass != Pass::Training) latent.write_cache();
+  if (sink.options.pass == Pass::Decode) {
+    latent.decode(options);
+    return;
+  }
+  OperatorCall plain = latent.expanded();
   lower_attention(plain, options, sink);
   call.stash = plain.stash;
 }

@@ -5,6 +5,7 @@
 #include "core/arithmetic.hpp"
 #include "planner/lowering/arena.hpp"
 #include "planner/lowering/chunk_steps.hpp"
+#include "planner/lowering/generation_steps.hpp"
 #include "planner/lowering/schedule.hpp"
 #include "planner/lowering/streams.hpp"
 
@@ -48,6 +49,7 @@ Role lower_stage(const Plan& plan, const LoweringOptions& options, int stage,
 }  // namespace
 
 Program lower(const Plan& plan, const LoweringOptions& options) {
+  if (plan.workload.inference) return lower_generation(plan, options);
   const Layout& layout = plan.layout;
   Program program{layout.mesh(),        {},        layout.stages().stride,
                   layout.micro_batches, layout.pp, layout.attention_ring()};

@@ -6,7 +6,7 @@
 
 namespace tp_plan {
 
-/// The Program of one training step.
+/// The Program of one training step, or of one generation.
 Program lower(const Plan& plan, const LoweringOptions& options = {});
 
 }  // namespace tp_plan

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/cache_steps.hpp"
 #include "planner/lowering/context_steps.hpp"
 #include "planner/lowering/expert_steps.hpp"
 #include "planner/lowering/latent_steps.hpp"
@@ -37,7 +38,9 @@ AttentionOptions attention_options(const OperatorCall& call, const Sink& sink) {
           op.attributes.scale.value_or(1 / std::sqrt(head_size)),
           dropout_options(call.op, sink),
           {},
-          op.attributes.scores.within(sink.plan.workload.seq_len),
+          op.attributes.scores.within(sink.options.pass == Pass::Prefill
+                                          ? inference_of(sink.plan.workload).input_len
+                                          : sink.plan.workload.seq_len),
           call.output.layout.shape.back()};
 }
 
@@ -143,7 +146,14 @@ void lower_forward(OperatorCall& call, Sink& sink) {
                     sink);
       break;
     case OpKind::Add: sink.kernel(KernelKind::Add, in, {out}, places_in_output(op.rule, 1)); break;
-    case OpKind::Attention: lower_attention(call, attention_options(call, sink), sink); break;
+    case OpKind::Attention:
+      if (sink.options.pass != Pass::Training) lower_cache_writes(call, {in[1], in[2]}, sink);
+      if (sink.options.pass == Pass::Decode) {
+        lower_cached_attention(call, attention_options(call, sink), sink);
+      } else {
+        lower_attention(call, attention_options(call, sink), sink);
+      }
+      break;
     case OpKind::LatentAttention:
       lower_latent_attention(call, attention_options(call, sink), sink);
       break;
@@ -162,7 +172,13 @@ void lower_forward(OperatorCall& call, Sink& sink) {
     case OpKind::Activation:
       sink.kernel(KernelKind::Activation, in, {out}, op.attributes.activation);
       break;
-    case OpKind::CrossEntropy: cross_entropy_forward(call, sink); break;
+    case OpKind::CrossEntropy:
+      if (sink.options.pass == Pass::Training) {
+        cross_entropy_forward(call, sink);
+      } else {
+        lower_pick(call, sink);
+      }
+      break;
     case OpKind::MeanSquare:
       sink.kernel(KernelKind::SquareSum, in, {accumulating(out)},
                   ScaleOptions{mean_scale(in[0], sink)});

@@ -15,6 +15,8 @@ struct OperatorCall {
 
   Operand output_gradient{};
   std::vector<Operand> input_gradients{};
+  /// In inference: the lengths, and then an attention's caches or the loss's picks.
+  std::vector<Operand> state{};
 };
 
 /// `width` fp32 numbers for each row of `x`, sharded like the rows.

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/generation.hpp"
 #include "core/step.hpp"
 #include "planner/plan.hpp"
 
@@ -13,6 +14,8 @@ struct LoweringOptions {
   bool force_tp_overlap = false;   // likewise, if the workload allows it
   bool reduce_in_backward = true;  // off where only the layers' own work is of interest
   bool bucket_for_each_parameter = false;  // as the inner search prices them
+  bool whole_generation = false;           // else only as many decode steps as its price needs
+  Pass pass = Pass::Training;              // of a sink
 };
 
 /// Takes the steps that lowering makes. The search sums their prices and the Program records them,
@@ -37,8 +40,11 @@ class Sink {
   }
 
   /// A plain array of the same size on every rank.
+  [[nodiscard]] TensorLayout on_each_rank(DType dtype, const Shape& shape) const {
+    return {dtype, shape, Sharding::filled(mesh.axis_count(), {})};
+  }
   Operand allocate_flat(DType dtype, std::int64_t elements) {
-    return allocate({dtype, {elements}, Sharding::filled(mesh.axis_count(), {})});
+    return allocate(on_each_rank(dtype, {elements}));
   }
 
   [[nodiscard]] TensorLayout value_layout(int tensor, const Sharding& sharding) const;

@@ -38,8 +38,19 @@ StageState::StageState(RecordingSink& sink, int stage,
                        const std::vector<std::vector<Segment>>& chunks)
     : sink_(sink), plan_(sink.plan), stage_(stage) {
   const Graph& graph = plan_.graph;
+  if (!plan_.workload.inference) add_totals();
+  for (int index = 0; index < length(graph.tensors); ++index) {
+    const Tensor& tensor = graph.tensors[index];
+    if (tensor.role != TensorRole::Parameter || tensor.block >= 0) continue;
+    const std::vector<int> holders = holders_of(tensor, plan_, chunks);
+    if (std::ranges::count(holders, stage) > 0) add_shared_parameter(index, holders);
+  }
+}
+
+void StageState::add_totals() {
+  const Graph& graph = plan_.graph;
   record_into(bodies_.prepare, kNoLayers);
-  if (stage + 1 == plan_.layout.pp) {
+  if (stage_ + 1 == plan_.layout.pp) {
     const Operator& loss = graph.loss();
     const Strategy& strategy = plan_.strategies[graph.blocks[loss.block].ops.back()];
     loss_ =
@@ -48,12 +59,6 @@ StageState::StageState(RecordingSink& sink, int stage,
   }
   squared_norm_ = add_total("gradient norm", squared_norm_layout(sink_));
   sink_.role.squared_gradient_norm = squared_norm_.ref;
-  for (int index = 0; index < length(graph.tensors); ++index) {
-    const Tensor& tensor = graph.tensors[index];
-    if (tensor.role != TensorRole::Parameter || tensor.block >= 0) continue;
-    const std::vector<int> holders = holders_of(tensor, plan_, chunks);
-    if (std::ranges::count(holders, stage) > 0) add_shared_parameter(index, holders);
-  }
 }
 
 void StageState::record_into(Body& body, const LayerRun& run) {

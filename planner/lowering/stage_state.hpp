@@ -31,6 +31,7 @@ class StageState {
   Bodies finish() &&;
 
  private:
+  void add_totals();
   Operand add_total(const std::string& name, const TensorLayout& layout);
   void add_shared_parameter(int tensor, const std::vector<int>& holders);
   ParameterBucket add_bucket(std::vector<BucketMember> members, const LayerRun& run,

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/arithmetic.hpp"
+#include "planner/kv_cache.hpp"
 #include "planner/search/strategy_names.hpp"
 
 namespace tp_plan {
@@ -56,11 +57,26 @@ std::vector<Placement> searched_placements(const Plan& plan, const Operator& op)
   return placements;
 }
 
+/// The inner search does not know how many sequences there will be, and so cannot price a cache
+/// that is larger than it need be.
+std::vector<Strategy> with_least_cache(const Plan& plan, const Operator& op,
+                                       std::vector<Strategy> strategies) {
+  if (!plan.workload.inference || !op.attends() || strategies.empty()) return strategies;
+  const Mesh mesh = plan.layout.mesh();
+  const auto bytes = [&](const Strategy& strategy) {
+    return largest_shard_bytes(cache_layouts(plan, op, strategy)[0], mesh);
+  };
+  const std::int64_t least = bytes(std::ranges::min(strategies, {}, bytes));
+  std::erase_if(strategies, [&](const Strategy& strategy) { return bytes(strategy) > least; });
+  return strategies;
+}
+
 std::vector<Strategy> list_strategies(const Plan& plan, const Pins& pins, int index) {
   const Operator& op = plan.graph.ops[index];
   const auto pin = pins.strategies.find(index);
   if (pin == pins.strategies.end())
-    return all_shardings(plan, factor_dims(op.rule), searched_placements(plan, op));
+    return with_least_cache(
+        plan, op, all_shardings(plan, factor_dims(op.rule), searched_placements(plan, op)));
   std::vector<Strategy> strategies =
       all_shardings(plan, factor_dims(op.rule), legal_placements(op.rule));
   std::erase_if(strategies, [&](const Strategy& strategy) {
@@ -100,7 +116,8 @@ std::vector<Home> list_homes(const Plan& plan, const Pins& pins, const Choices& 
     if (!std::exchange(pinned, true))
       shardings = all_shardings(plan, tensor.dims, legal_homes(tensor));
     std::erase_if(shardings, [&, &pin = words](const Sharding& sharding) {
-      return !meets_pin(pin, plan, tensor, sharding);
+      return !meets_pin(pin, plan, tensor, sharding) ||
+             (plan.workload.inference && splits_tokens(plan, tensor.dims, sharding));
     });
   }
   const bool may_regather =
@@ -140,6 +157,7 @@ bool follows_consumer(const Graph& graph, const Pins& pins, int tensor) {
 
 Sharding home_for(const Tensor& tensor, const Sharding& wanted) {
   if (tensor.role != TensorRole::Parameter) return wanted;
+  if (tensor.of_experts) return Sharding::filled(wanted.size(), {Spread::Replicated});
   return with_placement(wanted, axes_with(wanted, {Spread::Partial}), {Spread::Identical});
 }
 

@@ -30,7 +30,8 @@ Cost ExpertBounds::least(int micro_batch, int token_shards, int ep, int expert_t
     graph.dims[kBatchDim].size =
         plan_.layout.dp *
         ceil_div(micro_batch * (dims.contains(kSeqDim) ? seq_len_ : 1), token_shards);
-    const Cost cost = TermPrices(plan_).operation(index, data_placements(plan_.layout, dims));
+    const Cost cost = TermPrices(plan_, Pass::Training, plan_.layout.micro_batches)
+                          .operation(index, data_placements(plan_.layout, dims));
     // Of up to five exchanges, nothing hides the two of forward.
     known->second +=
         {std::max(cost.seconds - (cost.communication_s * 3 / 5), cost.communication_s), cost.bytes};

@@ -4,6 +4,7 @@
 
 #include <map>
 #include "core/arithmetic.hpp"
+#include "planner/lowering/generation_steps.hpp"
 #include "planner/search/term_prices.hpp"
 
 namespace tp_plan {
@@ -32,6 +33,35 @@ Term edge_term(int op, const std::vector<Strategy>& strategies, int tensor_varia
   return term;
 }
 
+/// The prices of a training step, or those of prefill and decoding together.
+class PassPrices {
+ public:
+  explicit PassPrices(const Plan& plan)
+      : head_(plan.graph.loss().block),
+        main_(plan, plan.workload.inference ? Pass::Decode : Pass::Training,
+              static_cast<double>(
+                  plan.layout.micro_batches *
+                  (plan.workload.inference ? plan.workload.inference->output_len : 1))) {
+    if (!plan.workload.inference) return;
+    prefill_.emplace(prefill_plan_.emplace(prefill_plan(plan)), Pass::Prefill,
+                     static_cast<double>(plan.replica_batch()) / plan.layout.prefill_batch);
+  }
+
+  TermPrices& main() { return main_; }
+
+  /// Prefill's head sees one token of each prompt, as decoding's does.
+  template <class Price>
+  Cost in_block(int block, const Price& price) {
+    return price(main_) + (prefill_ && block != head_ ? price(*prefill_) : Cost{});
+  }
+
+ private:
+  int head_;
+  TermPrices main_;
+  std::optional<Plan> prefill_plan_;
+  std::optional<TermPrices> prefill_;
+};
+
 bool is_stored(const Tensor& tensor) {
   return tensor.role == TensorRole::Parameter || tensor.role == TensorRole::Carried;
 }
@@ -49,21 +79,23 @@ Formulation::Formulation(const Plan& plan, const Pins& pins, Choices choices)
     return choices_.homes[choices_.representatives[tensor]];
   };
 
-  TermPrices prices(plan);
+  PassPrices prices(plan);
   std::vector<Term>& terms = problem_.terms;
-  terms.push_back({{}, {prices.totals()}});
+  terms.push_back({{}, {prices.main().totals()}});
   for (int index = 0; index < length(graph.ops); ++index) {
     const Operator& op = graph.ops[index];
     const std::vector<Strategy>& strategies = choices_.strategies[index];
     terms.push_back(unary_term(index, strategies, [&](const Strategy& strategy) {
-      return prices.operation(index, strategy);
+      return prices.in_block(op.block,
+                             [&](TermPrices& pass) { return pass.operation(index, strategy); });
     }));
     if (op.is_loss()) continue;
     terms.push_back(edge_term(
         index, strategies, variable_of(op.output), homes_of(op.output),
         [&](const Strategy& strategy) { return output_sharding(op.rule, strategy); },
         [&](const Sharding& produced, const Home& home) {
-          return prices.production(op, produced, home);
+          return prices.in_block(
+              op.block, [&](TermPrices& pass) { return pass.production(op, produced, home); });
         }));
   }
   for (int index = 0; index < length(graph.tensors); ++index) {
@@ -71,7 +103,7 @@ Formulation::Formulation(const Plan& plan, const Pins& pins, Choices choices)
     if (!tensor.has_home()) continue;
     if (is_stored(tensor)) {
       terms.push_back(unary_term(variable_of(index), homes_of(index), [&](const Home& home) {
-        return prices.storage(index, home.sharding);
+        return prices.main().storage(index, home.sharding);
       }));
     }
     const bool tied_to_consumer = follows_consumer(graph, pins, index);
@@ -84,7 +116,9 @@ Formulation::Formulation(const Plan& plan, const Pins& pins, Choices choices)
           },
           [&](const Sharding& wanted, const Home& home) {
             if (tied_to_consumer && home.sharding != home_for(tensor, wanted)) return kForbidden;
-            return prices.consumption(use, path, home.sharding, wanted);
+            return prices.in_block(graph.ops[use.op].block, [&](TermPrices& pass) {
+              return pass.consumption(use, path, home.sharding, wanted);
+            });
           }));
     }
   }

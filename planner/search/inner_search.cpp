@@ -24,7 +24,10 @@ Plan widest_plan(const SearchRequest& request, const std::vector<int>& tp_axes, 
 
 InnerSearch::InnerSearch(const SearchRequest& request, const std::vector<int>& tp_axes,
                          int micro_batch)
-    : request_(request), plan_(widest_plan(request, tp_axes, micro_batch)) {
+    : InnerSearch(request, widest_plan(request, tp_axes, micro_batch)) {}
+
+InnerSearch::InnerSearch(const SearchRequest& request, Plan plan)
+    : request_(request), plan_(std::move(plan)) {
   Choices choices = list_choices(plan_, request.pins);
   if (choices.obstacle.empty()) {
     formulation_.emplace(plan_, request.pins, std::move(choices));

@@ -15,6 +15,8 @@ namespace tp_plan {
 class InnerSearch {
  public:
   InnerSearch(const SearchRequest& request, const std::vector<int>& tp_axes, int micro_batch);
+  /// For the sizes and the mesh of a plan that has no strategies yet.
+  InnerSearch(const SearchRequest& request, Plan plan);
   InnerSearch(const InnerSearch&) = delete;
   InnerSearch& operator=(const InnerSearch&) = delete;
 

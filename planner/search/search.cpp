@@ -12,6 +12,7 @@
 #include "planner/search/inner_search.hpp"
 #include "planner/search/layouts.hpp"
 #include "planner/search/pipeline_search.hpp"
+#include "planner/serving/search.hpp"
 
 // The jobs that lead to strategies. In order, they take up a tp mesh, a micro-batch size, a cp and
 // a mesh of experts.
@@ -355,6 +356,7 @@ class Search {
 }  // namespace
 
 SearchResult search(const SearchRequest& request, const Reporter& reporter) {
+  if (request.workload.inference) return search_serving(request, reporter);
   return Search(request, reporter).run();
 }
 

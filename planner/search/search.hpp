@@ -9,6 +9,27 @@
 
 namespace tp_plan {
 
+enum class Objective : std::uint8_t { Latency, Throughput };
+constexpr auto enum_names(Objective) { return name_list("latency", "throughput"); }
+
+/// What a search for inference aims at.
+struct ServingGoal {
+  Objective objective = Objective::Latency;
+  bool searches_batch = false;  // else it is the workload's
+  std::optional<double> max_first_token_s{};
+  std::optional<double> max_token_s{};
+
+  /// The larger of the two times over its limit; above 1 if a limit is missed.
+  [[nodiscard]] double strain(const GenerationTimes& times) const {
+    return std::max(max_first_token_s ? times.first_token_s / *max_first_token_s : 0,
+                    max_token_s ? times.token_s / *max_token_s : 0);
+  }
+  /// It fits, and keeps the limits.
+  [[nodiscard]] bool admits(const Prediction& prediction) const {
+    return prediction.fits && (!prediction.generation || strain(*prediction.generation) <= 1);
+  }
+};
+
 struct SearchRequest {
   Graph graph;
   Cluster cluster;
@@ -16,6 +37,8 @@ struct SearchRequest {
   Pins pins{};
   int finalists = 5;
   bool prune = true;  // off only to check that pruning loses nothing
+  ServingGoal goal{};
+  bool wants_front = false;  // of inference
 };
 
 struct Finalist {
@@ -24,18 +47,21 @@ struct Finalist {
 };
 
 struct SearchResult {
-  /// Fastest first. All fit, and each is the best of its tp, pp and sequence parallelism.
+  /// Best first. The goal admits all, and each is the best of its tp, pp and sequence parallelism.
   std::vector<Finalist> ranked;
   int layouts = 0;  // meshes and micro-batch sizes
   int solved = 0;   // inner searches, each of which serves several of those
   int simulated = 0;
   bool exact = true;  // false if a cap cut a front or a wide graph
+  /// In inference: plans of any batch, each slower than the one before and of more throughput.
+  std::vector<Finalist> front{};
 };
 
 /// Pins that no layout can meet are an InputError.
 SearchResult search(const SearchRequest& request, const Reporter& reporter = {});
 
-/// The smallest plan that can be found, whether it fits or not. It is not proved the smallest.
+/// The smallest plan that can be found, whether it fits or not. It is not proved the smallest. In
+/// inference, if any fits, the one that comes closest to the limits.
 Finalist smallest_plan(const SearchRequest& request);
 
 }  // namespace tp_plan

@@ -13,6 +13,7 @@ bool try_remedy(SearchRequest changed, const std::string& change, const Reporter
                 std::vector<Remedy>& remedies) {
   reporter.progress("nothing fits; trying " + change);
   changed.finalists = 1;
+  changed.wants_front = false;
   SearchResult result;
   try {
     result = search(changed);
@@ -24,6 +25,47 @@ bool try_remedy(SearchRequest changed, const std::string& change, const Reporter
   return true;
 }
 
+void try_less_to_train(const SearchRequest& request, const Reporter& reporter,
+                       std::vector<Remedy>& remedies) {
+  SearchRequest rounder = request;
+  int& batch = rounder.workload.global_batch;
+  if (batch > request.cluster.devices && batch % request.cluster.devices != 0) {
+    batch -= batch % request.cluster.devices;
+    try_remedy(rounder, fmt::format("--global-batch {}", batch), reporter, remedies);
+  }
+  SearchRequest shorter = request;
+  while (request.graph.uses_dim(kSeqDim) && (shorter.workload.seq_len /= 2) >= kShortestSequence &&
+         !try_remedy(shorter, fmt::format("--seq-len {}", shorter.workload.seq_len), reporter,
+                     remedies)) {
+  }
+}
+
+void try_less_to_serve(const SearchRequest& request, const Reporter& reporter,
+                       std::vector<Remedy>& remedies) {
+  SearchRequest fewer = request;
+  while (!request.goal.searches_batch && (fewer.workload.global_batch /= 2) >= 1 &&
+         !try_remedy(fewer, fmt::format("--batch {}", fewer.workload.global_batch), reporter,
+                     remedies)) {
+  }
+  SearchRequest changed = request;
+  Inference inference = inference_of(request.workload);
+  const auto helps = [&](const std::string& change) {
+    changed.workload.inference = inference;
+    changed.workload.seq_len = inference.seq_len();
+    return try_remedy(changed, change, reporter, remedies);
+  };
+  while ((inference.input_len /= 2) >= kShortestSequence &&
+         !helps(fmt::format("--input-len {}", inference.input_len))) {
+  }
+  inference = inference_of(request.workload);
+  if (request.cluster.device.kind == DeviceKind::Cpu) return;
+  if (std::exchange(inference.kv_dtype, DType::Fp8) != DType::Fp8 && helps("--kv-dtype fp8"))
+    return;
+  changed.workload.set_precision(DType::Fp8);
+  if (!request.workload.fp8 && request.cluster.device.peak_flops[ordinal(DType::Fp8)] > 0)
+    helps("--dtype fp8");
+}
+
 }  // namespace
 
 std::vector<Remedy> find_remedies(const SearchRequest& request, const Reporter& reporter) {
@@ -33,19 +75,11 @@ std::vector<Remedy> find_remedies(const SearchRequest& request, const Reporter& 
   const bool pins_matter =
       request.pins.any() && try_remedy(unpinned, "no pins", reporter, remedies);
 
-  SearchRequest rounder = request;
-  int& batch = rounder.workload.global_batch;
-  if (batch > request.cluster.devices && batch % request.cluster.devices != 0) {
-    batch -= batch % request.cluster.devices;
-    try_remedy(rounder, fmt::format("--global-batch {}", batch), reporter, remedies);
+  if (request.workload.inference) {
+    try_less_to_serve(request, reporter, remedies);
+  } else {
+    try_less_to_train(request, reporter, remedies);
   }
-
-  SearchRequest shorter = request;
-  while (request.graph.uses_dim(kSeqDim) && (shorter.workload.seq_len /= 2) >= kShortestSequence &&
-         !try_remedy(shorter, fmt::format("--seq-len {}", shorter.workload.seq_len), reporter,
-                     remedies)) {
-  }
-
   // More ranks on one host would only share the same memory, and a mix has no next size.
   if (pins_matter || request.cluster.host_cores > 0 || !request.cluster.groups.empty() ||
       request.cluster.links.empty())

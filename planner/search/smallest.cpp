@@ -10,6 +10,7 @@
 #include "planner/search/inner_search.hpp"
 #include "planner/search/layouts.hpp"
 #include "planner/search/stages.hpp"
+#include "planner/serving/search.hpp"
 
 namespace tp_plan {
 namespace {
@@ -74,6 +75,7 @@ std::vector<Layout> lean_layouts(const SearchRequest& request, const MemoryBound
 }  // namespace
 
 Finalist smallest_plan(const SearchRequest& request) {
+  if (request.workload.inference) return closest_serving_plan(request);
   constexpr int kMostTried = 12;  // on one tp axis, and again on two
   constexpr int kFrontSamples = 10;
   const MemoryBound bound(request);

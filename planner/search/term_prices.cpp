@@ -4,6 +4,7 @@
 
 #include "core/arithmetic.hpp"
 #include "cost/price.hpp"
+#include "planner/kv_cache.hpp"
 #include "planner/lowering/operator_steps.hpp"
 #include "planner/lowering/optimizer_steps.hpp"
 #include "planner/lowering/reshard.hpp"
@@ -40,10 +41,20 @@ void TermPrices::keep(const TensorLayout& layout) {
   sum_.bytes += static_cast<double>(round_up(largest_shard_bytes(layout, mesh), kBufferAlignment));
 }
 
-Cost TermPrices::take(int block, int runs) {
+Cost TermPrices::take(int block, double runs) {
   const Cost once = std::exchange(sum_, {});
   const double layers = graph.layer_count(block);
   return {once.seconds * layers * runs, once.bytes * layers, once.communication_s * layers * runs};
+}
+
+std::vector<Operand> TermPrices::allocate_state(const Operator& op, const Strategy& strategy) {
+  const Operand small =
+      allocate_flat(DType::Int32, 1);  // lengths and picks cost nothing to speak of
+  if (!op.attends()) return {small, small};
+  std::vector state = {small};
+  for (const TensorLayout& layout : cache_layouts(plan, op, strategy))
+    state.push_back(allocate(layout));
+  return state;
 }
 
 Cost TermPrices::operation(int index, const Strategy& strategy) {
@@ -61,14 +72,15 @@ Cost TermPrices::operation(int index, const Strategy& strategy) {
     call.input_gradients.push_back(
         accumulating(allocate(gradient_layout(tensor, wanted)), accumulates));
   }
+  if (options.pass != Pass::Training) call.state = allocate_state(op, strategy);
   lower_forward(call, *this);
   if (graph.tensors[op.output].has_gradient()) {
     lower_input_gradients(call, *this);
     lower_parameter_gradients(call, *this);
     for (const Operand& stashed : call.stash) keep(stashed.layout);
   }
-  const Cost cost = take(op.block, plan.layout.micro_batches);
-  if (!op.is_loss()) return cost;
+  const Cost cost = take(op.block, runs_);
+  if (!op.is_loss() || options.pass != Pass::Training) return cost;
   kernel(KernelKind::Zero, {}, {call.output});
   lower_sum_in_place(call.output, *this);
   return cost + take(-1, 1);
@@ -87,7 +99,7 @@ Cost TermPrices::production(const Operator& op, const Sharding& produced, const 
   const bool keeps_home = graph.is_kept(op.output) && !home.regather;
   if (keeps_home) keep(at_home.layout);
   if ((home.regather || op.rule.keeps_output) && (moves || !keeps_home)) keep(made.layout);
-  return take(op.block, plan.layout.micro_batches);
+  return take(op.block, runs_);
 }
 
 Cost TermPrices::consumption(Use use, const GradientPath& path, const Sharding& home,
@@ -99,14 +111,14 @@ Cost TermPrices::consumption(Use use, const GradientPath& path, const Sharding& 
   reshard(value, wanted, *this);
   if (op.rule.keeps_input[use.input]) reshard(value, wanted, *this);
 
-  if (!graph.tensors[tensor].has_gradient()) return take(op.block, plan.layout.micro_batches);
+  if (!graph.tensors[tensor].has_gradient()) return take(op.block, runs_);
   Operand gradient = allocate(gradient_layout(tensor, home));
   TensorLayout share = gradient_layout(tensor, wanted);
   if (path.passed) share.dtype = plan.workload.dtype;
   deliver_gradient(path,
                    path.passed ? allocate(share) : gradient_target(path, share, gradient, *this),
                    gradient, *this);
-  return take(op.block, plan.layout.micro_batches);
+  return take(op.block, runs_);
 }
 
 Cost TermPrices::storage(int tensor, const Sharding& home) {
@@ -128,6 +140,7 @@ Cost TermPrices::storage(int tensor, const Sharding& home) {
 }
 
 Cost TermPrices::totals() {
+  if (options.pass != Pass::Training) return {};
   const Operand squared_norm = allocate(squared_norm_layout(*this));
   kernel(KernelKind::Zero, {}, {squared_norm});
   lower_norm_sum(squared_norm, *this);

@@ -13,7 +13,8 @@ namespace tp_plan {
 /// The parts of a plan add up to its Program.
 class TermPrices final : private Sink {
  public:
-  explicit TermPrices(const Plan& plan) : Sink(plan, {}) {}
+  /// A micro-batch of `pass` counts `runs` times.
+  TermPrices(const Plan& plan, Pass pass, double runs) : Sink(plan, {.pass = pass}), runs_(runs) {}
 
   /// An operator's own steps, forward and backward.
   Cost operation(int index, const Strategy& strategy);
@@ -42,8 +43,10 @@ class TermPrices final : private Sink {
 
   void keep(const TensorLayout& layout);
   /// Ends a part: all that was summed happens in each layer, and its steps `runs` times in each.
-  Cost take(int block, int runs);
+  Cost take(int block, double runs);
+  [[nodiscard]] std::vector<Operand> allocate_state(const Operator& op, const Strategy& strategy);
 
+  double runs_;
   Cost sum_;
   int next_buffer_ = 0;
   std::unordered_map<Conversion, Cost, HashConversion> conversions_;

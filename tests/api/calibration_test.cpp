@@ -40,7 +40,7 @@ Measurements run_on(const Cluster& machine, const Plan& plan) {
                             std::vector<RankStatistics>(machine.devices)};
   Measurements run{plan_fingerprint(plan), DeviceKind::Cpu, machine.host_cores, false, {step}, {}};
   const Program program = lower(plan);
-  for (const auto& [each, calls] : counted_steps(program.roles[0])) {
+  for (const auto& [each, calls, body] : counted_steps(program.roles[0])) {
     const Signature signature = signature_of(each->action, program.mesh, machine);
     run.timings.push_back({signature, calls, busy_seconds(signature, machine)});
   }

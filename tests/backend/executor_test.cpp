@@ -76,7 +76,7 @@ TEST_CASE("the executed trace is the Program, as the simulator replays it") {
     executor.connect(recorder);
     executor.run({}, {});
     CHECK((recorder.steps == replayed[rank]));
-    for (const auto& [step, calls] : counted_steps(program.roles[0]))
+    for (const auto& [step, calls, body] : counted_steps(program.roles[0]))
       CHECK(std::ranges::count(recorder.steps, step) == calls);
   }
 }

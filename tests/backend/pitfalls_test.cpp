@@ -13,12 +13,14 @@ namespace tp_plan::testing {
 namespace {
 
 /// Each token's logits are its row of the table.
-Graph logit_table(int vocabulary) {
+Graph logit_table(int vocabulary,
+                  const std::string& last_ops =
+                      R"({"name": "loss", "op": "cross_entropy", "inputs": ["logits", "l"]})") {
   return graph_from(R"({"dims": {"vocab": )" + std::to_string(vocabulary) + R"(},
       "inputs": {"t": {"kind": "tokens", "dims": ["seq", "batch"]}, "l": {"kind": "next_tokens", "dims": ["seq", "batch"]}},
       "parameters": {"table": {"dims": ["vocab", "vocab"]}},
-      "ops": [{"name": "logits", "op": "embedding", "inputs": ["t", "table"]},
-              {"name": "loss", "op": "cross_entropy", "inputs": ["logits", "l"]}]})");
+      "ops": [{"name": "logits", "op": "embedding", "inputs": ["t", "table"]},)" +
+                    last_ops + "]}");
 }
 
 Graph biased_linear() {
@@ -136,6 +138,18 @@ TEST_CASE("two stages of four chunks neither block each other nor swap messages"
 TEST_CASE("a vocabulary that does not divide gets no padding into its loss") {
   HandPlan hand(logit_table(3), {1, {2}}, 1, 2);
   hand.split("logits", {"vocab.2"}).split("loss", {"vocab"});
+  check_values(first_step(hand.plan, {{"table", {{3, 3}, Values(9)}}}, "[[0, 1]]").at("loss"),
+               {std::log(3.0F)});
+}
+
+TEST_CASE("nor does it when its logits are capped") {
+  HandPlan hand(
+      logit_table(
+          3,
+          R"({"name": "capped", "op": "activation", "function": "soft_cap", "limit": 1, "inputs": ["logits"]},
+      {"name": "loss", "op": "cross_entropy", "inputs": ["capped", "l"]})"),
+      {1, {2}}, 1, 2);
+  hand.split("logits", {"vocab.2"}).split("capped", {"vocab"}).split("loss", {"vocab"});
   check_values(first_step(hand.plan, {{"table", {{3, 3}, Values(9)}}}, "[[0, 1]]").at("loss"),
                {std::log(3.0F)});
 }

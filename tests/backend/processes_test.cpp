@@ -101,6 +101,16 @@ TEST_CASE_FIXTURE(FourRanks, "mpirun gives the numbers that threads give") {
   }
 }
 
+TEST_CASE("decoding verifies with a process for each rank") {
+  if (!has_mpi()) return;
+  const Scratch scratch;
+  const std::string plan = scratch.path("plan.json");
+  json_of({"plan", "llama-tiny", "--cluster", "cpu:4", "--task", "infer", "--batch", "5", "--dp",
+           "2", "--pp", "2", "-o", plan});
+  const Reply reply = Child(mpirun(4) + Words{TP_PLAN_PROGRAM, "verify", plan}).finish();
+  CHECK_MESSAGE(reply.status == 0, reply.out, reply.err);
+}
+
 TEST_CASE("random plans verify on MPI's collectives") {
   if (!has_mpi()) return;
   const Scratch scratch;

@@ -95,7 +95,7 @@ TEST_CASE("each rank of a causal ring has an equal share of attention's arithmet
     const Plan plan = for_gpus(HandPlan(small_llama(), {.tp_axes = {}, .cp = cp}, 1, 64).plan);
     const Program program = lower(plan);
     double sum = 0;
-    for (const auto& [step, calls] : counted_steps(program.roles[0])) {
+    for (const auto& [step, calls, body] : counted_steps(program.roles[0])) {
       Signature signature = signature_of(step->action, program.mesh, plan.cluster);
       if (signature.communicates() || !is_attention(std::get<KernelKind>(signature.kind))) continue;
       signature.kind = KernelKind::Attention;

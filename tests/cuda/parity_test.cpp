@@ -157,6 +157,32 @@ TEST_CASE("named combinations, as the search shards them") {
   }
 }
 
+TEST_CASE("decoding with every trait of a family, sharded at random") {
+  std::vector graphs = {small_gpt2(), small_llama()};
+  for (const std::string family : kUnusualFamilies) graphs.push_back(small_family(family));
+  const std::vector<Layout> layouts = serving_layouts();
+  unsigned seed = 0;
+  for (const Graph& graph : graphs) {
+    for (const DType dtype : {DType::Fp32, DType::Fp16}) {
+      ++seed;
+      const Layout layout = dtype == DType::Fp32 ? layouts[seed / 2 % layouts.size()] : Layout{};
+      Plan plan = for_gpus(random_serving_plan(graph, layout, 5, seed, {6, 5}), dtype);
+      if (is_half(dtype)) smooth_out(plan.graph);
+      INFO("seed ", seed, ", ", describe_layout(plan));
+      const Verification result = verify_against_unsharded(plan, {}, cuda_site(seed));
+      CHECK_MESSAGE(result.passed(), result.deviations[0].error);
+      check_machine();
+    }
+  }
+}
+
+TEST_CASE("decoding past the keys that its first graph was recorded for") {
+  const Plan plan =
+      for_gpus(random_serving_plan(small_llama(2, 1, 1), {}, 1, 1, {kCachedKeysMultiple - 2, 6}));
+  CHECK(verify_against_unsharded(plan, {}, cuda_site(1)).passed());
+  check_machine();
+}
+
 TEST_CASE("ranks on one GPU reduce a gradient that is larger than their scratch") {
   constexpr unsigned kOneGpu = 4;
   const Graph graph =

@@ -151,7 +151,7 @@ TEST_CASE("the search's total for a plan is the sum over its Program") {
       const Program program = lower(plan, {.bucket_for_each_parameter = true});
       const Role& role = program.roles[0];
       double seconds = 0;
-      for (const auto& [step, calls] : counted_steps(role)) {
+      for (const auto& [step, calls, body] : counted_steps(role)) {
         seconds += static_cast<double>(calls) *
                    price_seconds(signature_of(step->action, program.mesh, finalist.plan.cluster),
                                  finalist.plan.cluster);

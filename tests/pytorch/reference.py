@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, LlamaConfig
 from transformers.utils.logging import disable_progress_bar
 
 disable_progress_bar()
@@ -166,3 +166,23 @@ def small_llama(**changes):
 def check_pinned(reference, folder, ranks, pins, *others):
     flags = [word for key, value in pins.items() for word in ("--" + key.replace("_", "-"), value)]
     assert check(reference, folder, ranks, *flags, *others).items() >= pins.items()
+
+
+def decode_in_pytorch(folder, prompts, count):
+    """transformers' own greedy search, with its cache, and with no token that ends it early."""
+    model = load(folder)
+    model.generation_config = GenerationConfig(do_sample=False, max_new_tokens=count, use_cache=True)
+    model.config.eos_token_id = None
+    rows = [torch.tensor([prompt]) for prompt in prompts]
+    return [model.generate(row, attention_mask=torch.ones_like(row))[0, -count:].tolist() for row in rows]
+
+
+def decode(model, prompts, count, folder, ranks, *pins):
+    plan, tokens, dump = folder / "plan.json", folder / "tokens.json", folder / "dump.safetensors"
+    tokens.write_text(json.dumps(prompts))
+    workload = ["--input-len", max(map(len, prompts)), "--output-len", count, "--batch", len(prompts)]
+    tp_plan("plan", model, "--cluster", f"cpu:{ranks}", "--task", "infer", *workload, *pins, "-o", plan)
+    tp_plan("run", plan, "--weights", model, "--tokens", tokens, "--steps", 1, "--dump", dump)
+    picked = load_file(dump)["tokens"]
+    assert picked.dtype == torch.int64
+    return picked.tolist()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from families import CONFIGS, tiny_config
-from reference import check, random_tokens, save_random, tp_plan, train_in_pytorch
+from reference import check, decode, decode_in_pytorch, random_tokens, save_random, tp_plan, train_in_pytorch
 from transformers import AutoConfig
 
 FAMILIES = json.loads((Path(__file__).parents[2] / "models/data/families.json").read_text())
@@ -19,6 +19,13 @@ def checkpoint(request, tmp_path_factory):
 def test_logits_and_gradients(checkpoint, tmp_path):
     reference = train_in_pytorch(checkpoint, random_tokens(131, 70, 70, 70, 70), lr=1e-3, steps=2)
     assert check(reference, tmp_path, 4, "--tp", 2, "--pp", 2)["tp"] == 2
+
+
+def test_greedy_tokens(checkpoint, tmp_path):
+    # Past its trained length, a dynamic base changes with each token there, and only once here.
+    is_dynamic = "dynamic" in (checkpoint / "config.json").read_text()
+    prompts = random_tokens(131, *((4, 3, 4) if is_dynamic else (23, 17, 23)))
+    assert decode(checkpoint, prompts, 12, tmp_path, 4, "--tp", 2, "--pp", 2) == decode_in_pytorch(checkpoint, prompts, 12)
 
 
 def test_the_table_has_every_family():

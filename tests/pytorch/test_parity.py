@@ -6,6 +6,8 @@ from huggingface_hub import snapshot_download
 from reference import (
     check,
     check_pinned,
+    decode,
+    decode_in_pytorch,
     random_tokens,
     save_random,
     small_llama,
@@ -61,6 +63,20 @@ def test_pipelines_zero_and_recomputation(llama, tmp_path, combination):
 
 def test_real_gpt2_with_its_tied_embedding_on_two_stages(gpt2, tmp_path):
     check_pinned(gpt2, tmp_path, 4, {"dp": 2, "pp": 2, "zero": 3})
+
+
+# "Hello, my name is" and "The capital of France".
+PROMPTS = [[15496, 11, 616, 1438, 318], [464, 3139, 286, 4881]]
+
+
+@pytest.fixture(scope="module")
+def gpt2_tokens(gpt2):
+    return decode_in_pytorch(gpt2.folder, PROMPTS, 64)
+
+
+@pytest.mark.parametrize(("flag", "ranks"), [("--tp", 1), ("--tp", 2), ("--tp", 3), ("--pp", 2)])
+def test_real_gpt2_decodes_the_same_tokens(gpt2, gpt2_tokens, tmp_path, flag, ranks):
+    assert decode(gpt2.folder, PROMPTS, 64, tmp_path, ranks, flag, ranks) == gpt2_tokens
 
 
 def test_2d_blocks(llama, tmp_path):

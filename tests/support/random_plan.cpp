@@ -5,6 +5,7 @@
 #include "core/arithmetic.hpp"
 #include "cost/cluster_file.hpp"
 #include "models/fine_tuning.hpp"
+#include "models/inference.hpp"
 #include "planner/obstacles.hpp"
 #include "planner/search/choices.hpp"
 
@@ -126,10 +127,38 @@ Plan random_combined_plan(unsigned seed, int most_ranks) {
   }
 }
 
+Plan random_serving_plan(const Graph& graph, Layout layout, int batch, unsigned seed,
+                         const Inference& inference) {
+  if (!graph.has_experts()) layout.ep = layout.expert_tp = 1;
+  // With one token, no home can split the tokens.
+  const Plan sharded = randomly_sharded(
+      {for_inference(graph, "a test"), layout, layout.dp * layout.micro_batches}, seed);
+  return with_layout(
+      sharded, sharded.cluster,
+      {.seq_len = inference.seq_len(), .global_batch = batch, .inference = inference}, layout);
+}
+
+std::vector<Layout> serving_layouts() {
+  return {{.dp = 2, .tp_axes = {3}, .ep = 3, .expert_tp = 2, .prefill_batch = 2},
+          {.tp_axes = {2, 2},
+           .micro_batches = 2,
+           .pp = 2,
+           .chunks = {{2}, {2}},
+           .ep = 4,
+           .prefill_batch = 3},
+          {.dp = 2,
+           .tp_axes = {},
+           .micro_batches = 2,
+           .pp = 4,
+           .chunks = {{1}, {1}, {1}, {1}},
+           .ep = 2},
+          {.tp_axes = {2}, .micro_batches = 5, .pp = 3, .chunks = {{1}, {2}, {1}}, .expert_tp = 2}};
+}
+
 Plan for_gpus(Plan plan, DType dtype) {
   plan.cluster = load_cluster("h100:" + std::to_string(plan.layout.devices()));
   plan.cluster.links[0].devices = 2;
-  plan.workload.dtype = dtype;
+  plan.workload.set_precision(dtype);
   return plan;
 }
 

@@ -14,6 +14,14 @@ Plan random_plan(unsigned seed);
 /// parallelism, fine-tuning and overlap too.
 Plan random_combined_plan(unsigned seed, int most_ranks = 16);
 
+/// A plan for inference with any strategies and homes. The layout needs its chunks.
+Plan random_serving_plan(const Graph& graph, Layout layout, int batch, unsigned seed,
+                         const Inference& inference = {7, 9});
+
+/// Between them: replicas, uneven tp, two tp axes, experts across replicas, and pipelines with
+/// fewer, as many and more micro-batches than stages. For graphs of two layers.
+std::vector<Layout> serving_layouts();
+
 /// The same plan for GPUs, where communication has its own stream. Nodes of two bring two-level
 /// all-reduces.
 Plan for_gpus(Plan plan, DType dtype = DType::Fp32);

@@ -174,7 +174,7 @@ void check_matches_unsharded(const Plan& plan) {
 
 HostTensors first_step(const Plan& plan, const HostTensors& weights, const std::string& tokens) {
   const Scratch scratch;
-  TrainingSettings settings;
+  RunSettings settings;
   if (!weights.empty()) {
     write_safetensors(scratch.path("model.safetensors"), weights);
     settings.weights = Weights(scratch.path(), "");

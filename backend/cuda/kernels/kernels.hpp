@@ -54,6 +54,15 @@ void route_backward(const Queue& queue, const KernelCall& call);
 void dispatch(const Queue& queue, const KernelCall& call);
 void combine(const Queue& queue, const KernelCall& call);
 
+void cache_write(const Queue& queue, const KernelCall& call);
+void cached_attention(const Queue& queue, const KernelCall& call);
+void expert_matmul(const Queue& queue, const KernelCall& call);
+void last_token(const Queue& queue, const KernelCall& call);
+void row_best(const Queue& queue, const KernelCall& call);
+void pick(const Queue& queue, const KernelCall& call);
+void latest(const Queue& queue, const KernelCall& call);
+void advance(const Queue& queue, const KernelCall& call);
+
 void reduce_peers(const Queue& queue, const PeerReduction& reduction);
 
 // Steps that several of those share.

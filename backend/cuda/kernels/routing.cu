@@ -44,14 +44,15 @@ __global__ void __launch_bounds__(kWarp)
   });
 }
 
-/// A warp for each expert numbers the choices of it, in order.
+/// A warp for each of the rank's experts numbers the choices of it, in order.
 __global__ void __launch_bounds__(kWarp)
-    number_kernel(std::int64_t capacity, Integers experts, Span<std::int32_t> rows,
-                  Span<std::int32_t> counts) {
+    number_kernel(std::int64_t capacity, int first, int end, Integers experts,
+                  Span<std::int32_t> rows, Span<std::int32_t> counts) {
   rows_across_blocks(counts.size, [&](std::int64_t expert) {
     int earlier = 0;
     for (std::int64_t choice = lane(); choice - lane() < experts.size; choice += kWarp) {
-      const bool chosen = choice < experts.size && experts[choice] == expert;
+      const bool chosen =
+          choice < experts.size && experts[choice] == first + expert && first + expert < end;
       const unsigned choosers = __ballot_sync(kAllLanes, chosen);
       const int number = earlier + __popc(choosers & ((1U << lane()) - 1));
       if (chosen) rows[choice] = number < capacity ? number : -1;
@@ -62,11 +63,13 @@ __global__ void __launch_bounds__(kWarp)
 }
 
 __global__ void __launch_bounds__(kBlock)
-    place_kernel(Integers experts, Integers counts, Span<std::int32_t> rows) {
+    place_kernel(int first, int end, Integers experts, Integers counts, Span<std::int32_t> rows) {
   across_grid(rows.size, [&](std::int64_t choice) {
-    int first = 0;
-    for (int expert = 0; expert < experts[choice]; ++expert) first += counts[expert];
-    if (rows[choice] >= 0) rows[choice] += first;
+    if (experts[choice] < first || experts[choice] >= end) rows[choice] = -1;
+    if (rows[choice] < 0) return;
+    int earlier = 0;
+    for (int expert = 0; first + expert < experts[choice]; ++expert) earlier += counts[expert];
+    rows[choice] += earlier;
   });
 }
 
@@ -161,9 +164,10 @@ void route(const Queue& queue, const KernelCall& call) {
            static_cast<int>(tokens.width), read<T>(call, 0), read<T>(call, 1), experts,
            floats(call.outputs[1]));
   });
-  launch(queue, grid_of_rows(counts.size, 1), number_kernel, options.capacity, experts.read_only(),
-         rows, counts);
-  launch(queue, grid_of_runs(queue, rows.size), place_kernel, experts.read_only(),
+  const auto [first, end] = own_experts(call);
+  launch(queue, grid_of_rows(counts.size, 1), number_kernel, options.capacity, first, end,
+         experts.read_only(), rows, counts);
+  launch(queue, grid_of_runs(queue, rows.size), place_kernel, first, end, experts.read_only(),
          counts.read_only(), rows);
 }
 

@@ -20,7 +20,8 @@ Counts counts() {
   Counts counts = world.counts;
   counts.live_handles = world.memory.live_allocations() + world.streams.size() +
                         world.events.size() + world.blas_handles.size() +
-                        world.communicators.size();
+                        world.communicators.size() + world.graphs.size() +
+                        world.launchable_graphs.size();
   return counts;
 }
 

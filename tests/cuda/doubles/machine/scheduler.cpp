@@ -1,4 +1,5 @@
 #include "tests/cuda/doubles/machine/scheduler.hpp"
+#include "tests/cuda/doubles/machine/violation.hpp"
 
 #include <algorithm>
 
@@ -14,6 +15,7 @@ std::shared_ptr<Stream> Scheduler::create_stream(int gpu) {
 
 void Scheduler::enqueue(Stream& stream, const Origin& origin, std::vector<Access> accesses,
                         Work work) {
+  require(!stream.captured, "the double captures no events and no waits");
   Gpu& gpu = gpus_[stream.gpu];
   stream.clock.join(host_clock_);
   stream.clock.tick(stream.id);

@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -29,6 +30,8 @@ struct Stream {
   VectorClock clock;  // of the last work enqueued
   Nanoseconds time = 0;
   std::deque<Entry> queue;
+  /// While it is captured: what will enqueue each call's work, whenever the graph is launched.
+  std::optional<std::vector<std::function<void()>>> captured;
 };
 
 /// A place in a stream, which the host or another stream can wait for.

@@ -43,6 +43,10 @@ bool World::share_nvlink(int first, int second) const {
 }
 
 void World::submit(Stream& stream, const Origin& origin, std::vector<Access> accesses, Work work) {
+  if (stream.captured) {
+    stream.captured->emplace_back([=, this, &stream] { submit(stream, origin, accesses, work); });
+    return;
+  }
   std::erase_if(accesses, [](const Access& access) { return access.ranges.empty(); });
   for (const Access& access : accesses) memory.admit(stream.gpu, access);
   scheduler.enqueue(stream, origin, std::move(accesses), std::move(work));

@@ -18,6 +18,7 @@
 namespace tp_plan::doubles {
 
 struct Event;
+struct CapturedWork;
 struct BlasHandle;
 struct Communicator;
 struct Fabric;
@@ -52,6 +53,8 @@ struct World {
   Scheduler scheduler;
   Registry<cudaStream_t, Stream> streams{"stream"};
   Registry<cudaEvent_t, Event> events{"event"};
+  Registry<cudaGraph_t, CapturedWork> graphs{"graph"};
+  Registry<cudaGraphExec_t, CapturedWork> launchable_graphs{"executable graph"};
   Registry<cublasHandle_t, BlasHandle> blas_handles{"cuBLAS handle"};
   Registry<ncclComm_t, Communicator> communicators{"communicator"};
   std::shared_ptr<Fabric> fabric;  // made by the first NCCL call that needs it

@@ -91,7 +91,6 @@ void launch_on_gpu(World& world, int gpu, const std::vector<GroupedCall>& calls)
                std::move(accesses),
                [&world, launch](Nanoseconds& time) { return advance_launch(world, launch, time); });
   for (const auto& other : other_streams) scheduler.enqueue_wait(*other, scheduler.mark(*stream));
-  world.counts.collectives += std::ssize(calls);
 }
 
 void launch_group(World& world) {
@@ -99,7 +98,19 @@ void launch_group(World& world) {
   for (const GroupedCall& call : std::exchange(open_group(world).calls, {})) {
     calls_by_gpu[world.communicators.at(call.communicator)->gpu()].push_back(call);
   }
-  for (const auto& [gpu, calls] : calls_by_gpu) launch_on_gpu(world, gpu, calls);
+  for (const auto& entry : calls_by_gpu) {
+    const GroupedCall& first = entry.second.front();
+    const auto launch = [&world, entry,
+                         held = world.communicators.at(first.communicator)->in_graphs] {
+      launch_on_gpu(world, entry.first, entry.second);
+    };
+    if (auto& captured = world.stream_of(first.stream)->captured) {
+      captured->emplace_back(launch);
+    } else {
+      launch();
+    }
+    world.counts.collectives += std::ssize(entry.second);
+  }
 }
 
 ncclResult_t communicate(const Operation& operation, ncclComm_t communicator, cudaStream_t stream) {

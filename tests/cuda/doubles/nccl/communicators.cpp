@@ -98,6 +98,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const auto body = [&](World& world) {
     if (comm == nullptr) return ncclSuccess;
     const auto communicator = world.communicators.remove(comm);
+    require(communicator->in_graphs.use_count() == 1, "hangs: a graph still has one of its calls");
     world.wait_until([&] {
       if (communicator->launches_finished == communicator->launches_made) return true;
       require(!fabric_of(world).failed, "hangs: after an asynchronous error, only an abort ends");

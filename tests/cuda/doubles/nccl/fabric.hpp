@@ -60,6 +60,7 @@ struct Communicator {
   int rank = 0;
   bool aborted = false;
   std::int64_t splits_made = 0;
+  std::shared_ptr<int> in_graphs = std::make_shared<int>();    // each captured call shares it
   std::map<std::pair<Channel, int>, std::int64_t> calls_made;  // by channel and seat
   std::int64_t launches_made = 0;
   std::int64_t launches_finished = 0;

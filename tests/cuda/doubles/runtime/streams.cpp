@@ -36,6 +36,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   return runtime_call({__func__}, [&](World& world) {
     const auto queue = world.stream_of(stream);
+    require(!queue->captured, "a stream is queried while it is captured");
     ++world.counts.host_waits;
     if (!world.poll([&] { return queue->queue.empty(); })) return cudaErrorNotReady;
     world.scheduler.observe(queue->gpu, queue->clock, queue->time);

@@ -45,7 +45,9 @@ struct Counts {
   std::int64_t products = 0;
   std::int64_t collectives = 0;  // each rank's call counts, and so do sends and receives
   std::int64_t fused_attentions = 0;
-  std::int64_t live_handles = 0;  // allocations, streams, events, cuBLAS handles, communicators
+  std::int64_t graph_launches = 0;  // the calls in a graph count only when they are captured
+  std::int64_t live_handles =
+      0;  // allocations, streams, events, cuBLAS handles, communicators, graphs
 };
 Counts counts();
 

@@ -1,0 +1,34 @@
+#include "api/presets.hpp"
+
+#include <nlohmann/json.hpp>
+#include "cost/cluster_file.hpp"
+#include "models/load_model.hpp"
+
+namespace tp_plan {
+
+Presets list_presets() {
+  Presets presets;
+  for (const std::string& name : model_preset_names()) {
+    const Graph graph = load_model_preset(name);
+    presets.models.push_back({name, graph.document->at("config").at("model_type"),
+                              parameter_count(graph), active_parameter_count(graph)});
+  }
+  for (const std::string& name : cluster_preset_names())
+    presets.devices.emplace_back(name, load_cluster(name + ":1").device);
+  return presets;
+}
+
+Json presets_document(const Presets& presets) {
+  Json document = {{"models", Json::array()}, {"devices", Json::array()}};
+  for (const auto& [name, family, parameters, active] : presets.models)
+    document["models"].push_back({{"name", name},
+                                  {"model_type", family},
+                                  {"parameters", parameters},
+                                  {"active_parameters", active}});
+  for (const auto& [name, device] : presets.devices)
+    document["devices"].push_back(
+        {{"name", name}, {"device", device.name}, {"memory_bytes", device.memory_bytes}});
+  return document;
+}
+
+}  // namespace tp_plan

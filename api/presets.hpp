@@ -1,0 +1,23 @@
+#pragma once
+
+#include "core/cluster.hpp"
+#include "core/json.hpp"
+
+namespace tp_plan {
+
+struct ModelPreset {
+  std::string name;
+  std::string family;
+  std::int64_t parameters = 0;
+  std::int64_t active_parameters = 0;
+};
+
+struct Presets {
+  std::vector<ModelPreset> models;
+  std::vector<std::pair<std::string, DeviceSpec>> devices;
+};
+
+Presets list_presets();
+Json presets_document(const Presets& presets);
+
+}  // namespace tp_plan

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "api/planning.hpp"
+
+namespace tp_plan {
+
+/// Limits on latency make sense only of a search for throughput, which is then the default.
+ServingGoal serving_goal(const PlanOptions& options);
+
+/// Makes it a request for inference, and drops what only training has, with a note.
+void ask_for_inference(const PlanOptions& options, SearchRequest& request,
+                       const Reporter& reporter);
+
+/// In training.
+void note_inference_flags(const PlanOptions& options, const Reporter& reporter);
+
+}  // namespace tp_plan

@@ -1,0 +1,55 @@
+#include <cmath>
+
+#include "backend/cpu/blas.hpp"
+#include "backend/cpu/kernels.hpp"
+#include "backend/scores.hpp"
+#include "backend/slots.hpp"
+
+namespace tp_plan::cpu {
+
+void cache_write(const KernelCall& call) {
+  const CacheRows cache(call);
+  const Rows rows(call.inputs[0]);
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    const std::int64_t place = cache.place_of(row, ids(call.inputs[1]));
+    if (place >= 0)
+      std::copy_n(floats(call.inputs[0]) + (row * rows.width), rows.width,
+                  floats(call.outputs[0]) + (place * rows.width));
+  }
+}
+
+void cached_attention(const KernelCall& call) {
+  const auto& options = options_of<AttentionOptions>(call);
+  const auto [sequences, capacity, kv_heads, group, head_size, value_size] =
+      cached_attention_size(call.inputs[0].box.extent, call.inputs[1].box.extent, options);
+  const AttentionOrigin origin = attention_origin(call);
+  const Slots slots(call, sequences);
+  for (std::int64_t item = 0; item < sequences * kv_heads; ++item) {
+    const std::int64_t query =
+        ids(call.inputs[3])[slots.length_at(item / kv_heads, kCachedLength)] - 1;
+    const std::int64_t keys = std::min(query + 1, capacity);
+    const auto cached = [&, first_row =
+                                ((slots.first * kv_heads) + item) * capacity](const Shard& cache) {
+      return Matrix{floats(cache), cache.box.extent.back()}.from_row(first_row);
+    };
+    const Matrix weights{floats(call.outputs[2]), keys};
+    gemm({group, keys, head_size}, static_cast<float>(options.scale),
+         {floats(call.inputs[0]) + (item * group * head_size), head_size},
+         cached(call.inputs[1]).transpose(), weights, false);
+    const std::int64_t first_seen = options.rules.first_key(query);
+    for (std::int64_t member = 0; member < group; ++member) {
+      const RowScores rule(options.rules, origin, item % kv_heads, member, query);
+      float* const scores = weights.row(member);
+      for (std::int64_t key = 0; (first_seen > 0 || options.rules.changes_scores()) && key < keys;
+           ++key) {
+        const std::int64_t position = held_position(key, query, capacity);
+        scores[key] = position < first_seen ? kNoKeys : rule(scores[key], position).value;
+      }
+      floats(call.outputs[1])[(item * group) + member] = softmax(scores, keys);
+    }
+    gemm({group, value_size, keys}, 1, weights, cached(call.inputs[2]),
+         {floats(call.outputs[0]) + (item * group * value_size), value_size}, false);
+  }
+}
+
+}  // namespace tp_plan::cpu

@@ -1,0 +1,36 @@
+#include "backend/cuda/graph_recorder.hpp"
+
+#include "backend/cuda/checks.hpp"
+#include "core/arithmetic.hpp"
+
+namespace tp_plan::cuda {
+
+int GraphRecorder::record(const std::function<void()>& issue) {
+  cudaStream_t stream = timeline_.return_to_compute();
+  // Other threads drive other GPUs, or watch this one, and may go on making any call.
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "cudaStreamBeginCapture");
+  cudaGraph_t graph = nullptr;
+  try {
+    issue();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) Release()(graph);
+    throw;
+  }
+  check(cudaStreamEndCapture(stream, &graph), "cudaStreamEndCapture");
+  const CapturedGraph captured(graph);
+  cudaGraphExec_t launchable = nullptr;
+  check(cudaGraphInstantiateWithFlags(&launchable, graph, 0), "cudaGraphInstantiateWithFlags");
+  graphs_.emplace_back(launchable);
+  return length(graphs_) - 1;
+}
+
+void GraphRecorder::replay(int recording, int steps, int timer) {
+  // As a communicating step it gets an event of its own, after the time that recording took.
+  timeline_.begin_step({Transfer{}, "a decode step"});
+  check(cudaGraphLaunch(graphs_.at(recording).get(), timeline_.current_stream()),
+        "cudaGraphLaunch");
+  timeline_.end_step(timer, steps);
+  timeline_.join_streams();
+}
+
+}  // namespace tp_plan::cuda

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "backend/cuda/timeline.hpp"
+#include "backend/device.hpp"
+
+namespace tp_plan::cuda {
+
+/// Each recording is a CUDA graph.
+class GraphRecorder final : public Recorder {
+ public:
+  explicit GraphRecorder(Timeline& timeline) : timeline_(timeline) {}
+
+  int record(const std::function<void()>& issue) override;
+  void replay(int recording, int steps, int timer) override;
+
+  /// NCCL cannot close a communicator while a graph has one of its calls.
+  void forget_all() noexcept { graphs_.clear(); }
+
+ private:
+  Timeline& timeline_;
+  std::vector<LaunchableGraph> graphs_;
+};
+
+}  // namespace tp_plan::cuda

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "planner/plan.hpp"
+
+// What a plan for inference keeps of earlier tokens.
+
+namespace tp_plan {
+
+/// The sequences that each replica has room for: whole micro-batches.
+inline std::int64_t cache_slots(const Plan& plan) {
+  return std::int64_t{plan.layout.micro_batches} * plan.micro_batch();
+}
+
+/// The tokens of a sequence that an attention keeps: all, or those of its window or chunk.
+std::int64_t cache_capacity(const Operator& op, const Workload& workload);
+
+/// Keys and values, each [slots, KV heads, capacity, width] and split as the operator splits the
+/// heads. Latent attention has one [slots, capacity, latent and shared key], whole on each tp rank.
+std::vector<TensorLayout> cache_layouts(const Plan& plan, const Operator& op,
+                                        const Strategy& strategy);
+
+/// For one sequence in one layer of a block, on the fullest rank.
+std::int64_t cache_bytes(const Plan& plan, int block);
+
+}  // namespace tp_plan

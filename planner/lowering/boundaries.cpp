@@ -1,0 +1,50 @@
+#include "planner/lowering/boundaries.hpp"
+
+namespace tp_plan {
+
+Boundaries::Boundaries(const std::vector<Segment>& segments, const Operand& loss,
+                       RecordingSink& sink)
+    : segments_(segments), sink_(sink) {
+  const Graph& graph = sink.graph;
+  for (const Segment& segment : segments) {
+    const int input = graph.blocks[segment.run.block].input;
+    carried_.push_back(input < 0 ? ValueAndGradient{} : declare(input, segment.run.count));
+  }
+  const int last = graph.blocks[segments.back().run.block].output;
+  carried_.push_back(graph.tensors[last].has_home() ? declare(last, 1)
+                                                    : ValueAndGradient{loss, {}});
+}
+
+ValueAndGradient Boundaries::declare(int tensor, int copies) const {
+  const Sharding& sharding = sink_.plan.homes[tensor].sharding;
+  const Buffer buffer{.name = sink_.graph.full_name(tensor), .copies = copies};
+  return {sink_.declare(sink_.value_layout(tensor, sharding), buffer),
+          sink_.declare(sink_.gradient_layout(tensor, sharding), buffer)};
+}
+
+void Boundaries::bind(int segment, FixedTensors& fixed) const {
+  const LayerRun& run = segments_[segment].run;
+  const Block& block = sink_.graph.blocks[run.block];
+  const ValueAndGradient& own = carried_[segment];
+  const ValueAndGradient& next = carried_[segment + 1];
+  const auto shifted = [&](Operand operand, const Operand& following) {
+    sink_.role.buffers[operand.ref.buffer].continues_in = following.ref.buffer;
+    operand.ref.layer_shift = 1;
+    return operand;
+  };
+  if (block.input >= 0) fixed[block.input] = own;
+  fixed[block.output] = run.count == 1 ? next
+                                       : ValueAndGradient{shifted(own.value, next.value),
+                                                          shifted(own.gradient, next.gradient)};
+}
+
+Step stage_transfer(bool sends, const Operand& operand, std::pair<int, int> own_and_other_chunk,
+                    int tag, const Sink& sink) {
+  const Layout& layout = sink.plan.layout;
+  const auto [own, other] = own_and_other_chunk;
+  const Message message{layout.peer_in_stage(own % layout.pp, other % layout.pp), operand.ref,
+                        largest_shard_bytes(operand.layout, sink.mesh), tag};
+  return {sends ? Transfer{message, {}} : Transfer{{}, message}};
+}
+
+}  // namespace tp_plan

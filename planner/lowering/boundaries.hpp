@@ -1,0 +1,31 @@
+#pragma once
+
+#include "planner/lowering/block_steps.hpp"
+
+namespace tp_plan {
+
+/// What passes from layer to layer of a chunk. A layer writes the next one's copy.
+class Boundaries {
+ public:
+  /// The loss has no home, so a chunk that ends in it is given its buffer.
+  Boundaries(const std::vector<Segment>& segments, const Operand& loss, RecordingSink& sink);
+
+  [[nodiscard]] const ValueAndGradient& input() const { return carried_.front(); }
+  [[nodiscard]] const ValueAndGradient& output() const { return carried_.back(); }
+
+  /// Enters the input and the output of a segment's layers.
+  void bind(int segment, FixedTensors& fixed) const;
+
+ private:
+  [[nodiscard]] ValueAndGradient declare(int tensor, int copies) const;
+
+  const std::vector<Segment>& segments_;
+  RecordingSink& sink_;
+  std::vector<ValueAndGradient> carried_;
+};
+
+/// Sends or receives one operand, between the stages of two chunks.
+Step stage_transfer(bool sends, const Operand& operand, std::pair<int, int> own_and_other_chunk,
+                    int tag, const Sink& sink);
+
+}  // namespace tp_plan

@@ -1,0 +1,70 @@
+#include "planner/lowering/cache_steps.hpp"
+
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "core/attention.hpp"
+#include "planner/lowering/attention_steps.hpp"
+
+namespace tp_plan {
+namespace {
+
+/// The mean over the decode steps, from a sample of them.
+std::int64_t expected_keys(const Plan& plan, std::int64_t capacity) {
+  constexpr std::int64_t kSamples = 16;
+  const Inference& inference = inference_of(plan.workload);
+  const std::int64_t multiple =
+      plan.cluster.device.kind == DeviceKind::Gpu ? kCachedKeysMultiple : 1;
+  std::int64_t total = 0;
+  for (std::int64_t sample = 0; sample < kSamples; ++sample) {
+    const std::int64_t step =
+        1 + ((inference.output_len - 1) * ((2 * sample) + 1) / (2 * kSamples));
+    total += std::min(capacity, round_up(inference.input_len + step, multiple));
+  }
+  return ceil_div(total, kSamples);
+}
+
+}  // namespace
+
+void lower_cache_writes(const OperatorCall& call, const std::vector<Operand>& entries, Sink& sink) {
+  for (int i = 0; i < length(entries); ++i)
+    sink.kernel(KernelKind::CacheWrite, {entries[i], call.state[0]},
+                {accumulating(call.state[1 + i])}, CacheOptions{sink.options.pass == Pass::Decode});
+}
+
+void lower_cached_attention(OperatorCall& call, AttentionOptions options, Sink& sink) {
+  const TensorLayout& query = call.inputs[0].layout;
+  options.value_size = call.output.layout.shape.back();
+  const AttentionSize size = cached_attention_size(
+      largest_shard(query, sink.mesh), largest_shard(call.state[1].layout, sink.mesh), options);
+  options.expected_keys = expected_keys(sink.plan, size.seq);
+  const std::int64_t floats =
+      sink.plan.cluster.device.kind == DeviceKind::Gpu
+          ? ceil_div(CachedWorkspace(size, query.dtype).bytes, sizeof(float))
+          : size.group * size.seq;
+  call.stash = {sink.allocate(row_statistics(call.output.layout, 1))};
+  sink.kernel(KernelKind::CachedAttention,
+              {call.inputs[0], call.state[1], call.state.back(), call.state[0]},
+              {call.output, call.stash[0], sink.allocate_flat(DType::Fp32, floats)}, options);
+  lower_sinks(call, options, sink);
+}
+
+void lower_pick(const OperatorCall& call, Sink& sink) {
+  const Operand& logits = call.inputs[0];
+  const Group shards =
+      sink.mesh.group(axes_with(logits.layout.sharding, split_on(logits.layout.shape.size() - 1)));
+  const auto candidates = [&](int count) {
+    return sink.allocate(
+        sink.on_each_rank(DType::Fp32, {count, logits.layout.shape[0], kPickFields}));
+  };
+  Operand best = candidates(1);
+  sink.kernel(KernelKind::RowBest, {logits}, {best});
+  if (shards.size() > 1) {
+    const Operand own = std::exchange(best, candidates(shards.size()));
+    sink.emit(Collective{CommKind::AllGather, shards, DType::Fp32, element_count(own.layout.shape),
+                         own.ref, best.ref});
+  }
+  sink.kernel(KernelKind::Pick, {best, call.state[0]}, {accumulating(call.state[1])});
+}
+
+}  // namespace tp_plan

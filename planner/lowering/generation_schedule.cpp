@@ -1,0 +1,47 @@
+#include "planner/lowering/generation_schedule.hpp"
+
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+
+namespace tp_plan {
+
+std::vector<ScheduleEntry> generation_schedule(const std::vector<Body>& bodies,
+                                               const Generation& generation,
+                                               int prefill_micro_batches, int stages) {
+  std::vector<ScheduleEntry> schedule;
+  const auto add = [&](Pass pass, Phase phase, std::int64_t micro_batch) {
+    const auto body = std::ranges::find_if(
+        bodies, [&](const Body& each) { return each.pass == pass && each.phase == phase; });
+    if (body != bodies.end())
+      schedule.push_back({static_cast<int>(body - bodies.begin()), static_cast<int>(micro_batch)});
+  };
+  for (int micro_batch = 0; micro_batch < prefill_micro_batches; ++micro_batch) {
+    for (const Phase phase : {Phase::ReceiveInput, Phase::Forward, Phase::SendOutput})
+      add(Pass::Prefill, phase, micro_batch);
+  }
+
+  // Turn t takes micro-batch t % m one token on. The last stage sends the first the tokens for it:
+  // those of the first m turns after prefill, and the others m turns before.
+  const int m = generation.decode_micro_batches;
+  const std::int64_t turns = generation.decode_steps * m;
+  std::int64_t received = 0;
+  const auto receive_tokens_up_to = [&](std::int64_t turn) {
+    for (; received <= std::min(turn, turns - 1); ++received)
+      add(Pass::Decode, Phase::ReceiveTokens, received % m);
+  };
+  for (int turn = 0; turn < std::min<std::int64_t>(m, turns); ++turn)
+    add(Pass::Decode, Phase::SendTokens, turn);
+  for (std::int64_t turn = 0; turn < turns; ++turn) {
+    receive_tokens_up_to(std::max<std::int64_t>(turn, m - 1));
+    add(Pass::Decode, Phase::ReceiveInput, turn % m);
+    add(Pass::Decode, Phase::Forward, turn % m);
+    // Sends block, so a full ring moves only if the first stage takes before it gives.
+    receive_tokens_up_to(turn + m - (stages - 1));
+    add(Pass::Decode, Phase::SendOutput, turn % m);
+    if (turn + m < turns) add(Pass::Decode, Phase::SendTokens, turn % m);
+  }
+  return schedule;
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/program.hpp"
+#include "planner/lowering/sink.hpp"
+
+namespace tp_plan {
+
+/// A plan for inference with the sizes of one prefill micro-batch.
+Plan prefill_plan(const Plan& plan);
+
+Program lower_generation(const Plan& plan, const LoweringOptions& options);
+
+}  // namespace tp_plan

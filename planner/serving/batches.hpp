@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include "planner/plan.hpp"
+
+// How a plan for inference takes a batch of any size.
+
+namespace tp_plan {
+
+/// `layout` with the micro-batches for so many sequences on each replica. Decoding has one for each
+/// stage, unless their size is pinned.
+Layout batched(Layout layout, const Workload& workload, int replica_batch,
+               std::optional<int> micro_batch = {});
+
+/// The same weights on the same ranks, for another batch.
+Plan with_batch(const Plan& plan, int batch, std::optional<int> micro_batch = {});
+
+/// The largest count, up to `most`, that passes a test which smaller ones pass too; 0 if none does.
+/// It takes few tests if the answer is near `guess`.
+int largest_passing(int guess, int most, const std::function<bool(int)>& passes);
+
+/// The sequences of the plan's lengths that all its replicas together have memory for.
+int most_sequences(const Plan& plan);
+
+}  // namespace tp_plan

@@ -1,0 +1,101 @@
+#include <algorithm>
+
+#include "support/command.hpp"
+
+namespace tp_plan::testing {
+namespace {
+
+Words serve(const std::string& model, const std::string& cluster, Words flags = {}) {
+  flags.insert(flags.begin(), {"plan", model, "--cluster", cluster, "--task", "infer"});
+  return flags;
+}
+
+void check_wrong(const Words& words, const Words& parts) {
+  const Reply reply = command(words);
+  CHECK(reply.status == 2);
+  check_holds(reply.err, parts);
+}
+
+TEST_CASE("a plan for inference is simulated, verified, run, compared and calibrated") {
+  const Scratch scratch;
+  const std::string plan = scratch.path("plan.json");
+  const std::string stats = scratch.path("stats.json");
+  const Json planned = json_of(serve("llama-tiny", "cpu:4",
+                                     {"--input-len", "5", "--output-len", "6", "--batch", "3",
+                                      "--tp", "2", "--pp", "2", "-o", plan}));
+  const Json& times = planned["prediction"];
+  CHECK(times["total_s"].get<double>() ==
+        about(times["first_token_s"].get<double>() + (5 * times["token_s"].get<double>())));
+  CHECK(times["tokens_per_s"].get<double>() == about(18 / times["total_s"].get<double>()));
+  CHECK(planned["most_sequences"] > 3);
+  CHECK(json_of({"simulate", plan, "--trace", scratch.path("trace.json")})["prediction"] == times);
+  CHECK(json_of({"simulate", plan, "--all-ranks"})["prediction"]["total_s"].get<double>() ==
+        about(times["total_s"].get<double>()));
+  CHECK(json_of({"verify", plan})["passed"] == true);
+
+  const std::string tokens = scratch.file("tokens.json", "[[1, 2, 3, 4, 5], [6], [1, 2, 3, 4, 5]]");
+  const Json ran =
+      json_of({"run", plan, "--tokens", tokens, "--dump", scratch.path("dump"), "-o", stats});
+  CHECK(ran["total_s"] > ran["first_token_s"]);
+  const Checkpoint dump(scratch.path("dump"));
+  const StoredTensor& picked = dump.tensors().at("tokens");
+  CHECK(picked.dtype == "I64");
+  CHECK(picked.shape == std::vector<std::int64_t>{3, 6});
+  CHECK(picked.bytes.substr(0, 48) == picked.bytes.substr(96));
+  CHECK(picked.bytes.substr(0, 48) != picked.bytes.substr(48, 48));
+  CHECK(json_of({"compare", plan, stats})["first_token"]["measured_s"] == ran["first_token_s"]);
+  CHECK(json_of({"calibrate", "cpu:4", stats, "-o", scratch.path("cluster.json")})["runs"] == 1);
+
+  check_wrong({"run", plan, "--tokens", scratch.file("few.json", "[[1]]")},
+              {"few.json", "--batch 1"});
+  check_wrong(
+      {"run", plan, "--tokens", scratch.file("long.json", "[[1], [1], [1, 2, 3, 4, 5, 6]]")},
+      {"long.json", "--input-len"});
+}
+
+TEST_CASE("the text has both times, the front and the most sequences, within 100 columns") {
+  const Reply reply =
+      command(serve("qwen3-30b-a3b", "h100:8", {"--max-token-time", "25ms", "--zero", "1"}));
+  check_holds(reply.out, {"first token", "tokens/s", "Latency against throughput", "KV cache",
+                          "fit at once", "within 25.0 ms"});
+  check_holds(reply.err, {"--zero has nothing to act on in inference"});
+  for (const std::string& line : split(reply.out, '\n'))
+    CHECK_MESSAGE(
+        std::ranges::count_if(line, [](char byte) { return (byte & 0xC0) != 0x80; }) <= 100, line);
+}
+
+TEST_CASE("limits that nothing keeps are answered with the closest plan") {
+  const Reply reply = command(serve("llama-3-70b", "h100:2", {"--max-token-time", "25 ms"}));
+  CHECK(reply.status == 1);
+  check_holds(reply.out, {"keeps the limits", "4 devices"});
+  CHECK(json_of(serve("llama-3-70b", "h100:8",
+                      {"--max-token-time", "25ms", "--fewest-devices"}))["layout"]["tp"] == 4);
+}
+
+TEST_CASE("what inference cannot do is refused with the reason") {
+  check_wrong(serve(source_path("examples/mlp.json"), "cpu:2"),
+              {"cannot generate text", "docs/inference.md"});
+  check_wrong(serve("gpt2", "cpu:2", {"--input-len", "1000", "--output-len", "100"}),
+              {"--input-len", "1025 or less"});
+  check_wrong(serve("gpt2", "cpu:2", {"--cp", "2"}), {"--cp 2"});
+  check_wrong(serve("gpt2", "cpu:2", {"--max-token-time", "30"}), {"30ms"});
+  check_wrong(serve("gpt2", "cpu:2", {"--sweep", "1,2"}), {"ask about training"});
+  check_wrong(serve("mixtral-8x7b", "h100:8", {"--tp", "8", "--ep", "2", "--expert-tp", "1"}),
+              {"a multiple of tp"});
+  const Scratch scratch;
+  json_of(serve("llama-tiny", "cpu:1", {"--kv-dtype", "fp8", "-o", scratch.path("plan.json")}));
+  check_wrong({"run", scratch.path("plan.json")}, {"kv_dtype", "add --dtype fp32"});
+  CHECK(json_of({"run", scratch.path("plan.json"), "--dtype", "fp32"}).contains("total_s"));
+}
+
+TEST_CASE("presets are listed with their sizes") {
+  const Json presets = json_of({"presets"});
+  CHECK(presets["models"][1] == Json{{"name", "gpt2"},
+                                     {"model_type", "gpt2"},
+                                     {"parameters", 124'439'808},
+                                     {"active_parameters", 124'439'808}});
+  check_holds(command({"presets"}).out, {"deepseek-v3", "671B", "h200"});
+}
+
+}  // namespace
+}  // namespace tp_plan::testing
