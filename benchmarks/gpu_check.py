@@ -135,6 +135,19 @@ class Checks:
             )["timings"]
         return ceiling_table(timings, device)
 
+    def decoding(self) -> str:
+        rows = ["| verified, batch of 8 | predicted a token | measured |", "|---|---|---|"]
+        workload = ["--task", "infer", "--batch", 8, "--input-len", self.size(512)]
+        workload += ["--output-len", max(3, self.size(64)), "--cluster", "local"]
+        for family in ("llama", "mixtral"):
+            self.tool("plan", self.model(family, 2048, 2, 32000), *workload, "-o", "plan.json")
+            self.tool("verify", "plan.json", "--backend", "cuda")
+            self.tool("run", "plan.json", "-o", "stats.json")
+            times = self.tool("compare", "plan.json", "stats.json")["token"]
+            cells = [f"{1e3 * times[key]:.2f} ms" for key in ("predicted_s", "measured_s")]
+            rows.append(f"| {family} | {' | '.join(cells)} |")
+        return "\n".join(rows)
+
     def pytorch(self) -> str:
         if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
             raise SkippedError(f"{sys.executable} lacks PyTorch or transformers")
@@ -257,6 +270,7 @@ def main() -> None:
             "Operator catalogue": checks.catalogue,
             "Whole models": checks.whole_models,
             "Kernels": checks.kernels,
+            "Decoding": checks.decoding,
             "PyTorch": checks.pytorch,
             "Several GPUs": checks.several_gpus,
             "compute-sanitizer": checks.sanitizer,

@@ -18,7 +18,8 @@ REPEATS = 5
 class Search:
     model: str
     cluster: str
-    global_batch: int
+    batch: int | None
+    task: str = "train"
 
 
 SEARCHES = [
@@ -31,6 +32,11 @@ SEARCHES = [
     Search("qwen3-235b-a22b", "h100:1024", 1024),
     Search("qwen3-235b-a22b", "h100:1024", 4096),
     Search("qwen3-235b-a22b", "h100:1024", 8192),
+    Search("deepseek-v3", "h100:2048", None),
+    Search("deepseek-v3", "h100:2048", 2048),
+    Search("deepseek-v3", "h100:2048", 4096),
+    Search("deepseek-v3", "h100:2048", 15360),
+    Search("deepseek-v3", "h200:16", None, "infer"),
 ]
 TENFOLD = {
     "layers": (
@@ -47,7 +53,8 @@ TENFOLD = {
 def measure(binary: Path, search: Search, folder: Path) -> tuple[float, float]:
     """Seconds and megabytes."""
     words = [str(binary), "plan", search.model, "--cluster", search.cluster]
-    words += ["--global-batch", str(search.global_batch)]
+    words += ["--task", search.task]
+    words += ["--global-batch", str(search.batch)] if search.batch else []
     child = subprocess.Popen(
         words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
@@ -75,7 +82,7 @@ def main() -> None:
     for each in searches:
         megabytes = max(one[each][1] for one in rounds)
         print(
-            f"{each.model:16} {each.cluster:11} batch {each.global_batch:<7}",
+            f"{each.model:16} {each.cluster:11} {each.task} batch {each.batch or 'default':<7}",
             f"{seconds[each]:5.2f} s {megabytes:4.0f} MB",
         )
     for what, (small, large) in TENFOLD.items():

@@ -51,20 +51,20 @@ Plan empty_plan(Graph graph, Cluster cluster, const Workload& workload, Layout l
   return {std::move(graph), std::move(cluster), workload, std::move(layout)};
 }
 
-Plan with_layout(const Plan& plan, Cluster cluster, const Workload& workload, Layout layout) {
-  Plan moved = empty_plan(plan.graph, std::move(cluster), workload, std::move(layout));
-  const auto move = [&](const Sharding& sharding, const Dims& dims) {
-    const Sharding over_tp = sharding.slice(plan.layout.first_tp_axis(), sharding.size());
-    return data_placements(moved.layout, dims) + over_tp;
+Plan with_layout(Plan plan, Cluster cluster, const Workload& workload, Layout layout) {
+  Plan moved = empty_plan(std::move(plan.graph), std::move(cluster), workload, std::move(layout));
+  const auto move = [&](Sharding& sharding, const Dims& dims) {
+    sharding = data_placements(moved.layout, dims) +
+               sharding.slice(plan.layout.first_tp_axis(), sharding.size());
   };
-  const Graph& graph = plan.graph;
+  const Graph& graph = moved.graph;
+  moved.strategies = std::move(plan.strategies);
+  moved.homes = std::move(plan.homes);
   for (int op = 0; op < length(graph.ops); ++op)
-    moved.strategies.push_back(move(plan.strategies[op], factor_dims(graph.ops[op].rule)));
-  moved.homes = plan.homes;
+    move(moved.strategies[op], factor_dims(graph.ops[op].rule));
   for (int index = 0; index < length(graph.tensors); ++index) {
-    const Tensor& tensor = graph.tensors[index];
-    if (tensor.has_home())
-      moved.homes[index].sharding = move(plan.homes[index].sharding, tensor.dims);
+    if (graph.tensors[index].has_home())
+      move(moved.homes[index].sharding, graph.tensors[index].dims);
   }
   return moved;
 }

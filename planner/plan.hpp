@@ -85,7 +85,7 @@ struct Plan {
 Plan empty_plan(Graph graph, Cluster cluster, const Workload& workload, Layout layout);
 
 /// The same strategies and homes under a layout with the same tp axes.
-Plan with_layout(const Plan& plan, Cluster cluster, const Workload& workload, Layout layout);
+Plan with_layout(Plan plan, Cluster cluster, const Workload& workload, Layout layout);
 
 /// What stands against this workload on this model and cluster.
 struct WorkloadFault {

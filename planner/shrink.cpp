@@ -149,11 +149,16 @@ void drop_repeated_runs(Graph& graph, int least) {
     return representatives[graph.blocks[run.block].output];
   };
   while (runs.size() > 2) {
-    const auto last = runs.end() - 2;
-    if (std::ranges::count(runs, last->block, &LayerRun::block) == 1 ||
-        total_layers(graph) - last->count < least || carried(*last) != carried(*(last - 1)))
-      return;
-    runs.erase(last);
+    // The last turn starts after a run whose output is sharded as its own.
+    const auto end = runs.end() - 1;
+    auto first = end - 1;
+    while (first != runs.begin() && carried(*(first - 1)) != carried(*(end - 1))) --first;
+    int left = total_layers(graph);
+    for (auto run = first; run != end; left -= run++->count) {
+      if (std::ranges::find(runs.begin(), first, run->block, &LayerRun::block) == first) return;
+    }
+    if (left < least) return;
+    runs.erase(first, end);
   }
 }
 

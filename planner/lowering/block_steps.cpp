@@ -36,10 +36,11 @@ class BlockLowering {
   void forward(int index, std::vector<Operand> state = {}) {
     const Operator& op = graph_.ops[index];
     OperatorCall& call = calls_[index] = {index};
+    call.inputs.reserve(op.inputs.size());
     call.state = std::move(state);
     for (int input = 0; input < length(op.inputs); ++input)
       call.inputs.push_back(consume({index, input}));
-    sink_.set_label(graph_.full_name(op.output));
+    label(op.output);
     if (op.is_loss()) {
       if (sink_.options.pass == Pass::Training) mark_output(op, call);
       mark_logits(op, call.inputs[0]);
@@ -66,12 +67,13 @@ class BlockLowering {
     if (op.rule.keeps_output || !calls_.at(index).stash.empty()) recompute(op.output);
     OperatorCall& call = calls_.at(index);
     if (!op.is_loss()) call.output_gradient = receive_gradient(index);
+    call.input_gradients.reserve(op.inputs.size());
     for (int input = 0; input < length(op.inputs); ++input) {
       if (op.rule.keeps_input[input]) call.inputs[input] = restore({index, input});
       call.input_gradients.push_back(target({index, input}));
     }
     if (op.is_loss()) mark_logits(op, call.input_gradients[0]);
-    sink_.set_label(graph_.full_name(op.output));
+    label(op.output);
     lower_input_gradients(call, sink_);
     deliver(call, false);
     // The previous operator's gradient is now complete. If it sets out at once, the parameter
@@ -79,12 +81,19 @@ class BlockLowering {
     if (index != graph_.blocks[op.block].ops.front() && has_backward(index - 1))
       receive_gradient(index - 1);
     sink_.record_into(loops_.parameter_gradients);
-    sink_.set_label(graph_.full_name(op.output));
+    label(op.output);
     lower_parameter_gradients(call, sink_);
     deliver(call, true);
   }
 
  private:
+  void label(int tensor) {
+    sink_.set_label(sink_.options.labels_operators ? graph_.full_name(tensor) : "");
+  }
+  void label(Use use) {
+    sink_.set_label(sink_.options.labels_operators ? use_label(graph_, use) : "");
+  }
+
   [[nodiscard]] bool has_backward(int op) const {
     return graph_.tensors[graph_.ops[op].output].has_gradient();
   }
@@ -99,7 +108,7 @@ class BlockLowering {
     if (graph_.tensors[tensor].role == TensorRole::Input)
       return values_.contains(tensor) ? values_.at(tensor) : sink_.feed(tensor, wanted(use));
     if (graph_.tensors[tensor].of_experts) return values_.at(tensor);
-    sink_.set_label(use_label(graph_, use));
+    label(use);
     return reshard(values_.at(tensor), wanted(use), sink_);
   }
 
@@ -112,7 +121,7 @@ class BlockLowering {
   void bring_home(int tensor) {
     recompute(tensor);
     if (const auto kept = to_regather_.extract(tensor)) {
-      sink_.set_label(graph_.full_name(tensor));
+      label(tensor);
       values_[tensor] = reshard(kept.mapped(), plan_.homes[tensor].sharding, sink_);
     }
   }
@@ -129,7 +138,7 @@ class BlockLowering {
     const int tensor = tensor_of(use);
     const Tensor& described = graph_.tensors[tensor];
     if (described.holds_ids()) return {};
-    sink_.set_label(use_label(graph_, use));
+    label(use);
     const TensorLayout layout = sink_.gradient_layout(tensor, wanted(use));
     if (!described.has_gradient())
       return sink_.allocate(layout);  // a fused kernel writes it anyway
@@ -146,7 +155,7 @@ class BlockLowering {
       const Use use{call.op, input};
       const Tensor& tensor = graph_.tensors[tensor_of(use)];
       if (!tensor.has_gradient() || (tensor.role == TensorRole::Parameter) != parameters) continue;
-      sink_.set_label(use_label(graph_, use));
+      label(use);
       const GradientPath path = gradient_path(graph_, use);
       deliver_gradient(path, path.passed ? call.output_gradient : call.input_gradients[input],
                        gradients_.at(tensor_of(use)), sink_);
@@ -156,7 +165,7 @@ class BlockLowering {
   /// Brings an output's gradient from its home to its producer, unless that has been done.
   Operand receive_gradient(int index) {
     const Operator& op = graph_.ops[index];
-    sink_.set_label(graph_.full_name(op.output));
+    label(op.output);
     Operand& gradient = gradients_.at(op.output);
     gradient = reshard(gradient,
                        gradient_sharding(output_sharding(op.rule, plan_.strategies[index])), sink_);
@@ -194,6 +203,9 @@ class BlockLowering {
 void lower_block(const Block& block, const BlockBuffers& buffers, Recompute recompute,
                  const BlockLoops& loops, RecordingSink& sink) {
   BlockLowering lowering(buffers.fixed, loops, sink);
+  constexpr std::size_t kStepsEach = 3;
+  for (Loop* loop : {&loops.forward, &loops.backward})
+    loop->steps.reserve(kStepsEach * block.ops.size());
   sink.record_into(loops.forward);
   for (const int op : block.ops) lowering.forward(op);
   for (const int index : block.ops) {

@@ -201,8 +201,8 @@ void lower_input_gradients(OperatorCall& call, Sink& sink) {
                 dropout_options(call.op, sink));
     call.output_gradient = masked;
   }
-  std::vector<Operand> in = call.inputs;
-  std::vector<Operand> gradients = call.input_gradients;
+  const std::vector<Operand>& in = call.inputs;
+  const std::vector<Operand>& gradients = call.input_gradients;
   const Operand& incoming = call.output_gradient;
   switch (op.kind) {
     case OpKind::Linear:
@@ -226,8 +226,10 @@ void lower_input_gradients(OperatorCall& call, Sink& sink) {
                   rotary_options(op, sink, -1));
       break;
     case OpKind::Activation:
-      in.insert(in.begin(), incoming);
-      sink.kernel(KernelKind::ActivationBackward, in, gradients, op.attributes.activation);
+      sink.kernel(
+          KernelKind::ActivationBackward,
+          in.size() > 1 ? std::vector{incoming, in[0], in[1]} : std::vector{incoming, in[0]},
+          gradients, op.attributes.activation);
       break;
     case OpKind::CrossEntropy:
       sink.kernel(KernelKind::CrossEntropyBackward, {in[0], in[1], call.stash[0]}, {gradients[0]});

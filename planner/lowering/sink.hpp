@@ -14,6 +14,7 @@ struct LoweringOptions {
   bool force_tp_overlap = false;   // likewise, if the workload allows it
   bool reduce_in_backward = true;  // off where only the layers' own work is of interest
   bool bucket_for_each_parameter = false;  // as the inner search prices them
+  bool labels_operators = true;            // which takes a good part of the time
   bool whole_generation = false;           // else only as many decode steps as its price needs
   Pass pass = Pass::Training;              // of a sink
 };

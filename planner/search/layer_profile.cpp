@@ -13,14 +13,6 @@
 namespace tp_plan {
 namespace {
 
-Plan on_fewest_ranks(const Plan& solved, const Layout& layout, const Cluster& cluster) {
-  const int expert_ranks = layout.ep * layout.expert_tp;
-  const int dp = expert_ranks / std::gcd(expert_ranks, layout.cp * layout.tp());
-  Workload workload = solved.workload;
-  workload.global_batch = dp * solved.micro_batch();
-  return with_layout(solved, cluster, workload, layout.plain_stage(dp));
-}
-
 void add_memory(const Loop& loop, Phase phase, const Program& program, std::vector<bool>& counted,
                 LayerWork& work) {
   const Role& role = program.roles[0];
@@ -44,31 +36,42 @@ void add_memory(const Loop& loop, Phase phase, const Program& program, std::vect
 
 }  // namespace
 
-WorkProfile::WorkProfile(const Plan& solved, const Layout& layout, const Cluster& cluster)
-    : one_of_each_(on_fewest_ranks(solved, layout, cluster)),
-      mesh_(one_of_each_.layout.mesh()),
-      runs_(solved.graph.layers) {
-  std::vector<LayerRun>& layers = one_of_each_.graph.layers;
-  layers.clear();
-  for (const int block : solved.graph.blocks_in_order()) layers.push_back({block, 1, 0});
+Specimen::Specimen(Plan solved) : runs(solved.graph.layers), plan(std::move(solved)) {
+  const std::vector<int> blocks = plan.graph.blocks_in_order();
+  plan.graph.layers.clear();
+  for (const int block : blocks) plan.graph.layers.push_back({block, 1, 0});
 }
 
-std::int64_t WorkProfile::output_bytes(int block) const {
-  const Graph& graph = one_of_each_.graph;
-  const int tensor = graph.blocks[block].output;
-  return largest_shard_bytes(
-      {one_of_each_.workload.dtype, graph.shape_of(graph.tensors[tensor].dims),
-       one_of_each_.homes[tensor].sharding},
-      mesh_);
+WorkProfile::WorkProfile(std::shared_ptr<Specimen> specimen, Layout layout, const Cluster& cluster)
+    : specimen_(std::move(specimen)), layout_(std::move(layout)), cluster_(&cluster) {
+  const Plan& own = plan();
+  const Mesh mesh = own.layout.mesh();
+  for (const Block& block : own.graph.blocks)
+    output_bytes_.push_back(largest_shard_bytes(
+        {own.workload.dtype, own.graph.shape_of(own.graph.tensors[block.output].dims),
+         own.graph.tensors[block.output].has_home() ? own.homes[block.output].sharding
+                                                    : Sharding{}},
+        mesh));
+}
+
+Plan& WorkProfile::plan() {
+  Plan& plan = specimen_->plan;
+  const int expert_ranks = layout_.ep * layout_.expert_tp;
+  const int dp = expert_ranks / std::gcd(expert_ranks, layout_.cp * layout_.tp());
+  Workload workload = plan.workload;
+  workload.global_batch = dp * plan.micro_batch();
+  plan = with_layout(std::move(plan), *cluster_, workload, layout_.plain_stage(dp));
+  return plan;
 }
 
 std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_backward) {
-  const Graph& graph = one_of_each_.graph;
+  Plan& own = plan();
+  const Graph& graph = own.graph;
   const int count = length(graph.layers);
-  one_of_each_.layout.schedule = splits_backward ? Schedule::ZeroBubble : Schedule::OneFOneB;
-  one_of_each_.layout.chunks = {{count, recompute == Recompute::Full ? count : 0,
-                                 recompute == Recompute::Selective ? count : 0}};
-  const Program program = lower(one_of_each_, {.reduce_in_backward = false});
+  own.layout.schedule = splits_backward ? Schedule::ZeroBubble : Schedule::OneFOneB;
+  own.layout.chunks = {{count, recompute == Recompute::Full ? count : 0,
+                        recompute == Recompute::Selective ? count : 0}};
+  const Program program = lower(own, {.reduce_in_backward = false, .labels_operators = false});
   std::vector<LayerWork> known(graph.blocks.size());
   std::vector<bool> counted(program.roles[0].buffers.size());
   for (const Body& body : program.roles[0].bodies) {
@@ -76,7 +79,7 @@ std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_bac
     for (const Loop& loop : body.loops) {
       LayerWork& work =
           known[std::ranges::find(graph.blocks, loop.block, &Block::name) - graph.blocks.begin()];
-      const RoundTimes times = round_times(loop, program.mesh, one_of_each_.cluster);
+      const RoundTimes times = round_times(loop, program.mesh, own.cluster);
       double& gradients_s = body.phase == Phase::Backward ? work.backward_s : work.weights_s;
       (body.phase == Phase::Forward ? work.forward_s : gradients_s) = times.seconds;
       work.communication_s += times.seconds - times.compute_s;
@@ -88,7 +91,7 @@ std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_bac
 
 LayerWork WorkProfile::total() {
   LayerWork sum;
-  for (const LayerRun& run : runs_) {
+  for (const LayerRun& run : runs()) {
     const LayerWork& work = layers(Recompute::None, false)[run.block];
     sum.forward_s += run.count * work.forward_s;
     sum.backward_s += run.count * work.backward_s;

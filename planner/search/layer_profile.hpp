@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -27,14 +28,27 @@ struct LayerWork {
   [[nodiscard]] double seconds() const { return forward_s + backward_s + weights_s; }
 };
 
+/// A plan that the profiles of one choice of strategies take turns to set to their own layouts, as
+/// a graph is slow to copy.
+struct Specimen {
+  explicit Specimen(Plan solved);
+
+  std::vector<LayerRun> runs;  // of the whole model
+  Plan plan;                   // with one layer of each kind
+};
+
 /// The layers of a model under one choice of strategies, for any dp and pp.
 class WorkProfile {
  public:
   /// Of `layout`, only what shapes a layer's work is read: tp, cp and the experts' mesh.
-  WorkProfile(const Plan& solved, const Layout& layout, const Cluster& cluster);
+  /// The cluster must outlive this.
+  WorkProfile(std::shared_ptr<Specimen> specimen, Layout layout, const Cluster& cluster);
+  WorkProfile(const Plan& solved, Layout layout, const Cluster& cluster)
+      : WorkProfile(std::make_shared<Specimen>(solved), std::move(layout), cluster) {}
 
-  /// One micro-batch in one layer of each kind, on as few ranks as the layout allows.
-  [[nodiscard]] const Plan& plan() const { return one_of_each_; }
+  /// One micro-batch, on as few ranks as the layout allows. It holds until another profile of the
+  /// specimen is used.
+  Plan& plan();
 
   /// By block.
   const std::vector<LayerWork>& layers(Recompute recompute, bool splits_backward) {
@@ -45,14 +59,16 @@ class WorkProfile {
   /// Of the whole model.
   LayerWork total();
   /// What a rank hands on to the next layer.
-  [[nodiscard]] std::int64_t output_bytes(int block) const;
+  [[nodiscard]] std::int64_t output_bytes(int block) const { return output_bytes_[block]; }
+  [[nodiscard]] const std::vector<LayerRun>& runs() const { return specimen_->runs; }
 
  private:
   std::vector<LayerWork> measure(Recompute recompute, bool splits_backward);
 
-  Plan one_of_each_;
-  Mesh mesh_;
-  std::vector<LayerRun> runs_;
+  std::shared_ptr<Specimen> specimen_;
+  Layout layout_;
+  const Cluster* cluster_;
+  std::vector<std::int64_t> output_bytes_;  // by block
   std::array<std::array<std::vector<LayerWork>, 2>, kEnumSize<Recompute>> known_;
 };
 

@@ -8,10 +8,8 @@
 namespace tp_plan {
 
 void PipelineSearch::add(const std::shared_ptr<Variant>& variant, const Layout& grid,
-                         const Demand& demand) {
-  jobs_.add(least_step_seconds(grid, demand.work_s, layers_,
-                               recompute_.least_stage_seconds(grid, demand)),
-            PlanKind(grid, variant->sequence_parallel),
+                         const Demand& demand, double bound_s) {
+  jobs_.add(bound_s, PlanKind(grid, variant->sequence_parallel),
             [=, this] { add_arrangements(variant, grid, demand); });
 }
 
@@ -19,6 +17,7 @@ void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, c
                                       Demand demand) {
   StateProfiles::Known* const states = &states_.known_for(*variant);
 
+  const double busiest_bytes = demand.scratch_bytes + demand.redone_bytes;
   for (Layout& each : replica_arrangements(grid, request_)) {
     const auto arranged = std::make_shared<const Arranged>(variant, states, std::move(each));
     const Layout& layout = arranged->layout;
@@ -31,8 +30,10 @@ void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, c
       demand.state_bytes += layers * state.bytes;
       if (layers <= most_layers) continue;
       most_layers = layers;
-      demand.scratch_bytes =
-          state.transient_bytes + (profile.work->layers(Recompute::None, false)[block].scratch / 2);
+      demand.gathered_bytes = state.transient_bytes;
+      demand.scratch_bytes = profile.work->layers(Recompute::None, false)[block].scratch;
+      demand.redone_bytes = std::max(0.0, busiest_bytes - demand.scratch_bytes);
+      demand.layer_bytes = state.bytes;
     }
     jobs_.add(least_step_seconds(layout, model.work.seconds(), layers_,
                                  recompute_.least_stage_seconds(layout, demand)) +
@@ -80,19 +81,24 @@ StageProfile PipelineSearch::profile_of(const Arranged& arranged, const Cluster&
           &states_.of(*arranged.variant, *arranged.states, arranged.layout, cluster)};
 }
 
-/// The planner's count of bytes is close but not exact. So each stage's room is corrected by what
-/// the simulator finds: once if all fit, and else until they do.
-void PipelineSearch::cut_into_chunks(const Shared& arranged, Layout layout,
-                                     std::vector<double> room, int attempt) {
+std::vector<StageProfile> PipelineSearch::profiles_of(const Arranged& arranged) {
+  const Layout& layout = arranged.layout;
   std::vector<StageProfile> profiles;
   const Cluster* previous = nullptr;
   for (int stage = 0; stage < layout.pp; ++stage) {
     const Cluster& cluster = hardware_.of_stage(layout, stage);
     profiles.push_back(std::exchange(previous, &cluster) == &cluster
                            ? profiles.back()
-                           : profile_of(*arranged, cluster));
+                           : profile_of(arranged, cluster));
   }
-  StagePlanner stages = planner_for(layout, std::move(profiles));
+  return profiles;
+}
+
+/// The planner's count of bytes is close but not exact. So each stage's room is corrected by what
+/// the simulator finds: once if all fit, and else until they do.
+void PipelineSearch::cut_into_chunks(const Shared& arranged, Layout layout,
+                                     std::vector<double> room, int attempt) {
+  StagePlanner stages = planner_for(layout, profiles_of(*arranged));
   std::optional<std::vector<Chunk>> chunks = stages.balance(room);
   if (!chunks || *chunks == layout.chunks) return;
   layout.chunks = *std::move(chunks);

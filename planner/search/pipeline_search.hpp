@@ -25,7 +25,8 @@ class PipelineSearch {
         states_(request.workload) {}
 
   /// `grid` has the variant's cp and mesh of experts.
-  void add(const std::shared_ptr<Variant>& variant, const Layout& grid, const Demand& demand);
+  void add(const std::shared_ptr<Variant>& variant, const Layout& grid, const Demand& demand,
+           double bound_s);
 
   /// Ranks the plan if it fits, and returns the bytes by which each stage does not.
   std::vector<double> simulate(const Plan& solved, const Layout& layout);
@@ -50,6 +51,8 @@ class PipelineSearch {
                        int attempt);
 
   StageProfile profile_of(const Arranged& arranged, const Cluster& cluster);
+  std::vector<StageProfile> profiles_of(const Arranged& arranged);
+
   std::vector<double> rooms(const Layout& layout);
   [[nodiscard]] StagePlanner planner_for(const Layout& layout,
                                          std::vector<StageProfile> profiles) const;

@@ -31,10 +31,13 @@ class RecomputeBound::Capacity {
  public:
   Capacity(const Unsharded& unsharded, double samples, double room, const Demand& demand,
            std::optional<Recompute> pin)
-      : room_(std::max(0.0, room - demand.scratch_bytes)), state_bytes_(demand.state_bytes) {
+      : room_(std::max(0.0, room - demand.scratch_bytes - demand.gathered_bytes)),
+        least_room_(std::max(0.0, room_ - demand.redone_bytes)),
+        state_bytes_(demand.state_bytes) {
     const double work_s = std::max(demand.work_s, samples * unsharded.seconds);
     const auto at = [&](Recompute level) {
-      return Tangent{work_s + (samples * unsharded.repeated_s[ordinal(level)]),
+      return Tangent{work_s + (samples * unsharded.repeated_s[ordinal(level)]) +
+                         (level == Recompute::Full ? demand.redone_s : 0),
                      (samples * unsharded.kept_bytes[ordinal(level)]) +
                          (level == Recompute::Full ? 0 : demand.extra_bytes),
                      0};
@@ -57,7 +60,7 @@ class RecomputeBound::Capacity {
   /// The share in `stage_s` with `held` micro-batches in flight, and how fast it grows with that
   /// time.
   [[nodiscard]] std::pair<double, double> share(double stage_s, double held) const {
-    std::pair most(room_ / (state_bytes_ + (held * least_kept_bytes_)), 0.0);
+    std::pair most(least_room_ / (state_bytes_ + (held * least_kept_bytes_)), 0.0);
     for (const auto& [seconds, kept_bytes, per_byte] : tangents_) {
       const double rate =
           1 / ((held * seconds) + (per_byte * (state_bytes_ + (held * kept_bytes))));
@@ -68,6 +71,7 @@ class RecomputeBound::Capacity {
 
  private:
   double room_;
+  double least_room_;  // beside what one layer has at its busiest, be it kept or made again
   double state_bytes_;
   double least_kept_bytes_ = 0;
   std::array<Tangent, 3> tangents_{};
@@ -80,6 +84,57 @@ RecomputeBound::RecomputeBound(const SearchRequest& request, Hardware& hardware,
   std::erase_if(blocks, [&](int block) { return !can_recompute(request.graph, block); });
   if (!request.workload.expert_capacity) blocks_ = std::move(blocks);
   sample_s_ = unsharded_on(hardware.strongest()).seconds;
+  if (blocks_.empty()) return;
+  const Graph& graph = request.graph;
+  const int most =
+      std::ranges::max(blocks_, {}, [&](int block) { return graph.layer_count(block); });
+  layers_ = graph.layer_count(most);
+  WorkProfile whole = whole_profile(hardware.strongest());
+  const double share = kFloorMargin / request.workload.global_batch;
+  const LayerWork split = whole.layers(Recompute::None, true)[most];
+  least_kept_bytes_ = share * whole.layers(Recompute::Full, false)[most].until_backward;
+  waiting_bytes_ = share * (split.until_weights + split.from_backward);
+  // What is gathered for experts says nothing of a layer that has none.
+  const auto is_elsewhere = [&](const Operator& op) {
+    return op.kind == OpKind::Experts && op.block != most;
+  };
+  for (const LayerRun& run : graph.layers) {
+    if (run.block == most && std::ranges::none_of(graph.ops, is_elsewhere))
+      longest_run_ = std::max(longest_run_, run.count);
+  }
+}
+
+/// Stages take whole layers. And some chunk has two in a row, whose gathered weights are there at
+/// once.
+bool RecomputeBound::holds_whole_layers(const Layout& layout, const Demand& demand,
+                                        double samples) const {
+  int chunks = length(layout.chunks);
+  if (chunks == 0)
+    chunks = layout.pp > 1 && layout.micro_batches % layout.pp == 0
+                 ? total_layers(request_.graph) / layout.pp * layout.pp
+                 : layout.pp;
+  const double room =
+      room_on(hardware_.strongest().device) - demand.scratch_bytes - demand.redone_bytes;
+  if (longest_run_ > chunks && 2 * (demand.layer_bytes + demand.gathered_bytes) > room)
+    return false;
+  double taken = 0;
+  for (int stage = 0; stage < layout.pp; ++stage) {
+    const int waiting =
+        layout.schedule == Schedule::ZeroBubble ? std::min(layout.micro_batches, stage + 1) : 0;
+    const double each =
+        demand.layer_bytes + (samples * std::max(least_in_flight(layout, stage) * least_kept_bytes_,
+                                                 waiting * waiting_bytes_));
+    taken += std::floor(std::max(0.0, room - demand.gathered_bytes) / std::max(1.0, each));
+  }
+  return taken >= layers_;
+}
+
+WorkProfile RecomputeBound::whole_profile(const Cluster& cluster) const {
+  const Graph& graph = request_.graph;
+  Plan whole = empty_plan(graph, cluster, request_.workload, {});
+  whole.strategies.resize(graph.ops.size());
+  whole.homes.resize(graph.tensors.size());
+  return {whole, {}, cluster};
 }
 
 const RecomputeBound::Unsharded& RecomputeBound::unsharded_on(const Cluster& cluster) {
@@ -87,10 +142,7 @@ const RecomputeBound::Unsharded& RecomputeBound::unsharded_on(const Cluster& clu
   Unsharded& unsharded = entry->second;
   if (!is_new) return unsharded;
   const Graph& graph = request_.graph;
-  Plan whole = empty_plan(graph, cluster, request_.workload, {});
-  whole.strategies.resize(graph.ops.size());
-  whole.homes.resize(graph.tensors.size());
-  WorkProfile profile(whole, {}, cluster);
+  WorkProfile profile = whole_profile(cluster);
   const double share = kFloorMargin / request_.workload.global_batch;
   unsharded.seconds = share * profile.total().seconds();
   for (const int block : blocks_) {
@@ -108,8 +160,10 @@ const RecomputeBound::Unsharded& RecomputeBound::unsharded_on(const Cluster& clu
 
 double RecomputeBound::least_stage_seconds(const Layout& layout, const Demand& demand) {
   if (blocks_.empty()) return demand.work_s / layout.pp;
+
   const double samples =
       static_cast<double>(micro_batch_of(layout, request_.workload)) / (layout.cp * layout.tp());
+  if (!holds_whole_layers(layout, demand, samples)) return INFINITY;
   const Cluster* cluster = nullptr;
   std::optional<Capacity> capacity;
   const auto capacity_of = [&](int stage) -> const Capacity& {

@@ -10,10 +10,15 @@ namespace tp_plan {
 
 /// What a rank would have if it were the only stage, at the least.
 struct Demand {
-  double work_s = 0;         // of a micro-batch, without recomputation
-  double state_bytes = 0;    // of the repeated layers
-  double extra_bytes = 0;    // that they keep beyond their share of what one device would
-  double scratch_bytes = 0;  // on any stage that has one of them
+  double work_s = 0;       // of a micro-batch, without recomputation
+  double state_bytes = 0;  // of the repeated layers
+  double extra_bytes = 0;  // that they keep beyond their share of what one device would
+                           // On any stage that has one of them.
+  double scratch_bytes = 0;
+  double gathered_bytes = 0;  // whole weights and gradients
+  double redone_bytes = 0;    // more scratch, for what full recomputation makes again
+  double redone_s = 0;        // communication that it repeats
+  double layer_bytes = 0;     // the state of one layer of the most numerous kind
 };
 
 /// The time that memory forces on a layout. It shares a model out as if it were one even stuff, and
@@ -41,12 +46,20 @@ class RecomputeBound {
   };
   class Capacity;
 
+  [[nodiscard]] bool holds_whole_layers(const Layout& layout, const Demand& demand,
+                                        double samples) const;
+  [[nodiscard]] WorkProfile whole_profile(const Cluster& cluster) const;
   const Unsharded& unsharded_on(const Cluster& cluster);
 
   const SearchRequest& request_;
   Hardware& hardware_;
   double sample_s_ = 0;
   std::vector<int> blocks_;
+  // Of the most numerous kind.
+  int layers_ = 0;
+  int longest_run_ = 1;
+  double least_kept_bytes_ = 0;  // by one layer, for one sample
+  double waiting_bytes_ = 0;     // likewise, for its weights' gradients under zero bubble
   std::map<const Cluster*, Unsharded> known_;
 };
 

@@ -86,35 +86,90 @@ class Search {
   }
 
  private:
+  [[nodiscard]] Demand demand_of(const Layout& layout, double work_s,
+                                 const ExpertDemand& experts) const {
+    return {.work_s = work_s,
+            .state_bytes = memory_.least_layer_state_bytes(layout),
+            .extra_bytes = experts.added_bytes,
+            .scratch_bytes = experts.rows_bytes - experts.kept_bytes,
+            .redone_bytes = experts.kept_bytes,
+            .redone_s = experts.exposed_s};
+  }
+
+  /// The layout's bound, if that is below `least` and could still rank; or else `least`.
+  double lower_to(double least, const Layout& layout, const Demand& demand) {
+    const auto matters = [&](double seconds) {
+      return seconds < least && jobs_.is_open(seconds, {layout, request_.pins.sequence_parallel});
+    };
+    if (!matters(least_step_seconds(layout, demand.work_s, layers_))) return least;
+    const double seconds =
+        least_step_seconds(layout, demand.work_s, layers_,
+                           demand.work_s > 0 ? recompute_.least_stage_seconds(layout, demand) : 0);
+    return matters(seconds) ? seconds : least;
+  }
+
+  /// Likewise on one mesh of experts, where ZeRO saves memory only at the price of its traffic.
+  double lower_to(double least, const Layout& layout, double work_s, const ExpertDemand& experts) {
+    if (layout.stage_size() % (experts.ep * experts.expert_tp) != 0) return least;
+    const Demand plain = demand_of(layout, work_s, experts);
+    if (!has_floors_ || !request_.graph.has_experts()) return lower_to(least, layout, plain);
+    if (least_step_seconds(layout, work_s, layers_) >= least) return least;
+    for (const ExpertState& state : experts_.states(layout, experts)) {
+      Demand demand = plain;
+      demand.state_bytes += state.unshared_bytes;
+      demand.gathered_bytes = state.gathered_bytes;
+      demand.layer_bytes = state.layer_bytes;
+      const double traffic_s = least_step_seconds(layout, state.traffic_s, layers_);
+      if (traffic_s < least) least = std::max(traffic_s, lower_to(least, layout, demand));
+    }
+    return least;
+  }
+
   /// The least bound of the layouts that could still rank, if a micro-batch keeps all ranks of cp
   /// busy for `work_s` between them.
-  double bound_of(Layouts layouts, double work_s, double extra_bytes = 0) {
+  double bound_of(Layouts layouts, double work_s, const std::optional<ExpertDemand>& experts = {}) {
+    double least = INFINITY;
+    for (const Layout& layout : layouts)
+      least = experts ? lower_to(least, layout, work_s / layout.cp, *experts)
+                      : lower_to(least, layout, demand_of(layout, work_s / layout.cp, {}));
+    return least;
+  }
+
+  /// The same on the best mesh of experts, if `rest_s` is all the work but theirs.
+  double bound_with_experts(Layouts layouts, double rest_s) {
     double least = INFINITY;
     for (const Layout& layout : layouts) {
-      const auto matters = [&](double seconds) {
-        return seconds < least && jobs_.is_open(seconds, {layout, request_.pins.sequence_parallel});
-      };
-      const Demand demand{work_s / layout.cp, memory_.least_layer_state_bytes(layout), extra_bytes};
-      if (!matters(least_step_seconds(layout, demand.work_s, layers_))) continue;
-      const double seconds =
-          least_step_seconds(layout, demand.work_s, layers_,
-                             work_s > 0 ? recompute_.least_stage_seconds(layout, demand) : 0);
-      if (matters(seconds)) least = seconds;
+      for (const ExpertDemand& experts :
+           experts_.demands(layout, micro_batch_of(layout, request_.workload)))
+        least = lower_to(least, layout, kFloorMargin * ((rest_s / layout.cp) + experts.seconds),
+                         experts);
     }
     return least;
   }
 
   /// Queues a job for several layouts, as long as any of them could rank.
   template <class Job>
-  void add_job(Layouts layouts, double work_s, Job job, double extra_bytes = 0) {
-    jobs_.add(bound_of(layouts, work_s, extra_bytes), {}, [=, this] {
-      if (std::isfinite(bound_of(layouts, work_s, extra_bytes))) job();
+  void add_job(Layouts layouts, double work_s, Job job,
+               const std::optional<ExpertDemand>& experts = {}) {
+    jobs_.add(bound_of(layouts, work_s, experts), {}, [=, this] {
+      if (std::isfinite(bound_of(layouts, work_s, experts))) job();
+    });
+  }
+
+  /// With experts, a job that comes up waits once more, behind a bound that takes longer to find.
+  template <class Job>
+  void add_size_job(Layouts layouts, double work_s, double rest_s, Job job) {
+    add_job(layouts, work_s, [=, this] {
+      if (has_floors_ && request_.graph.has_experts()) {
+        jobs_.add(bound_with_experts(layouts, rest_s), {}, job);
+      } else {
+        job();
+      }
     });
   }
 
   static std::shared_ptr<Variant> variant_of(const InnerSearch& inner, const Solution& solution) {
-    const auto plan = std::make_shared<const Plan>(inner.plan_for(solution));
-    return std::make_shared<Variant>(plan, plan->layout);
+    return std::make_shared<Variant>(std::make_shared<const Plan>(inner.plan_for(solution)));
   }
 
   std::optional<Solved> solve(const std::vector<int>& axes, int micro_batch) {
@@ -136,15 +191,19 @@ class Search {
     return layout;
   }
 
+  /// Of a micro-batch on one rank, without the experts.
+  double rest_of(Variant& variant) {
+    return total_of(variant).seconds() -
+           experts_.local(variant.layout, variant.solved->micro_batch()).seconds;
+  }
+
   /// The least time of a micro-batch, summed over the ranks of cp, on any mesh of experts.
   double least_work_s(Variant& variant) {
-    double added_s = 0;
-    if (request_.graph.has_experts()) {
-      added_s = INFINITY;
-      for (const Layout& mesh : expert_meshes(widest(variant), request_))
-        added_s = std::min(added_s, experts_.added(mesh, variant.solved->micro_batch()).seconds);
-    }
-    return (total_of(variant).seconds() + added_s) * variant.layout.cp;
+    double experts_s = INFINITY;
+    for (const ExpertDemand& experts :
+         experts_.demands(widest(variant), variant.solved->micro_batch()))
+      experts_s = std::min(experts_s, experts.seconds);
+    return (rest_of(variant) + experts_s) * variant.layout.cp;
   }
 
   double floor_of(Variant& variant) {
@@ -173,10 +232,11 @@ class Search {
     const double sample_s = floor_of(*solved->fastest) / largest;
     for (const auto& [micro_batch, layouts] : sizes) {
       if (micro_batch == largest) break;
-      add_job(layouts, sample_s * micro_batch,
-              [=, this, size = micro_batch, own = Layouts(layouts)] {
-                if (const auto smaller = solve(axes, size)) take_up_size(*smaller, own);
-              });
+      add_size_job(layouts, sample_s * micro_batch,
+                   rest_of(*solved->fastest) * micro_batch / largest,
+                   [=, this, size = micro_batch, own = Layouts(layouts)] {
+                     if (const auto smaller = solve(axes, size)) take_up_size(*smaller, own);
+                   });
     }
   }
 
@@ -192,7 +252,8 @@ class Search {
   }
 
   void take_up_size(const Solved& solved, Layouts layouts) {
-    add_job(layouts, floor_of(*solved.fastest), [=, this] { add_variants(solved, layouts); });
+    add_size_job(layouts, floor_of(*solved.fastest), rest_of(*solved.fastest),
+                 [=, this] { add_variants(solved, layouts); });
   }
 
   /// The mesh of one axis then has the same plan, unless a pin names two.
@@ -301,7 +362,7 @@ class Search {
     Layout layout = whole.layout;
     layout.cp = cp;
     layout.cp_exchange = contexts.exchange;
-    const auto variant = std::make_shared<Variant>(whole.solved, layout);
+    const auto variant = std::make_shared<Variant>(whole, layout);
     if (!plan_obstacle(variant->work(hardware_.strongest()).plan()).empty())
       return entry->second = {nullptr, contexts.by_cp.at(divisor).work_s};
     return entry->second = {variant, least_work_s(*variant)};
@@ -312,29 +373,32 @@ class Search {
       add_grids(variant, layouts);
       return;
     }
-    const double local_s = total_of(*variant).seconds();
-    for (const Layout& mesh : expert_meshes(widest(*variant), request_)) {
-      const Cost added = experts_.added(mesh, variant->solved->micro_batch());
+    const double rest_s = rest_of(*variant);
+    for (const ExpertDemand& experts :
+         experts_.demands(widest(*variant), variant->solved->micro_batch())) {
+      Layout mesh = widest(*variant);
+      mesh.ep = experts.ep;
+      mesh.expert_tp = experts.expert_tp;
       add_job(
-          layouts, kFloorMargin * (local_s + added.seconds) * mesh.cp,
+          layouts, kFloorMargin * (rest_s + experts.seconds) * mesh.cp,
           [=, this] {
-            add_grids(mesh.ep * mesh.expert_tp == 1
-                          ? variant
-                          : std::make_shared<Variant>(variant->solved, mesh),
-                      layouts, added.bytes);
+            add_grids(
+                mesh.ep * mesh.expert_tp == 1 ? variant : std::make_shared<Variant>(*variant, mesh),
+                layouts, experts);
           },
-          added.bytes);
+          experts);
     }
   }
 
-  void add_grids(const std::shared_ptr<Variant>& variant, Layouts layouts, double extra_bytes = 0) {
+  void add_grids(const std::shared_ptr<Variant>& variant, Layouts layouts,
+                 const ExpertDemand& experts = {}) {
     const double work_s = total_of(*variant).seconds();
     for (Layout grid : layouts) {
       grid.cp_exchange = variant->layout.cp_exchange;
       grid.ep = variant->layout.ep;
       grid.expert_tp = variant->layout.expert_tp;
-      if (grid.stage_size() % (grid.ep * grid.expert_tp) == 0)
-        pipelines_.add(variant, grid, {work_s, memory_.least_layer_state_bytes(grid), extra_bytes});
+      pipelines_.add(variant, grid, demand_of(grid, work_s, experts),
+                     lower_to(INFINITY, grid, work_s, experts));
     }
   }
 

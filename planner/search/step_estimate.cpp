@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <cmath>
+#include <limits>
 #include "core/arithmetic.hpp"
 #include "cost/price.hpp"
 
@@ -50,11 +51,12 @@ PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlan
 
 double least_transfer_seconds(const Layout& layout, const WorkProfile& work,
                               const Cluster& cluster) {
-  const Plan& plan = work.plan();
-  double least = INFINITY;
-  for (const LayerRun& run : std::span(plan.graph.layers).first(plan.graph.layers.size() - 1))
-    least = std::min(least, transfer_seconds(layout, 0, work.output_bytes(run.block), cluster));
-  return least;
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  for (const LayerRun& run : work.runs()) {
+    if (&run != &work.runs().back() || run.count > 1)
+      least = std::min(least, work.output_bytes(run.block));
+  }
+  return transfer_seconds(layout, 0, least, cluster);
 }
 
 double least_step_seconds(const Layout& layout, const ModelTimes& model, double slowest_s,

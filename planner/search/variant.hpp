@@ -27,15 +27,21 @@ class Hardware {
 /// Strategies with a form of context and expert parallelism, and what they make a layer cost.
 class Variant {
  public:
-  /// `layout` gives those forms.
-  Variant(std::shared_ptr<const Plan> solved, Layout layout)
-      : solved(std::move(solved)),
-        layout(std::move(layout)),
-        sequence_parallel(this->solved->sequence_parallel()) {}
+  explicit Variant(std::shared_ptr<const Plan> plan)
+      : solved(std::move(plan)),
+        layout(solved->layout),
+        sequence_parallel(solved->sequence_parallel()),
+        specimen_(std::make_shared<Specimen>(*solved)) {}
+  /// The same strategies in the forms that `other` gives.
+  Variant(const Variant& like, Layout other)
+      : solved(like.solved),
+        layout(std::move(other)),
+        sequence_parallel(like.sequence_parallel),
+        specimen_(like.specimen_) {}
 
   /// The cluster must outlive this.
   WorkProfile& work(const Cluster& cluster) {
-    return work_.try_emplace(&cluster, *solved, layout, cluster).first->second;
+    return work_.try_emplace(&cluster, specimen_, layout, cluster).first->second;
   }
 
   const std::shared_ptr<const Plan> solved;
@@ -43,6 +49,7 @@ class Variant {
   const bool sequence_parallel;
 
  private:
+  std::shared_ptr<Specimen> specimen_;
   std::map<const Cluster*, WorkProfile> work_;
 };
 

@@ -34,7 +34,7 @@ TEST_CASE("every trait of a family holds under tp, both forms of cp, experts, Ze
 }
 
 TEST_CASE("plans of real models verify, with their windows and latents shrunk to matter") {
-  for (const char* model : {"gemma-3-27b", "deepseek-v2-lite", "gpt-oss-20b", "opt-6.7b"}) {
+  for (const std::string model : {"gemma-3-27b", "deepseek-v2-lite", "gpt-oss-20b", "opt-6.7b"}) {
     INFO(model);
     const Plan plan = search({load_model(model),
                               load_cluster("h100:16"),

@@ -88,7 +88,7 @@ TEST_CASE("a cache that is written in the wrong places shows in the result") {
 }
 
 TEST_CASE("plans that serve real models verify") {
-  for (const char* model :
+  for (const std::string model :
        {"gemma-3-27b", "deepseek-v3", "gpt-oss-120b", "llama-4-scout", "opt-6.7b"}) {
     INFO(model);
     const PlanOutcome outcome = find_plan(make_request({.model = model,

@@ -45,7 +45,7 @@ TEST_CASE("wrong arguments") {
   with_flags({"--pp", "4", "--virtual-stages", "4"}, {"--pp 4", "16 chunks", "14 layers"});
   with_flags({"--schedule", "gpipe", "--virtual-stages", "2"},
              {"--schedule gpipe", "--virtual-stages 2"});
-  with_flags({"--dtype", "fp8"}, {"--dtype", "fp8"});
+  with_flags({"--dtype", "int8"}, {"--dtype", "int8"});
   with_flags({"-o", "/no/such/folder/plan.json"}, {"/no/such/folder/plan.json"});
 }
 

@@ -28,7 +28,10 @@ TEST_CASE("a mixed cluster is as weak as its weakest group, and a part as its ow
   const Cluster first = part_of(mixed, 0, 7);
   CHECK(first.devices == 24);
   CHECK(first.groups.empty());
-  CHECK((first.device == h100.device && first.links == h100.links));
+  // One Program runs on all groups, so attention is fused only where all can fuse it.
+  DeviceSpec device = h100.device;
+  device.widest_fused_head = 128;
+  CHECK((first.device == device && first.links == h100.links));
   CHECK((part_of(mixed, 8, 23).device == a100.device));
   CHECK(load_cluster("h100:4+h100:4").groups.empty());
 }

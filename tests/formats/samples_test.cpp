@@ -54,6 +54,15 @@ TEST_CASE(
     CHECK(step[key].get<double>() == about(stats["steps"].value()[0][key].get<double>(), 1e-4));
 }
 
+TEST_CASE("a plan for inference and its stats open whole, and mean the same") {
+  const std::string plan = sample("inference-plan", "v3");
+  check_whole("inference-plan", plan_json(load_plan(plan)), "v3");
+  const JsonNode stats = JsonNode::load(sample("stats-of-inference-plan", "v3"));
+  check_whole("stats-of-inference-plan", measurements_json(read_measurements(stats)), "v3");
+  CHECK(plan_fingerprint(load_plan(plan)) == stats["plan_fingerprint"].text());
+  CHECK(json_of({"verify", plan}).at("passed") == true);
+}
+
 TEST_CASE("version 1 files still mean the same") {
   CHECK(json_of({"inspect", sample("graph")}).at("parameters") == 1720);
   CHECK(json_of({"verify", sample("plan")}).at("passed") == true);

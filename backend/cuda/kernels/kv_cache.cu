@@ -36,7 +36,9 @@ __global__ void __launch_bounds__(kBlock)
           return position < first_seen ? -INFINITY : rule(product, position).value;
         },
         [](std::int64_t) { return 1.0F; });
-    if (threadIdx.x == 0) log_sums[row] = log_sum;
+    // As all log-sum-exps on a GPU, they lie by head.
+    const std::int64_t heads = size.kv_heads * size.group;
+    if (threadIdx.x == 0) log_sums[(row % heads * size.batch) + (row / heads)] = log_sum;
   });
 }
 
