@@ -36,7 +36,11 @@ Comparison compare(const Plan& plan, const Measurements& measurements, const std
             : "add --cluster with the GPUs that it ran on");
   }
   Plan as_run = plan;
-  if (measurements.dtype && (measurements.dtype != plan.workload.precision()))
+  // Only CPU ranks run a cache of another type, and none in fp8.
+  const std::optional<Inference>& inference = plan.workload.inference;
+  const bool cache_changed = inference && (inference->kv_dtype == DType::Fp8 ||
+                                           measurements.device_kind == DeviceKind::Gpu);
+  if (measurements.dtype && (measurements.dtype != plan.workload.precision() || cache_changed))
     as_run.workload.set_precision(*measurements.dtype);
   as_run.cluster.device.attention = measurements.attention.value_or(plan.cluster.device.attention);
   if (const auto fault = workload_fault(plan.graph, plan.cluster, as_run.workload))
@@ -50,9 +54,11 @@ Comparison compare(const Plan& plan, const Measurements& measurements, const std
                         step_spread(measurements),
                         prediction.fullest_stage().reserved_bytes,
                         measurements.peak_memory_bytes()};
-  if (const auto& times = prediction.generation)
-    comparison.tokens = {{"first token", times->first_token_s, measurements.first_token_s()},
-                         {"token", times->token_s, measurements.token_s()}};
+  if (const auto& times = prediction.generation) {
+    comparison.tokens = {{"first token", times->first_token_s, measurements.first_token_s()}};
+    if (measurements.output_len > 1)
+      comparison.tokens.push_back({"token", times->token_s, measurements.token_s()});
+  }
   std::vector<ComparedTime>& parts = comparison.parts;
   for (const auto& [signature, calls, seconds] : measurements.timings) {
     const auto known = std::ranges::find(parts, share_name(signature), &ComparedTime::name);

@@ -170,6 +170,7 @@ Json tuning_document(const Tuning& tuning) {
   };
   Json document = finalist_json(tuning.best);
   document["measured_s"] = tuning.measured_s;
+  if (tuning.best.plan.workload.inference) document["keeps_limits"] = tuning.keeps_limits;
   document["rounds"] = list_of(
       tuning.rounds, [&](const std::vector<Trial>& round) { return list_of(round, trial_json); });
   return document;

@@ -165,14 +165,19 @@ PlanOutcome find_plan(const SearchRequest& request, const Reporter& reporter) {
     if (request.goal.admits(smallest.prediction)) {
       outcome.search.ranked.push_back(std::move(smallest));
     } else {
-      outcome.shortfall = {std::move(smallest), find_remedies(request, reporter)};
+      // Memory comes first, and its remedies need not keep the limits too.
+      SearchRequest eased = request;
+      if (!smallest.prediction.fits)
+        eased.goal.max_first_token_s = eased.goal.max_token_s = std::nullopt;
+      outcome.shortfall = {std::move(smallest), find_remedies(eased, reporter)};
     }
   }
   const Plan& plan = outcome.headline().plan;
   if (const std::string cut = cut_scale_block(plan); !cut.empty())
     reporter.note(cut + "; software that keeps the checkpoint's scales will refuse this layout" +
                   (plan.graph.has_experts() ? ", and ep splits no matrix" : ""));
-  if (plan.workload.inference) outcome.most_sequences = most_sequences(plan);
+  if (plan.workload.inference)
+    outcome.most_sequences = most_sequences(plan, request.pins.micro_batch);
   return outcome;
 }
 

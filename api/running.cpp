@@ -193,6 +193,11 @@ Measurements run_plan(const Plan& plan, const RunOptions& options, const Reporte
   check_launch(plan, job, job.processes() != nullptr ? settings_digest(options) : "");
   Plan here = on_site(plan, site, options.dtype, reporter);
   Program program = program_to_run(here, {.dropout = options.dropout}, site, reporter);
+  const bool has_training_flags =
+      options.dropout || options.optimizer.max_gradient_norm ||
+      options.optimizer.learning_rate != OptimizerSettings{}.learning_rate;
+  if (plan.workload.inference && has_training_flags)
+    reporter.note("--lr, --clip-grad-norm and --dropout have nothing to act on in inference");
   if (options.dump) check_room_for_dump(program, job);
   RunSettings settings = run_settings(here, program, options, reporter);
   reporter.progress(options.weights ? "loading weights" : "drawing weights");
@@ -215,7 +220,7 @@ Measurements run_plan(const Plan& plan, const RunOptions& options, const Reporte
   dump.erase(kPickedLogits);
   if (options.dump && job.index() == 0) write_safetensors(*options.dump, dump);
   Measurements measurements = run.measurements();
-  measurements.dropout = options.dropout;
+  measurements.dropout = options.dropout && !plan.workload.inference;
   return measurements;
 }
 

@@ -19,11 +19,11 @@ void note_inert(GivenFlags flags, std::string_view task, const Reporter& reporte
 
 /// The defaults share `room` tokens as four to one, which a chat's are near.
 Inference choose_lengths(const PlanOptions& options, std::int64_t room, bool is_cpu) {
-  const std::int64_t output_len = options.output_len.value_or(std::max<std::int64_t>(
-      1,
-      std::min<std::int64_t>({is_cpu ? 16 : 256, room / 5, room - options.input_len.value_or(1)})));
-  return {options.input_len.value_or(std::max<std::int64_t>(
-              1, std::min<std::int64_t>(is_cpu ? 64 : 1024, room - output_len))),
+  const std::int64_t left = std::min(room / 5, room - options.input_len.value_or(1));
+  const std::int64_t output_len =
+      options.output_len.value_or(std::clamp<std::int64_t>(left, 1, is_cpu ? 16 : 256));
+  return {options.input_len.value_or(
+              std::clamp<std::int64_t>(room - output_len, 1, is_cpu ? 64 : 1024)),
           output_len};
 }
 

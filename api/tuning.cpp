@@ -27,11 +27,15 @@ Tuning tune(SearchRequest request, std::vector<Finalist> finalists, const TuneOp
     std::vector<Trial>& trials = rounds.emplace_back();
     for (std::size_t i = 0; i < runs.size(); ++i) {
       trials.push_back({plans[i], finalists[i].prediction.step_time_s, runs[i].step_time_s(),
-                        step_spread(runs[i])});
+                        step_spread(runs[i]),
+                        request.goal.strain({runs[i].first_token_s(), runs[i].token_s()}) <= 1});
     }
     request.cluster = calibrated(request.cluster, runs);
 
-    const Trial& fastest = *std::ranges::min_element(trials, {}, &Trial::measured_s);
+    const Trial& fastest = *std::ranges::min_element(trials, {}, [](const Trial& trial) {
+      return std::pair(!trial.keeps_limits, trial.measured_s);
+    });
+    const bool keeps_limits = fastest.keeps_limits;
     const double measured_s = fastest.measured_s;
     const Plan winner = on_cluster(fastest.plan, request.cluster);
     Finalist best{winner, predict(lower(winner), winner.cluster)};
@@ -43,7 +47,7 @@ Tuning tune(SearchRequest request, std::vector<Finalist> finalists, const TuneOp
         finalists.empty() ||
         std::ranges::count(runs, fingerprint(finalists[0]), &Measurements::plan_fingerprint) > 0;
     if (settled || round == options.rounds)
-      return {std::move(rounds), std::move(best), measured_s, settled};
+      return {std::move(rounds), std::move(best), measured_s, settled, keeps_limits};
     // The winner runs again, since only plans that took turns can be compared.
     if (std::ranges::count(finalists, fingerprint(best), fingerprint) == 0)
       finalists.push_back(std::move(best));

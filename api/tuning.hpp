@@ -17,14 +17,17 @@ struct Trial {
   double predicted_s = 0;  // before it ran
   double measured_s = 0;
   double spread = 0;
+  bool keeps_limits = true;  // of inference, as measured
 };
 
 struct Tuning {
   std::vector<std::vector<Trial>> rounds;
-  /// The fastest of the last round as measured, on the calibrated cluster.
+  /// The fastest of the last round as measured, among those that keep the limits if any do, on the
+  /// calibrated cluster.
   Finalist best;
   double measured_s = 0;
   bool settled = false;  // planning again found nothing better than what had run
+  bool keeps_limits = true;
 };
 
 /// Runs `finalists`, calibrates and plans again, until the best plan is one that has just run.

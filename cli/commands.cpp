@@ -181,8 +181,9 @@ ExitStatus tune(const Arguments& arguments, Console& console, Job& job) {
   const Tuning tuning =
       tune(std::move(request), std::move(first.search.ranked), arguments.tuning, site, reporter);
   console.result(tuning_document(tuning),
-                 tuning_text(tuning) + save(arguments, plan_json(tuning.best.plan)));
-  return ExitStatus::Done;
+                 tuning_text(tuning) +
+                     (tuning.keeps_limits ? save(arguments, plan_json(tuning.best.plan)) : ""));
+  return answer(tuning.keeps_limits);
 }
 
 }  // namespace

@@ -75,13 +75,18 @@ std::string tuning_text(const Tuning& tuning) {
   table.add({"round", "layout", "predicted", "measured", "error", "spread"});
   for (std::size_t round = 0; round < tuning.rounds.size(); ++round) {
     for (const Trial& trial : tuning.rounds[round]) {
+      const char* const remark = trial.measured_s == tuning.measured_s ? "fastest" : "";
       table.add({std::to_string(round + 1), describe_layout(trial.plan),
                  format_seconds(trial.predicted_s), format_seconds(trial.measured_s),
                  signed_percent((trial.predicted_s / trial.measured_s) - 1),
-                 "±" + percent(trial.spread),
-                 trial.measured_s == tuning.measured_s ? "fastest" : ""});
+                 "±" + percent(trial.spread), trial.keeps_limits ? remark : "too slow"});
     }
   }
+  if (!tuning.keeps_limits)
+    return fmt::format(
+        "{}\n\n{}\nNo plan kept the limits when it ran. Give a smaller --batch, or looser "
+        "limits.\n",
+        plan_title(tuning.best.plan), table.text());
   return fmt::format(
       "{}\n\n{}\nFastest: {}, measured at {} and now predicted at {}.\n{}\n",
       plan_title(tuning.best.plan), table.text(), describe_layout(tuning.best.plan),

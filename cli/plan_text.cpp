@@ -128,6 +128,14 @@ std::string stage_gpus(const Plan& plan, int stage) {
   return part_of(plan.cluster, stage * stride, last_rank).device.name;
 }
 
+std::string levels_text(const std::map<Recompute, int>& of_level) {
+  std::vector<std::string> levels;
+  levels.reserve(of_level.size());
+  for (const auto& [level, count] : of_level)
+    levels.push_back(fmt::format("{} {}", count, name_of(level)));
+  return levels.empty() ? "-" : join(levels);
+}
+
 std::string stages_text(const Plan& plan, const Prediction& prediction) {
   const Layout& layout = plan.layout;
   if (layout.pp == 1) return "";
@@ -153,12 +161,8 @@ std::string stages_text(const Plan& plan, const Prediction& prediction) {
                              ? name
                              : fmt::format("{} × {}", of_block[block], name));
     }
-    std::vector<std::string> levels;
-    levels.reserve(of_level.size());
-    for (const auto& [level, count] : of_level)
-      levels.push_back(fmt::format("{} {}", count, name_of(level)));
     table.add({std::to_string(stage), is_mixed ? stage_gpus(plan, stage) : "", join(layers),
-               levels.empty() && !plan.workload.inference ? "-" : join(levels),
+               plan.workload.inference ? "" : levels_text(of_level),
                format_bytes(prediction.stages[stage].device_bytes)});
   }
   const char* const order = layout.pipelines_inside ? "each pipeline's ranks are consecutive"
@@ -224,12 +228,15 @@ std::string shortfall_text(const Shortfall& shortfall) {
                        ? "\nOnly looser limits, a smaller model or faster devices would do.\n"
                        : "\nOnly a smaller model, or devices with more memory, would fit.\n");
   Table table("<<>>");
+  if (closest.generation) table.add({"", "", "memory", "first token, later ones"});
   for (const auto& [change, best] : shortfall.remedies) {
-    table.add({change, describe_layout(best.plan),
-               format_bytes(best.prediction.fullest_stage().device_bytes),
-               best.prediction.generation
-                   ? format_seconds(best.prediction.generation->token_s) + " a token"
-                   : format_seconds(best.prediction.step_time_s) + " a step"});
+    table.add(
+        {change, describe_layout(best.plan),
+         format_bytes(best.prediction.fullest_stage().device_bytes),
+         best.prediction.generation
+             ? fmt::format("{}, {}", format_seconds(best.prediction.generation->first_token_s),
+                           format_seconds(best.prediction.generation->token_s))
+             : format_seconds(best.prediction.step_time_s) + " a step"});
   }
   return text + (closest.fits ? "\nWhat would keep them\n" : "\nWhat would fit\n") + table.text();
 }

@@ -105,7 +105,7 @@ double communication_seconds(CommKind kind, const Signature& signature, const Cl
 double kernel_flops(const Signature& signature) {
   const auto* kind = std::get_if<KernelKind>(&signature.kind);
   if (kind == nullptr ||
-      !(is_product(*kind) || is_attention(*kind) || *kind == KernelKind::CachedAttention))
+      (!is_product(*kind) && !is_attention(*kind) && *kind != KernelKind::CachedAttention))
     return 0;
   const double first_four =
       size_at(signature, 0) * size_at(signature, 1) * size_at(signature, 2) * size_at(signature, 3);

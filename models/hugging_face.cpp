@@ -118,7 +118,9 @@ ExpertsSpec read_experts(Settings& settings) {
   const std::int64_t top_k = settings.width("top_k");
   experts.routing = {{"top_k", top_k}, {"normalised", settings.flag("normalised")}};
   if (const std::int64_t open = read_expert_groups(settings, experts); top_k > open)
-    settings.fail("top_k", fmt::format("{} is more than the {} experts", top_k, open),
+    settings.fail("top_k",
+                  fmt::format("{} is more than the {} experts{}", top_k, open,
+                              open < experts.count ? " of a token's groups" : ""),
                   "choose fewer");
   if (const auto scoring = settings.find("scoring")) experts.routing["scoring"] = scoring->text();
   if (const auto scale = settings.find("expert_scale"))

@@ -1,5 +1,6 @@
 #include "models/transformer.hpp"
 
+#include <fmt/format.h>
 #include <cmath>
 
 #include "core/arithmetic.hpp"
@@ -225,7 +226,7 @@ class TransformerBuilder {
     Names operands = names;
     for (std::string& operand : operands) {
       if (spec_.clip_qkv > 0)
-        operand = out_.op(operand + "_clipped", "activation", {operand},
+        operand = out_.op(fmt::format("{}_clipped", operand), "activation", {operand},
                           {{"function", "clip"}, {"limit", spec_.clip_qkv}});
     }
     for (const int i : {0, 1}) {

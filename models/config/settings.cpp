@@ -30,6 +30,11 @@ std::optional<JsonNode> at_path(std::optional<JsonNode> node, const std::string&
   return node && node->value() == Json::object() ? std::nullopt : node;
 }
 
+bool scaling_replaces_parameters(const JsonNode& config) {
+  return at_path(config, "rope_scaling") && at_path(config, "rope_parameters") &&
+         !at_path(config, "rope_parameters.full_attention");
+}
+
 bool is_set(const std::optional<JsonNode>& node) {
   return node && node->value() != false && node->value() != 0 && node->value() != Json::array();
 }
@@ -79,8 +84,14 @@ void Settings::open_text_model(const JsonNode& file) {
   patch({{"checkpoint",
           {{"outer_module", wrapper && wrapper->has("module") ? (*wrapper)["module"].text()
                                                               : "language_model."}}}});
-  if (const auto tied = file.find("tie_word_embeddings"); tied && tied->boolean())
-    patch({{"settings", {{"tied", {{"keys", nullptr}, {"default", true}}}}}});
+  if (wrapper && wrapper->has("then")) patch((*wrapper)["then"].value());
+  // Some wrappers decide on tying alone. With the others, either config can ask for it.
+  const auto tied = file.find("tie_word_embeddings");
+  const bool is_tied = tied ? tied->boolean() : !file.value().contains("tie_word_embeddings");
+  if ((wrapper && wrapper->has("ties")) || (tied && is_tied)) {
+    patch({{"settings", {{"tied", {{"keys", nullptr}, {"default", is_tied}}}}}});
+    if (!tied) assumptions_.push_back(fmt::format("tie_word_embeddings = {}", is_tied));
+  }
   note(fmt::format("{} is multimodal; only its text model is planned", file["model_type"].text()));
 }
 
@@ -95,6 +106,13 @@ void Settings::check_unread_keys() {
     if (const auto stated = at_path(config_, key.text()); is_set(stated))
       stated->fail("is not supported", "remove it to plan the model without it");
   }
+  if (const auto causal = config_.find("is_causal"); causal && !causal->boolean())
+    causal->fail("is false, but only decoders are read from a config",
+                 "describe the network as a graph (docs/graph-format.md)");
+  if (scaling_replaces_parameters(config_))
+    note(
+        "rope_parameters is ignored: as in transformers, rope_scaling replaces all of it, "
+        "rope_theta too");
   for (const auto& [key, meaning] : data_["ignored"].members()) {
     if (is_set(config_.find(key))) note(fmt::format("{} is ignored: {}", key, meaning.text()));
   }
@@ -104,6 +122,7 @@ std::optional<JsonNode> Settings::find(std::string_view setting) {
   const auto entry = family_["settings"].find(setting);
   if (!entry) return std::nullopt;
   for (const JsonNode& key : items_of(*entry, "keys")) {
+    if (key.text().starts_with("rope_parameters") && scaling_replaces_parameters(config_)) continue;
     if (auto stated = at_path(config_, key.text())) return stated;
     // To most of transformers' settings null is no answer, but to these it means "none".
     if (entry->has("nullable") && config_.value().contains(key.text())) return std::nullopt;

@@ -87,7 +87,7 @@ const std::vector<ExpertState>& ExpertBounds::states(Layout layout, const Expert
   };
   for (const Layout& arranged : replica_arrangements(layout, request_)) {
     const ExpertState own = state_of(arranged);
-    if (std::ranges::any_of(states, [&](const ExpertState& other) { return beats(other, own); }))
+    if (std::ranges::any_of(states, [&](const ExpertState& listed) { return beats(listed, own); }))
       continue;
     std::erase_if(states, [&](const ExpertState& other) { return beats(own, other); });
     states.push_back(own);

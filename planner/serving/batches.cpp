@@ -48,16 +48,16 @@ int largest_passing(int guess, int most, const std::function<bool(int)>& passes)
   return passing;
 }
 
-int most_sequences(const Plan& plan) {
+int most_sequences(const Plan& plan, std::optional<int> micro_batch) {
   const int dp = plan.layout.dp;
   const int most = std::max(1, kMaxGlobalBatch / dp);
   const auto predicted = [&](int replica_batch) {
-    return predict(lower(with_batch(plan, replica_batch * dp)), plan.cluster);
+    return predict(lower(with_batch(plan, replica_batch * dp, micro_batch)), plan.cluster);
   };
   // Each guess assumes that only the cache grows.
   int guess = plan.replica_batch();
   for (int round = 0; round < 2; ++round) {
-    const Plan tried = with_batch(plan, guess * dp);
+    const Plan tried = with_batch(plan, guess * dp, micro_batch);
     double more = most;
     for (const StageMemory& stage : predicted(guess).stages) {
       const std::int64_t each = std::max<std::int64_t>(
@@ -66,8 +66,10 @@ int most_sequences(const Plan& plan) {
     }
     guess = static_cast<int>(std::clamp<double>(guess + more, 1, most));
   }
-  return dp * largest_passing(guess, most,
-                              [&](int replica_batch) { return predicted(replica_batch).fits; });
+  const auto fits = [&](int replica_batch) { return predicted(replica_batch).fits; };
+  // A batch that cuts badly into micro-batches can need more than a larger one.
+  return dp * std::max(largest_passing(guess, most, fits),
+                       fits(plan.replica_batch()) ? plan.replica_batch() : 0);
 }
 
 }  // namespace tp_plan

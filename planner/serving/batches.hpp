@@ -20,6 +20,6 @@ Plan with_batch(const Plan& plan, int batch, std::optional<int> micro_batch = {}
 int largest_passing(int guess, int most, const std::function<bool(int)>& passes);
 
 /// The sequences of the plan's lengths that all its replicas together have memory for.
-int most_sequences(const Plan& plan);
+int most_sequences(const Plan& plan, std::optional<int> micro_batch = {});
 
 }  // namespace tp_plan

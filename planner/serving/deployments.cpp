@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <numeric>
 #include <set>
 
@@ -51,6 +53,7 @@ class Lister {
     const auto fits = [](const Deployment& deployment) {
       return deployment.estimate(deployment.least_batch()).spare_bytes >= 0;
     };
+    note_if_idling_pays();
     for (auto& [flaws, list] : by_flaws_) {
       const bool suffices = std::ranges::any_of(list, fits);
       std::ranges::move(list, std::back_inserter(result_.all));
@@ -64,6 +67,27 @@ class Lister {
     if (!request_.goal.searches_batch)
       return static_cast<int>(ceil_div(request_.workload.global_batch, dp));
     return request_.goal.objective == Objective::Latency ? 1 : kBusyBatch;
+  }
+
+  /// A small batch can be quicker on a part of the cluster.
+  void note_if_idling_pays() {
+    constexpr double kWorthSaying = 0.97;
+    const auto quickest = [&](bool idles) {
+      std::pair best(std::numeric_limits<double>::infinity(), 0);
+      for (const Deployment& deployment : by_flaws_[{false, idles}]) {
+        const ServingEstimate estimate = deployment.estimate(deployment.least_batch());
+        if (estimate.spare_bytes >= 0)
+          best = std::min(best, {estimate.total_s, deployment.layout().dp});
+      }
+      return best;
+    };
+    if (request_.goal.searches_batch) return;
+    const double busy_s = quickest(false).first;
+    if (const auto [idle_s, dp] = quickest(true);
+        std::isfinite(busy_s) && idle_s < kWorthSaying * busy_s)
+      reporter_.note(
+          fmt::format("--dp {} would serve this batch {:.0f}% sooner, and leave some devices idle",
+                      dp, 100 * (1 - (idle_s / busy_s))));
   }
 
   /// With each pp and mesh of experts.

@@ -10,7 +10,7 @@ Words serve(const std::string& model, const std::string& cluster, Words flags = 
   return flags;
 }
 
-void check_wrong(const Words& words, const Words& parts) {
+void check_status_2(const Words& words, const Words& parts) {
   const Reply reply = command(words);
   CHECK(reply.status == 2);
   check_holds(reply.err, parts);
@@ -46,9 +46,9 @@ TEST_CASE("a plan for inference is simulated, verified, run, compared and calibr
   CHECK(json_of({"compare", plan, stats})["first_token"]["measured_s"] == ran["first_token_s"]);
   CHECK(json_of({"calibrate", "cpu:4", stats, "-o", scratch.path("cluster.json")})["runs"] == 1);
 
-  check_wrong({"run", plan, "--tokens", scratch.file("few.json", "[[1]]")},
-              {"few.json", "--batch 1"});
-  check_wrong(
+  check_status_2({"run", plan, "--tokens", scratch.file("few.json", "[[1]]")},
+                 {"few.json", "--batch 1"});
+  check_status_2(
       {"run", plan, "--tokens", scratch.file("long.json", "[[1], [1], [1, 2, 3, 4, 5, 6]]")},
       {"long.json", "--input-len"});
 }
@@ -72,19 +72,57 @@ TEST_CASE("limits that nothing keeps are answered with the closest plan") {
                       {"--max-token-time", "25ms", "--fewest-devices"}))["layout"]["tp"] == 4);
 }
 
+TEST_CASE("where memory is short, remedies are offered whatever the limits") {
+  check_holds(command(serve("llama-3-70b", "h100:1", {"--max-token-time", "1ms"})).out,
+              {"What would fit", "--dtype fp8", "2 devices"});
+}
+
+TEST_CASE("a batch that is quicker on fewer devices is pointed out") {
+  check_holds(command(serve("gpt2", "h100:8", {"--batch", "1"})).err,
+              {"--dp 8 would serve this batch"});
+}
+
+TEST_CASE("tune writes no plan that misses a limit when it runs") {
+  const Scratch scratch;
+  const std::string cluster =
+      scratch.file("cluster.json",
+                   R"({"devices": 1, "device": {"name": "a wish", "kind": "cpu", "memory": "1 GiB",
+      "memory_bandwidth": "1000000 TB/s", "peak": {"fp32": "1000000 TFLOP/s"}, "kernels": {"default": {"latency": "0 ns"}}}})");
+  Words tune = {"tune",
+                "llama-tiny",
+                "--cluster",
+                cluster,
+                "--task",
+                "infer",
+                "--batch",
+                "1",
+                "--steps",
+                "1",
+                "--rounds",
+                "1",
+                "-o",
+                scratch.path("plan.json"),
+                "--max-token-time",
+                "1ns"};
+  CHECK(json_of(tune, 1)["keeps_limits"] == false);
+  CHECK_FALSE(std::filesystem::exists(scratch.path("plan.json")));
+  tune.back() = "1000s";
+  CHECK(json_of(tune)["keeps_limits"] == true);
+}
+
 TEST_CASE("what inference cannot do is refused with the reason") {
-  check_wrong(serve(source_path("examples/mlp.json"), "cpu:2"),
-              {"cannot generate text", "docs/inference.md"});
-  check_wrong(serve("gpt2", "cpu:2", {"--input-len", "1000", "--output-len", "100"}),
-              {"--input-len", "1025 or less"});
-  check_wrong(serve("gpt2", "cpu:2", {"--cp", "2"}), {"--cp 2"});
-  check_wrong(serve("gpt2", "cpu:2", {"--max-token-time", "30"}), {"30ms"});
-  check_wrong(serve("gpt2", "cpu:2", {"--sweep", "1,2"}), {"ask about training"});
-  check_wrong(serve("mixtral-8x7b", "h100:8", {"--tp", "8", "--ep", "2", "--expert-tp", "1"}),
-              {"a multiple of tp"});
+  check_status_2(serve(source_path("examples/mlp.json"), "cpu:2"),
+                 {"cannot generate text", "docs/inference.md"});
+  check_status_2(serve("gpt2", "cpu:2", {"--input-len", "1000", "--output-len", "100"}),
+                 {"--input-len", "1025 or less"});
+  check_status_2(serve("gpt2", "cpu:2", {"--cp", "2"}), {"--cp 2"});
+  check_status_2(serve("gpt2", "cpu:2", {"--max-token-time", "30"}), {"30ms"});
+  check_status_2(serve("gpt2", "cpu:2", {"--sweep", "1,2"}), {"ask about training"});
+  check_status_2(serve("mixtral-8x7b", "h100:8", {"--tp", "8", "--ep", "2", "--expert-tp", "1"}),
+                 {"a multiple of tp"});
   const Scratch scratch;
   json_of(serve("llama-tiny", "cpu:1", {"--kv-dtype", "fp8", "-o", scratch.path("plan.json")}));
-  check_wrong({"run", scratch.path("plan.json")}, {"kv_dtype", "add --dtype fp32"});
+  check_status_2({"run", scratch.path("plan.json")}, {"kv_dtype", "add --dtype fp32"});
   CHECK(json_of({"run", scratch.path("plan.json"), "--dtype", "fp32"}).contains("total_s"));
 }
 

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "models/load_model.hpp"
 #include "support/support.hpp"
@@ -45,6 +46,29 @@ TEST_CASE("a multimodal Gemma 3 takes its text model's own defaults, and says wh
   CHECK(layers_by_theta == std::map<double, int>{{1e4, 40}, {1e6, 8}});
   CHECK(graph.notes == Words{"gemma3 is multimodal; only its text model is planned"});
   CHECK(std::ranges::count(graph.assumptions, "head_dim = 256") == 1);
+}
+
+TEST_CASE("a multimodal config's own tying counts, where transformers lets it") {
+  const auto is_tied = [](const std::string& keys) {
+    return config_from("{" + keys + "}").document->contains("parameters");
+  };
+  CHECK(is_tied(R"("model_type": "gemma3", "text_config": {"tie_word_embeddings": false})"));
+  CHECK_FALSE(
+      is_tied(R"("model_type": "gemma3", "tie_word_embeddings": false, "text_config": {})"));
+  CHECK(is_tied(R"("model_type": "mistral3", "text_config": {})"));
+  CHECK(is_tied(
+      R"("model_type": "llava", "tie_word_embeddings": false, "text_config": {"tie_word_embeddings": true})"));
+  CHECK_FALSE(is_tied(R"("model_type": "llava", "text_config": {})"));
+}
+
+TEST_CASE("rope_scaling replaces rope_parameters whole, which is pointed out") {
+  const Graph graph = config_from(
+      R"({"model_type": "llama", "rope_parameters": {"rope_theta": 500}, "rope_scaling": {"rope_type": "linear", "factor": 2}})");
+  CHECK(std::ranges::find(graph.ops, OpKind::Rotary, &Operator::kind)->attributes.rotation.theta ==
+        10000);
+  CHECK(graph.notes.at(0).starts_with("rope_parameters is ignored"));
+  check_refused([] { config_from(R"({"model_type": "llama", "is_causal": false})"); },
+                {"is_causal"});
 }
 
 TEST_CASE("quantised matrices have the bits of their scheme, and exempt ones stay whole") {

@@ -18,7 +18,7 @@ PlanOptions serving(const std::string& model, const std::string& cluster, const 
   return {.model = model, .cluster = cluster, .task = "infer", .pins = pins};
 }
 
-Finalist best_for(const PlanOptions& options) {
+Finalist best_serving(const PlanOptions& options) {
   const SearchRequest request = make_request(options);
   std::vector<Finalist> ranked = search(request).ranked;
   return ranked.empty() ? smallest_plan(request) : ranked[0];
@@ -31,7 +31,7 @@ std::int64_t cache_of(const std::string& model, int tp, std::int64_t tokens,
   options.input_len = tokens;
   options.output_len = 1;
   options.kv_dtype = dtype;
-  return best_for(options).prediction.stages[0].by_kind[ordinal(MemoryKind::KvCache)];
+  return best_serving(options).prediction.stages[0].by_kind[ordinal(MemoryKind::KvCache)];
 }
 
 double rate_of(const Finalist& finalist) {
@@ -87,7 +87,7 @@ TEST_CASE("a context that the cache cannot hold is refused, with one that it can
 }
 
 TEST_CASE("no shard cuts through a block of fp8 scales, unless it is pinned so and pointed out") {
-  CHECK(cut_scale_block(best_for(serving("deepseek-v3", "h200:32")).plan).empty());
+  CHECK(cut_scale_block(best_serving(serving("deepseek-v3", "h200:32")).plan).empty());
   const Words plan = {"plan", "deepseek-v3", "--cluster", "h200:32", "--task", "infer"};
   const auto notes_with = [&](Words pins) {
     pins.insert(pins.begin(), plan.begin(), plan.end());
@@ -101,9 +101,9 @@ TEST_CASE("no shard cuts through a block of fp8 scales, unless it is pinned so a
 
 TEST_CASE("fp8 halves the layers' weights, and speeds up both passes") {
   PlanOptions options = serving("llama-3-70b", "h100:4", {.tp = 4});
-  const Prediction wide = best_for(options).prediction;
+  const Prediction wide = best_serving(options).prediction;
   options.dtype = DType::Fp8;
-  const Prediction narrow = best_for(options).prediction;
+  const Prediction narrow = best_serving(options).prediction;
   const auto weights = [](const Prediction& prediction) {
     return 4.0 * static_cast<double>(prediction.stages[0].by_kind[ordinal(MemoryKind::Weights)]);
   };
@@ -115,7 +115,7 @@ TEST_CASE("fp8 halves the layers' weights, and speeds up both passes") {
 
 TEST_CASE("a lone token costs a reading of the weights that it meets") {
   for (const char* model : {"llama-3-8b", "mixtral-8x7b"}) {
-    const Finalist best = best_for(serving(model, "h200:1"));
+    const Finalist best = best_serving(serving(model, "h200:1"));
     const double floor_s = 2 * static_cast<double>(active_parameter_count(best.plan.graph)) /
                            best.plan.cluster.device.memory_bandwidth;
     CHECK(times_of(best.prediction).token_s > floor_s);
@@ -147,11 +147,11 @@ TEST_CASE("no pin beats the free search, for either objective") {
   for (const Objective objective : {Objective::Latency, Objective::Throughput}) {
     PlanOptions options = serving("mixtral-8x7b", "h100:4");
     options.objective = objective;
-    const Finalist free = best_for(options);
+    const Finalist free = best_serving(options);
     for (const Pins& pins :
          {Pins{.tp = 1}, Pins{.tp = 2}, Pins{.tp = 4}, Pins{.pp = 2}, Pins{.ep = 4}}) {
       options.pins = pins;
-      const Finalist pinned = best_for(options);
+      const Finalist pinned = best_serving(options);
       if (objective == Objective::Latency)
         CHECK(free.prediction.step_time_s <= pinned.prediction.step_time_s);
       if (objective == Objective::Throughput) CHECK(rate_of(free) >= rate_of(pinned));
@@ -162,15 +162,15 @@ TEST_CASE("no pin beats the free search, for either objective") {
 TEST_CASE("limits hold, cost throughput, and leave little unused") {
   PlanOptions options = serving("qwen2.5-72b", "h100:6");
   options.objective = Objective::Throughput;
-  const Finalist unlimited = best_for(options);
+  const Finalist unlimited = best_serving(options);
   options.max_token_s = 0.040;
-  const Finalist limited = best_for(options);
+  const Finalist limited = best_serving(options);
   CHECK(times_of(limited.prediction).token_s <= 0.040);
   CHECK(times_of(limited.prediction).token_s > 0.036);
   CHECK(rate_of(limited) < rate_of(unlimited));
   options.max_first_token_s = 1;
-  CHECK(times_of(best_for(options).prediction).first_token_s <= 1);
-  CHECK(rate_of(best_for(options)) < rate_of(limited));
+  CHECK(times_of(best_serving(options).prediction).first_token_s <= 1);
+  CHECK(rate_of(best_serving(options)) < rate_of(limited));
 }
 
 TEST_CASE("the front runs from the least latency to the most throughput") {

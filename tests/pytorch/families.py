@@ -46,21 +46,48 @@ CONFIGS = {
     "falcon 40b": SIZES | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},
     "falcon rw": SIZES | {"alibi": True, "multi_query": False, "parallel_attn": False},
     "nemotron": GROUPED,
-    "llama": GROUPED | {"rope_parameters": YARN | {"truncate": False}, "max_position_embeddings": 64},
-    "llama dynamic": GROUPED | {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0}, "max_position_embeddings": 16},
-    "llama4_text": GROUPED | {"num_hidden_layers": 4, "head_dim": 8, "intermediate_size_mlp": 29, "num_local_experts": 5, "num_experts_per_tok": 2, "interleave_moe_layer_step": 2, "attention_chunk_size": 7, "floor_scale": 6, "attn_scale": 0.7},
+    "llama": GROUPED
+    | {"rope_parameters": YARN | {"truncate": False}, "max_position_embeddings": 64},
+    "llama dynamic": GROUPED
+    | {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0}, "max_position_embeddings": 16},
+    "llama4_text": GROUPED
+    | {
+        "num_hidden_layers": 4,
+        "head_dim": 8,
+        "intermediate_size_mlp": 29,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "interleave_moe_layer_step": 2,
+        "attention_chunk_size": 7,
+        "floor_scale": 6,
+        "attn_scale": 0.7,
+    },
     "mistral": GROUPED | {"sliding_window": 9},
     "mixtral": GROUPED | {"num_local_experts": 5},
     "qwen2": GROUPED | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 29, "decoder_sparse_step": 2},
     "qwen3": GROUPED | {"head_dim": 12},
     "qwen3_moe": QWEN_EXPERTS | {"mlp_only_layers": [1]},
-    "gemma2": GEMMA | {"num_hidden_layers": 3, "attn_logit_softcapping": 0.8, "final_logit_softcapping": 2.0},
-    "gemma3_text": GEMMA | {"num_hidden_layers": 4, "sliding_window_pattern": 3, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
-    "phi3": GROUPED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 8, "max_position_embeddings": 64, "sliding_window": 20},
+    "gemma2": GEMMA
+    | {"num_hidden_layers": 3, "attn_logit_softcapping": 0.8, "final_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA
+    | {
+        "num_hidden_layers": 4,
+        "sliding_window_pattern": 3,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    },
+    "phi3": GROUPED
+    | {
+        "rope_parameters": LONGROPE,
+        "original_max_position_embeddings": 8,
+        "max_position_embeddings": 64,
+        "sliding_window": 20,
+    },
     "deepseek_v2": LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
-    "deepseek_v3": LATENT | {"q_lora_rank": 14, "attention_bias": True, "num_nextn_predict_layers": 0},
-    "gpt_oss": GROUPED | {"head_dim": 12, "sliding_window": 9, "num_local_experts": 5, "num_experts_per_tok": 2},
+    "deepseek_v3": LATENT
+    | {"q_lora_rank": 14, "attention_bias": True, "num_nextn_predict_layers": 0},
+    "gpt_oss": GROUPED
+    | {"head_dim": 12, "sliding_window": 9, "num_local_experts": 5, "num_experts_per_tok": 2},
 }
 
 

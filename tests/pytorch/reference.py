@@ -44,7 +44,10 @@ def load(folder):
     # Only eager attention caps Gemma's scores, but it adds Falcon's ALiBi twice.
     is_falcon = AutoConfig.from_pretrained(folder).model_type == "falcon"
     return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float64, experts_implementation="eager", attn_implementation="sdpa" if is_falcon else "eager"
+        folder,
+        dtype=torch.float64,
+        experts_implementation="eager",
+        attn_implementation="sdpa" if is_falcon else "eager",
     ).eval()
 
 
@@ -61,7 +64,9 @@ def stored_gradients(model):
         return {name: each.clone() for name, each in stored.items() if name not in buffers}
 
 
-def train_in_pytorch(folder, tokens, lr, clip=None, model=None, optimizer=torch.optim.AdamW, steps=STEPS):
+def train_in_pytorch(
+    folder, tokens, lr, clip=None, model=None, optimizer=torch.optim.AdamW, steps=STEPS
+):
     # In fp32, PyTorch's own cross-entropy over 50,257 classes moves GPT-2's gradients by more than
     # the tolerance. transformers would cast the logits to fp32, so the loss is taken here.
     model = model or load(folder)
@@ -171,17 +176,31 @@ def check_pinned(reference, folder, ranks, pins, *others):
 def decode_in_pytorch(folder, prompts, count):
     """transformers' own greedy search, with its cache, and with no token that ends it early."""
     model = load(folder)
-    model.generation_config = GenerationConfig(do_sample=False, max_new_tokens=count, use_cache=True)
+    model.generation_config = GenerationConfig(
+        do_sample=False, max_new_tokens=count, use_cache=True
+    )
     model.config.eos_token_id = None
     rows = [torch.tensor([prompt]) for prompt in prompts]
-    return [model.generate(row, attention_mask=torch.ones_like(row))[0, -count:].tolist() for row in rows]
+    return [
+        model.generate(row, attention_mask=torch.ones_like(row))[0, -count:].tolist()
+        for row in rows
+    ]
 
 
 def decode(model, prompts, count, folder, ranks, *pins):
     plan, tokens, dump = folder / "plan.json", folder / "tokens.json", folder / "dump.safetensors"
     tokens.write_text(json.dumps(prompts))
-    workload = ["--input-len", max(map(len, prompts)), "--output-len", count, "--batch", len(prompts)]
-    tp_plan("plan", model, "--cluster", f"cpu:{ranks}", "--task", "infer", *workload, *pins, "-o", plan)
+    workload = [
+        "--input-len",
+        max(map(len, prompts)),
+        "--output-len",
+        count,
+        "--batch",
+        len(prompts),
+    ]
+    tp_plan(
+        "plan", model, "--cluster", f"cpu:{ranks}", "--task", "infer", *workload, *pins, "-o", plan
+    )
     tp_plan("run", plan, "--weights", model, "--tokens", tokens, "--steps", 1, "--dump", dump)
     picked = load_file(dump)["tokens"]
     assert picked.dtype == torch.int64

@@ -5,7 +5,15 @@ from pathlib import Path
 
 import pytest
 from families import CONFIGS, tiny_config
-from reference import check, decode, decode_in_pytorch, random_tokens, save_random, tp_plan, train_in_pytorch
+from reference import (
+    check,
+    decode,
+    decode_in_pytorch,
+    random_tokens,
+    save_random,
+    tp_plan,
+    train_in_pytorch,
+)
 from transformers import AutoConfig
 
 FAMILIES = json.loads((Path(__file__).parents[2] / "models/data/families.json").read_text())
@@ -25,19 +33,26 @@ def test_greedy_tokens(checkpoint, tmp_path):
     # Past its trained length, a dynamic base changes with each token there, and only once here.
     is_dynamic = "dynamic" in (checkpoint / "config.json").read_text()
     prompts = random_tokens(131, *((4, 3, 4) if is_dynamic else (23, 17, 23)))
-    assert decode(checkpoint, prompts, 12, tmp_path, 4, "--tp", 2, "--pp", 2) == decode_in_pytorch(checkpoint, prompts, 12)
+    assert decode(checkpoint, prompts, 12, tmp_path, 4, "--tp", 2, "--pp", 2) == decode_in_pytorch(
+        checkpoint, prompts, 12
+    )
 
 
 def test_the_table_has_every_family():
     tested = {name.split()[0] for name in CONFIGS}
-    assert set(FAMILIES["families"]) - tested == {"qwen2_vl_text"}  # which is qwen2 but for defaults
+    assert set(FAMILIES["families"]) - tested == {
+        "qwen2_vl_text"
+    }  # which is qwen2 but for defaults
 
 
 @pytest.mark.parametrize("family", FAMILIES["families"])
 def test_absent_keys_take_the_defaults_of_transformers(family, tmp_path):
     needed = {"deepseek_v2": {"num_experts_per_tok": 6}}.get(family, {})
     graphs = []
-    for config in ({"model_type": family} | needed, AutoConfig.for_model(family, **needed).to_dict()):
+    for config in (
+        {"model_type": family} | needed,
+        AutoConfig.for_model(family, **needed).to_dict(),
+    ):
         (tmp_path / "config.json").write_text(json.dumps(config))
         tp_plan("inspect", tmp_path, "-o", tmp_path / "graph.json")
         graphs.append(json.loads((tmp_path / "graph.json").read_text()) | {"config": None})
