@@ -23,6 +23,11 @@ std::string plan_title(const Plan& plan);
 /// What the predicted times rest on.
 std::string basis_text(const Cluster& cluster);
 std::string ranking_text(const std::vector<Finalist>& ranked);
+// Parts of a plan for inference.
+std::string goal_text(const PlanOptions& options);
+std::string passes_text(const GenerationTimes& times, bool has_stages);
+/// The cache of a sequence, and how many fit; nothing for training.
+std::string capacity_text(const PlanOutcome& outcome);
 /// Of latency against throughput.
 std::string latency_front_text(const std::vector<Finalist>& front);
 /// The workload, and the ranking or why nothing fits.

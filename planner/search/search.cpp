@@ -10,6 +10,7 @@
 #include "planner/search/bounds.hpp"
 #include "planner/search/expert_bounds.hpp"
 #include "planner/search/inner_search.hpp"
+#include "planner/search/layout_bounds.hpp"
 #include "planner/search/layouts.hpp"
 #include "planner/search/pipeline_search.hpp"
 #include "planner/serving/search.hpp"
@@ -22,8 +23,6 @@ namespace {
 /// A CPU's caches can favour them more, and measured timings need not improve with size.
 constexpr double kLooseFloorMargin = 0.5;
 
-/// In ascending order of cp.
-using Layouts = std::span<const Layout>;
 /// The layouts of one tp mesh, by micro-batch size.
 using MeshLayouts = std::map<int, std::vector<Layout>>;
 
@@ -58,7 +57,7 @@ class Search {
   Search(const SearchRequest& request, const Reporter& reporter)
       : request_(request),
         reporter_(reporter),
-        layers_(total_layers(request.graph)),
+
         has_floors_(request.prune && request.cluster.overlaps_communication() &&
                     request.cluster.timings.empty()),
         hardware_(request.cluster),
@@ -66,6 +65,7 @@ class Search {
         memory_(request),
         recompute_(request, hardware_, has_floors_),
         jobs_(request),
+        bounds_(request, memory_, recompute_, experts_, jobs_, has_floors_),
         pipelines_(request, hardware_, recompute_, jobs_) {}
 
   SearchResult run() && {
@@ -86,73 +86,12 @@ class Search {
   }
 
  private:
-  [[nodiscard]] Demand demand_of(const Layout& layout, double work_s,
-                                 const ExpertDemand& experts) const {
-    return {.work_s = work_s,
-            .state_bytes = memory_.least_layer_state_bytes(layout),
-            .extra_bytes = experts.added_bytes,
-            .scratch_bytes = experts.rows_bytes - experts.kept_bytes,
-            .redone_bytes = experts.kept_bytes,
-            .redone_s = experts.exposed_s};
-  }
-
-  /// The layout's bound, if that is below `least` and could still rank; or else `least`.
-  double lower_to(double least, const Layout& layout, const Demand& demand) {
-    const auto matters = [&](double seconds) {
-      return seconds < least && jobs_.is_open(seconds, {layout, request_.pins.sequence_parallel});
-    };
-    if (!matters(least_step_seconds(layout, demand.work_s, layers_))) return least;
-    const double seconds =
-        least_step_seconds(layout, demand.work_s, layers_,
-                           demand.work_s > 0 ? recompute_.least_stage_seconds(layout, demand) : 0);
-    return matters(seconds) ? seconds : least;
-  }
-
-  /// Likewise on one mesh of experts, where ZeRO saves memory only at the price of its traffic.
-  double lower_to(double least, const Layout& layout, double work_s, const ExpertDemand& experts) {
-    if (layout.stage_size() % (experts.ep * experts.expert_tp) != 0) return least;
-    const Demand plain = demand_of(layout, work_s, experts);
-    if (!has_floors_ || !request_.graph.has_experts()) return lower_to(least, layout, plain);
-    if (least_step_seconds(layout, work_s, layers_) >= least) return least;
-    for (const ExpertState& state : experts_.states(layout, experts)) {
-      Demand demand = plain;
-      demand.state_bytes += state.unshared_bytes;
-      demand.gathered_bytes = state.gathered_bytes;
-      demand.layer_bytes = state.layer_bytes;
-      const double traffic_s = least_step_seconds(layout, state.traffic_s, layers_);
-      if (traffic_s < least) least = std::max(traffic_s, lower_to(least, layout, demand));
-    }
-    return least;
-  }
-
-  /// The least bound of the layouts that could still rank, if a micro-batch keeps all ranks of cp
-  /// busy for `work_s` between them.
-  double bound_of(Layouts layouts, double work_s, const std::optional<ExpertDemand>& experts = {}) {
-    double least = INFINITY;
-    for (const Layout& layout : layouts)
-      least = experts ? lower_to(least, layout, work_s / layout.cp, *experts)
-                      : lower_to(least, layout, demand_of(layout, work_s / layout.cp, {}));
-    return least;
-  }
-
-  /// The same on the best mesh of experts, if `rest_s` is all the work but theirs.
-  double bound_with_experts(Layouts layouts, double rest_s) {
-    double least = INFINITY;
-    for (const Layout& layout : layouts) {
-      for (const ExpertDemand& experts :
-           experts_.demands(layout, micro_batch_of(layout, request_.workload)))
-        least = lower_to(least, layout, kFloorMargin * ((rest_s / layout.cp) + experts.seconds),
-                         experts);
-    }
-    return least;
-  }
-
   /// Queues a job for several layouts, as long as any of them could rank.
   template <class Job>
   void add_job(Layouts layouts, double work_s, Job job,
                const std::optional<ExpertDemand>& experts = {}) {
-    jobs_.add(bound_of(layouts, work_s, experts), {}, [=, this] {
-      if (std::isfinite(bound_of(layouts, work_s, experts))) job();
+    jobs_.add(bounds_.least(layouts, work_s, experts), {}, [=, this] {
+      if (std::isfinite(bounds_.least(layouts, work_s, experts))) job();
     });
   }
 
@@ -161,7 +100,7 @@ class Search {
   void add_size_job(Layouts layouts, double work_s, double rest_s, Job job) {
     add_job(layouts, work_s, [=, this] {
       if (has_floors_ && request_.graph.has_experts()) {
-        jobs_.add(bound_with_experts(layouts, rest_s), {}, job);
+        jobs_.add(bounds_.least_with_experts(layouts, rest_s), {}, job);
       } else {
         job();
       }
@@ -214,7 +153,7 @@ class Search {
   void add_mesh(const std::vector<int>& axes, double sample_s) {
     double bound_s = INFINITY;
     for (const auto& [micro_batch, layouts] : meshes_.at(axes))
-      bound_s = std::min(bound_s, bound_of(layouts, sample_s * micro_batch));
+      bound_s = std::min(bound_s, bounds_.least(layouts, sample_s * micro_batch));
     jobs_.add(bound_s, {}, [this, axes] { take_up_mesh(axes); });
   }
 
@@ -397,14 +336,14 @@ class Search {
       grid.cp_exchange = variant->layout.cp_exchange;
       grid.ep = variant->layout.ep;
       grid.expert_tp = variant->layout.expert_tp;
-      pipelines_.add(variant, grid, demand_of(grid, work_s, experts),
-                     lower_to(INFINITY, grid, work_s, experts));
+      pipelines_.add(variant, grid, bounds_.demand_of(grid, work_s, experts),
+                     bounds_.least({&grid, 1}, work_s * grid.cp, experts));
     }
   }
 
   const SearchRequest& request_;
   const Reporter& reporter_;
-  int layers_;
+
   bool has_floors_;
   Hardware hardware_;
   ExpertBounds experts_;
@@ -412,6 +351,7 @@ class Search {
   MemoryBound memory_;
   RecomputeBound recompute_;
   JobQueue jobs_;
+  LayoutBounds bounds_;
   PipelineSearch pipelines_;
 
   SearchResult result_;
