@@ -241,6 +241,13 @@ def section(title: str, check: Callable[[], str]) -> tuple[str, str]:
     return verdict, f"## {title}: {took}\n\n{text}\n"
 
 
+def save(path: Path, sections: list[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".part")
+    draft.write_text("\n".join(sections))
+    draft.replace(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bundle", type=Path, help="from `make bundle`")
@@ -280,13 +287,10 @@ def main() -> None:
         for title, check in steps.items():
             verdict, text = section(title, check)
             report.append(text)
+            save(options.report, report)  # at once, as a borrowed machine may be taken away
             failed |= verdict == "FAILED"
             if failed and title in ("Build", "Machine"):
                 break
-    options.report.parent.mkdir(parents=True, exist_ok=True)
-    draft = options.report.with_suffix(".part")
-    draft.write_text("\n".join(report))
-    draft.replace(options.report)
     print(f"Wrote {options.report}")
     sys.exit(int(failed))
 
