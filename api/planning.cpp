@@ -48,13 +48,11 @@ Workload choose_workload(const PlanOptions& options, const Graph& graph, const C
 
 void ignore_expert_flags(const PlanOptions& options, SearchRequest& request,
                          const Reporter& reporter) {
-  for (const auto& [flag, given] :
-       {std::pair{"--ep", options.pins.ep > 1},
-        std::pair{"--expert-tp", options.pins.expert_tp > 1},
-        std::pair{"--expert-imbalance", options.expert_imbalance.has_value()},
-        std::pair{"--expert-capacity", options.expert_capacity.has_value()}}) {
-    if (given) reporter.note(fmt::format("{} has nothing to act on in a dense model", flag));
-  }
+  note_inert({{"--ep", options.pins.ep > 1},
+              {"--expert-tp", options.pins.expert_tp > 1},
+              {"--expert-imbalance", options.expert_imbalance.has_value()},
+              {"--expert-capacity", options.expert_capacity.has_value()}},
+             "a dense model", reporter);
   request.pins.ep = request.pins.expert_tp = std::nullopt;
   request.workload.expert_capacity.reset();
 }

@@ -9,14 +9,6 @@
 namespace tp_plan {
 namespace {
 
-using GivenFlags = std::initializer_list<std::pair<const char*, bool>>;
-
-void note_inert(GivenFlags flags, std::string_view task, const Reporter& reporter) {
-  for (const auto& [flag, given] : flags) {
-    if (given) reporter.note(fmt::format("{} has nothing to act on in {}", flag, task));
-  }
-}
-
 /// The defaults share `room` tokens as four to one, which a chat's are near.
 Inference choose_lengths(const PlanOptions& options, std::int64_t room, bool is_cpu) {
   const std::int64_t left = std::min(room / 5, room - options.input_len.value_or(1));
@@ -28,6 +20,12 @@ Inference choose_lengths(const PlanOptions& options, std::int64_t room, bool is_
 }
 
 }  // namespace
+
+void note_inert(GivenFlags flags, std::string_view where, const Reporter& reporter) {
+  for (const auto& [flag, given] : flags) {
+    if (given) reporter.note(fmt::format("{} has nothing to act on in {}", flag, where));
+  }
+}
 
 ServingGoal serving_goal(const PlanOptions& options) {
   const bool has_limits = options.max_first_token_s || options.max_token_s;

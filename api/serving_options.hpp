@@ -4,6 +4,11 @@
 
 namespace tp_plan {
 
+using GivenFlags = std::initializer_list<std::pair<const char*, bool>>;
+
+/// Says of each flag that was given that it has no effect.
+void note_inert(GivenFlags flags, std::string_view where, const Reporter& reporter);
+
 /// Limits on latency make sense only of a search for throughput, which is then the default.
 ServingGoal serving_goal(const PlanOptions& options);
 

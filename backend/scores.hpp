@@ -57,9 +57,9 @@ class RowScores {
   float slope_ = 0;
 };
 
-/// The log-sum-exp with one more score.
-TP_PLAN_ON_ANY_DEVICE float with_sink(float log_sum, float sink) {
-  return fmaxf(log_sum, sink) + log1pf(expf(-fabsf(log_sum - sink)));
+/// The log-sum-exp of two, each a score or such a sum.
+TP_PLAN_ON_ANY_DEVICE float log_add(float one, float other) {
+  return fmaxf(one, other) + log1pf(expf(-fabsf(one - other)));
 }
 
 }  // namespace tp_plan

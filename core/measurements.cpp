@@ -57,19 +57,16 @@ double StepStatistics::parallel_efficiency() const {
   return compute_s / (time_s * length(ranks));
 }
 
-std::vector<double> Measurements::settled_times() const {
+std::vector<double> Measurements::settled_times(double StepStatistics::* time) const {
   std::vector<double> times;
-  for (int i = steps.size() > 1 ? 1 : 0; i < length(steps); ++i) times.push_back(steps[i].time_s);
+  for (int i = steps.size() > 1 ? 1 : 0; i < length(steps); ++i) times.push_back(steps[i].*time);
   return times;
 }
 
 double Measurements::step_time_s() const { return median(settled_times()); }
 
 double Measurements::first_token_s() const {
-  std::vector<double> times;
-  for (int i = steps.size() > 1 ? 1 : 0; i < length(steps); ++i)
-    times.push_back(steps[i].first_token_s);
-  return median(times);
+  return median(settled_times(&StepStatistics::first_token_s));
 }
 
 double Measurements::token_s() const {

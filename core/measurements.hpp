@@ -53,7 +53,8 @@ struct Measurements {
 
   [[nodiscard]] int ranks() const { return static_cast<int>(steps.front().ranks.size()); }
   /// The steps that count: the first of several warms caches and pages, and is left out.
-  [[nodiscard]] std::vector<double> settled_times() const;
+  [[nodiscard]] std::vector<double> settled_times(
+      double StepStatistics::* time = &StepStatistics::time_s) const;
   [[nodiscard]] double step_time_s() const;
   [[nodiscard]] double first_token_s() const;
   /// The mean of the later ones.

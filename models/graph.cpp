@@ -98,6 +98,12 @@ std::vector<int> Graph::blocks_in_order() const {
   return order;
 }
 
+void Graph::keep_one_of_each_block() {
+  const std::vector<int> order = blocks_in_order();
+  layers.clear();
+  for (const int block : order) layers.push_back({block, 1, 0});
+}
+
 bool Graph::uses_dim(int dim) const {
   return std::ranges::any_of(tensors,
                              [&](const Tensor& tensor) { return tensor.dims.contains(dim); });

@@ -169,6 +169,8 @@ struct Graph {
   [[nodiscard]] CheckpointView checkpoint_view(int parameter) const;
   /// As the layers first use them.
   [[nodiscard]] std::vector<int> blocks_in_order() const;
+  /// Leaves one layer of each kind, in that order.
+  void keep_one_of_each_block();
   [[nodiscard]] bool uses_dim(int dim) const;
   /// Whether the backward pass of any consumer needs this tensor.
   [[nodiscard]] bool is_kept(int tensor) const;

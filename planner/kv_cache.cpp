@@ -6,7 +6,9 @@
 #include "core/attention.hpp"
 
 namespace tp_plan {
+namespace {
 
+/// The tokens of a sequence that an attention keeps: all, or those of its window or chunk.
 std::int64_t cache_capacity(const Operator& op, const Workload& workload) {
   std::int64_t tokens = workload.seq_len;
   for (const std::int64_t span : {op.attributes.scores.window, op.attributes.scores.chunk}) {
@@ -14,6 +16,8 @@ std::int64_t cache_capacity(const Operator& op, const Workload& workload) {
   }
   return round_up(tokens, kScoreRowMultiple);
 }
+
+}  // namespace
 
 std::vector<TensorLayout> cache_layouts(const Plan& plan, const Operator& op,
                                         const Strategy& strategy) {

@@ -11,9 +11,6 @@ inline std::int64_t cache_slots(const Plan& plan) {
   return std::int64_t{plan.layout.micro_batches} * plan.micro_batch();
 }
 
-/// The tokens of a sequence that an attention keeps: all, or those of its window or chunk.
-std::int64_t cache_capacity(const Operator& op, const Workload& workload);
-
 /// Keys and values, each [slots, KV heads, capacity, width] and split as the operator splits the
 /// heads. Latent attention has one [slots, capacity, latent and shared key], whole on each tp rank.
 std::vector<TensorLayout> cache_layouts(const Plan& plan, const Operator& op,

@@ -78,6 +78,12 @@ bool can_recompute(const Graph& graph, int block) {
   return graph.blocks[block].input >= 0 && block != graph.loss().block;
 }
 
+int most_numerous_block(const Graph& graph) {
+  return std::ranges::max(graph.blocks_in_order(), {}, [&](int block) {
+    return can_recompute(graph, block) ? graph.layer_count(block) : 0;
+  });
+}
+
 std::vector<std::vector<Segment>> segments_of(const Graph& graph,
                                               const std::vector<Chunk>& chunks) {
   std::vector<std::vector<Segment>> all;

@@ -55,8 +55,8 @@ struct Layout {
   // Carved out of a stage's ranks, with expert_tp innermost.
   int ep = 1;
   int expert_tp = 1;
-  int prefill_batch =
-      1;  // prompts that a replica reads at once; micro-batches are those of decoding
+  // Prompts that a replica reads at once; micro-batches are those of decoding.
+  int prefill_batch = 1;
 
   [[nodiscard]] int tp() const;
   /// Of the weights that are no experts'.
@@ -89,6 +89,9 @@ int total_layers(const Graph& graph);
 
 /// A block without an input keeps nothing worth it, and the loss's goes backward at once.
 bool can_recompute(const Graph& graph, int block);
+
+/// Of the blocks that can, the first with the most layers.
+int most_numerous_block(const Graph& graph);
 
 /// Layers of one chunk that are of one kind and recompute alike.
 struct Segment {

@@ -8,6 +8,10 @@ namespace tp_plan {
 struct WeightStorage {
   float packed_bits = 0;  // 0: in the workload's type
   bool fp8_products = false;
+
+  [[nodiscard]] double element_bytes(DType unpacked) const {
+    return packed_bits > 0 ? packed_bits / 8.0 : static_cast<double>(bytes_per_element(unpacked));
+  }
 };
 
 /// What is trained cannot stay as a checkpoint packed it. `--dtype fp8` takes the matrices of the

@@ -154,7 +154,7 @@ void merge_attention(const KernelCall& call) {
   for (std::int64_t row = 0; row < rows.count; ++row) {
     float& log_sum = floats(call.outputs[1])[row];
     const float added = floats(call.inputs[1])[row];
-    log_sum = std::max(log_sum, added) + std::log1p(std::exp(-std::abs(log_sum - added)));
+    log_sum = log_add(log_sum, added);
     float* const out = floats(call.outputs[0]) + (row * rows.width);
     store(
         out, rows.width, true,

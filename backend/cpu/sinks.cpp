@@ -24,7 +24,7 @@ void sink(const KernelCall& call) {
       call, [&](std::int64_t row, std::int64_t first, std::int64_t width, std::int64_t place) {
         const float before = floats(call.inputs[1])[row];
         const float after = floats(call.outputs[1])[row] =
-            with_sink(before, floats(call.inputs[2])[place]);
+            log_add(before, floats(call.inputs[2])[place]);
         store(floats(call.outputs[0]) + first, width, false,
               [out = floats(call.inputs[0]) + first,
                share = std::exp(before - after)](std::int64_t i) { return share * out[i]; });

@@ -52,8 +52,8 @@ void MemoryBound::add_state(int index) {
     if (parameter.block >= 0 && can_recompute(graph, parameter.block))
       of_layers_.*part += count * bytes;
   };
-  const float bits = weight_storage(graph, workload, request_.cluster.device, index).packed_bits;
-  add(bits > 0 ? bits / 8.0 : static_cast<double>(bytes_per_element(workload.dtype)), 3);
+  add(weight_storage(graph, workload, request_.cluster.device, index).element_bytes(workload.dtype),
+      3);
   if (parameter.frozen) return;
   add(4, 2);
   if (is_half(workload.dtype)) add(4, 1);

@@ -127,17 +127,13 @@ ExpertState ExpertBounds::state_of(const Layout& layout) const {
       };
       state.traffic_s += trips * (price(all) - price(empty));
     };
-    const float bits = weight_storage(plan_, index).packed_bits;
-    add(bits > 0 ? bits / 8.0 : static_cast<double>(bytes_per_element(plan_.workload.dtype)), 3,
-        CommKind::AllGather, tensor.frozen ? 1 : 2);
+    add(weight_storage(plan_, index).element_bytes(plan_.workload.dtype), 3, CommKind::AllGather,
+        tensor.frozen ? 1 : 2);
     if (!tensor.frozen) add(sizeof(float), 2, CommKind::ReduceScatter, 1);
   }
   state.gathered_bytes = std::ranges::max(gathered);
 
-  const std::vector<int> blocks = graph.blocks_in_order();
-  state.layer_bytes = resident[std::ranges::max(blocks, {}, [&](int block) {
-    return can_recompute(graph, block) ? graph.layer_count(block) : 0;
-  })];
+  state.layer_bytes = resident[most_numerous_block(graph)];
   return state;
 }
 

@@ -37,9 +37,7 @@ void add_memory(const Loop& loop, Phase phase, const Program& program, std::vect
 }  // namespace
 
 Specimen::Specimen(Plan solved) : runs(solved.graph.layers), plan(std::move(solved)) {
-  const std::vector<int> blocks = plan.graph.blocks_in_order();
-  plan.graph.layers.clear();
-  for (const int block : blocks) plan.graph.layers.push_back({block, 1, 0});
+  plan.graph.keep_one_of_each_block();
 }
 
 WorkProfile::WorkProfile(std::shared_ptr<Specimen> specimen, Layout layout, const Cluster& cluster)

@@ -24,12 +24,10 @@ void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, c
     const StageProfile profile = profile_of(*arranged, hardware_.strongest());
     const ModelTimes model = planner_for(layout, {profile}).model_times();
     demand.state_bytes = 0;
-    for (int most_layers = 0; const int block : recompute_.blocks()) {
+    for (const int block : recompute_.blocks()) {
       const LayerState& state = profile.state->layers[block];
-      const int layers = request_.graph.layer_count(block);
-      demand.state_bytes += layers * state.bytes;
-      if (layers <= most_layers) continue;
-      most_layers = layers;
+      demand.state_bytes += request_.graph.layer_count(block) * state.bytes;
+      if (block != recompute_.most_numerous()) continue;
       demand.gathered_bytes = state.transient_bytes;
       demand.scratch_bytes = profile.work->layers(Recompute::None, false)[block].scratch;
       demand.redone_bytes = std::max(0.0, busiest_bytes - demand.scratch_bytes);

@@ -86,20 +86,19 @@ RecomputeBound::RecomputeBound(const SearchRequest& request, Hardware& hardware,
   sample_s_ = unsharded_on(hardware.strongest()).seconds;
   if (blocks_.empty()) return;
   const Graph& graph = request.graph;
-  const int most =
-      std::ranges::max(blocks_, {}, [&](int block) { return graph.layer_count(block); });
-  layers_ = graph.layer_count(most);
+  most_ = most_numerous_block(graph);
+  layers_ = graph.layer_count(most_);
   WorkProfile whole = whole_profile(hardware.strongest());
   const double share = kFloorMargin / request.workload.global_batch;
-  const LayerWork split = whole.layers(Recompute::None, true)[most];
-  least_kept_bytes_ = share * whole.layers(Recompute::Full, false)[most].until_backward;
+  const LayerWork split = whole.layers(Recompute::None, true)[most_];
+  least_kept_bytes_ = share * whole.layers(Recompute::Full, false)[most_].until_backward;
   waiting_bytes_ = share * (split.until_weights + split.from_backward);
   // What is gathered for experts says nothing of a layer that has none.
   const auto is_elsewhere = [&](const Operator& op) {
-    return op.kind == OpKind::Experts && op.block != most;
+    return op.kind == OpKind::Experts && op.block != most_;
   };
   for (const LayerRun& run : graph.layers) {
-    if (run.block == most && std::ranges::none_of(graph.ops, is_elsewhere))
+    if (run.block == most_ && std::ranges::none_of(graph.ops, is_elsewhere))
       longest_run_ = std::max(longest_run_, run.count);
   }
 }

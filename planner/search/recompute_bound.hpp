@@ -32,6 +32,7 @@ class RecomputeBound {
   [[nodiscard]] double sample_seconds() const { return sample_s_; }
   /// The kinds of the repeated layers; none if there is no bound.
   [[nodiscard]] const std::vector<int>& blocks() const { return blocks_; }
+  [[nodiscard]] int most_numerous() const { return most_; }
 
   /// Of a micro-batch on the slowest stage; infinite if nothing fits. A layout without chunks
   /// stands for all schedules.
@@ -56,6 +57,7 @@ class RecomputeBound {
   double sample_s_ = 0;
   std::vector<int> blocks_;
   // Of the most numerous kind.
+  int most_ = -1;  // its block
   int layers_ = 0;
   int longest_run_ = 1;
   double least_kept_bytes_ = 0;  // by one layer, for one sample

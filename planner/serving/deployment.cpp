@@ -132,8 +132,9 @@ ServingEstimate Deployment::estimate(int batch) const {
 Finalist Deployment::simulate(int batch) const {
   Plan whole = costs_->plan();
   whole.graph.layers = request_->graph.layers;
-  Plan plan = with_batch(with_layout(whole, request_->cluster, request_->workload, layout_), batch,
-                         request_->pins.micro_batch);
+  Plan plan =
+      with_batch(with_layout(std::move(whole), request_->cluster, request_->workload, layout_),
+                 batch, request_->pins.micro_batch);
   Prediction prediction = predict(lower(plan), plan.cluster);
   return {std::move(plan), std::move(prediction)};
 }

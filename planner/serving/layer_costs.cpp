@@ -39,8 +39,7 @@ LayerCosts::LayerCosts(const Plan& solved, const Layout& layout)
     : one_of_each_(at_size(
           solved, layout.plain_stage(std::max(1, layout.ep * layout.expert_tp / layout.tp())), 1)) {
   Graph& graph = one_of_each_.graph;
-  graph.layers.clear();
-  for (const int block : solved.graph.blocks_in_order()) graph.layers.push_back({block, 1, 0});
+  graph.keep_one_of_each_block();
   one_of_each_.layout.chunks = {{total_layers(graph)}};
 
   Role unused;

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kBlock)
   across_grid(log_sums.size, [&](std::int64_t row) {
     float& log_sum = log_sums[rows.log_sum_of(row / rows.heads, row % rows.heads)];
     const float before = log_sum;
-    log_sum = with_sink(before, static_cast<float>(sinks[rows.place(row % rows.heads)]));
+    log_sum = log_add(before, static_cast<float>(sinks[rows.place(row % rows.heads)]));
     const float share = __expf(before - log_sum);
     for (std::int64_t column = 0; column < width; column += kRun) {
       const int count = run_length(width - column);
