@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,10 @@ constexpr int kMaxLinkLevels = 6;
 
 enum class DeviceKind : std::uint8_t { Gpu, Cpu };
 constexpr auto enum_names(DeviceKind) { return name_list("gpu", "cpu"); }
+
+/// What the figures of a device or a link rest on, from the least to the most certain.
+enum class Basis : std::uint8_t { Datasheet, Published, Measured };
+constexpr auto enum_names(Basis) { return name_list("datasheet", "published", "measured"); }
 
 /// How close one kind of kernel comes to a device's peaks.
 struct KernelRates {
@@ -35,6 +40,9 @@ struct DeviceSpec {
   std::array<double, kEnumSize<DType>> peak_flops{};  // dense; 0 for a type that it lacks
   int multiprocessors = 0;                            // 0: products have no tile and wave losses
   double exposed_share = 0.3;  // of the shorter of a kernel's arithmetic and its traffic
+  double sustained_share = 1;  // of a burst's arithmetic that power and heat allow for long
+  double portable_attention_share = 1;  // FlashAttention-2's rate, over that of the GPU's best
+  Basis basis = Basis::Datasheet;
   AttentionMethod attention = AttentionMethod::Fused;  // of a GPU
   int widest_fused_head = 128;
   std::int64_t context_bytes = 0;
@@ -59,6 +67,7 @@ struct Link {
   double pair_share = 1;  // of a large group's rate that two ranks reach
   double default_efficiency = 0.8;
   std::map<CommKind, double> efficiencies;
+  Basis basis = Basis::Datasheet;
 
   [[nodiscard]] double efficiency(CommKind kind) const {
     const auto found = efficiencies.find(kind);
@@ -74,6 +83,8 @@ struct NodeGroup {
   std::vector<Link> links;
 };
 
+struct Target;
+
 struct Cluster {
   std::string name;
   int devices = 1;
@@ -86,6 +97,10 @@ struct Cluster {
   /// In the order of their ranks; empty if all devices are alike. With groups, `device` and `links`
   /// hold the weakest of each figure, so whatever ignores the groups errs on the safe side.
   std::vector<NodeGroup> groups{};
+  /// The software that runs on it; none for `native`. Plan files keep it apart from the hardware.
+  std::shared_ptr<const Target> target{};
+  /// By target and figure: the factors that this cluster's own measured runs have put on them.
+  std::map<std::string, std::map<std::string, double>> target_factors{};
 
   [[nodiscard]] bool spans_all(const Link& link) const { return link.devices >= devices; }
   /// A CPU rank is one thread, which copies or computes but never does both at once.

@@ -57,6 +57,10 @@ enum class KernelKind : std::uint8_t {
   Pick,             // each shard's best tokens, lengths -> picks, with the best of those added
   Latest,           // picks, lengths -> each sequence's last token
   Advance,          // -> lengths with one more token, its position
+  // Of other software, and so only priced.
+  Softmax,         // scores -> weights, [and those with dropout, and its mask]; or their gradients
+  PagedAttention,  // as CachedAttention, in one kernel that reads the cache once
+  Stall,           // -> nothing: the device waits for the host
 };
 constexpr auto enum_names(KernelKind) {
   return name_list("matmul", "attention", "attention_backward", "norm", "norm_backward",
@@ -66,11 +70,16 @@ constexpr auto enum_names(KernelKind) {
                    "adamw", "tiled_attention", "tiled_attention_backward", "merge_attention",
                    "route", "route_backward", "dispatch", "combine", "sgd", "sink", "sink_backward",
                    "join", "slice", "cache_write", "cached_attention", "expert_matmul",
-                   "last_token", "row_best", "pick", "latest", "advance");
+                   "last_token", "row_best", "pick", "latest", "advance", "softmax",
+                   "paged_attention", "stall");
 }
 
 constexpr bool is_product(KernelKind kind) {
   return kind == KernelKind::Matmul || kind == KernelKind::ExpertMatmul;
+}
+
+constexpr bool reads_cache(KernelKind kind) {
+  return kind == KernelKind::CachedAttention || kind == KernelKind::PagedAttention;
 }
 
 constexpr bool is_tiled_attention(KernelKind kind) {
@@ -115,6 +124,10 @@ struct MatmulOptions {
   bool transpose_b = false;
   double scale = 1;     // not of the bias
   bool in_fp8 = false;  // which is only priced
+  /// Other software joins the products of one input. This one then has that share of the joint
+  /// product's m (0), n (1) or k (2).
+  float joint_share = 1;
+  int joint_side = 1;
 };
 
 /// A mask that depends only on the seed, the step, the layer, `salt` and the global index.
@@ -245,10 +258,17 @@ struct ExpectedRows {
   std::int64_t rows = 0;
 };
 
-using KernelOptions =
-    std::variant<std::monostate, MatmulOptions, AttentionOptions, NormOptions, ActivationOptions,
-                 RotaryOptions, DimensionMap, PackOptions, DropoutOptions, EmbeddingOptions,
-                 ScaleOptions, RouteOptions, SliceOptions, CacheOptions, ExpectedRows>;
+enum class StallCause : std::uint8_t { Step, Task, Routing, Prompts, Token, Sequence };
+
+struct StallOptions {
+  StallCause cause{};
+  std::int64_t count = 1;
+};
+
+using KernelOptions = std::variant<std::monostate, MatmulOptions, AttentionOptions, NormOptions,
+                                   ActivationOptions, RotaryOptions, DimensionMap, PackOptions,
+                                   DropoutOptions, EmbeddingOptions, ScaleOptions, RouteOptions,
+                                   SliceOptions, CacheOptions, ExpectedRows, StallOptions>;
 
 struct MatmulSize {
   std::int64_t batch, m, n, k;

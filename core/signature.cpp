@@ -77,13 +77,15 @@ std::optional<std::int64_t> generation_traffic(const Kernel& kernel, const Mesh&
     case KernelKind::LastToken:
     case KernelKind::Latest:
     case KernelKind::Advance: return 2 * bytes(kernel.outputs.back());
-    case KernelKind::CachedAttention: break;
+    case KernelKind::CachedAttention:
+    case KernelKind::PagedAttention: break;
     default: return std::nullopt;
   }
   // A score is written and read in fp32, and then again as a weight.
   const Shape sizes = cached_sizes(kernel, mesh);
-  const std::int64_t per_key = kernel.inputs[1].layout.bytes_of(2 * sizes[4]) +
-                               (2 * sizes[3] * (4 + kernel.inputs[0].layout.bytes_of(1)));
+  std::int64_t per_key = kernel.inputs[1].layout.bytes_of(2 * sizes[4]);
+  if (kernel.kind == KernelKind::CachedAttention)
+    per_key += 2 * sizes[3] * (4 + kernel.inputs[0].layout.bytes_of(1));
   return (element_count(sizes.slice(0, 3)) * per_key) + bytes(kernel.inputs[0]) +
          bytes(kernel.outputs[0]);
 }
@@ -125,7 +127,7 @@ Shape sizes_of(const Kernel& kernel, const Mesh& mesh) {
                          (matmul->transpose_a ? 2 : 0) + (matmul->transpose_b ? 1 : 0)};
     return kernel.routing && !kernel.routing->on_device ? sizes + Shape{1} : sizes;
   }
-  if (kernel.kind == KernelKind::CachedAttention) return cached_sizes(kernel, mesh);
+  if (reads_cache(kernel.kind)) return cached_sizes(kernel, mesh);
   if (is_attention(kernel.kind)) {
     const auto& attention = std::get<AttentionOptions>(kernel.options);
     const auto [batch, seq, kv_heads, group, head_size, value_size] =
@@ -188,7 +190,7 @@ int least_sizes(const Signature& signature) {
   if (signature.communicates()) return 1;
   const KernelKind kind = std::get<KernelKind>(signature.kind);
   if (is_product(kind)) return 4;
-  return is_attention(kind) || kind == KernelKind::CachedAttention ? 5 : 0;
+  return is_attention(kind) || reads_cache(kind) ? 5 : 0;
 }
 
 }  // namespace

@@ -22,6 +22,7 @@ struct Signature {
   Shape sizes;
   /// A kernel's traffic to memory, or a collective's larger buffer, as nccl-tests counts it.
   std::int64_t bytes = 0;
+  Usage usage{};
 
   [[nodiscard]] std::string_view name() const;
   [[nodiscard]] bool communicates() const { return std::holds_alternative<CommKind>(kind); }

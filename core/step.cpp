@@ -66,7 +66,7 @@ std::vector<Access> accesses_of(const Action& action, const Mesh& mesh) {
     accesses.push_back({collective->source, collective->source_bytes(), true, false});
     accesses.push_back({collective->destination, collective->destination_bytes(), false, true});
   } else {
-    const auto& [send, receive] = std::get<Transfer>(action);
+    const auto& [send, receive, usage] = std::get<Transfer>(action);
     if (send) accesses.push_back({send->buffer, send->bytes, true, false});
     if (receive) accesses.push_back({receive->buffer, receive->bytes, false, true});
   }

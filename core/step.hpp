@@ -92,6 +92,18 @@ constexpr auto enum_names(CommKind) {
 
 enum class Reduction : std::uint8_t { Sum, Max };
 
+/// What communication is for. Software differs in how well it hides each.
+enum class Purpose : std::uint8_t { Tensor, Context, Experts, Layers, Gradients, Pipeline };
+
+/// How other software issues a step. It is left as it is for `native`.
+struct Usage {
+  Purpose purpose = Purpose::Tensor;
+  float cover_flops = 0;  // arithmetic that it runs beside, though the Program lists it apart
+  float share = 1;        // of one joint kernel, whose sizes the signature has
+
+  friend auto operator<=>(const Usage&, const Usage&) = default;
+};
+
 /// As in NCCL: equal, contiguous, rank-major chunks. The root is the group's first member.
 struct Collective {
   CommKind kind{};
@@ -105,6 +117,7 @@ struct Collective {
   /// as a set of rows from each rank that splits an expert.
   std::shared_ptr<const Routing> routing{};
   bool returns = false;
+  Usage usage{};
 
   [[nodiscard]] std::int64_t chunk_bytes() const {
     return chunk_elements * bytes_per_element(dtype);
@@ -142,6 +155,7 @@ struct Message {
 struct Transfer {
   std::optional<Message> send;
   std::optional<Message> receive;
+  Usage usage{};
 };
 
 /// Each rank sends `from` to the next in the ring, and receives `into` from the one before.

@@ -11,4 +11,8 @@ std::string_view cluster_presets_json();
 /// multiprocessor.
 std::string_view gpu_generations_json();
 
+/// See fits.hpp.
+std::string_view kernel_fit_json();
+std::string_view run_fit_json();
+
 }  // namespace tp_plan

@@ -48,7 +48,7 @@ double matmul_waste(const Signature& signature, const DeviceSpec& device) {
 
 double shape_waste(KernelKind kind, const Signature& signature, const DeviceSpec& device) {
   if (device.multiprocessors == 0 || is_tiled_attention(kind)) return 1;
-  if (kind == KernelKind::CachedAttention) return thin_waste(size_at(signature, 3));
+  if (reads_cache(kind)) return thin_waste(size_at(signature, 3));
   return is_attention(kind) ? 1 + (kAttentionRamp / size_at(signature, 1))
                             : matmul_waste(signature, device);
 }
@@ -60,7 +60,8 @@ double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceS
   const double flops = kernel_flops(signature);
   if (flops == 0) return rates.latency_s + memory_s;
   const double compute_s = flops * shape_waste(kind, signature, device) /
-                           (device.peak_flops[ordinal(signature.dtype)] * rates.compute_efficiency);
+                           (device.peak_flops[ordinal(signature.dtype)] * rates.compute_efficiency *
+                            device.sustained_share);
   std::int64_t launches = kind == KernelKind::Matmul ? matmul_launches(signature) : 1;
   if (kind == KernelKind::CachedAttention) launches = 3;  // two products and a softmax
   if (is_tiled_attention(kind))
@@ -104,13 +105,12 @@ double communication_seconds(CommKind kind, const Signature& signature, const Cl
 
 double kernel_flops(const Signature& signature) {
   const auto* kind = std::get_if<KernelKind>(&signature.kind);
-  if (kind == nullptr ||
-      (!is_product(*kind) && !is_attention(*kind) && *kind != KernelKind::CachedAttention))
+  if (kind == nullptr || (!is_product(*kind) && !is_attention(*kind) && !reads_cache(*kind)))
     return 0;
   const double first_four =
       size_at(signature, 0) * size_at(signature, 1) * size_at(signature, 2) * size_at(signature, 3);
   if (is_product(*kind)) return 2 * first_four;
-  if (*kind == KernelKind::CachedAttention) return 4 * first_four * size_at(signature, 4);
+  if (reads_cache(*kind)) return 4 * first_four * size_at(signature, 4);
   const bool causal = signature.sizes[5] != 0;
   const std::int64_t reach = signature.sizes[7];
   const double keys =
@@ -128,6 +128,10 @@ double modelled_seconds(const Signature& signature, const Cluster& cluster) {
     return kernel_seconds(*kind, signature, cluster.device);
   }
   return communication_seconds(std::get<CommKind>(signature.kind), signature, cluster);
+}
+
+double engine_all_reduce_seconds(const Signature& signature, const Cluster& cluster) {
+  return modelled_seconds(signature, cluster);
 }
 
 double busy_seconds(const Signature& signature, const Cluster& cluster) {

@@ -14,6 +14,10 @@ double modelled_seconds(const Signature& signature, const Cluster& cluster);
 /// The same, unless the cluster holds a measurement of exactly this step.
 double busy_seconds(const Signature& signature, const Cluster& cluster);
 
+/// An all-reduce as serving engines do it: by a kernel of their own where that applies, else by
+/// NCCL.
+double engine_all_reduce_seconds(const Signature& signature, const Cluster& cluster);
+
 /// The elapsed time that a step takes. The search and the simulator know no other price.
 double price_seconds(const Signature& signature, const Cluster& cluster);
 

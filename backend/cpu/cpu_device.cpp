@@ -8,6 +8,7 @@
 #include "backend/cpu/kernels.hpp"
 #include "backend/cpu/reduction.hpp"
 #include "core/arithmetic.hpp"
+#include "core/error.hpp"
 #include "core/precision.hpp"
 #include "core/units.hpp"
 
@@ -62,6 +63,9 @@ void compute(const KernelCall& call) {
     case KernelKind::Pick: cpu::pick(call); break;
     case KernelKind::Latest: cpu::latest(call); break;
     case KernelKind::Advance: cpu::advance(call); break;
+    case KernelKind::Softmax:
+    case KernelKind::PagedAttention:
+    case KernelKind::Stall: fail_invariant("a kernel of other software reached the backend");
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/checks.hpp"
 #include "backend/gpus.hpp"
+#include "core/error.hpp"
 
 namespace tp_plan::cuda {
 namespace {
@@ -101,6 +102,9 @@ void CudaDevice::launch(const KernelCall& call) {
     case KernelKind::Pick: pick(queue_, call); break;
     case KernelKind::Latest: latest(queue_, call); break;
     case KernelKind::Advance: advance(queue_, call); break;
+    case KernelKind::Softmax:
+    case KernelKind::PagedAttention:
+    case KernelKind::Stall: fail_invariant("a kernel of other software reached the backend");
   }
 }
 
