@@ -20,7 +20,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
 # The folder rules: each library can include only itself and what it USES.
-tp_plan_layer(core LINKS fmt::fmt nlohmann_json::nlohmann_json)
+tp_plan_layer(core LINKS fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 tp_plan_layer(models USES core LINKS Boost::headers)
 tp_plan_layer(cost USES core)
 tp_plan_layer(simulator USES core cost)

@@ -102,7 +102,7 @@ Json model_document(const Graph& graph) {
 Json plan_document(const PlanOutcome& outcome) {
   const Finalist& headline = outcome.headline();
   Json document = finalist_json(headline);
-  document["workload"] = workload_json(headline.plan.workload);
+  document["workload"] = workload_json(headline.plan.workload, headline.plan.cluster);
   const std::span ranked(outcome.search.ranked);
   document["alternatives"] = list_of(ranked.subspan(ranked.empty() ? 0 : 1), finalist_json);
   if (headline.plan.workload.inference) {

@@ -3,25 +3,30 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "api/local_cluster.hpp"
 #include "api/serving_options.hpp"
 #include "core/arithmetic.hpp"
+#include "cost/targets.hpp"
+#include "models/graph_reader.hpp"
+#include "models/inference.hpp"
 #include "models/load_model.hpp"
 #include "planner/plan_file.hpp"
+#include "planner/search/pin_checks.hpp"
 #include "planner/serving/batches.hpp"
 #include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 namespace {
 
-void refuse_other_targets(const PlanOptions& options) {
-  if (options.target == "native") return;
-  throw InputError(
-      fmt::format(
-          "--target {}: this release does not plan for other software than its own backend, native",
-          options.target),
-      "leave the flag out");
+Cluster with_target(Cluster cluster, const std::string& title, const std::string& where) {
+  const Software software = parse_software(title, where);
+  if (software.name != "native" && cluster.device.kind == DeviceKind::Cpu)
+    throw InputError(fmt::format("{}: {} runs on GPUs, and {} has CPU ranks", where, software.name,
+                                 cluster.name),
+                     "name a cluster of GPUs, or plan for native");
+  return running(std::move(cluster), software);
 }
 
 /// The defaults keep a GPU busy, and a CPU step short.
@@ -94,13 +99,6 @@ std::int64_t usable_positions(const Graph& graph) {
   return positions;
 }
 
-DType usual_dtype(const DeviceSpec& device) {
-  for (const DType narrow : {DType::Bf16, DType::Fp16}) {
-    if (device.kind == DeviceKind::Gpu && device.peak_flops[ordinal(narrow)] > 0) return narrow;
-  }
-  return DType::Fp32;
-}
-
 SearchRequest make_request(const PlanOptions& options, const Reporter& reporter, Job& job) {
   SearchRequest request{fine_tuned(load_model(options.model), options.fine_tuning, options.model),
                         find_cluster(options.cluster, job, reporter),
@@ -108,7 +106,7 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
                         options.pins,
                         options.finalists};
   const Graph& graph = request.graph;
-  refuse_other_targets(options);
+  request.cluster = with_target(std::move(request.cluster), options.target, "--target");
   for (const std::string& note : graph.notes) reporter.note(note);
   request.workload = choose_workload(options, graph, request.cluster);
   const bool serves = options.task == "infer";
@@ -151,6 +149,7 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
   if (std::ranges::none_of(graph.ops, norms_tokens)) pins.sequence_parallel.reset();
   if (options.seq_len && !graph.uses_dim(kSeqDim))
     reporter.note("--seq-len has nothing to act on, as the model has no seq");
+  check_target_pins(request);
   if (!serves) warn_of_awkward_batch(request, reporter);
   return request;
 }
@@ -193,8 +192,22 @@ Plan on_cluster(Plan plan, const Cluster& cluster) {
     throw InputError(fmt::format("cluster {}: {}", cluster.name, fault->problem),
                      "plan again for this cluster");
   }
-  plan.cluster = cluster;
+  plan.cluster = with_target(cluster, target_title(plan.cluster), "the plan's target");
   return plan;
+}
+
+Plan for_native(Plan plan, const Reporter& reporter) {
+  if (!plan.cluster.target) return plan;
+  reporter.note(
+      fmt::format("this plan is for {0}, and is lowered again for native: the same "
+                  "sharding, but times and memory that say nothing about {0}",
+                  plan.cluster.target->title));
+  plan.cluster.target = nullptr;
+  // Without the padding of the vocabulary.
+  Graph graph = read_graph({*plan.graph.document, plan.graph.name});
+  if (plan.workload.inference) graph = for_inference(std::move(graph), "the plan");
+  plan.graph = std::move(graph);
+  return with_layout(plan, plan.cluster, plan.workload, plan.layout);
 }
 
 double throughput(const Plan& plan, double step_time_s) {

@@ -49,9 +49,6 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter 
 /// The longest sequence that the model was trained on, and has positions for.
 std::int64_t usable_positions(const Graph& graph);
 
-/// bf16 on a GPU that has it, and fp32 on CPUs.
-DType usual_dtype(const DeviceSpec& device);
-
 struct PlanOutcome {
   SearchResult search;
   std::optional<Shortfall> shortfall;  // if nothing fits, or keeps the limits
@@ -69,6 +66,9 @@ Plan load_plan(const std::string& path);
 
 /// The same sharding on other hardware with as many devices. From GPUs to CPUs it changes to fp32.
 Plan on_cluster(Plan plan, const Cluster& cluster);
+
+/// Another target's plan as this project's backend can run it.
+Plan for_native(Plan plan, const Reporter& reporter = {});
 
 /// Tokens a second, or samples for a model without a sequence. In inference, only new tokens count.
 double throughput(const Plan& plan, double step_time_s);

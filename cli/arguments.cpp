@@ -125,7 +125,7 @@ void define_commands(CLI::App& app, Arguments& arguments) {
 
   CLI::App& compare =
       add(Command::Compare, "Show predicted against measured", "plan.json stats.json");
-  add_plan_file(compare);
+  add_plan_file(compare)->description("A plan file; or alone, a file of measured runs (.jsonl)");
   compare.add_option("STATS", arguments.stats_files, "What `run -o` wrote for that plan")
       ->expected(0, 1)
       ->type_name("");

@@ -53,8 +53,7 @@ void check_outputs(const Arguments& arguments) {
   }
 }
 
-Plan plan_to_predict(const Arguments& arguments, Console& console, Job& job) {
-  Plan plan = load_plan(arguments.plan_file);
+Plan plan_to_predict(const Arguments& arguments, Plan plan, Console& console, Job& job) {
   const std::string& cluster = arguments.planning.cluster;
   return cluster.empty()
              ? plan
@@ -101,7 +100,7 @@ ExitStatus plan(const Arguments& arguments, Console& console, Job& job) {
 }
 
 ExitStatus simulate(const Arguments& arguments, Console& console, Job& job) {
-  const Plan plan = plan_to_predict(arguments, console, job);
+  const Plan plan = plan_to_predict(arguments, load_plan(arguments.plan_file), console, job);
   if (arguments.all_ranks && plan.cluster.devices > kMostReplayedRanks) {
     throw InputError(fmt::format("--all-ranks: replays at most {} ranks, and the plan has {}",
                                  kMostReplayedRanks, plan.cluster.devices),
@@ -125,7 +124,7 @@ ExitStatus simulate(const Arguments& arguments, Console& console, Job& job) {
 }
 
 ExitStatus verify(const Arguments& arguments, Console& console, Job& job) {
-  const Plan plan = load_plan(arguments.plan_file);
+  const Plan plan = for_native(load_plan(arguments.plan_file), console.reporter());
   const RunOptions& options = arguments.running;
   const VerifiedPlan verified =
       verify_plan(plan, options.dtype.value_or(DType::Fp32),
@@ -135,20 +134,28 @@ ExitStatus verify(const Arguments& arguments, Console& console, Job& job) {
 }
 
 ExitStatus run(const Arguments& arguments, Console& console, Job& job) {
-  const Plan plan = load_plan(arguments.plan_file);
+  const Plan plan = for_native(load_plan(arguments.plan_file), console.reporter());
   const Measurements measurements = run_plan(plan, arguments.running, console.reporter(), job);
   const Json document = measurements_json(measurements);
   console.result(document, run_text(plan, measurements, job.count()) + save(arguments, document));
   return ExitStatus::Done;
 }
 
-ExitStatus compare(const Arguments& arguments, Console& console, Job& job) {
-  if (arguments.stats_files.empty()) {
-    throw InputError(
-        "compare needs a plan and its stats; this release does not read files of measured runs",
-        "tp-plan compare PLAN STATS");
+ExitStatus compare_runs(const Arguments& arguments, Console& console, Job& job) {
+  std::optional<Cluster> own;
+  if (const std::string& cluster = arguments.planning.cluster; !cluster.empty()) {
+    own = find_cluster(cluster, job, console.reporter());
+    check_uniform(*own, "compare");
   }
-  const Plan plan = plan_to_predict(arguments, console, job);
+  const RunComparison comparison = compare_runs(arguments.plan_file, own, console.reporter());
+  console.result(runs_document(comparison), runs_text(comparison));
+  return answer(comparison.all.runs > 0);
+}
+
+ExitStatus compare(const Arguments& arguments, Console& console, Job& job) {
+  if (arguments.stats_files.empty()) return compare_runs(arguments, console, job);
+  const Plan plan = plan_to_predict(
+      arguments, for_native(load_plan(arguments.plan_file), console.reporter()), console, job);
   const std::string& stats = arguments.stats_files[0];
   const Comparison comparison = compare(plan, load_measurements(stats), stats);
   console.result(comparison_document(comparison), comparison_text(plan, comparison));
@@ -168,6 +175,9 @@ ExitStatus tune(const Arguments& arguments, Console& console, Job& job) {
   const Reporter reporter = console.reporter();
   SearchRequest request = make_request(arguments.planning, reporter, job);
   check_uniform(request.cluster, "tune");
+  if (request.cluster.target)
+    throw InputError("--target: tune runs its plans, which only native can",
+                     "use `plan --target`, and `calibrate` with runs that you measured there");
   const Site site = choose_site(std::nullopt, request.cluster.device.kind, job);
   check_process_count(request.cluster.devices, job);
   warn_of_other_gpu(request.cluster.device, site, reporter);

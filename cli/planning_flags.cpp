@@ -2,6 +2,7 @@
 
 #include "cli/flags.hpp"
 #include "core/units.hpp"
+#include "cost/targets.hpp"
 
 namespace tp_plan {
 namespace {
@@ -79,6 +80,11 @@ void add_planning(CLI::App& command, PlanOptions& options) {
   command.add_option("MODEL", options.model, kModelHelp)->required()->type_name("");
   command.add_option("--cluster", options.cluster, kClusterHelp)->required()->type_name("CLUSTER");
   add_choice(command, "--task", {"train", "infer"}, into(options.task), "By default train");
+  command
+      .add_option("--target", options.target,
+                  fmt::format("The software that will run it: {}. NAME@YEAR is an older generation",
+                              join(target_names())))
+      ->type_name("NAME");
   add_number(command, "--seq-len", options.seq_len, std::int64_t{1}, kMaxSeqLen,
              "Tokens in a sequence");
   add_number(command, "--global-batch", options.global_batch, 1, kMaxGlobalBatch,
@@ -138,7 +144,6 @@ void add_planning(CLI::App& command, PlanOptions& options) {
             ->allow_extra_args(false)}) {
     option->group("Pins (the rest is searched)");
   }
-  command.add_option("--target", options.target)->group("");  // only native so far
 }
 
 }  // namespace tp_plan

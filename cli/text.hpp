@@ -7,6 +7,7 @@
 #include "api/planning.hpp"
 #include "api/presets.hpp"
 #include "api/questions.hpp"
+#include "api/run_comparison.hpp"
 #include "api/stragglers.hpp"
 #include "api/tuning.hpp"
 #include "api/verification.hpp"
@@ -42,6 +43,7 @@ std::string verification_text(const Plan& plan, const VerifiedPlan& verified);
 std::string run_text(const Plan& plan, const Measurements& measurements, int processes);
 std::string comparison_text(const Plan& plan, const Comparison& comparison);
 std::string calibration_text(const Calibration& calibration);
+std::string runs_text(const RunComparison& comparison);
 std::string tuning_text(const Tuning& tuning);
 
 }  // namespace tp_plan

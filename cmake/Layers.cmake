@@ -1,3 +1,20 @@
+function(tp_plan_read_data path result)
+  if(IS_DIRECTORY ${path})
+    file(GLOB files CONFIGURE_DEPENDS ${path}/*.json)
+    set(text "{")
+    foreach(file ${files})
+      get_filename_component(key ${file} NAME_WE)
+      tp_plan_read_data(${file} member)
+      string(APPEND text "\"${key}\": ${member},")
+    endforeach()
+    string(REGEX REPLACE ",$" "}" text "${text}")
+  else()
+    file(READ ${path} text)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  endif()
+  set(${result} "${text}" PARENT_SCOPE)
+endfunction()
+
 # Makes the folder `name` a library. Its include path holds nothing but a link to that folder, so
 # including a header of a library that it does not use fails to compile.
 function(tp_plan_layer name)
@@ -16,14 +33,14 @@ function(tp_plan_layer name)
   list(TRANSFORM LAYER_USES PREPEND tp_plan_)
   target_link_libraries(tp_plan_${name} PUBLIC ${LAYER_USES} ${LAYER_LINKS})
 
-  # data/NAME.json becomes the function NAME_json(), which the folder's data.hpp declares.
-  file(GLOB data_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${name}/data/*.json)
+  # data/NAME.json becomes the function NAME_json(), which the folder's data.hpp declares. So
+  # does a folder data/NAME, as an object with a member for each file.
+  file(GLOB data_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${name}/data/*)
   foreach(data_file ${data_files})
     get_filename_component(stem ${data_file} NAME_WE)
-    file(READ ${data_file} text)
+    tp_plan_read_data(${data_file} text)
     set(generated ${PROJECT_BINARY_DIR}/data/${stem}.cpp)
     configure_file(${PROJECT_SOURCE_DIR}/cmake/data.cpp.in ${generated} @ONLY)
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${data_file})
     target_sources(tp_plan_${name} PRIVATE ${generated})
   endforeach()
 endfunction()

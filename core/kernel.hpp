@@ -258,7 +258,8 @@ struct ExpectedRows {
   std::int64_t rows = 0;
 };
 
-enum class StallCause : std::uint8_t { Step, Task, Routing, Prompts, Token, Sequence };
+/// In the order of their figures. A stall for nothing only shows that its operands are live.
+enum class StallCause : std::uint8_t { Step, Task, Routing, Prompts, Token, Sequence, Nothing };
 
 struct StallOptions {
   StallCause cause{};

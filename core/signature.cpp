@@ -10,6 +10,7 @@
 #include "core/arithmetic.hpp"
 #include "core/attention.hpp"
 #include "core/cluster.hpp"
+#include "core/target.hpp"
 
 namespace tp_plan {
 namespace {
@@ -186,6 +187,44 @@ Signature transfer_signature(const Transfer& transfer, const Cluster& cluster) {
   return signature;
 }
 
+/// A product as other software launches it.
+void join_product(const Kernel& kernel, const Traits& traits, Signature& signature) {
+  const auto* options = std::get_if<MatmulOptions>(&kernel.options);
+  if (options == nullptr) return;
+  Shape& sizes = signature.sizes;
+  if (kernel.routing) {
+    signature.usage.purpose = Purpose::Experts;
+    if (traits.grouped_experts) sizes = sizes.slice(0, 5);
+  }
+  if (options->joint_share == 1) return;
+  // Only the operand that lacks the joint side is shared: b lacks m, a lacks n, and the result k.
+  const int side = options->joint_side;
+  const Operand& shared = side == 2 ? kernel.outputs[0] : kernel.inputs[1 - side];
+  const std::int64_t once =
+      shared.layout.bytes_of(sizes[0] * sizes[1 + ((side + 1) % 3)] * sizes[1 + ((side + 2) % 3)]);
+  const std::int64_t own = signature.bytes - (shared.accumulate ? 2 * once : once);
+  const double share = signature.usage.share = options->joint_share;
+  sizes[1 + side] = std::llround(static_cast<double>(sizes[1 + side]) / share);
+  signature.bytes = once + std::llround(static_cast<double>(own) / share);
+}
+
+Usage usage_of(const Transfer& transfer) {
+  if (transfer.usage != Usage{}) return transfer.usage;
+  const std::optional<Message>& message = transfer.send ? transfer.send : transfer.receive;
+  if (message && message->peer.period > 0) return {Purpose::Pipeline};
+  return {message && message->peer.turn != 0 ? Purpose::Context : Purpose::Tensor};
+}
+
+Signature kernel_signature(const Kernel& kernel, const Mesh& mesh) {
+  if (const auto* stall = std::get_if<StallOptions>(&kernel.options))
+    return {kernel.kind, DType::Fp32, {static_cast<std::int64_t>(stall->cause), stall->count}};
+  const bool multiplies =
+      is_product(kernel.kind) || std::holds_alternative<AttentionOptions>(kernel.options);
+  const DType stored = (multiplies ? kernel.inputs[0] : kernel.outputs[0]).layout.dtype;
+  return {kernel.kind, is_in_fp8(kernel) ? DType::Fp8 : stored, sizes_of(kernel, mesh),
+          traffic_of(kernel, mesh)};
+}
+
 int least_sizes(const Signature& signature) {
   if (signature.communicates()) return 1;
   const KernelKind kind = std::get<KernelKind>(signature.kind);
@@ -201,19 +240,20 @@ std::string_view Signature::name() const {
 
 Signature signature_of(const Action& action, const Mesh& mesh, const Cluster& cluster) {
   if (const auto* kernel = std::get_if<Kernel>(&action)) {
-    const bool multiplies =
-        is_product(kernel->kind) || std::holds_alternative<AttentionOptions>(kernel->options);
-    const DType stored = (multiplies ? kernel->inputs[0] : kernel->outputs[0]).layout.dtype;
-    return {kernel->kind, is_in_fp8(*kernel) ? DType::Fp8 : stored, sizes_of(*kernel, mesh),
-            traffic_of(*kernel, mesh)};
+    Signature signature = kernel_signature(*kernel, mesh);
+    if (cluster.target) join_product(*kernel, cluster.target->traits, signature);
+    return signature;
   }
   if (const auto* collective = std::get_if<Collective>(&action)) {
     return {collective->kind, collective->dtype, span_of(collective->group, cluster),
             collective->routing
                 ? collective->routing->expected_rows * collective->chunk_bytes()
-                : std::max(collective->source_bytes(), collective->destination_bytes())};
+                : std::max(collective->source_bytes(), collective->destination_bytes()),
+            cluster.target ? collective->usage : Usage{}};
   }
-  return transfer_signature(std::get<Transfer>(action), cluster);
+  Signature signature = transfer_signature(std::get<Transfer>(action), cluster);
+  if (cluster.target) signature.usage = usage_of(std::get<Transfer>(action));
+  return signature;
 }
 
 double wire_bytes(const Signature& signature) {

@@ -15,4 +15,7 @@ std::string_view gpu_generations_json();
 std::string_view kernel_fit_json();
 std::string_view run_fit_json();
 
+/// The files of data/targets, by name.
+std::string_view targets_json();
+
 }  // namespace tp_plan

@@ -140,9 +140,4 @@ double busy_seconds(const Signature& signature, const Cluster& cluster) {
                                            : modelled_seconds(signature, cluster);
 }
 
-double price_seconds(const Signature& signature, const Cluster& cluster) {
-  return busy_seconds(signature, cluster) * ranks_per_core(cluster.devices, cluster.host_cores) *
-         cluster.jitter;
-}
-
 }  // namespace tp_plan

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "core/target.hpp"
 
 namespace tp_plan {
 namespace {
@@ -18,6 +19,13 @@ constexpr double kMaxLiveElements = 1e17;
 const Inference& inference_of(const Workload& workload) {
   if (!workload.inference) fail_invariant("a workload of training where inference is meant");
   return *workload.inference;
+}
+
+DType usual_dtype(const DeviceSpec& device) {
+  for (const DType narrow : {DType::Bf16, DType::Fp16}) {
+    if (device.kind == DeviceKind::Gpu && device.peak_flops[ordinal(narrow)] > 0) return narrow;
+  }
+  return DType::Fp32;
 }
 
 int Plan::replica_batch() const {
@@ -46,6 +54,11 @@ Plan empty_plan(Graph graph, Cluster cluster, const Workload& workload, Layout l
     graph.dims[kBatchDim].size = layout.dp;
     graph.dims[kSeqDim].size =
         ceil_div(ceil_div(workload.global_batch, layout.dp), layout.micro_batches);
+  }
+  if (const Traits& traits = traits_of(cluster); graph.loss().kind == OpKind::CrossEntropy) {
+    std::int64_t& words = graph.dims[graph.tensors[graph.loss().inputs[0]].dims.back()].size;
+    words = round_up(words, std::int64_t{traits.vocabulary_multiple} *
+                                (traits.pads_each_shard ? layout.tp() : 1));
   }
   if (layout.chunks.empty()) layout.chunks = {{total_layers(graph)}};
   return {std::move(graph), std::move(cluster), workload, std::move(layout)};

@@ -49,6 +49,9 @@ struct Workload {
   }
 };
 
+/// bf16 on a GPU that has it, and fp32 on CPUs.
+DType usual_dtype(const DeviceSpec& device);
+
 /// Of a workload that has one.
 const Inference& inference_of(const Workload& workload);
 

@@ -8,6 +8,7 @@
 #include "core/arithmetic.hpp"
 #include "core/random.hpp"
 #include "cost/cluster_file.hpp"
+#include "cost/targets.hpp"
 #include "models/graph_reader.hpp"
 #include "models/inference.hpp"
 #include "planner/obstacles.hpp"
@@ -47,9 +48,10 @@ void write_choices(const Plan& plan, Json& document) {
 Workload read_workload(const JsonNode& node, const Graph& graph, const Cluster& cluster) {
   const bool serves = node["task"].one_of({"train", "infer"}) == 1;
   node.allow_keys(
-      JsonNode(workload_json({.inference = serves ? std::optional(Inference{}) : std::nullopt}), "")
+      JsonNode(
+          workload_json({.inference = serves ? std::optional(Inference{}) : std::nullopt}, cluster),
+          "")
           .keys());
-  static_cast<void>(node["target"].one_of({"native"}));
   Workload workload;
   workload.global_batch = node[serves ? "batch" : "global_batch"].count(1, kMaxGlobalBatch);
   workload.set_precision(node["dtype"].choice<DType>());
@@ -242,8 +244,8 @@ Json layout_json(const Plan& plan) {
   return all;
 }
 
-Json workload_json(const Workload& workload) {
-  Json all = {{"task", workload.inference ? "infer" : "train"}, {"target", "native"}};
+Json workload_json(const Workload& workload, const Cluster& cluster) {
+  Json all = {{"task", workload.inference ? "infer" : "train"}, {"target", target_title(cluster)}};
   const std::string_view dtype = name_of(workload.precision());
   if (const auto& inference = workload.inference) {
     all.update({{"input_len", inference->input_len},
@@ -268,7 +270,7 @@ Json plan_json(const Plan& plan) {
   Json document = {{"format", "plan"},
                    {"format_version", kFormatVersion},
                    {"layout", layout_json(plan)},
-                   {"workload", workload_json(plan.workload)}};
+                   {"workload", workload_json(plan.workload, plan.cluster)}};
   write_choices(plan, document);
   document["cluster"] = cluster_json(plan.cluster);
   document["model"] = *plan.graph.document;
@@ -285,7 +287,9 @@ Plan read_plan(const JsonNode& document) {
   document.allow_keys({"format", "format_version", "layout", "workload", "strategies", "shardings",
                        "regathered", "cluster", "model"});
   Graph graph = read_graph(document["model"]);
-  Cluster cluster = read_cluster(document["cluster"]);
+  Cluster cluster = running(read_cluster(document["cluster"]),
+                            parse_software(document["workload"]["target"].text(),
+                                           document.source() + ": workload.target"));
   const Workload workload = read_workload(document["workload"], graph, cluster);
   if (workload.inference)
     graph = for_inference(std::move(graph), document.source() + ": workload.task");

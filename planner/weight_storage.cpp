@@ -33,15 +33,17 @@ Shape shard_counts(const Plan& plan, int index) {
 
 }  // namespace
 
-WeightStorage weight_storage(const Graph& graph, const Workload& workload, const DeviceSpec& device,
+WeightStorage weight_storage(const Graph& graph, const Workload& workload, const Cluster& cluster,
                              int tensor) {
   const Tensor& weight = graph.tensors[tensor];
   if (weight.quantised && weight.frozen) {
-    const bool has_fp8 = device.peak_flops[ordinal(DType::Fp8)] > 0;
+    const bool has_fp8 = cluster.device.peak_flops[ordinal(DType::Fp8)] > 0;
     return {static_cast<float>(weight.quantised->bits),
             workload.fp8 || (weight.quantised->fp8_products && has_fp8)};
   }
-  return workload.fp8 && is_layer_matrix(graph, weight) ? WeightStorage{8, true} : WeightStorage{};
+  if (!workload.fp8 || !is_layer_matrix(graph, weight)) return {};
+  // Other trainers keep weights in 16 bits, and cast them for the products.
+  return {cluster.target && !workload.inference ? 0.0F : 8.0F, true};
 }
 
 std::optional<std::string> packing_method(const Plan& plan) {

@@ -12,13 +12,17 @@ using BytesByKind = std::array<std::int64_t, kEnumSize<MemoryKind>>;
 /// The peak of a role's fullest device.
 struct StageMemory {
   std::int64_t allocated_bytes = 0;  // live tensors
-  std::int64_t reserved_bytes = 0;   // the arena
+  std::int64_t reserved_bytes = 0;   // the arena, or what a target's allocator holds
   std::int64_t device_bytes = 0;     // with the context and the communicators
   BytesByKind by_kind{};             // adds up to `allocated_bytes`
   std::int64_t capacity_bytes = 0;   // of the smallest device that has the role
 
+  /// Of the reserved ones: what a target's allocator gives back when memory runs short.
+  std::int64_t cached_bytes = 0;
+
+  [[nodiscard]] std::int64_t needed_bytes() const { return device_bytes - cached_bytes; }
   /// Negative if it does not fit.
-  [[nodiscard]] std::int64_t spare_bytes() const { return capacity_bytes - device_bytes; }
+  [[nodiscard]] std::int64_t spare_bytes() const { return capacity_bytes - needed_bytes(); }
 };
 
 }  // namespace tp_plan

@@ -1,10 +1,12 @@
 #include "simulator/memory_curve.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <set>
 
 #include "core/arithmetic.hpp"
+#include "core/target.hpp"
 
 namespace tp_plan {
 namespace {
@@ -33,6 +35,31 @@ int communicator_count(const Role& role) {
     groups.insert(collective != nullptr ? collective->group : Group{});  // messages share one
   }
   return length(groups);
+}
+
+/// A caching allocator has no arena. It loses some memory to fragments, and keeps freed blocks
+/// until the device is full.
+StageMemory under_allocator(const Role& role, BytesByKind peak, const Cluster& cluster) {
+  const Target& target = *cluster.target;
+  const DeviceSpec& device = cluster.device;
+  peak[ordinal(MemoryKind::Workspace)] += std::llround(target[Figure::WorkspaceBytes]);
+  std::int64_t largest = 0;
+  for (const Buffer& buffer : role.buffers) {
+    if (buffer.region != Region::Persistent) largest = std::max(largest, buffer.bytes);
+  }
+  const std::int64_t allocated = total(peak);
+  const auto passing = static_cast<double>(allocated - role.persistent_bytes);
+  const std::int64_t needed = allocated + std::llround(passing * target[Figure::Fragmentation]);
+  const std::int64_t overhead =
+      device.context_bytes + std::llround(target[Figure::ContextBytes]) +
+      std::llround(static_cast<double>(communicator_count(role) * device.communicator_bytes) *
+                   target[Figure::Communicators]);
+  const std::int64_t cached = std::clamp<std::int64_t>(
+      std::llround((static_cast<double>(allocated) * target[Figure::CachedShare]) +
+                   (static_cast<double>(largest) * target[Figure::CachedLargest])),
+      0, std::max<std::int64_t>(0, device.memory_bytes - needed - overhead));
+  return {allocated, needed + cached,     needed + cached + overhead,
+          peak,      device.memory_bytes, cached};
 }
 
 }  // namespace
@@ -99,8 +126,10 @@ std::int64_t MemoryCurve::live_bytes(int entry, std::int64_t position) const {
   return at_entry_[entry] + growth_[role_.schedule[entry].body][position];
 }
 
-StageMemory stage_memory(const Role& role, const BodyRanges& ranges, const DeviceSpec& device) {
+StageMemory stage_memory(const Role& role, const BodyRanges& ranges, const Cluster& cluster) {
   const BytesByKind peak = MemoryCurve(role, ranges).peak();
+  if (cluster.target) return under_allocator(role, peak, cluster);
+  const DeviceSpec& device = cluster.device;
   const std::int64_t overhead =
       device.context_bytes + (communicator_count(role) * device.communicator_bytes);
   return {total(peak), role.arena_bytes(), role.arena_bytes() + overhead, peak,

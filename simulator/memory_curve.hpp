@@ -25,6 +25,6 @@ class MemoryCurve {
   BytesByKind peak_{};
 };
 
-StageMemory stage_memory(const Role& role, const BodyRanges& ranges, const DeviceSpec& device);
+StageMemory stage_memory(const Role& role, const BodyRanges& ranges, const Cluster& cluster);
 
 }  // namespace tp_plan

@@ -35,7 +35,8 @@ struct RankTimes {
   int rank = 0;
   double end_s = 0;
   double compute_s = 0;
-  double bubble_s = 0;  // waiting for a partner that has not yet arrived
+  double bubble_s = 0;     // waiting for a partner that has not yet arrived
+  double host_wait_s = 0;  // the part of `compute_s` in which launches could not keep up
 };
 
 struct Replay {

@@ -12,6 +12,16 @@
 namespace tp_plan {
 namespace {
 
+constexpr std::string_view kHostShare = "waiting for the host";
+
+void add_host_wait(std::vector<TimeShare>& shares, double seconds) {
+  if (seconds <= 0) return;
+  const auto known = std::ranges::find(shares, kHostShare, &TimeShare::name);
+  (known != shares.end() ? *known : shares.emplace_back(std::string(kHostShare))).seconds +=
+      seconds;
+  std::ranges::stable_sort(shares, std::greater<>(), &TimeShare::seconds);
+}
+
 /// For each of the `runs` of a pass.
 std::vector<TimeShare> time_shares(const Role& role, const StepPrices& prices, int rank,
                                    Pass pass = Pass::Training, std::int64_t runs = 1) {
@@ -98,8 +108,11 @@ std::string_view share_name(const Signature& signature) {
     case KernelKind::Attention:
     case KernelKind::AttentionBackward:
     case KernelKind::CachedAttention:
+    case KernelKind::PagedAttention:
     case KernelKind::Sink:
     case KernelKind::SinkBackward: return "attention";
+    case KernelKind::Softmax: return "softmax";
+    case KernelKind::Stall: return kHostShare;
     case KernelKind::Route:
     case KernelKind::RouteBackward:
     case KernelKind::Dispatch:
@@ -142,7 +155,7 @@ Simulation simulate(const Program& program, const Cluster& cluster, bool all_ran
     const BodyRanges ranges = live_ranges(role, program.mesh);
     if (auto finding = check_buffers(role, ranges, program)) return {std::move(finding), {}};
     prediction.stages.push_back(
-        stage_memory(role, ranges, of_roles.part(index * program.ranks_per_role).device));
+        stage_memory(role, ranges, of_roles.part(index * program.ranks_per_role)));
   }
   TokenClock clock(program);
   ReplayOptions options{
@@ -163,11 +176,22 @@ Simulation simulate(const Program& program, const Cluster& cluster, bool all_ran
   prediction.compute_s = busiest.compute_s;
   prediction.bubble_s = busiest.bubble_s + (prediction.step_time_s - busiest.end_s);
   prediction.shares = time_shares(program.role_of(busiest.rank), prices, busiest.rank);
+  add_host_wait(prediction.shares, busiest.host_wait_s);
   if (std::ranges::any_of(prediction.shares, &TimeShare::communicates)) {
     prediction.exposed_communication_s =
         std::max(0.0, busiest.end_s - busiest.compute_s - busiest.bubble_s);
   }
   return {std::nullopt, std::move(prediction)};
+}
+
+ElapsedTimes elapsed_times(const Program& program, const Cluster& cluster) {
+  TokenClock clock(program);
+  ReplayOptions options{.detailed_micro_batches = 0};
+  if (program.generation) options.observer = [&](const ReplayEvent& event) { clock.hear(event); };
+  const Replay played = replay(program, cluster, options);
+  ensure(!played.finding, "a Program that is timed has passed its checks");
+  if (program.generation) return {clock.last_s(program.generation->output_len), clock.first_s()};
+  return {std::ranges::max(played.ranks, {}, &RankTimes::end_s).end_s};
 }
 
 Prediction predict(const Program& program, const Cluster& cluster) {

@@ -61,6 +61,14 @@ Simulation simulate(const Program& program, const Cluster& cluster, bool all_ran
 /// For a Program of this project's own making, where a finding is a bug.
 Prediction predict(const Program& program, const Cluster& cluster);
 
+struct ElapsedTimes {
+  double step_time_s = 0;
+  double first_token_s = 0;  // of a generation
+};
+
+/// The prediction's times alone, for a Program that is known to pass the checks.
+ElapsedTimes elapsed_times(const Program& program, const Cluster& cluster);
+
 /// The part of the work that a kernel belongs to, as people count it.
 std::string_view share_name(const Signature& signature);
 

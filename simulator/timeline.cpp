@@ -4,6 +4,7 @@
 
 #include "core/arithmetic.hpp"
 #include "cost/price.hpp"
+#include "cost/software_price.hpp"
 
 namespace tp_plan {
 namespace {
@@ -21,24 +22,33 @@ double Resources::ready_s(const Step& step, LinkSide links) const {
   return ready;
 }
 
-void Resources::hold(const Step& step, LinkSide links, double until_s) {
+void Resources::hold(const Step& step, const StepPrice& price, double round_start_s,
+                     double until_s) {
   stream_free_s_[step.stream] = until_s;
-  if (links != LinkSide::None) link_free_s_[ordinal(links)] = until_s;
+  if (price.links != LinkSide::None) link_free_s_[ordinal(price.links)] = until_s;
+  if (price.hindering_s > 0 && step.stream != kComputeStream) {
+    double& compute_free_s = stream_free_s_[kComputeStream];
+    compute_free_s = std::max(compute_free_s, round_start_s) + price.hindering_s;
+  }
   step_ends_s_.push_back(until_s);
 }
 
 RoundTimes round_times(const Loop& loop, const Mesh& mesh, const Cluster& cluster) {
   RoundTimes times;
   Resources resources;
+  double host_s = 0;
   for (const Step& step : loop.steps) {
     const Signature signature = signature_of(step.action, mesh, cluster);
     const double seconds = price_seconds(signature, cluster);
     const LinkSide links = side_of(signature, cluster);
     const double end_s = resources.ready_s(step, links) + seconds;
-    resources.hold(step, links, end_s);
+    resources.hold(step, {seconds, links, seconds * hindering_share(signature, cluster)}, 0, end_s);
+    host_s += host_seconds(signature, cluster);
     times.seconds = std::max(times.seconds, end_s);
     (step.communicates() ? times.communication_s : times.compute_s) += seconds;
   }
+  times.compute_s += std::max(0.0, host_s - times.seconds);
+  times.seconds = std::max(times.seconds, host_s);
   return times;
 }
 
@@ -53,7 +63,12 @@ Timeline::Timeline(const Program& program, const StepPrices& prices, const Repla
       for (const Step& priced : each.steps) {
         const Signature signature = prices.signature(priced);
         const double seconds = prices.seconds(priced, signature, rank);
-        record.prices.push_back({seconds, side_of(signature, prices.part(rank))});
+        const Cluster& part = prices.part(rank);
+        record.prices.push_back(
+            {seconds, side_of(signature, part), seconds * hindering_share(signature, part)});
+        // A message between stages is issued while its neighbours work.
+        if (signature.usage.purpose != Purpose::Pipeline)
+          record.host_s += host_seconds(signature, part);
         if (!priced.communicates()) record.compute_s += seconds;
       }
       if (each.steps.empty()) record.round_s = 0;
@@ -77,7 +92,7 @@ void Timeline::finish_step(double start_s, double end_s, bool with_others) {
     options_.observer({times_.rank, entry_, &step(), loop().first_layer + loop().layer_at(round_),
                        position_, start_s, end_s});
   }
-  resources_.hold(step(), price().links, end_s);
+  resources_.hold(step(), price(), round_start_s_, end_s);
   round_met_others_ |= with_others;
   ++position_;
   if (++step_ == length(loop().steps)) finish_round();
@@ -85,8 +100,11 @@ void Timeline::finish_step(double start_s, double end_s, bool with_others) {
 
 void Timeline::finish_round() {
   LoopRecord& record = *record_at_;
+  record.host_wait_s = std::max(0.0, round_start_s_ + record.host_s - times_.end_s);
+  times_.end_s += record.host_wait_s;
   if (!round_met_others_) record.round_s = times_.end_s - round_start_s_;
-  times_.compute_s += record.compute_s;
+  times_.compute_s += record.compute_s + record.host_wait_s;
+  times_.host_wait_s += record.host_wait_s;
   round_met_others_ = false;
   resources_.end_round();
   step_ = 0;
@@ -110,7 +128,8 @@ void Timeline::seek_next_step() {
         return;
       }
       times_.end_s += rounds_left * record.round_s;
-      times_.compute_s += rounds_left * record.compute_s;
+      times_.compute_s += rounds_left * (record.compute_s + record.host_wait_s);
+      times_.host_wait_s += rounds_left * record.host_wait_s;
       position_ += rounds_left * std::ssize(each.steps);
     }
     if (options_.observer)

@@ -17,13 +17,14 @@ enum class LinkSide : std::uint8_t { None, Innermost, Outer };
 struct StepPrice {
   double seconds = 0;
   LinkSide links = LinkSide::None;
+  double hindering_s = 0;  // for which it holds up the arithmetic beside it
 };
 
 /// When a rank's streams and links are free, and when the steps of its present round ended.
 class Resources {
  public:
   [[nodiscard]] double ready_s(const Step& step, LinkSide links) const;
-  void hold(const Step& step, LinkSide links, double until_s);
+  void hold(const Step& step, const StepPrice& price, double round_start_s, double until_s);
   void end_round() { step_ends_s_.clear(); }
 
  private:
@@ -34,7 +35,7 @@ class Resources {
 
 struct RoundTimes {
   double seconds = 0;
-  double compute_s = 0;
+  double compute_s = 0;        // with any wait for the host
   double communication_s = 0;  // hidden or not
 };
 
@@ -64,7 +65,9 @@ class Timeline {
   struct LoopRecord {
     std::vector<StepPrice> prices;
     double compute_s = 0;
-    double round_s = -1;  // until it is known
+    double host_s = 0;
+    double round_s = -1;     // until it is known
+    double host_wait_s = 0;  // the part of that in which the device had nothing to do
   };
 
   [[nodiscard]] const Loop& loop() const { return *loop_at_; }

@@ -3,6 +3,7 @@
 #include <span>
 #include "core/arithmetic.hpp"
 #include "core/attention.hpp"
+#include "planner/lowering/unfused_attention.hpp"
 
 namespace tp_plan {
 namespace {
@@ -20,7 +21,9 @@ AttentionKernel attention_kernel(const OperatorCall& call, const AttentionOption
   const DeviceSpec& device = sink.plan.cluster.device;
   KernelKind kind = backward ? KernelKind::AttentionBackward : KernelKind::Attention;
   std::int64_t floats = (backward ? 2 : 1) * std::min(size.seq, kAttentionTile) * size.seq;
-  if (device.kind == DeviceKind::Gpu) {
+  if (sink.is_foreign()) {
+    floats = ceil_div(fused_workspace_bytes(size, backward), sizeof(float));
+  } else if (device.kind == DeviceKind::Gpu) {
     // cuDNN wants 16 bytes of alignment, also of the later half of a ring's log-sum-exps.
     const bool is_aligned = options.part.ring.size == 1 || size.seq % 4 == 0;
     const bool fused =
@@ -36,9 +39,19 @@ AttentionKernel attention_kernel(const OperatorCall& call, const AttentionOption
   return {kind, sink.allocate_flat(DType::Fp32, floats)};
 }
 
+/// Context parallelism came after FlashAttention, and rests on it.
+bool is_unfused(const OperatorCall& call, const Sink& sink) {
+  return !sink.traits.flash_attention && sink.plan.layout.cp == 1 &&
+         length(call.inputs) <= kSinksInput;
+}
+
 }  // namespace
 
 void lower_local_attention(OperatorCall& call, const AttentionOptions& options, Sink& sink) {
+  if (is_unfused(call, sink)) {
+    lower_unfused_attention(call, options, sink);
+    return;
+  }
   call.stash = {sink.allocate(row_statistics(call.output.layout, 1))};
   const auto [kind, workspace] = attention_kernel(call, options, false, sink);
   const std::vector<Operand>& in = call.inputs;
@@ -54,6 +67,10 @@ void lower_sinks(const OperatorCall& call, const AttentionOptions& options, Sink
 
 void lower_local_attention_backward(const OperatorCall& call, const AttentionOptions& options,
                                     Sink& sink) {
+  if (is_unfused(call, sink)) {
+    lower_unfused_attention_backward(call, options, sink);
+    return;
+  }
   const auto [kind, workspace] = attention_kernel(call, options, true, sink);
   const std::vector<Operand>& in = call.inputs;
   const std::vector<Operand>& gradients = call.input_gradients;

@@ -1,11 +1,13 @@
 #include "planner/lowering/block_steps.hpp"
 
 #include <ranges>
+#include <set>
 
 #include "core/arithmetic.hpp"
 #include "planner/lowering/gradient_flow.hpp"
 #include "planner/lowering/operator_steps.hpp"
 #include "planner/lowering/reshard.hpp"
+#include "planner/lowering/target_steps.hpp"
 #include "planner/lowering/tp_overlap.hpp"
 
 namespace tp_plan {
@@ -33,6 +35,15 @@ class BlockLowering {
     to_regather_.erase(tensor);
   }
 
+  /// Backward then runs it again for its stash, but finds its output kept.
+  void forget_stash(int index) { stashless_.insert(index); }
+
+  /// As PyTorch's checkpoints do, whether backward needs the results or not.
+  void recompute_all(const Block& block) {
+    sink_.record_into(loops_.backward);
+    for (const int op : block.ops) recompute(graph_.ops[op].output);
+  }
+
   void forward(int index, std::vector<Operand> state = {}) {
     const Operator& op = graph_.ops[index];
     OperatorCall& call = calls_[index] = {index};
@@ -46,6 +57,7 @@ class BlockLowering {
       mark_logits(op, call.inputs[0]);
       call.output = values_.at(op.output);
       lower_forward(call, sink_);
+      if (call.held) mark_logits(op, *call.held);
       return;
     }
     const Home& home = plan_.homes[op.output];
@@ -64,7 +76,8 @@ class BlockLowering {
     const Operator& op = graph_.ops[index];
     if (!has_backward(index)) return;
     sink_.record_into(loops_.backward);
-    if (op.rule.keeps_output || !calls_.at(index).stash.empty()) recompute(op.output);
+    if (op.rule.keeps_output || !calls_.at(index).stash.empty() || calls_.at(index).held)
+      recompute(op.output);
     OperatorCall& call = calls_.at(index);
     if (!op.is_loss()) call.output_gradient = receive_gradient(index);
     call.input_gradients.reserve(op.inputs.size());
@@ -74,6 +87,10 @@ class BlockLowering {
     }
     if (op.is_loss()) mark_logits(op, call.input_gradients[0]);
     label(op.output);
+    if (stashless_.contains(index)) {
+      call.output = sink_.allocate(call.output.layout);
+      lower_forward(call, sink_);
+    }
     lower_input_gradients(call, sink_);
     deliver(call, false);
     // The previous operator's gradient is now complete. If it sets out at once, the parameter
@@ -195,8 +212,28 @@ class BlockLowering {
   std::map<int, Operand> gradients_;  // likewise
   std::map<int, Operand> to_regather_;
   std::map<int, int> forgotten_;  // the operator that makes each
+  std::set<int> stashless_;
   std::map<int, OperatorCall> calls_;
 };
+
+void forget_selectively(const Block& block, BlockLowering& lowering, const Sink& sink) {
+  int products = 0;
+  for (const int index : block.ops) {
+    const Operator& op = sink.graph.ops[index];
+    switch (sink.traits.selective) {
+      case SelectiveKind::Attention:
+        if (op.attends()) lowering.forget_stash(index);
+        break;
+      case SelectiveKind::Norms:
+        if ((op.is_norm() || op.kind == OpKind::Activation) && sink.graph.is_kept(op.output))
+          lowering.forget(index);
+        break;
+      case SelectiveKind::Products:  // keeps attention, and every other product
+        if (op.kind == OpKind::Linear ? ++products % 2 == 0 : !op.attends()) lowering.forget(index);
+        break;
+    }
+  }
+}
 
 }  // namespace
 
@@ -208,19 +245,23 @@ void lower_block(const Block& block, const BlockBuffers& buffers, Recompute reco
     loop->steps.reserve(kStepsEach * block.ops.size());
   sink.record_into(loops.forward);
   for (const int op : block.ops) lowering.forward(op);
-  for (const int index : block.ops) {
-    const Operator& op = sink.graph.ops[index];
-    const bool is_cheap =
-        (op.is_norm() || op.kind == OpKind::Activation) && sink.graph.is_kept(op.output);
-    if (recompute == Recompute::Full || (recompute == Recompute::Selective && is_cheap))
-      lowering.forget(index);
+  if (recompute == Recompute::Selective) forget_selectively(block, lowering, sink);
+  if (recompute == Recompute::Full) {
+    for (const int op : block.ops) lowering.forget(op);
   }
   lowering.bind(buffers.in_backward);
+  if (recompute == Recompute::Full && sink.traits.recomputes_whole_layer &&
+      sink.graph.tensors[block.output].has_gradient())
+    lowering.recompute_all(block);
   for (const int op : block.ops | std::views::reverse) lowering.backward(op);
   // Backends find the loss's input by its place among the steps.
   if (!sink.plan.workload.tp_overlap || sink.graph.ops[block.ops.back()].is_loss()) return;
-  overlap_with_products(loops.forward, sink);
-  overlap_with_products(loops.backward, sink);
+  for (Loop* loop : {&loops.forward, &loops.backward}) {
+    if (sink.is_foreign())
+      cover_with_products(*loop, sink);
+    else
+      overlap_with_products(*loop, sink);
+  }
 }
 
 void lower_block(const Block& block, const FixedTensors& fixed, const OperatorStates& states,

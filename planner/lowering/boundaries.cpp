@@ -1,4 +1,5 @@
 #include "planner/lowering/boundaries.hpp"
+#include "core/arithmetic.hpp"
 
 namespace tp_plan {
 
@@ -38,12 +39,20 @@ void Boundaries::bind(int segment, FixedTensors& fixed) const {
                                                           shifted(own.gradient, next.gradient)};
 }
 
+std::int64_t message_bytes(const Plan& plan, const TensorLayout& layout) {
+  const Mesh mesh = plan.layout.mesh();
+  const int copies = traits_of(plan.cluster).splits_messages
+                         ? mesh.size_of(axes_with(as_stored(layout.sharding), {}))
+                         : 1;
+  return ceil_div(largest_shard_bytes(layout, mesh), copies);
+}
+
 Step stage_transfer(bool sends, const Operand& operand, std::pair<int, int> own_and_other_chunk,
                     int tag, const Sink& sink) {
   const Layout& layout = sink.plan.layout;
   const auto [own, other] = own_and_other_chunk;
   const Message message{layout.peer_in_stage(own % layout.pp, other % layout.pp), operand.ref,
-                        largest_shard_bytes(operand.layout, sink.mesh), tag};
+                        message_bytes(sink.plan, operand.layout), tag};
   return {sends ? Transfer{message, {}} : Transfer{{}, message}};
 }
 

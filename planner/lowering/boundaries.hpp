@@ -24,6 +24,9 @@ class Boundaries {
   std::vector<ValueAndGradient> carried_;
 };
 
+/// Some software has each rank with a copy of the tensor send only a part of it.
+std::int64_t message_bytes(const Plan& plan, const TensorLayout& layout);
+
 /// Sends or receives one operand, between the stages of two chunks.
 Step stage_transfer(bool sends, const Operand& operand, std::pair<int, int> own_and_other_chunk,
                     int tag, const Sink& sink);

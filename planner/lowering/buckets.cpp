@@ -1,5 +1,6 @@
 #include "planner/lowering/buckets.hpp"
 
+#include <cmath>
 #include "core/arithmetic.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -20,6 +21,33 @@ std::vector<Operand> allocate_moments(Optimizer optimizer, TensorLayout layout,
     layout.shape[0] += 4 * ceil_div(layout.shape[0], kQuantisedBlock);
   }
   return {allocate(layout, MemoryKind::Optimizer), allocate(layout, MemoryKind::Optimizer)};
+}
+
+/// Two for each parameter and token, in the micro-batches that pass a chunk in one go.
+float pass_flops(const ParameterBucket& bucket, bool of_experts, const Plan& plan) {
+  const Layout& layout = plan.layout;
+  const Graph& graph = plan.graph;
+  double tokens = static_cast<double>(plan.micro_batch() * plan.workload.seq_len) / layout.cp;
+  if (of_experts) {
+    const Tensor& matrix = graph.tensors[bucket.members.front().tensor];
+    tokens *= static_cast<double>(graph.ops[matrix.uses[0].op].attributes.routing.top_k) *
+              layout.ep * layout.expert_tp / layout.tp() /
+              static_cast<double>(graph.dims[matrix.dims[0]].size);
+  }
+  if (layout.schedule == Schedule::Interleaved) tokens *= layout.pp;
+  return static_cast<float>(2 * tokens * static_cast<double>(bucket.elements));
+}
+
+/// The further copies that other software has of trained parameters.
+void allocate_target_state(const ParameterBucket& bucket, const Sink& sink,
+                           const AllocatePersistent& allocate) {
+  const Cluster& cluster = sink.plan.cluster;
+  const double bytes = (figure_of(cluster, Figure::WholeStateBytes) *
+                        static_cast<double>(bucket.weight.layout.shape[0])) +
+                       (figure_of(cluster, Figure::ShardedStateBytes) *
+                        static_cast<double>(bucket.master.layout.shape[0]));
+  if (bytes > 0)
+    allocate(sink.on_each_rank(DType::Fp8, {std::llround(bytes)}), MemoryKind::Optimizer);
 }
 
 }  // namespace
@@ -55,6 +83,8 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
                          !kind.frozen,
                          layout.zero_group(kind.of_experts),
                          layout.across_zero_groups(kind.of_experts)};
+  // FSDP keeps weights and gradients whole while micro-batches pass through a pipeline.
+  if (layout.pp > 1 && !sink.traits.shards_in_pipeline) bucket.zero = std::min(zero, 1);
   if (bucket.zero_group.size == 1 || (kind.frozen && zero < 3)) bucket.zero = 0;
   bucket.summed_axes =
       axes_with(kind.sharding, {Spread::Replicated}) & ~(axis_bit(layout.first_tp_axis()) - 1);
@@ -73,9 +103,18 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
   bucket.master = bucket.weight =
       allocate(flat(kind.packed ? DType::Fp8 : workload.dtype, 3), MemoryKind::Weights);
   if (!bucket.trained) return bucket;
-  bucket.gradient = allocate(flat(DType::Fp32, 2), MemoryKind::Gradients);
+  bucket.gradient = allocate(flat(sink.parameter_gradient_dtype(), 2), MemoryKind::Gradients);
   bucket.master.layout = flat(DType::Fp32, 1);
   bucket.moments = allocate_moments(workload.optimizer, bucket.master.layout, allocate);
+  if (sink.is_foreign()) {
+    bucket.pass_flops = pass_flops(bucket, kind.of_experts, sink.plan);
+    allocate_target_state(bucket, sink, allocate);
+  }
+  if (sink.traits.casts_weights && bucket.zero == 3 && is_half(workload.dtype)) {
+    // There is no shard in 16 bits. It stands for one half of the master.
+    bucket.master = allocate(flat(workload.dtype, 1), MemoryKind::Optimizer);
+    return bucket;
+  }
   bucket.master = is_half(workload.dtype) ? allocate(bucket.master.layout, MemoryKind::Optimizer)
                                           : bucket.own_part(bucket.weight);
   return bucket;
@@ -89,14 +128,27 @@ Operand member_view(const BucketMember& member, const Operand& whole, const Tens
 
 void lower_weight_gather(const ParameterBucket& bucket, const Operand& whole, Sink& sink) {
   const Operand own = bucket.own_part(bucket.weight);
-  sink.emit(Collective{CommKind::AllGather, group_along({bucket.zero_group}), own.layout.dtype,
-                       own.layout.shape[0], own.ref, whole.ref});
+  Collective gather{CommKind::AllGather,
+                    group_along({bucket.zero_group}),
+                    own.layout.dtype,
+                    own.layout.shape[0],
+                    own.ref,
+                    whole.ref};
+  gather.usage =
+      bucket.zero == 3 ? Usage{Purpose::Layers} : Usage{Purpose::Gradients, bucket.pass_flops};
+  sink.emit(gather);
 }
 
 void lower_gradient_scatter(const ParameterBucket& bucket, const Operand& whole, Sink& sink) {
   const Operand own = bucket.own_part(whole);
-  sink.emit(Collective{CommKind::ReduceScatter, group_along({bucket.zero_group}), DType::Fp32,
-                       own.layout.shape[0], whole.ref, own.ref});
+  Collective scatter{CommKind::ReduceScatter,
+                     group_along({bucket.zero_group}),
+                     own.layout.dtype,
+                     own.layout.shape[0],
+                     whole.ref,
+                     own.ref};
+  scatter.usage = bucket.zero >= 2 ? Usage{Purpose::Layers} : bucket.reduction_usage();
+  sink.emit(scatter);
   if (whole.ref != bucket.gradient.ref)
     sink.kernel(KernelKind::Copy, {own}, {accumulating(bucket.gradient)});
 }

@@ -30,9 +30,11 @@ struct ParameterBucket {
   Operand gradient{};
   Operand master{};
   std::vector<Operand> moments{};
+  float pass_flops = 0;  // that a forward pass gives its traffic to hide behind, in other software
 
   /// This rank's shard of an operand that is the whole bucket, or is that shard already.
   [[nodiscard]] Operand own_part(Operand operand) const;
+  [[nodiscard]] Usage reduction_usage() const { return {Purpose::Gradients, 2 * pass_flops}; }
   [[nodiscard]] TensorLayout whole(DType dtype) const {
     return {dtype, {elements}, master.layout.sharding};
   }

@@ -14,7 +14,7 @@ std::int64_t expected_keys(const Plan& plan, std::int64_t capacity) {
   constexpr std::int64_t kSamples = 16;
   const Inference& inference = inference_of(plan.workload);
   const std::int64_t multiple =
-      plan.cluster.device.kind == DeviceKind::Gpu ? kCachedKeysMultiple : 1;
+      plan.cluster.device.kind == DeviceKind::Gpu && !plan.cluster.target ? kCachedKeysMultiple : 1;
   std::int64_t total = 0;
   for (std::int64_t sample = 0; sample < kSamples; ++sample) {
     const std::int64_t step =
@@ -38,12 +38,12 @@ void lower_cached_attention(OperatorCall& call, AttentionOptions options, Sink& 
   const AttentionSize size = cached_attention_size(
       largest_shard(query, sink.mesh), largest_shard(call.state[1].layout, sink.mesh), options);
   options.expected_keys = expected_keys(sink.plan, size.seq);
-  const std::int64_t floats =
-      sink.plan.cluster.device.kind == DeviceKind::Gpu
-          ? ceil_div(CachedWorkspace(size, query.dtype).bytes, sizeof(float))
-          : size.group * size.seq;
+  std::int64_t floats = sink.plan.cluster.device.kind == DeviceKind::Gpu
+                            ? ceil_div(CachedWorkspace(size, query.dtype).bytes, sizeof(float))
+                            : size.group * size.seq;
+  if (sink.is_foreign()) floats = 1;
   call.stash = {sink.allocate(row_statistics(call.output.layout, 1))};
-  sink.kernel(KernelKind::CachedAttention,
+  sink.kernel(sink.is_foreign() ? KernelKind::PagedAttention : KernelKind::CachedAttention,
               {call.inputs[0], call.state[1], call.state.back(), call.state[0]},
               {call.output, call.stash[0], sink.allocate_flat(DType::Fp32, floats)}, options);
   lower_sinks(call, options, sink);
@@ -65,6 +65,9 @@ void lower_pick(const OperatorCall& call, Sink& sink) {
                          own.ref, best.ref});
   }
   sink.kernel(KernelKind::Pick, {best, call.state[0]}, {accumulating(call.state[1])});
+  // An engine schedules the next step, and hands out each sequence's token.
+  sink.stall(sink.options.pass == Pass::Decode ? StallCause::Token : StallCause::Prompts);
+  sink.stall(StallCause::Sequence, logits.layout.shape[0]);
 }
 
 }  // namespace tp_plan

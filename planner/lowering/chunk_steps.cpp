@@ -44,7 +44,7 @@ class ChunkLowering {
     loops.reserve(segments_.size());
     for (int index = 0; index < length(segments_); ++index) loops.push_back(lower_segment(index));
 
-    Body forward{Phase::Forward};
+    Body forward = task_body(Phase::Forward);
     for (SegmentLoops& each : loops) append(forward, std::move(each.forward));
     add_body(std::move(forward));
     if (is_last()) sink_.role.output->body = bodies_.usual[ordinal(Phase::Forward)];
@@ -59,6 +59,15 @@ class ChunkLowering {
 
   [[nodiscard]] bool awaits_gradient(int chunk) const {
     return graph_.tensors[graph_.blocks[chunks_[chunk].back().run.block].output].has_gradient();
+  }
+
+  Body task_body(Phase phase) {
+    Body body{phase};
+    if (!sink_.is_foreign()) return body;
+    sink_.record_into(body.loops.emplace_back());
+    sink_.set_label("the host");
+    sink_.stall(StallCause::Task);
+    return body;
   }
 
   /// The steps that `lower` emits for each of `copies` layers.
@@ -90,7 +99,7 @@ class ChunkLowering {
     for (const ParameterBucket& bucket : buckets) {
       ValueAndGradient whole{bucket.weight, bucket.gradient};
       if (bucket.trained && bucket.zero >= 2) {
-        whole.gradient = transient(bucket, DType::Fp32, MemoryKind::Gradients);
+        whole.gradient = transient(bucket, bucket.gradient.layout.dtype, MemoryKind::Gradients);
         sink_.record_into(loops.backward.loop);
         sink_.kernel(KernelKind::Zero, {}, {whole.gradient});
         record((splits_backward_ ? loops.weights : loops.backward).behind, run.count,
@@ -137,7 +146,7 @@ class ChunkLowering {
   }
 
   void add_backward(std::vector<SegmentLoops>& loops) {
-    Body backward{Phase::Backward};
+    Body backward = task_body(Phase::Backward);
     Body reducing{Phase::Backward};
     Body weights{Phase::WeightGradient};
     for (SegmentLoops& each : loops) {

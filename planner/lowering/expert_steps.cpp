@@ -72,6 +72,7 @@ class ExpertLowering {
     std::vector scores = {call.inputs[1]};
     if (places_.choice_bias >= 0) scores.push_back(call.inputs[places_.choice_bias]);
     sink_.kernel(KernelKind::Route, scores, kept, options_);
+    sink_.stall(StallCause::Routing);
     if (travels()) {
       const Operand own = std::exchange(
           kept[kCounts], sink_.allocate_flat(DType::Int32, std::int64_t{routing_->group.size()} *
@@ -88,6 +89,7 @@ class ExpertLowering {
     sink_.kernel(KernelKind::Combine, with_choices(kept[kResults], kept, kResultRows),
                  {call.output});
     kept.insert(kept.end(), branches.begin(), branches.end());
+    if (sink_.is_foreign()) kept.push_back(rows);
   }
 
   /// Rows have room for the worst case, so the tokens are sent again rather than kept as rows. Each
@@ -95,7 +97,8 @@ class ExpertLowering {
   void backward(const OperatorCall& call) {
     const std::vector<Operand>& kept = call.stash;
     const std::vector<Operand>& gradients = call.input_gradients;
-    const std::vector branches(kept.begin() + kFirstBranch, kept.end());
+    const std::vector branches(kept.begin() + kFirstBranch,
+                               kept.begin() + kFirstBranch + branches_);
     const int down = places_.down;
     routing_->counts = kept[kCounts].ref;
     const auto route_backward = [&](const Operand& of_rows, const Operand& of_tokens) {
@@ -106,8 +109,9 @@ class ExpertLowering {
     };
 
     const Operand incoming = dispatch(with_choices(call.output_gradient, kept, kResultRows));
-    const Operand rows =
-        op_.rule.keeps_input[0] ? dispatch(with_choices(call.inputs[0], kept, kInputs)) : Operand{};
+    Operand rows = sink_.is_foreign() ? kept.back() : Operand{};
+    if (!sink_.is_foreign() && op_.rule.keeps_input[0])
+      rows = dispatch(with_choices(call.inputs[0], kept, kInputs));
     if (!op_.attributes.weighs_inputs) route_backward(kept[kResults], call.output_gradient);
     if (learns(down)) product({incoming, activate(branches)}, gradients[down], kOuterProduct);
     add_bias_gradient(call, down, incoming);
@@ -218,6 +222,8 @@ class ExpertLowering {
                             (ep > 1 ? workload.expert_imbalance : 1);
     routing.expected_rows = static_cast<std::int64_t>(
         std::min(static_cast<double>(routing.held_rows), std::ceil(expected)));
+    // Other software allocates the rows that come.
+    if (sink_.is_foreign()) routing.held_rows = routing.expected_rows;
   }
 
   void limit_capacity(std::int64_t tokens, double even_share) {
@@ -248,6 +254,7 @@ class ExpertLowering {
         std::max(by_chance, mean * (holders.size > 1 ? sink_.plan.workload.expert_imbalance : 1));
     routing.expected_rows =
         std::min(routing.held_rows, static_cast<std::int64_t>(std::ceil(expected)));
+    if (sink_.is_foreign()) routing.held_rows = routing.expected_rows;
   }
 
   /// As rows.
@@ -297,21 +304,58 @@ class ExpertLowering {
     return into;
   }
 
+  /// Other software trades rows over ep, and gathers them over the ranks that split an expert.
+  Operand exchange_in_turn(Operand rows, bool returns) {
+    const Mesh mesh = sink_.mesh.of_experts();
+    const int ep = sink_.mesh.ep;
+    const int expert_tp = routing_->expert_tp;
+    const std::int64_t own_rows = routing_->held_rows / expert_tp;
+    const auto move = [&](CommKind kind, ExpertAxis axis, std::int64_t chunk_rows,
+                          std::int64_t result_rows) {
+      Collective step{kind, mesh.group(axis_bit(axis)), x_.dtype, chunk_rows * width(), rows.ref,
+                      {}};
+      rows = outer_rows(result_rows);
+      step.destination = rows.ref;
+      step.usage = {Purpose::Experts};
+      sink_.emit(step);
+    };
+    if (returns && expert_tp > 1) move(CommKind::ReduceScatter, kExpertTpAxis, own_rows, own_rows);
+    if (ep > 1) {
+      const auto sent = static_cast<double>(std::min(own_rows, routing_->sent_rows));
+      move(CommKind::AllToAll, kExpertAxis, static_cast<std::int64_t>(sent * sent_share() / ep),
+           returns ? routing_->sent_rows : ceil_div(routing_->held_rows, expert_tp));
+    }
+    if (!returns && expert_tp > 1)
+      move(CommKind::AllGather, kExpertTpAxis, own_rows, routing_->held_rows);
+    return rows;
+  }
+
+  /// Of a token's copies, those that go to a node or rank that no other does.
+  [[nodiscard]] double sent_share() const {
+    if (!sink_.traits.sends_token_once) return 1;
+    const Group group = sink_.mesh.of_experts().group(axis_bit(kExpertAxis));
+    const int nodes = group.size() / group.members_per_domain(sink_.plan.cluster.links[0].devices);
+    const double places = nodes > 1 ? nodes : group.size();
+    return places * (1 - std::pow(1 - (1 / places), options_.top_k)) / options_.top_k;
+  }
+
   /// The rows that this rank's experts get.
   Operand dispatch(std::vector<Operand> inputs) {
     const Operand sorted = outer_rows(routing_->sent_rows);
     sink_.kernel(KernelKind::Dispatch, std::move(inputs), {sorted});
+    if (sink_.is_foreign()) return exchange_in_turn(sorted, false);
     return travels() ? exchange(sorted, outer_rows(routing_->held_rows), false) : sorted;
   }
 
   Operand send_back(const Operand& held) {
+    if (sink_.is_foreign()) return exchange_in_turn(held, true);
     return travels() ? exchange(held, outer_rows(routing_->sent_rows * routing_->expert_tp), true)
                      : held;
   }
 
   /// Each rank that splits an expert has returned a partial result.
   Operand add_parts(const Operand& returned) {
-    if (routing_->expert_tp == 1) return returned;
+    if (routing_->expert_tp == 1 || sink_.is_foreign()) return returned;
     const Operand sums = outer_rows(routing_->sent_rows);
     sink_.kernel(
         KernelKind::Sum,

@@ -10,6 +10,7 @@
 #include "planner/lowering/latent_steps.hpp"
 #include "planner/lowering/product.hpp"
 #include "planner/lowering/reshard.hpp"
+#include "planner/lowering/target_steps.hpp"
 
 namespace tp_plan {
 namespace {
@@ -21,7 +22,8 @@ const Dims& input_dims(const Operator& op, int input, const Graph& graph) {
 DropoutOptions dropout_options(int index, const Sink& sink) {
   const Operator& op = sink.graph.ops[index];
   const Dims& dims = sink.graph.tensors[op.output].dims;
-  return {sink.options.dropout ? op.attributes.dropout : 0, index, dims.index_of(kBatchDim),
+  const double own = sink.options.dropout ? op.attributes.dropout : 0;
+  return {sink.is_foreign() ? target_dropout(index, sink) : own, index, dims.index_of(kBatchDim),
           dims.index_of(kSeqDim), sink.plan.layout.attention_ring().size};
 }
 
@@ -113,7 +115,11 @@ void lower_separate_gradients(const OperatorCall& call, bool of_parameters, Sink
       lower_product({call.output_gradient, op.rule.output},
                     {call.inputs[1 - input], op.rule.inputs[1 - input]},
                     {gradient, op.rule.inputs[input]},
-                    {op.attributes.scale.value_or(1), sink.multiplies_in_fp8(op)}, sink);
+                    {op.attributes.scale.value_or(1),
+                     sink.multiplies_in_fp8(op),
+                     {},
+                     joint_product(op, sink)},
+                    sink);
     }
   }
 }
@@ -142,7 +148,8 @@ void lower_forward(OperatorCall& call, Sink& sink) {
     case OpKind::Matmul:
       lower_product({in[0], op.rule.inputs[0]}, {in[1], op.rule.inputs[1]}, {out, op.rule.output},
                     {op.attributes.scale.value_or(1), sink.multiplies_in_fp8(op),
-                     op.rule.addend < 0 ? std::nullopt : std::optional(in[op.rule.addend])},
+                     op.rule.addend < 0 ? std::nullopt : std::optional(in[op.rule.addend]),
+                     joint_product(op, sink)},
                     sink);
       break;
     case OpKind::Add: sink.kernel(KernelKind::Add, in, {out}, places_in_output(op.rule, 1)); break;
@@ -187,6 +194,7 @@ void lower_forward(OperatorCall& call, Sink& sink) {
   // A mask is linear, so it may be applied to the terms of a partial sum.
   if (drops_output(call.op, sink))
     sink.kernel(KernelKind::Dropout, {out}, {out}, dropout_options(call.op, sink));
+  hold_for_backward(call, sink);
 }
 
 bool passes_gradient(const Operator& op, int input) {
@@ -238,6 +246,7 @@ void lower_input_gradients(OperatorCall& call, Sink& sink) {
       sink.kernel(KernelKind::Scale, in, gradients, ScaleOptions{2 * mean_scale(in[0], sink)});
       break;
   }
+  release_held(call, sink);
 }
 
 void lower_parameter_gradients(const OperatorCall& call, Sink& sink) {

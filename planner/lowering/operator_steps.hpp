@@ -17,6 +17,7 @@ struct OperatorCall {
   std::vector<Operand> input_gradients{};
   /// In inference: the lengths, and then an attention's caches or the loss's picks.
   std::vector<Operand> state{};
+  std::optional<Operand> held{};  // what other software saves besides
 };
 
 /// `width` fp32 numbers for each row of `x`, sharded like the rows.

@@ -9,9 +9,10 @@ namespace {
 /// each copy counts for its share.
 bool sums_norm_over_all(const Sink& sink) { return sink.graph.has_experts(); }
 
-void sum_over(const InlineVector<RankStride, kMaxAxes>& strides, const Operand& value, Sink& sink) {
+void sum_over(const InlineVector<RankStride, kMaxAxes>& strides, const Operand& value, Sink& sink,
+              const Usage& usage = {}) {
   const Group group = group_along(strides);
-  if (group.size() > 1) lower_all_reduce(value, value, group, Reduction::Sum, sink);
+  if (group.size() > 1) lower_all_reduce(value, value, group, Reduction::Sum, sink, usage);
 }
 
 }  // namespace
@@ -31,7 +32,7 @@ void lower_gradient_reduction(const ParameterBucket& bucket, Sink& sink) {
   if (bucket.zero == 1) lower_gradient_scatter(bucket, bucket.gradient, sink);
   sum_over(sink.mesh.group(bucket.summed_axes).strides +
                InlineVector<RankStride, kMaxAxes>{bucket.across_zero_groups},
-           bucket.own_part(bucket.gradient), sink);
+           bucket.own_part(bucket.gradient), sink, bucket.reduction_usage());
 }
 
 void lower_tied_sum(const ParameterBucket& bucket, int stage, const std::vector<int>& holders,
@@ -44,7 +45,8 @@ void lower_tied_sum(const ParameterBucket& bucket, int stage, const std::vector<
   const Peer peer = layout.peer_in_stage(stage, holders[holders[0] == stage ? 1 : 0]);
   const Operand theirs = sink.allocate(own.layout);
   const std::int64_t bytes = largest_shard_bytes(own.layout, sink.mesh);
-  sink.emit(Transfer{Message{peer, own.ref, bytes}, Message{peer, theirs.ref, bytes}});
+  sink.emit(Transfer{
+      Message{peer, own.ref, bytes}, Message{peer, theirs.ref, bytes}, {Purpose::Gradients}});
   sink.kernel(KernelKind::Copy, {theirs}, {accumulating(own)});
 }
 

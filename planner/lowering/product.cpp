@@ -58,11 +58,13 @@ void lower_product(Factored a, Factored b, const Factored& result, const Product
   const Dims order = batch + m + n;
   const Operand product =
       order == result.factors ? result.operand : allocate_in_order(result, order, sink);
+  int joint_side = n.contains(options.joint.factor) ? 1 : 2;
+  if (m.contains(options.joint.factor)) joint_side = 0;
   std::vector inputs = {a.operand, b.operand};
   if (options.bias) inputs.push_back(*options.bias);
   sink.kernel(KernelKind::Matmul, std::move(inputs), {product},
               MatmulOptions{batch.size(), m.size(), transpose_a, transpose_b, options.scale,
-                            options.in_fp8});
+                            options.in_fp8, options.joint.share, joint_side});
   if (order != result.factors) {
     sink.kernel(KernelKind::Permute, {product}, {result.operand},
                 positions_in(order, result.factors));

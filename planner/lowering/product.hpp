@@ -12,10 +12,16 @@ struct Factored {
   Dims factors;
 };
 
+struct JointProduct {
+  float share = 1;
+  int factor = -1;  // along which the parts lie
+};
+
 struct ProductOptions {
   double scale = 1;
   bool in_fp8 = false;
   std::optional<Operand> bias{};
+  JointProduct joint{};
 };
 
 /// Any product of two tensors as one batched matrix product. An operand whose dimensions BLAS

@@ -96,13 +96,14 @@ void lower_hop(const Hop& hop, const Operand& from, const Operand& into, Sink& s
 }  // namespace
 
 void lower_all_reduce(const Operand& from, const Operand& into, const Group& group,
-                      Reduction reduction, Sink& sink) {
+                      Reduction reduction, Sink& sink, const Usage& usage) {
   const DType dtype = from.layout.dtype;
   const std::int64_t elements = element_count(largest_shard(from.layout, sink.mesh));
-  const Collective flat{CommKind::AllReduce, group, dtype, elements, from.ref, into.ref, reduction};
+  Collective flat{CommKind::AllReduce, group, dtype, elements, from.ref, into.ref, reduction};
+  flat.usage = usage;
   const Cluster& cluster = sink.plan.cluster;
   const auto levels = split_at_nodes(flat.group, cluster);
-  if (!levels || elements % levels->first.size() != 0) {
+  if (sink.is_foreign() || !levels || elements % levels->first.size() != 0) {
     sink.emit(flat);
     return;
   }

@@ -12,6 +12,6 @@ void lower_reshard(const Operand& from, const Operand& into, Sink& sink);
 
 /// Flat, or in two levels across nodes where that is priced lower. The two may be one buffer.
 void lower_all_reduce(const Operand& from, const Operand& into, const Group& group,
-                      Reduction reduction, Sink& sink);
+                      Reduction reduction, Sink& sink, const Usage& usage = {});
 
 }  // namespace tp_plan

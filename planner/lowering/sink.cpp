@@ -38,9 +38,10 @@ bool Sink::multiplies_in_fp8(const Operator& op) const {
 
 TensorLayout Sink::gradient_layout(int tensor, const Sharding& sharding) const {
   const Tensor& described = graph.tensors[tensor];
-  if (described.of_experts) return expert_layout(graph, tensor, DType::Fp32);
-  return {described.role == TensorRole::Parameter ? DType::Fp32 : plan.workload.dtype,
-          graph.shape_of(described.dims), gradient_sharding(sharding)};
+  if (described.of_experts) return expert_layout(graph, tensor, parameter_gradient_dtype());
+  return {
+      described.role == TensorRole::Parameter ? parameter_gradient_dtype() : plan.workload.dtype,
+      graph.shape_of(described.dims), gradient_sharding(sharding)};
 }
 
 }  // namespace tp_plan

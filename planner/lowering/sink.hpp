@@ -4,6 +4,7 @@
 
 #include "core/generation.hpp"
 #include "core/step.hpp"
+#include "core/target.hpp"
 #include "planner/plan.hpp"
 
 namespace tp_plan {
@@ -25,7 +26,11 @@ class Sink {
  public:
   /// Only the graph, cluster, workload and layout of `plan` are read.
   Sink(const Plan& plan, const LoweringOptions& options)
-      : plan(plan), graph(plan.graph), mesh(plan.layout.mesh()), options(options) {}
+      : plan(plan),
+        graph(plan.graph),
+        mesh(plan.layout.mesh()),
+        options(options),
+        traits(traits_of(plan.cluster)) {}
   Sink(const Sink&) = delete;
   Sink& operator=(const Sink&) = delete;
   virtual ~Sink() = default;
@@ -40,6 +45,16 @@ class Sink {
     emit(Kernel{kind, std::move(inputs), std::move(outputs), std::move(kernel_options)});
   }
 
+  /// Whether the Program is for other software, and so is only ever priced.
+  [[nodiscard]] bool is_foreign() const { return plan.cluster.target != nullptr; }
+  /// Only other software waits for its host.
+  void stall(StallCause cause, std::int64_t count = 1) {
+    if (is_foreign()) kernel(KernelKind::Stall, {}, {}, StallOptions{cause, count});
+  }
+  [[nodiscard]] DType parameter_gradient_dtype() const {
+    return traits.half_gradients ? plan.workload.dtype : DType::Fp32;
+  }
+
   /// A plain array of the same size on every rank.
   [[nodiscard]] TensorLayout on_each_rank(DType dtype, const Shape& shape) const {
     return {dtype, shape, Sharding::filled(mesh.axis_count(), {})};
@@ -49,7 +64,7 @@ class Sink {
   }
 
   [[nodiscard]] TensorLayout value_layout(int tensor, const Sharding& sharding) const;
-  /// `sharding` is the value's. Parameters accumulate their gradients in fp32.
+  /// `sharding` is the value's.
   [[nodiscard]] TensorLayout gradient_layout(int tensor, const Sharding& sharding) const;
 
   [[nodiscard]] bool multiplies_in_fp8(const Operator& op) const;
@@ -58,6 +73,7 @@ class Sink {
   const Graph& graph;
   const Mesh mesh;
   const LoweringOptions options;
+  const Traits& traits;
 };
 
 }  // namespace tp_plan

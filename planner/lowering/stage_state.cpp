@@ -50,6 +50,8 @@ StageState::StageState(RecordingSink& sink, int stage,
 void StageState::add_totals() {
   const Graph& graph = plan_.graph;
   record_into(bodies_.prepare, kNoLayers);
+  sink_.set_label("the host");
+  sink_.stall(StallCause::Step);
   if (stage_ + 1 == plan_.layout.pp) {
     const Operator& loss = graph.loss();
     const Strategy& strategy = plan_.strategies[graph.blocks[loss.block].ops.back()];
@@ -121,8 +123,10 @@ void StageState::add_shared_parameter(int tensor, const std::vector<int>& holder
 
 bool StageState::reduces_in_backward() const {
   const Layout& layout = plan_.layout;
-  return sink_.options.reduce_in_backward && plan_.cluster.overlaps_communication() &&
-         layout.pp == 1 && layout.replicas() > 1 && layout.zero < 2;
+  // What other software hides of the reduction is in its price.
+  return sink_.options.reduce_in_backward && !sink_.is_foreign() &&
+         plan_.cluster.overlaps_communication() && layout.pp == 1 && layout.replicas() > 1 &&
+         layout.zero < 2;
 }
 
 std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {

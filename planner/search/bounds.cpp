@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "core/target.hpp"
 #include "planner/search/inner_search.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -52,11 +53,11 @@ void MemoryBound::add_state(int index) {
     if (parameter.block >= 0 && can_recompute(graph, parameter.block))
       of_layers_.*part += count * bytes;
   };
-  add(weight_storage(graph, workload, request_.cluster.device, index).element_bytes(workload.dtype),
-      3);
+  add(weight_storage(graph, workload, request_.cluster, index).element_bytes(workload.dtype), 3);
   if (parameter.frozen) return;
-  add(4, 2);
-  if (is_half(workload.dtype)) add(4, 1);
+  const Traits& traits = traits_of(request_.cluster);
+  add(traits.half_gradients ? 2 : 4, 2);
+  if (is_half(workload.dtype)) add(traits.casts_weights ? 2 : 4, 1);
   if (workload.optimizer != Optimizer::Sgd) add(workload.optimizer == Optimizer::AdamW ? 8 : 2, 1);
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 #include "core/arithmetic.hpp"
@@ -42,6 +43,22 @@ bool must_split_weight(const Plan& plan, const Operator& op, int weight) {
   return op.kind == OpKind::Embedding || features >= plan.layout.tp();
 }
 
+/// Megatron's ways, which other software shares: it splits heads, inner features and words, and
+/// between those at most the sequence. The features that pass from layer to layer stay whole.
+bool is_conventional(const Plan& plan, const Operator& op, Placement placement) {
+  if (placement.spread != Spread::Split) return placement.spread != Spread::Partial;
+  const Graph& graph = plan.graph;
+  const Block& block = graph.blocks[op.block];
+  const Dims& carried = graph.tensors[block.input >= 0 ? block.input : block.output].dims;
+  const int dim = op.rule.factors[placement.dim].dim;
+  if (dim == kSeqDim) {
+    const Dims& dims = graph.tensors[op.output].dims;
+    return !op.is_loss() && dims.size() <= 3 && op.kind != OpKind::Activation;
+  }
+  return dim != kBatchDim && !is_head_size(graph, dim) &&
+         (carried.empty() || dim != carried.back());
+}
+
 std::vector<Placement> searched_placements(const Plan& plan, const Operator& op) {
   std::vector<Placement> placements = legal_placements(op.rule);
   const Dims dims = factor_dims(op.rule);
@@ -54,6 +71,9 @@ std::vector<Placement> searched_placements(const Plan& plan, const Operator& op)
     // Splitting samples saves what splitting the sequence does, and needs more of them.
     std::erase(placements, split_on(dims.index_of(kBatchDim)));
   }
+  const auto is_usual = [&](Placement placement) { return is_conventional(plan, op, placement); };
+  if (plan.cluster.target && std::ranges::any_of(placements, is_usual))
+    std::erase_if(placements, std::not_fn(is_usual));
   return placements;
 }
 

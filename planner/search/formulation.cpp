@@ -137,7 +137,9 @@ Problem Formulation::problem(std::optional<bool> sequence_parallel) const {
   for (int index = 0; index < length(graph.ops); ++index) {
     const Operator& op = graph.ops[index];
     if (!factor_dims(op.rule).contains(kSeqDim) || op.rule.must_split) continue;
-    if (!op.is_norm() && (on || pins_.strategies.contains(index))) continue;
+    // A norm of each head lies within the part that tp splits by heads.
+    const bool is_between = op.is_norm() && graph.tensors[op.output].dims.size() <= 3;
+    if (!is_between && (on || pins_.strategies.contains(index))) continue;
     restricted.terms.push_back(
         unary_term(index, choices_.strategies[index], [&](const Strategy& strategy) {
           return allow(splits_tokens(plan_, factor_dims(op.rule), strategy) == on);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -39,7 +40,15 @@ InnerSearch::InnerSearch(const SearchRequest& request, Plan plan)
 std::vector<std::optional<bool>> InnerSearch::modes() const {
   if (request_.pins.sequence_parallel || plan_.layout.tp() == 1)
     return {request_.pins.sequence_parallel};
-  return {std::nullopt, false, true};
+  if (!request_.cluster.target) return {std::nullopt, false, true};
+  const auto allows = [&](const char* word) {
+    return target_allows(request_.cluster, &LayoutRules::sequence_parallel, word);
+  };
+  const bool can = allows("on") && request_.workload.seq_len % plan_.layout.tp() == 0;
+  if (!can) return {false};
+  // Experts beside tp need it.
+  return allows("off") && !plan_.graph.has_experts() ? std::vector<std::optional<bool>>{false, true}
+                                                     : std::vector<std::optional<bool>>{true};
 }
 
 Solver& InnerSearch::solver(std::optional<bool> sequence_parallel) {

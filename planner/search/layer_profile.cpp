@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/boundaries.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/lowering/optimizer_steps.hpp"
 #include "planner/lowering/stage_state.hpp"
@@ -43,13 +44,11 @@ Specimen::Specimen(Plan solved) : runs(solved.graph.layers), plan(std::move(solv
 WorkProfile::WorkProfile(std::shared_ptr<Specimen> specimen, Layout layout, const Cluster& cluster)
     : specimen_(std::move(specimen)), layout_(std::move(layout)), cluster_(&cluster) {
   const Plan& own = plan();
-  const Mesh mesh = own.layout.mesh();
   for (const Block& block : own.graph.blocks)
-    output_bytes_.push_back(largest_shard_bytes(
-        {own.workload.dtype, own.graph.shape_of(own.graph.tensors[block.output].dims),
-         own.graph.tensors[block.output].has_home() ? own.homes[block.output].sharding
-                                                    : Sharding{}},
-        mesh));
+    output_bytes_.push_back(message_bytes(
+        own, {own.workload.dtype, own.graph.shape_of(own.graph.tensors[block.output].dims),
+              own.graph.tensors[block.output].has_home() ? own.homes[block.output].sharding
+                                                         : Sharding{}}));
 }
 
 Plan& WorkProfile::plan() {
@@ -75,6 +74,7 @@ std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_bac
   for (const Body& body : program.roles[0].bodies) {
     if (body.phase == Phase::Prepare || body.phase >= Phase::Reduce) continue;
     for (const Loop& loop : body.loops) {
+      if (loop.block.empty()) continue;  // a target's stall, which belongs to no layer
       LayerWork& work =
           known[std::ranges::find(graph.blocks, loop.block, &Block::name) - graph.blocks.begin()];
       const RoundTimes times = round_times(loop, program.mesh, own.cluster);
@@ -132,7 +132,7 @@ StateProfile profile_state(const Plan& plan) {
       sink.record_into(scatter);
       if (!bucket.trained) continue;
       if (bucket.zero >= 2) {
-        const Operand gradient = whole(DType::Fp32);
+        const Operand gradient = whole(bucket.gradient.layout.dtype);
         sink.kernel(KernelKind::Zero, {}, {gradient});
         lower_gradient_scatter(bucket, gradient, sink);
       } else if (state.reduces_in_backward()) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/target.hpp"
 #include "planner/search/inner_search.hpp"
 
 namespace tp_plan {
@@ -16,7 +17,7 @@ LayoutBounds::LayoutBounds(const SearchRequest& request, const MemoryBound& memo
       experts_(experts),
       jobs_(jobs),
       layers_(total_layers(request.graph)),
-      counts_traffic_(has_floors && request.graph.has_experts()) {}
+      counts_traffic_(has_floors && request.graph.has_experts() && !request.cluster.target) {}
 
 Demand LayoutBounds::demand_of(const Layout& layout, double work_s,
                                const ExpertDemand& experts) const {

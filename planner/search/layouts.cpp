@@ -12,6 +12,7 @@
 #include "core/arithmetic.hpp"
 #include "planner/obstacles.hpp"
 #include "planner/search/pin_checks.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -40,6 +41,27 @@ void keep_pinned_experts(std::vector<Layout>& layouts, const SearchRequest& requ
   throw InputError(fmt::format("--ep {} and --expert-tp {}: {}", request.pins.ep.value_or(1),
                                request.pins.expert_tp.value_or(1), obstacle),
                    "lower them, or leave them out; they are carved out of a stage's devices");
+}
+
+/// Of a run that happened, only a choice that was left open can be refused.
+std::string refusal(const Layout& layout, const SearchRequest& request, bool is_pinned) {
+  return request.pins.was_run && is_pinned
+             ? ""
+             : target_obstacle(request.graph, request.cluster, request.workload, layout);
+}
+
+void keep_target_layouts(std::vector<Layout>& layouts, const SearchRequest& request) {
+  const Pins& pins = request.pins;
+  std::string obstacle;
+  std::erase_if(layouts, [&](Layout layout) {
+    layout.zero = layout.replicas() > 1 ? pins.zero.value_or(0) : 0;
+    layout.ep = pins.ep.value_or(1);
+    layout.expert_tp = pins.expert_tp.value_or(1);
+    const std::string own = refusal(layout, request, pins.tp && pins.pp);
+    if (obstacle.empty()) obstacle = own;
+    return !own.empty();
+  });
+  if (layouts.empty()) fail_for_target(obstacle, request);
 }
 
 [[noreturn]] void fail_without_layout(int devices, int global_batch, int layers, const Pins& pins) {
@@ -100,14 +122,36 @@ void add_layouts_of(Layout grid, int tp, const SearchRequest& request,
   const Pins& pins = request.pins;
   const int least_chunks =
       std::min(total_layers(request.graph), grid.pp * pins.virtual_stages.value_or(2));
-  const std::vector<std::vector<int>> meshes = tp_meshes(tp);
+  const std::vector<std::vector<int>> meshes =
+      request.cluster.target ? std::vector<std::vector<int>>{conventional_mesh(request.graph, tp)}
+                             : tp_meshes(tp);
   for (const int count :
        micro_batch_counts(grid.dp, request.workload.global_batch, pins.micro_batch)) {
     grid.micro_batches = count;
-    if ((pins.schedule || pins.virtual_stages) && schedules_for(grid, least_chunks, pins).empty())
+    if ((pins.schedule || pins.virtual_stages) &&
+        schedules_for(grid, least_chunks, request).empty())
       continue;
     for (const std::vector<int>& axes : meshes) layouts.emplace_back(grid).tp_axes = axes;
   }
+}
+
+bool target_takes_experts(const Layout& layout, const SearchRequest& request) {
+  // The layout may stand for several grids, so only its experts are judged.
+  const Layout experts{.dp = 1, .tp_axes = {}, .ep = layout.ep, .expert_tp = layout.expert_tp};
+  return refusal(request.workload.inference ? layout : experts, request, request.pins.was_run)
+      .empty();
+}
+
+bool target_takes_zero(const Layout& layout, const SearchRequest& request) {
+  const Cluster& cluster = request.cluster;
+  if (!cluster.target || layout.replicas() == 1) return true;
+  const LayoutRules& rules = cluster.target->rules;
+  if (layout.zero > 0 && layout.zero_shards < layout.replicas() &&
+      (!rules.hybrid_zero || request.pins.was_run))
+    return false;
+  return request.pins.zero ||
+         (target_allows(cluster, &LayoutRules::zero, std::to_string(layout.zero)) &&
+          (layout.pp == 1 || layout.zero <= rules.most_zero_in_pipeline));
 }
 
 std::vector<Layout> all_grids(const SearchRequest& request) {
@@ -162,6 +206,7 @@ std::vector<Layout> list_layouts(const SearchRequest& request) {
   if (pins.zero > 0 && std::ranges::any_of(layouts, has_replicas))
     std::erase_if(layouts, std::not_fn(has_replicas));
   if (layouts.empty()) fail_without_layout(devices, global_batch, layers, pins);
+  if (request.cluster.target) keep_target_layouts(layouts, request);
   if (pins.ep || pins.expert_tp) keep_pinned_experts(layouts, request);
   std::ranges::stable_partition(layouts,
                                 [](const Layout& layout) { return layout.tp_axes.size() < 2; });
@@ -173,6 +218,8 @@ std::vector<ContextExchange> context_exchanges(int cp, const SearchRequest& requ
   std::vector<ContextExchange> exchanges;
   for (const ContextExchange exchange : {ContextExchange::AllToAll, ContextExchange::Ring}) {
     if (request.pins.cp_exchange.value_or(exchange) == exchange &&
+        (request.pins.cp_exchange || request.pins.was_run ||
+         target_allows(request.cluster, &LayoutRules::cp_exchanges, name_of(exchange))) &&
         context_obstacle(request.graph, request.workload.seq_len,
                          {.tp_axes = {}, .cp = cp, .cp_exchange = exchange})
             .empty())
@@ -190,7 +237,7 @@ std::vector<Layout> expert_meshes(const Layout& layout, const SearchRequest& req
       each.ep = request.pins.ep.value_or(ep);
       each.expert_tp = request.pins.expert_tp.value_or(expert_tp);
       if (each.ep == ep && each.expert_tp == expert_tp &&
-          expert_obstacle(request.graph, each).empty())
+          expert_obstacle(request.graph, each).empty() && target_takes_experts(each, request))
         meshes.push_back(each);
     }
   }
@@ -200,8 +247,8 @@ std::vector<Layout> expert_meshes(const Layout& layout, const SearchRequest& req
 std::vector<Layout> replica_arrangements(const Layout& layout, const SearchRequest& request) {
   const Cluster& cluster = request.cluster;
   const Pins& pins = request.pins;
-  const bool has_one_order =
-      layout.dp == 1 || layout.pp == 1 || layout.cp > 1 || request.graph.has_experts();
+  const bool has_one_order = layout.dp == 1 || layout.pp == 1 || layout.cp > 1 ||
+                             request.graph.has_experts() || cluster.target;
   const auto is_inner = [&](const Link& link) { return !cluster.spans_all(link); };
   std::vector<Layout> arranged;
   for (const bool inside : {false, true}) {
@@ -228,6 +275,7 @@ std::vector<Layout> replica_arrangements(const Layout& layout, const SearchReque
       }
     }
   }
+  std::erase_if(arranged, [&](const Layout& each) { return !target_takes_zero(each, request); });
   return arranged;
 }
 
@@ -249,13 +297,17 @@ bool has_needless_cp(const Layout& layout, const SearchRequest& request) {
                   layout.cp) > 1;
 }
 
-std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers, const Pins& pins) {
+std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers,
+                                          const SearchRequest& request) {
+  const Pins& pins = request.pins;
   std::vector<ScheduleChoice> scheduled;
   const auto add = [&](Schedule schedule, int virtual_stages) {
     if (layout.pp > 1 && (pins.schedule.value_or(schedule) != schedule ||
                           pins.virtual_stages.value_or(virtual_stages) != virtual_stages))
       return;
-    scheduled.push_back({schedule, virtual_stages});
+    const bool is_pinned = layout.pp == 1 || pins.schedule || pins.virtual_stages > 1;
+    if (is_pinned || target_allows(request.cluster, &LayoutRules::schedules, name_of(schedule)))
+      scheduled.push_back({schedule, virtual_stages});
   };
   add(Schedule::OneFOneB, 1);
   if (layout.pp == 1) return scheduled;

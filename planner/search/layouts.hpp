@@ -31,7 +31,8 @@ struct ScheduleChoice {
   }
 };
 
-std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers, const Pins& pins);
+std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers,
+                                          const SearchRequest& request);
 
 /// Whether a layout with less cp and as much more dp is allowed, and gives each rank as many
 /// tokens in each micro-batch. It does the same work, with less exchanged in attention.

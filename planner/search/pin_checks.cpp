@@ -4,8 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <cmath>
+#include <ranges>
 
 #include "core/arithmetic.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 
@@ -48,6 +50,66 @@ void check_pipeline(int layers, const Pins& pins) {
                                  name_of(*pins.schedule), *pins.virtual_stages),
                      "the interleaved schedule has several virtual stages, and the others one");
   }
+}
+
+void check_target_pins(const SearchRequest& request) {
+  const Cluster& cluster = request.cluster;
+  if (!cluster.target) return;
+  const Pins& pins = request.pins;
+  const auto check = [&](const char* flag, std::string_view word,
+                         std::vector<std::string> LayoutRules::* list) {
+    if (target_allows(cluster, list, word)) return;
+    const std::vector<std::string>& known = cluster.target->rules.*list;
+    throw InputError(fmt::format("{} {}: {} has no such choice", flag, word, cluster.target->title),
+                     (known.empty() ? "leave the flag out" : "use " + join(known, " or ")) +
+                         ", or another --target");
+  };
+  check("--task", request.workload.inference ? "infer" : "train", &LayoutRules::tasks);
+  if (pins.zero) check("--zero", std::to_string(*pins.zero), &LayoutRules::zero);
+  if (pins.recompute) check("--recompute", name_of(*pins.recompute), &LayoutRules::recompute);
+  if (pins.cp_exchange)
+    check("--cp-exchange", name_of(*pins.cp_exchange), &LayoutRules::cp_exchanges);
+  if (pins.pp != 1 && pins.schedule)
+    check("--schedule", name_of(*pins.schedule), &LayoutRules::schedules);
+  if (pins.pp != 1 && pins.virtual_stages > 1)
+    check("--schedule", "interleaved", &LayoutRules::schedules);
+  if (pins.tp != 1 && pins.sequence_parallel)
+    check("--sequence-parallel", *pins.sequence_parallel ? "on" : "off",
+          &LayoutRules::sequence_parallel);
+  if (request.workload.tp_overlap && !cluster.target->rules.tp_overlap)
+    throw InputError(fmt::format("--tp-overlap on: {} cannot do that", cluster.target->title),
+                     "leave the flag out, or use another --target");
+  if (!pins.strategies.empty() || !pins.shardings.empty())
+    throw InputError(fmt::format("--strategy and --sharding: {} splits each operator in one way",
+                                 cluster.target->title),
+                     "leave them out, or plan for --target native");
+}
+
+void fail_for_target(const std::string& obstacle, const SearchRequest& request) {
+  constexpr int kMostOffers = 4;
+  const int devices = request.cluster.devices;
+  const auto is_taken = [&](int tp, int pp) {
+    const Layout layout{
+        .dp = 1, .tp_axes = {tp}, .micro_batches = request.workload.global_batch, .pp = pp};
+    return pp <= total_layers(request.graph) &&
+           target_obstacle(request.graph, request.cluster, request.workload, layout).empty();
+  };
+  std::vector<std::string> offers;
+  const int wanted = request.pins.tp.value_or(1);
+  for (const int tp : divisors(wanted) | std::views::reverse) {
+    if (tp < wanted && is_taken(tp, wanted / tp) && length(offers) < kMostOffers)
+      offers.push_back(fmt::format("--tp {} --pp {}", tp, wanted / tp));
+  }
+  for (int tp = wanted - 1; tp > 1; --tp) {
+    if (devices % tp == 0 || !is_taken(tp, 1)) continue;
+    offers.push_back(
+        fmt::format("--tp {} on {} of the {} devices", tp, devices / tp * tp, devices));
+    break;
+  }
+  throw InputError(
+      fmt::format("{} refuses this layout: {}", target_title(request.cluster), obstacle),
+      offers.empty() ? "pin less, change the batch, or use another --target"
+                     : "it takes " + join(offers, "; or "));
 }
 
 }  // namespace tp_plan

@@ -29,6 +29,7 @@ struct Pins {
   std::optional<int> expert_tp{};
   std::map<int, PinWords> strategies{};  // by operator
   std::map<int, PinWords> shardings{};   // by tensor
+  bool was_run = false;  // so that a target's rules hold only for what is not pinned
 
   [[nodiscard]] bool any() const {
     return dp || tp || micro_batch || sequence_parallel || pp || schedule || virtual_stages ||

@@ -49,7 +49,7 @@ void PipelineSearch::add_schedules(const Shared& arranged, const ModelTimes& mod
       layout.pp == 1 ? 0
                      : least_transfer_seconds(layout, arranged->variant->work(cluster), cluster);
   const auto schedules = std::make_shared<Schedules>();
-  for (const ScheduleChoice choice : schedules_for(layout, layers_, request_.pins)) {
+  for (const ScheduleChoice choice : schedules_for(layout, layers_, request_)) {
     choice.apply_to(layout);
     schedules->emplace_back(
         least_step_seconds(layout, model, recompute_.least_stage_seconds(layout, demand),
@@ -128,7 +128,7 @@ std::vector<double> PipelineSearch::simulate(const Plan& solved, const Layout& l
   std::vector<double> excess;
   excess.reserve(prediction.stages.size());
   for (const StageMemory& stage : prediction.stages)
-    excess.push_back(static_cast<double>(stage.device_bytes - stage.capacity_bytes));
+    excess.push_back(-static_cast<double>(stage.spare_bytes()));
   if (prediction.fits) jobs_.rank({std::move(plan), std::move(prediction)});
   return excess;
 }
@@ -147,8 +147,12 @@ std::vector<double> PipelineSearch::rooms(const Layout& layout) {
 
 StagePlanner PipelineSearch::planner_for(const Layout& layout,
                                          std::vector<StageProfile> profiles) const {
-  return {request_.graph, layout, request_.cluster.overlaps_communication(), std::move(profiles),
-          request_.pins.recompute};
+  return {request_.graph,
+          layout,
+          request_.cluster.overlaps_communication(),
+          std::move(profiles),
+          request_.pins.recompute,
+          request_.cluster.target.get()};
 }
 
 }  // namespace tp_plan

@@ -14,6 +14,7 @@
 #include "planner/search/layouts.hpp"
 #include "planner/search/pipeline_search.hpp"
 #include "planner/serving/search.hpp"
+#include "planner/target_rules.hpp"
 
 // The jobs that lead to strategies. In order, they take up a tp mesh, a micro-batch size, a cp and
 // a mesh of experts.
@@ -78,7 +79,8 @@ class Search {
           std::move(layout));
     }
     for (const auto& [axes, layouts] : meshes_) {
-      if (axes.size() < 2) add_mesh(axes, axes.empty() ? 0 : recompute_.sample_seconds() / axes[0]);
+      if (axes.size() < 2 || request_.cluster.target)
+        add_mesh(axes, axes.empty() ? 0 : recompute_.sample_seconds() / Layout{1, axes}.tp());
     }
     result_.ranked = std::move(jobs_).run();
     result_.simulated = pipelines_.simulated();
@@ -197,8 +199,8 @@ class Search {
 
   /// The mesh of one axis then has the same plan, unless a pin names two.
   [[nodiscard]] bool repeats_one_axis(const Plan& plan) const {
-    return request_.prune && request_.pins.strategies.empty() && request_.pins.shardings.empty() &&
-           acts_as_one_axis(plan);
+    return request_.prune && !request_.cluster.target && request_.pins.strategies.empty() &&
+           request_.pins.shardings.empty() && acts_as_one_axis(plan);
   }
 
   /// The fastest strategies, and those that save memory more cheaply than recomputation does.
@@ -219,7 +221,8 @@ class Search {
       if (!fastest) continue;
       Variant& variant = take_up(*fastest);
       const LayerWork total = total_of(variant);
-      if (variant.layout.tp() == 1 || total.until_backward == 0) continue;
+      if (variant.layout.tp() == 1 || total.until_backward == 0 || request_.cluster.target)
+        continue;
       if (const auto lean = solver.best_at_price(variant.layout.micro_batches * total.forward_s /
                                                  total.until_backward))
         take_up(*lean);
@@ -271,7 +274,10 @@ class Search {
       layouts = layouts.subspan(first_cp(layouts).size());
     }
     for (const ContextExchange exchange : {ContextExchange::AllToAll, ContextExchange::Ring}) {
-      if (request_.pins.cp_exchange.value_or(exchange) != exchange) continue;
+      if (request_.pins.cp_exchange.value_or(exchange) != exchange ||
+          (!request_.pins.cp_exchange && !request_.pins.was_run &&
+           !target_allows(request_.cluster, &LayoutRules::cp_exchanges, name_of(exchange))))
+        continue;
       const auto contexts = std::make_shared<Contexts>(exchange);
       contexts->by_cp[1] = {variant, least_work_s(*variant)};
       for (Layouts rest = layouts; !rest.empty(); rest = rest.subspan(first_cp(rest).size()))

@@ -16,8 +16,7 @@ namespace tp_plan {
 namespace {
 
 std::int64_t excess_of(const Finalist& finalist) {
-  const StageMemory& stage = finalist.prediction.fullest_stage();
-  return stage.device_bytes - stage.capacity_bytes;
+  return -finalist.prediction.fullest_stage().spare_bytes();
 }
 
 /// With the most ZeRO, the schedule that keeps least in flight, and stages balanced by memory.
@@ -25,13 +24,13 @@ Finalist leanest(Plan plan, const SearchRequest& request) {
   Layout layout =
       std::ranges::max(replica_arrangements(plan.layout, request), {},
                        [](const Layout& each) { return std::pair(each.zero, each.zero_shards); });
-  schedules_for(layout, total_layers(request.graph), request.pins).front().apply_to(layout);
+  schedules_for(layout, total_layers(request.graph), request).front().apply_to(layout);
   plan.layout = layout;
   WorkProfile work(plan, layout, plan.cluster);
   const StateProfile state = profile_state(plan);
   plan.layout.chunks =
       StagePlanner(plan.graph, layout, false, std::vector<StageProfile>(layout.pp, {&work, &state}),
-                   request.pins.recompute)
+                   request.pins.recompute, request.cluster.target.get())
           .smallest();
   Prediction prediction = predict(lower(plan), plan.cluster);
   return {std::move(plan), std::move(prediction)};
@@ -43,6 +42,7 @@ std::vector<Plan> lean_forms(const Plan& solved, Layout layout, const SearchRequ
   for (const ContextExchange exchange : context_exchanges(layout.cp, request)) {
     layout.cp_exchange = exchange;
     const std::vector<Layout> meshes = expert_meshes(layout, request);
+    if (meshes.empty()) continue;
     std::vector plans = {with_layout(solved, request.cluster, request.workload, meshes.front())};
     if (const std::string own = plan_obstacle(plans[0]); !own.empty()) {
       obstacle = fmt::format("at tp={} and cp={}, {}", layout.tp(), layout.cp, own);
@@ -87,15 +87,18 @@ Finalist smallest_plan(const SearchRequest& request) {
     int& count = tried[layout.tp_axes.size() > 1];
     if (smallest && (count >= kMostTried ||
                      bound.least_bytes(layout) >=
-                         static_cast<double>(smallest->prediction.fullest_stage().device_bytes)))
+                         static_cast<double>(smallest->prediction.fullest_stage().needed_bytes())))
       continue;
     InnerSearch inner(request, layout.tp_axes, micro_batch_of(layout, request.workload));
     if (!inner.obstacle().empty()) {
       obstacle = inner.obstacle();
       continue;
     }
-    Solver& solver = inner.solver(request.pins.sequence_parallel);
-    const std::optional<Solution> least = solver.smallest();
+    // Other software has one choice of strategies for each setting of sequence parallelism.
+    const bool is_free = !request.cluster.target;
+    Solver& solver = inner.solver(is_free ? request.pins.sequence_parallel : inner.modes().back());
+    const std::optional<Solution> least =
+        is_free ? solver.smallest() : solver.fastest_within(INFINITY);
     if (!least || lean_forms(inner.plan_for(*least), layout, request, obstacle).empty()) continue;
     ++count;
     std::set<std::vector<int>> seen;
@@ -108,7 +111,8 @@ Finalist smallest_plan(const SearchRequest& request) {
     };
     consider(*least);
     // A plan that keeps a little more may need much less workspace, so sample the front nearby.
-    for (int halving = 0; layout.tp() > 1 && count <= 2 && halving < kFrontSamples; ++halving) {
+    for (int halving = 0; is_free && layout.tp() > 1 && count <= 2 && halving < kFrontSamples;
+         ++halving) {
       if (const auto near =
               solver.fastest_within(least->cost.bytes * (1 + std::ldexp(1, -halving))))
         consider(*near);

@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.hpp"
 #include "planner/lowering/schedule.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -28,12 +29,14 @@ int earliest_accepted(int least, int end, int guess, const Accepts& accepts) {
 }  // namespace
 
 StagePlanner::StagePlanner(const Graph& graph, const Layout& layout, bool overlaps,
-                           std::vector<StageProfile> profiles, std::optional<Recompute> pinned)
+                           std::vector<StageProfile> profiles, std::optional<Recompute> pinned,
+                           const Target* target)
     : graph_(graph),
       layout_(layout),
       overlaps_(overlaps),
       profiles_(std::move(profiles)),
       pinned_(pinned),
+      target_(target),
       uses_shared_(graph.blocks.size()) {
   for (int stage = 0; stage < layout.pp; ++stage)
     in_flight_.push_back(forwards_in_flight(layout, stage));
@@ -187,7 +190,35 @@ std::optional<std::vector<StagePlanner::Span>> StagePlanner::fastest_cut(
       even_s);
 }
 
+std::vector<Recompute> StagePlanner::target_levels() const {
+  if (pinned_) return {*pinned_};
+  std::vector<Recompute> levels;
+  for (const Recompute level : {Recompute::None, Recompute::Selective, Recompute::Full}) {
+    if (std::ranges::count(target_->rules.recompute, name_of(level)) > 0) levels.push_back(level);
+  }
+  return levels;
+}
+
+std::vector<Chunk> StagePlanner::target_chunks(Recompute level) {
+  std::vector<Chunk> chunks;
+  Span span{0, 0};
+  for (const int layers : conventional_chunks(graph_, length(layout_.chunks), target_->traits)) {
+    span = {span.end, span.end + layers};
+    const int able = level == Recompute::None ? 0 : load({&span, 1}, 0, level).recomputable;
+    chunks.push_back(
+        {layers, level == Recompute::Full ? able : 0, level == Recompute::Selective ? able : 0});
+  }
+  return chunks;
+}
+
 std::optional<std::vector<Chunk>> StagePlanner::balance(const std::vector<double>& room) {
+  if (target_ != nullptr) {
+    for (const Recompute level : target_levels()) {
+      std::vector<Chunk> chunks = target_chunks(level);
+      if (std::ranges::equal(bytes(chunks), room, std::less_equal<>())) return chunks;
+    }
+    return std::nullopt;
+  }
   const int pp = layout_.pp;
   const auto spans = fastest_cut(room);
   if (!spans) return std::nullopt;
@@ -214,6 +245,7 @@ std::optional<std::vector<Chunk>> StagePlanner::balance(const std::vector<double
 }
 
 std::vector<Chunk> StagePlanner::smallest() {
+  if (target_ != nullptr) return target_chunks(target_levels().back());
   const Recompute level = pinned_.value_or(Recompute::Full);
   const auto spans = cut(
       [&](const Span& span, int chunk) {

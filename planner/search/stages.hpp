@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "core/target.hpp"
 #include "planner/search/layer_profile.hpp"
 
 namespace tp_plan {
@@ -45,7 +46,8 @@ class StagePlanner {
   /// `layout` has its schedule, and its chunks counted; it and the graph must outlive this. There
   /// is a profile for each stage, though `model_times` reads only the first.
   StagePlanner(const Graph& graph, const Layout& layout, bool overlaps,
-               std::vector<StageProfile> profiles, std::optional<Recompute> pinned);
+               std::vector<StageProfile> profiles, std::optional<Recompute> pinned,
+               const Target* target = nullptr);
 
   /// Chunks that make the slowest stage as fast as can be, where each stage recomputes as few
   /// layers as keep it within its `room` of bytes. Nothing if there are none.
@@ -85,11 +87,16 @@ class StagePlanner {
   std::optional<std::vector<Span>> cut(const Price& price, double low);
   std::optional<std::vector<Span>> fastest_cut(const std::vector<double>& room);
 
+  /// Another target deals the layers out itself, and all of them recompute alike.
+  [[nodiscard]] std::vector<Recompute> target_levels() const;
+  std::vector<Chunk> target_chunks(Recompute level);
+
   const Graph& graph_;
   const Layout& layout_;
   bool overlaps_;
   std::vector<StageProfile> profiles_;
   std::optional<Recompute> pinned_;
+  const Target* target_;
   std::vector<double> in_flight_;  // by stage
   std::vector<bool> uses_shared_;  // by block
 };

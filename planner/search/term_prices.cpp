@@ -78,6 +78,7 @@ Cost TermPrices::operation(int index, const Strategy& strategy) {
     lower_input_gradients(call, *this);
     lower_parameter_gradients(call, *this);
     for (const Operand& stashed : call.stash) keep(stashed.layout);
+    if (call.held) keep(call.held->layout);
   }
   const Cost cost = take(op.block, runs_);
   if (!op.is_loss() || options.pass != Pass::Training) return cost;
@@ -90,6 +91,10 @@ Cost TermPrices::production(const Operator& op, const Sharding& produced, const 
   const Operand made = allocate(value_layout(op.output, produced));
   const bool moves = made.layout.sharding != as_stored(home.sharding);
   if (home.regather && !moves) return kForbidden;
+  if (is_foreign() &&
+      home.regather != (traits.regathers && moves && op.is_norm() && graph.is_kept(op.output) &&
+                        !splits_tokens(plan, graph.tensors[op.output].dims, home.sharding)))
+    return kForbidden;
   const Operand at_home = reshard(made, home.sharding, *this);
   if (home.regather) reshard(made, home.sharding, *this);
   if (graph.tensors[op.output].has_gradient())

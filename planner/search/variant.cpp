@@ -30,12 +30,16 @@ StateProfiles::Known& StateProfiles::known_for(const Variant& variant) {
 
 const StateProfile& StateProfiles::of(const Variant& variant, Known& known, const Layout& layout,
                                       const Cluster& cluster) const {
-  const auto [entry, is_new] =
-      known.try_emplace({&cluster,
-                         {layout.pp, layout.pipelines_inside ? 1 : 0, layout.zero,
-                          layout.zero_shards, layout.ep, layout.expert_tp}});
-  if (is_new)
-    entry->second = profile_state(with_layout(*variant.solved, cluster, workload_, layout));
+  // How much of their traffic other software hides depends on the tokens that pass a layer.
+  const int micro_batch = cluster.target ? variant.solved->micro_batch() : 0;
+  const auto [entry, is_new] = known.try_emplace(
+      {&cluster,
+       {layout.pp, layout.pipelines_inside ? 1 : 0, layout.zero, layout.zero_shards, layout.ep,
+        layout.expert_tp, micro_batch, cluster.target ? layout.cp : 0}});
+  if (!is_new) return entry->second;
+  Plan plan = with_layout(*variant.solved, cluster, workload_, layout);
+  plan.layout.schedule = Schedule::Interleaved;  // which hides the most
+  entry->second = profile_state(plan);
   return entry->second;
 }
 

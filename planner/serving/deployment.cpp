@@ -9,6 +9,7 @@
 #include "cost/price.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/serving/batches.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -74,6 +75,11 @@ Deployment::Deployment(const SearchRequest& request, std::shared_ptr<LayerCosts>
                      ? decoding.seconds[block]
                      : costs_->weight_bytes[block] + (replica_batch * costs_->cache_bytes[block]));
   layout_.chunks = balanced_chunks(loads, speeds);
+  if (const auto& target = request.cluster.target) {
+    layout_.chunks.clear();
+    for (const int layers : conventional_chunks(request.graph, layout_.pp, target->traits))
+      layout_.chunks.push_back({layers});
+  }
   stages_ = segments_of(request.graph, layout_.chunks);
 }
 

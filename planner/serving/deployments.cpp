@@ -14,6 +14,7 @@
 #include "planner/search/layouts.hpp"
 #include "planner/search/pin_checks.hpp"
 #include "planner/serving/batches.hpp"
+#include "planner/target_rules.hpp"
 #include "planner/weight_storage.hpp"
 
 namespace tp_plan {
@@ -46,8 +47,13 @@ class Lister {
     check_pipeline(total_layers(request_.graph), pins_);
     for (const int tp : divisors(devices)) {
       if (pins_.tp.value_or(tp) != tp) continue;
+      if (request_.cluster.target) {
+        add_mesh(conventional_mesh(request_.graph, tp));
+        continue;
+      }
       for (const std::vector<int>& axes : serving_meshes(request_.graph, tp)) add_mesh(axes);
     }
+    if (by_flaws_.empty() && !refusal_.empty()) fail_for_target(refusal_, request_);
     if (by_flaws_.empty())
       throw InputError("no layout is possible: " + obstacle_, "pin less, or use fewer devices");
     const auto fits = [](const Deployment& deployment) {
@@ -101,6 +107,12 @@ class Lister {
       if (pins_.pp.value_or(pp) != pp || pins_.dp.value_or(grid.dp) != grid.dp ||
           pp > total_layers(request_.graph))
         continue;
+      if (std::string own =
+              target_obstacle(request_.graph, request_.cluster, request_.workload, grid);
+          !own.empty() && !pins_.was_run) {
+        refusal_ = std::move(own);
+        continue;
+      }
       Layout pinned = grid;
       pinned.ep = pins_.ep.value_or(1);
       pinned.expert_tp = pins_.expert_tp.value_or(1);
@@ -162,6 +174,7 @@ class Lister {
   Hardware hardware_;
   std::map<std::pair<bool, bool>, std::vector<Deployment>> by_flaws_;
   std::string obstacle_ = "the pins leave more stages than the model has layers";
+  std::string refusal_;  // the target's
   Deployments result_;
 };
 

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/reporter.hpp"
+#include "planner/calibration/measured_runs.hpp"
+
+namespace tp_plan {
+
+/// Each is predicted over measured, less one.
+struct RunErrors {
+  std::vector<double> time{};
+  std::vector<double> allocated{};
+  std::vector<double> reserved{};  // or on the device
+};
+
+struct ComparedRun {
+  std::string id;
+  std::string source;
+  std::string error{};  // why there is no prediction
+  std::string target{};
+  std::string layout_text{};
+  std::shared_ptr<const Json> document{};  // the prediction and the layout
+  Observed observed{};
+  Observed predicted{};  // the same figures
+};
+
+/// The runs of one source or target.
+struct RunGroup {
+  std::string name;
+  int runs = 0;
+  RunErrors errors{};
+  int out_of_memory = 0;
+  int missed = 0;  // of those, predicted to fit
+  int fitted = 0;
+  int false_alarms = 0;
+};
+
+struct RunComparison {
+  std::vector<ComparedRun> runs;
+  std::vector<RunGroup> by_source{};
+  std::vector<RunGroup> by_target{};
+  RunGroup all{"all"};
+};
+
+/// Predicts each run of the file as `plan` would. With `own`, they ran on that cluster.
+RunComparison compare_runs(const std::string& path, const std::optional<Cluster>& own,
+                           const Reporter& reporter = {});
+
+double mean_size(const std::vector<double>& errors);
+double mean_of(const std::vector<double>& errors);
+
+Json runs_document(const RunComparison& comparison);
+
+}  // namespace tp_plan

@@ -1,0 +1,158 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/cluster.hpp"
+
+// The software that will run a plan, if it is not this project's backend. docs/targets.md describes
+// each trait and figure.
+
+namespace tp_plan {
+
+enum class SelectiveKind : std::uint8_t { Attention, Norms, Products };
+constexpr auto enum_names(SelectiveKind) { return name_list("attention", "norms", "products"); }
+
+/// Who gets the layers that do not divide over the stages; or else stages fill up by weight.
+enum class StageRule : std::uint8_t { First, Middle, ByWeight };
+constexpr auto enum_names(StageRule) { return name_list("first", "middle", "by_weight"); }
+
+/// What changes the steps of a Program. The defaults are those of `native`.
+struct Traits {
+  bool flash_attention = true;
+  bool portable_attention = false;  // FlashAttention-2, rather than the GPU's best kernel
+  int softmax_batch_multiple = 1;   // other counts of heads take a slow softmax
+  bool dropout = false;
+  bool joins_projections = false;
+  bool half_gradients = false;
+  bool casts_weights = false;  // from the master's shard, as they are gathered
+  bool shards_in_pipeline = true;
+  bool regathers = true;
+  bool keeps_activated_gate = false;
+  SelectiveKind selective = SelectiveKind::Norms;
+  bool recomputes_whole_layer = false;
+  StageRule stage_rule = StageRule::Middle;
+  bool ends_take_layer_slot = false;
+  bool splits_messages = false;
+  int vocabulary_multiple = 1;
+  bool pads_each_shard = false;
+  bool grouped_experts = false;
+  bool sends_token_once = false;  // to a node, however many of its experts are there
+  bool engine_all_reduce = false;
+};
+
+/// The layouts that it accepts.
+struct LayoutRules {
+  std::vector<std::string> tasks;
+  std::vector<std::string> degrees;  // that may be above 1
+  std::vector<std::string> schedules;
+  std::vector<std::string> recompute;
+  std::vector<std::string> sequence_parallel;
+  std::vector<std::string> cp_exchanges;
+  std::vector<std::string> zero;
+  int most_zero_in_pipeline = 3;
+  bool hybrid_zero = false;
+  bool tp_overlap = false;
+  bool tp_above_kv_heads = false;
+  bool uneven_widths = false;
+  bool tied_in_pipeline = true;
+  bool short_pipelines = true;  // of fewer micro-batches than stages
+};
+
+/// The numbers that are fitted to measured runs.
+enum class Figure : std::uint8_t {
+  // Times as long as the hardware's own.
+  Matmul,
+  ExpertMatmul,
+  Attention,
+  DecodeAttention,
+  Collectives,
+  ExpertExchange,
+  ZeroExchange,
+  GradientExchange,
+  // Times the least traffic to memory.
+  Elementwise,
+  Softmax,
+  Loss,
+  Optimizer,
+  Routing,
+  Fp8Casts,
+  // The share of communication that holds up the arithmetic beside it.
+  TensorExposed,
+  TpOverlapExposed,
+  ContextExposed,
+  ExpertsExposed,
+  ZeroExposed,
+  GradientsExposed,
+  PipelineExposed,
+  Jitter,
+  // Seconds.
+  CollectiveDelay,
+  KernelHost,
+  CollectiveHost,
+  StepStall,
+  TaskStall,
+  RoutingStall,
+  PromptsStall,
+  TokenStall,
+  SequenceStall,
+  // Memory, from here on.
+  WholeStateBytes,
+  ShardedStateBytes,
+  NormBytes,
+  LogitBytes,
+  LogitScratchBytes,
+  WorkspaceBytes,
+  Fragmentation,
+  CachedShare,
+  CachedLargest,
+  ContextBytes,
+  Communicators,
+};
+constexpr auto enum_names(Figure) {
+  return name_list("matmul", "expert_matmul", "attention", "decode_attention", "collectives",
+                   "expert_exchange", "zero_exchange", "gradient_exchange", "elementwise",
+                   "softmax", "loss", "optimizer", "routing", "fp8_casts", "tensor_exposed",
+                   "tp_overlap_exposed", "context_exposed", "experts_exposed", "zero_exposed",
+                   "gradients_exposed", "pipeline_exposed", "jitter", "collective_delay_s",
+                   "kernel_host_s", "collective_host_s", "step_stall_s", "task_stall_s",
+                   "routing_stall_s", "prompts_stall_s", "token_stall_s", "sequence_stall_s",
+                   "whole_state_bytes", "sharded_state_bytes", "norm_bytes", "logit_bytes",
+                   "logit_scratch_bytes", "workspace_bytes", "fragmentation", "cached_share",
+                   "cached_largest", "context_bytes", "communicators");
+}
+
+constexpr bool is_of_memory(Figure figure) { return figure >= Figure::WholeStateBytes; }
+constexpr bool is_exposed_share(Figure figure) {
+  return figure >= Figure::TensorExposed && figure <= Figure::PipelineExposed;
+}
+
+struct Target {
+  std::string name;
+  std::string title;  // with the generation, as `--target` takes it
+  Traits traits{};
+  LayoutRules rules{};
+  std::array<double, kEnumSize<Figure>> figures{};
+  /// The part of a data file that states each figure; empty for one that is not fitted.
+  std::array<std::string, kEnumSize<Figure>> owners{};
+
+  double operator[](Figure figure) const { return figures[ordinal(figure)]; }
+};
+
+inline const Traits& traits_of(const Cluster& cluster) {
+  static constexpr Traits kNative;
+  return cluster.target ? cluster.target->traits : kNative;
+}
+
+/// 0 for `native`.
+inline double figure_of(const Cluster& cluster, Figure figure) {
+  return cluster.target ? (*cluster.target)[figure] : 0;
+}
+
+inline std::string target_title(const Cluster& cluster) {
+  return cluster.target ? cluster.target->title : "native";
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,143 @@
+#include "cost/software_price.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/target.hpp"
+#include "cost/price.hpp"
+
+namespace tp_plan {
+namespace {
+
+double with_traffic(Signature signature, double factor, const Cluster& cluster) {
+  signature.bytes =
+      static_cast<std::int64_t>(std::min(1e18, static_cast<double>(signature.bytes) * factor));
+  return modelled_seconds(signature, cluster);
+}
+
+double stall_seconds(const Signature& signature, const Target& target) {
+  const auto cause = static_cast<StallCause>(signature.sizes[0]);
+  if (cause == StallCause::Nothing) return 0;
+  return target.figures[ordinal(Figure::StepStall) + ordinal(cause)] *
+         static_cast<double>(signature.sizes[1]);
+}
+
+double product_price(const Signature& signature, const Cluster& cluster) {
+  const Target& target = *cluster.target;
+  const bool of_experts = signature.usage.purpose == Purpose::Experts;
+  const double casts_s = signature.dtype != DType::Fp8
+                             ? 0
+                             : target[Figure::Fp8Casts] * static_cast<double>(signature.bytes) /
+                                   cluster.device.memory_bandwidth;
+  return signature.usage.share *
+         (casts_s + (modelled_seconds(signature, cluster) * target[Figure::Matmul] *
+                     (of_experts ? target[Figure::ExpertMatmul] : 1)));
+}
+
+double kernel_price(KernelKind kind, const Signature& signature, const Cluster& cluster) {
+  const Target& target = *cluster.target;
+  if (is_product(kind)) return product_price(signature, cluster);
+  if (is_attention(kind))
+    return modelled_seconds(signature, cluster) * target[Figure::Attention] /
+           (target.traits.portable_attention ? cluster.device.portable_attention_share : 1);
+  switch (kind) {
+    case KernelKind::Stall: return stall_seconds(signature, target);
+    case KernelKind::PagedAttention:
+      return modelled_seconds(signature, cluster) * target[Figure::DecodeAttention];
+    case KernelKind::Softmax: return with_traffic(signature, target[Figure::Softmax], cluster);
+    case KernelKind::RowMax:
+    case KernelKind::RowSums:
+    case KernelKind::RowBest:
+    case KernelKind::CrossEntropyBackward:
+      return with_traffic(signature, target[Figure::Loss], cluster);
+    case KernelKind::SquareSum:
+    case KernelKind::AdamW:
+    case KernelKind::Sgd: return with_traffic(signature, target[Figure::Optimizer], cluster);
+    case KernelKind::Route:
+    case KernelKind::RouteBackward:
+    case KernelKind::Dispatch:
+    case KernelKind::Combine: return with_traffic(signature, target[Figure::Routing], cluster);
+    // Native's own ways to move data, of which other software has about as much.
+    case KernelKind::Zero:
+    case KernelKind::Copy:
+    case KernelKind::Pack:
+    case KernelKind::Unpack:
+    case KernelKind::MergeAttention: return modelled_seconds(signature, cluster);
+    default: return with_traffic(signature, target[Figure::Elementwise], cluster);
+  }
+}
+
+double exposed_share(const Usage& usage, const Target& target) {
+  constexpr std::array kByPurpose = {Figure::TensorExposed,    Figure::ContextExposed,
+                                     Figure::ExpertsExposed,   Figure::ZeroExposed,
+                                     Figure::GradientsExposed, Figure::PipelineExposed};
+  const bool in_pieces = usage.purpose == Purpose::Tensor && usage.cover_flops > 0;
+  return std::min(
+      1.0, target[in_pieces ? Figure::TpOverlapExposed : kByPurpose[ordinal(usage.purpose)]]);
+}
+
+/// Whether the price is only the part that is not hidden.
+bool is_discounted(const Usage& usage) {
+  return usage.cover_flops > 0 || usage.purpose == Purpose::Pipeline;
+}
+
+double slowdown_of(Purpose purpose, const Target& target) {
+  switch (purpose) {
+    case Purpose::Experts: return target[Figure::ExpertExchange];
+    case Purpose::Layers: return target[Figure::ZeroExchange];
+    case Purpose::Gradients: return target[Figure::GradientExchange];
+    default: return target[Figure::Collectives];
+  }
+}
+
+double communication_price(CommKind kind, const Signature& signature, const Cluster& cluster) {
+  const Target& target = *cluster.target;
+  const Usage& usage = signature.usage;
+  const double alone_s = kind == CommKind::AllReduce && target.traits.engine_all_reduce
+                             ? engine_all_reduce_seconds(signature, cluster)
+                             : modelled_seconds(signature, cluster);
+  const double whole_s =
+      (alone_s * slowdown_of(usage.purpose, target)) + target[Figure::CollectiveDelay];
+  if (!is_discounted(usage)) return whole_s;
+  const DeviceSpec& device = cluster.device;
+  const double rate =
+      std::max(device.peak_flops[ordinal(DType::Bf16)], device.peak_flops[ordinal(DType::Fp16)]) *
+      device.rates(KernelKind::Matmul).compute_efficiency * device.sustained_share;
+  const double cover_s = usage.purpose == Purpose::Pipeline ? whole_s : usage.cover_flops / rate;
+  return whole_s - ((1 - exposed_share(usage, target)) * std::min(whole_s, cover_s));
+}
+
+}  // namespace
+
+double price_seconds(const Signature& signature, const Cluster& cluster) {
+  // Exact timings and `jitter` were measured on the native backend.
+  if (!cluster.target)
+    return busy_seconds(signature, cluster) * ranks_per_core(cluster.devices, cluster.host_cores) *
+           cluster.jitter;
+  // The more devices, the slower the slowest.
+  constexpr double kOneNode = 8;
+  const double jitter = 1 + ((*cluster.target)[Figure::Jitter] *
+                             std::log2(std::max(1.0, cluster.devices / kOneNode)));
+  const auto* kernel = std::get_if<KernelKind>(&signature.kind);
+  return jitter * (kernel != nullptr ? kernel_price(*kernel, signature, cluster)
+                                     : communication_price(std::get<CommKind>(signature.kind),
+                                                           signature, cluster));
+}
+
+double host_seconds(const Signature& signature, const Cluster& cluster) {
+  if (!cluster.target) return 0;
+  const Target& target = *cluster.target;
+  if (signature.communicates()) return target[Figure::CollectiveHost];
+  const KernelKind kind = std::get<KernelKind>(signature.kind);
+  if (kind == KernelKind::Stall) return stall_seconds(signature, target);
+  const bool one_for_each = kind == KernelKind::Matmul && signature.sizes.size() > 5;
+  return target[Figure::KernelHost] * signature.usage.share *
+         (one_for_each ? static_cast<double>(signature.sizes[0]) : 1);
+}
+
+double hindering_share(const Signature& signature, const Cluster& cluster) {
+  if (!cluster.target || !signature.communicates()) return 0;
+  return is_discounted(signature.usage) ? 1 : exposed_share(signature.usage, *cluster.target);
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/json.hpp"
+#include "core/target.hpp"
+
+namespace tp_plan {
+
+/// A target as a user names it.
+struct Software {
+  std::string name = "native";
+  std::optional<int> year{};  // without either, the newest generation
+  std::string version{};
+  std::map<std::string, std::string> settings{};  // each as the word that a measured run has
+};
+
+/// Reads NAME, NAME@YEAR or NAME@VERSION. `where` names it in errors.
+Software parse_software(const std::string& text, const std::string& where);
+
+/// Reads a measured run's `software`.
+Software read_software(const JsonNode& node);
+
+/// `native` first.
+std::vector<std::string> target_names();
+
+/// With the figures of its data files alone, which are the priors of the fit.
+Target prior_target(const Software& software);
+
+/// The cluster with that software on it, as fitted to published runs and to the cluster's own.
+Cluster running(Cluster cluster, const Software& software);
+
+}  // namespace tp_plan

@@ -1,0 +1,238 @@
+#include "planner/calibration/measured_runs.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+
+#include "core/error.hpp"
+#include "core/files.hpp"
+#include "cost/cluster_file.hpp"
+#include "models/hugging_face.hpp"
+#include "models/inference.hpp"
+#include "models/load_model.hpp"
+#include "planner/target_rules.hpp"
+
+namespace tp_plan {
+namespace {
+
+constexpr double kGiB = 1 << 30;
+
+bool is_blank(std::string_view line) {
+  return line.find_first_not_of(" \t\r") == std::string::npos;
+}
+
+std::string name_in(const JsonNode& run, const char* key, const std::string& otherwise) {
+  const auto stated = run.find(key);
+  if (!stated) return otherwise;
+  return stated->is_text() ? stated->text() : stated->value().dump();
+}
+
+Graph read_model(const JsonNode& model) {
+  return model.is_text() ? load_model(model.text())
+                         : read_config(model, model["model_type"].text());
+}
+
+Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own, RunCase& run) {
+  const int gpus = node["gpus"].count(1, kMaxDevices);
+  const std::vector<std::string> presets = cluster_preset_names();
+  const std::string gpu = lower_case(node["gpu"].text());
+  const bool is_preset = std::ranges::count(presets, gpu) > 0;
+  if (!is_preset && !own)
+    node["gpu"].fail(fmt::format("'{}' is no preset", gpu),
+                     "describe it in a file for --cluster; " + suggest(gpu, presets));
+  Cluster cluster = is_preset ? load_cluster(fmt::format("{}:{}", gpu, gpus)) : *own;
+  if (own && own->device.name != cluster.device.name)
+    node["gpu"].fail(
+        fmt::format("is {}, but the cluster has {}", cluster.device.name, own->device.name),
+        "name the cluster that it ran on");
+  if (own) cluster = *own;
+  cluster.devices = gpus;
+  if (!own) run.gpu = gpu;
+  // NETWORK
+  if (gpus > 1 && (cluster.links.empty() || !cluster.spans_all(cluster.links.back())))
+    node["gpus"].fail("is more than the cluster's links join", "add a network to the cluster");
+  return cluster;
+}
+
+Workload read_run_workload(const JsonNode& node, const DeviceSpec& device) {
+  Workload workload;
+  const auto dtype_at = [&](const char* key, DType usual) {
+    const auto stated = node.find(key);
+    return stated ? static_cast<DType>(stated->one_of({"fp32", "bf16", "fp16", "fp8"})) : usual;
+  };
+  workload.set_precision(dtype_at("dtype", usual_dtype(device)));
+  if (const auto task = node.find("task"); task && task->one_of({"train", "infer"}) == 1) {
+    workload.inference = {node["input_len"].integer(1, kMaxSeqLen),
+                          node["output_len"].integer(1, kMaxSeqLen),
+                          dtype_at("kv_dtype", workload.precision())};
+    workload.seq_len = workload.inference->seq_len();
+    workload.global_batch = node["batch"].count(1, kMaxGlobalBatch);
+  } else {
+    workload.seq_len = node["seq_len"].integer(1, kMaxSeqLen);
+    workload.global_batch = node["global_batch"].count(1, kMaxGlobalBatch);
+  }
+  // Benchmarks force their routers to balance.
+  const auto imbalance = node.find("expert_imbalance");
+  workload.expert_imbalance = imbalance ? imbalance->number(1, kMaxExpertLoad) : 1;
+  if (const auto capacity = node.find("expert_capacity"))
+    workload.expert_capacity = capacity->number(1 / kMaxExpertLoad, kMaxExpertLoad);
+  if (const auto optimizer = node.find("optimizer"))
+    workload.optimizer = optimizer->choice<Optimizer>();
+  return workload;
+}
+
+bool read_switch(const JsonNode& node) {
+  return node.is_text() ? node.one_of({"off", "on"}) == 1 : node.boolean();
+}
+
+Pins read_pins(const JsonNode& layout, const SearchRequest& request) {
+  Pins pins;
+  const auto read_count = [&](const char* key, std::optional<int>& pin, int least = 1,
+                              int most = kMaxDevices) {
+    if (const auto stated = layout.find(key)) pin = stated->count(least, most);
+  };
+  read_count("dp", pins.dp);
+  read_count("tp", pins.tp);
+  read_count("pp", pins.pp);
+  read_count("micro_batch", pins.micro_batch);
+  if (request.graph.has_experts()) {
+    read_count("ep", pins.ep);
+    read_count("expert_tp", pins.expert_tp);
+  }
+  if (request.workload.inference) return pins;
+  read_count("cp", pins.cp);
+  read_count("virtual_stages", pins.virtual_stages);
+  read_count("zero", pins.zero, 0, 3);
+  if (const auto stated = layout.find("sequence_parallel"))
+    pins.sequence_parallel = read_switch(*stated);
+  if (const auto stated = layout.find("recompute")) pins.recompute = stated->choice<Recompute>();
+  if (const auto stated = layout.find("schedule")) pins.schedule = stated->choice<Schedule>();
+  return pins;
+}
+
+/// The settings that `plan` has flags for.
+void read_software_flags(const JsonNode& software, SearchRequest& request) {
+  if (request.workload.inference) return;
+  if (const auto overlap = software.find("tp_overlap"))
+    request.workload.tp_overlap = read_switch(*overlap);
+  if (const auto exchange = software.find("cp_exchange")) {
+    // Gathering the keys and values moves what a ring does.
+    const bool trades = exchange->one_of({"all-to-all", "ring", "all-gather"}) == 0;
+    request.pins.cp_exchange = trades ? ContextExchange::AllToAll : ContextExchange::Ring;
+  } else if (request.cluster.target && !request.cluster.target->rules.cp_exchanges.empty()) {
+    request.pins.cp_exchange =
+        enum_from<ContextExchange>(request.cluster.target->rules.cp_exchanges[0]);
+  }
+}
+
+Observed read_observed(const JsonNode& node) {
+  Observed observed;
+  const auto status = node.find("status");
+  observed.fitted = !status || status->one_of({"ok", "oom"}) == 0;
+  for (const auto& [key, time] :
+       {std::pair{"step_time_s", &observed.time_s}, std::pair{"total_s", &observed.time_s},
+        std::pair{"first_token_s", &observed.first_token_s}}) {
+    if (const auto stated = node.find(key)) *time = stated->number(1e-9, 1e9);
+  }
+  if (const auto memory = node.find("memory")) {
+    const auto stage = memory->find("stage");
+    observed.memory = {(*memory)["gib"].number(1e-9, 1e6) * kGiB,
+                       (*memory)["counter"].choice<MemoryCounter>(),
+                       stage ? stage->choice<StageChoice>() : StageChoice::Max};
+  }
+  return observed;
+}
+
+/// Then another target has only one plan.
+bool is_fully_pinned(const SearchRequest& run) {
+  const Pins& pins = run.pins;
+  return run.cluster.target && !run.workload.inference && pins.dp && pins.tp && pins.pp &&
+         pins.micro_batch && pins.zero && pins.recompute &&
+         (pins.tp == 1 || pins.sequence_parallel) &&
+         (pins.pp == 1 || (pins.schedule && pins.virtual_stages)) &&
+         (!run.graph.has_experts() || (pins.ep && pins.expert_tp));
+}
+
+}  // namespace
+
+double MemoryReading::predicted_bytes(const std::vector<StageMemory>& stages) const {
+  constexpr std::array kCounters = {&StageMemory::allocated_bytes, &StageMemory::reserved_bytes,
+                                    &StageMemory::device_bytes};
+  const auto bytes_of = kCounters[ordinal(counter)];
+  if (stage == StageChoice::Max)
+    return static_cast<double>(std::ranges::max(stages, {}, bytes_of).*bytes_of);
+  return static_cast<double>((stage == StageChoice::First ? stages.front() : stages.back()).*
+                             bytes_of);
+}
+
+bool holds_measured_runs(std::string_view text) {
+  const std::size_t start = text.find_first_not_of(" \t\r\n");
+  if (start == std::string_view::npos) return false;
+  const Json first =
+      Json::parse(text.substr(start, text.find('\n', start) - start), nullptr, false);
+  return first.is_object() && !first.contains("format") &&
+         (first.contains("workload") || first.contains("measured") || first.contains("model"));
+}
+
+std::vector<RunLine> load_run_lines(const std::string& path) {
+  const std::string stem = std::filesystem::path(path).stem().string();
+  const std::string text = read_text(path);
+  std::vector<RunLine> lines;
+  int number = 0;
+  for (const std::string& each : split(text, '\n')) {
+    ++number;
+    if (is_blank(each)) continue;
+    RunLine& line = lines.emplace_back(fmt::format("line {}", number), stem);
+    try {
+      const JsonNode run = JsonNode::parse(each, fmt::format("{}:{}", path, number));
+      line.id = name_in(run, "id", line.id);
+      line.source = name_in(run, "source", stem);
+      line.node = run;
+    } catch (const InputError& error) {
+      line.fault = error.what();
+    }
+  }
+  const auto is_run = [](const RunLine& line) {
+    return line.node && line.node->has("workload") && !line.node->has("format");
+  };
+  if (std::ranges::none_of(lines, is_run))
+    throw InputError(
+        path + ": holds no measured run",
+        R"(write each as a JSON object on one line, with "model", "cluster", )"
+        R"("workload", "layout" and "software"; a plan needs its stats file after it)");
+  return lines;
+}
+
+RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
+  if (!line.node) throw InputError(line.fault);
+  const JsonNode& node = *line.node;
+  RunCase run{{read_model(node["model"]), {}, {}}, read_software(node["software"]), {}, {}, {}};
+  SearchRequest& request = run.request;
+  request.cluster = running(read_run_cluster(node["cluster"], own, run), run.software);
+  request.workload = read_run_workload(node["workload"], request.cluster.device);
+  const bool serves = request.workload.inference.has_value();
+  if (!target_allows(request.cluster, &LayoutRules::tasks, serves ? "infer" : "train"))
+    node["software"]["target"].fail(serves ? "does not serve models" : "does not train models",
+                                    "correct it, or workload.task");
+  if (serves) request.graph = for_inference(std::move(request.graph), node.source());
+  if (const auto fault = workload_fault(request.graph, request.cluster, request.workload))
+    node["workload"].fail(fault->field + ": " + fault->problem, fault->remedy);
+  if (const auto layout = node.find("layout")) request.pins = read_pins(*layout, request);
+  request.pins.was_run = true;
+  request.finalists = 1;
+  read_software_flags(node["software"], request);
+  if (const auto measured = node.find("measured")) run.observed = read_observed(*measured);
+  return run;
+}
+
+Finalist plan_of(const SearchRequest& run) {
+  if (!is_fully_pinned(run)) {
+    SearchResult found = search(run);
+    if (!found.ranked.empty()) return std::move(found.ranked[0]);
+  }
+  return smallest_plan(run);
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cost/targets.hpp"
+#include "planner/search/search.hpp"
+
+// Files of runs that were made with any software, one JSON object a line.
+
+namespace tp_plan {
+
+enum class MemoryCounter : std::uint8_t { Allocated, Reserved, Device };
+constexpr auto enum_names(MemoryCounter) { return name_list("allocated", "reserved", "device"); }
+
+enum class StageChoice : std::uint8_t { First, Last, Max };
+constexpr auto enum_names(StageChoice) { return name_list("first", "last", "max"); }
+
+struct MemoryReading {
+  double bytes = 0;
+  MemoryCounter counter{};
+  StageChoice stage = StageChoice::Max;
+
+  [[nodiscard]] double predicted_bytes(const std::vector<StageMemory>& stages) const;
+};
+
+struct Observed {
+  std::optional<bool> fitted{};    // false if it ran out of memory
+  std::optional<double> time_s{};  // of a step, or of a whole generation
+  std::optional<double> first_token_s{};
+  std::optional<MemoryReading> memory{};
+};
+
+/// A line of such a file. It is read further only when it is predicted, so that a fault in it
+/// stops no other.
+struct RunLine {
+  std::string id;
+  std::string source;  // runs of one source share whatever the file does not state
+  std::optional<JsonNode> node{};
+  std::string fault{};  // why there is no node
+};
+
+/// Whether the first line is a JSON object with a run's keys.
+bool holds_measured_runs(std::string_view text);
+
+std::vector<RunLine> load_run_lines(const std::string& path);
+
+struct RunCase {
+  SearchRequest request;  // its cluster has the target on it
+  Software software;
+  std::string gpu;      // the preset; empty on the user's own cluster
+  std::string network;  // its kind, if stated
+  Observed observed;
+};
+
+/// With `own`, that stands for the run's GPUs, which must be of its kind.
+RunCase read_run(const RunLine& line, const std::optional<Cluster>& own);
+
+/// The layout as it was run. What the run leaves open is searched, and if nothing then fits, the
+/// plan is the smallest.
+Finalist plan_of(const SearchRequest& run);
+
+}  // namespace tp_plan

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "planner/lowering/operator_steps.hpp"
+
+// Attention as software without FlashAttention does it, with all scores in memory and the masked
+// ones computed too. The call's stash has statistics, as ever, and then what backward needs.
+
+namespace tp_plan {
+
+void lower_unfused_attention(OperatorCall& call, const AttentionOptions& options, Sink& sink);
+
+void lower_unfused_attention_backward(const OperatorCall& call, const AttentionOptions& options,
+                                      Sink& sink);
+
+}  // namespace tp_plan

@@ -1,0 +1,156 @@
+#include "planner/target_rules.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/arithmetic.hpp"
+
+namespace tp_plan {
+namespace {
+
+struct HeadCounts {
+  std::int64_t heads = 0;
+  std::int64_t kv_heads = 0;
+};
+
+HeadCounts head_counts(const Graph& graph) {
+  const auto attention = std::ranges::find_if(graph.ops, &Operator::attends);
+  if (attention == graph.ops.end()) return {};
+  const Shape query = graph.shape_of(graph.tensors[attention->inputs[0]].dims);
+  return {element_count(query.slice(2, query.size() - 1)), query[2]};
+}
+
+std::string tp_obstacle(const Graph& graph, const LayoutRules& rules, const Layout& layout) {
+  const int tp = layout.tp();
+  const auto [heads, kv_heads] = head_counts(graph);
+  if (heads % tp != 0) return fmt::format("tp = {} does not divide the {} heads", tp, heads);
+  if (kv_heads % tp != 0 && !rules.tp_above_kv_heads)
+    return fmt::format("tp = {} does not divide the {} KV heads", tp, kv_heads);
+  if (kv_heads % tp != 0 && tp % kv_heads != 0)
+    return fmt::format("neither of tp = {} and the {} KV heads divides the other", tp, kv_heads);
+  for (const Operator& op : graph.ops) {
+    const Dims& dims = graph.tensors[op.output].dims;
+    if (op.kind != OpKind::Activation || rules.uneven_widths || dims.size() != 3 ||
+        graph.tensors[graph.ops[graph.blocks[op.block].ops.back()].output].dims.empty())
+      continue;
+    if (const std::int64_t width = graph.dims[dims.back()].size; width > 1 && width % tp != 0)
+      return fmt::format("tp = {} does not divide the {} features of {}", tp, width,
+                         graph.full_name(op.output));
+  }
+  return "";
+}
+
+std::string expert_rule_obstacle(const Graph& graph, const Layout& layout, bool serves) {
+  for (const Operator& op : graph.ops) {
+    if (op.kind != OpKind::Experts) continue;
+    const Shape matrices = graph.shape_of(graph.tensors[op.inputs[kFirstExpertMatrix]].dims);
+    if (!serves && matrices[0] % layout.ep != 0)
+      return fmt::format("ep = {} does not divide the {} experts", layout.ep, matrices[0]);
+    if (matrices[1] % layout.expert_tp != 0)
+      return fmt::format("expert-tp = {} does not divide an expert's {} features", layout.expert_tp,
+                         matrices[1]);
+  }
+  return "";
+}
+
+std::string pipeline_obstacle(const Graph& graph, const LayoutRules& rules, const Layout& layout) {
+  if (layout.pp == 1) return "";
+  const auto is_tied = [](const Tensor& tensor) {
+    return tensor.role == TensorRole::Parameter && tensor.block < 0;
+  };
+  if (!rules.tied_in_pipeline && std::ranges::any_of(graph.tensors, is_tied))
+    return "a pipeline cannot have tied embeddings";
+  if (layout.zero > rules.most_zero_in_pipeline)
+    return fmt::format("a pipeline allows at most ZeRO {}", rules.most_zero_in_pipeline);
+  if (!rules.short_pipelines && layout.micro_batches < layout.pp)
+    return "a pipeline needs a micro-batch for each stage";
+  return "";
+}
+
+/// The parameters that a layer multiplies by.
+double matrix_elements(const Graph& graph, int block) {
+  double elements = 0;
+  for (const int index : graph.blocks[block].ops) {
+    const Operator& op = graph.ops[index];
+    if (op.kind == OpKind::Linear)
+      elements +=
+          static_cast<double>(element_count(graph.shape_of(graph.tensors[op.inputs[1]].dims)));
+  }
+  return elements;
+}
+
+/// A chunk closes once it has passed its share, or when the later ones need the rest.
+std::vector<int> chunks_by_weight(const Graph& graph, int chunks) {
+  std::vector<double> weights;
+  for (const LayerRun& run : graph.layers)
+    weights.insert(weights.end(), run.count, matrix_elements(graph, run.block));
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  std::vector<int> sizes(chunks);
+  double passed = 0;
+  for (int layer = 0, chunk = 0; layer < length(weights); ++layer) {
+    ++sizes[chunk];
+    passed += weights[layer];
+    const int later = chunks - 1 - chunk;
+    if (later > 0 &&
+        (passed > total * (chunk + 1) / chunks || length(weights) - 1 - layer == later))
+      ++chunk;
+  }
+  return sizes;
+}
+
+}  // namespace
+
+bool target_allows(const Cluster& cluster, std::vector<std::string> LayoutRules::* list,
+                   std::string_view word) {
+  return !cluster.target || std::ranges::count(cluster.target->rules.*list, word) > 0;
+}
+
+std::string target_obstacle(const Graph& graph, const Cluster& cluster, const Workload& workload,
+                            const Layout& layout) {
+  if (!cluster.target) return "";
+  const LayoutRules& rules = cluster.target->rules;
+  for (const auto& [name, degree] :
+       {std::pair{"tp", layout.tp()}, std::pair{"pp", layout.pp}, std::pair{"cp", layout.cp},
+        std::pair{"ep", layout.ep}, std::pair{"expert-tp", layout.expert_tp}}) {
+    if (degree > 1 && !target_allows(cluster, &LayoutRules::degrees, name))
+      return fmt::format("it has no {}", name);
+  }
+  const bool serves = workload.inference.has_value();
+  if (!serves && workload.global_batch / layout.micro_batches % layout.dp != 0)
+    return fmt::format("dp = {} does not divide the global batch of {}", layout.dp,
+                       workload.global_batch);
+  if (serves && layout.ep > 1 && layout.ep * layout.expert_tp != layout.stage_size() &&
+      layout.ep * layout.expert_tp != layout.tp())
+    return "experts lie over the ranks of tp, or over all of a stage";
+  for (const std::string& obstacle :
+       {tp_obstacle(graph, rules, layout), pipeline_obstacle(graph, rules, layout),
+        expert_rule_obstacle(graph, layout, serves)}) {
+    if (!obstacle.empty()) return obstacle;
+  }
+  return "";
+}
+
+std::vector<int> conventional_mesh(const Graph& graph, int tp) {
+  if (tp == 1) return {};
+  const auto common = static_cast<int>(std::gcd(head_counts(graph).kv_heads, tp));
+  const bool needs_two = common > 1 && common < tp && head_counts(graph).kv_heads < tp;
+  return needs_two ? std::vector{common, tp / common} : std::vector{tp};
+}
+
+std::vector<int> conventional_chunks(const Graph& graph, int chunks, const Traits& traits) {
+  if (traits.stage_rule == StageRule::ByWeight) return chunks_by_weight(graph, chunks);
+  const int layers = total_layers(graph);
+  // The embedding and the head go with their neighbours, unless they are dealt out as layers are.
+  const int ends = traits.ends_take_layer_slot || layers - 2 < chunks ? 0 : 1;
+  const int dealt = layers - (2 * ends);
+  std::vector<int> sizes(chunks, dealt / chunks);
+  for (int spare = 0; spare < dealt % chunks; ++spare)
+    ++sizes[traits.stage_rule == StageRule::First ? spare : chunks - 2 - spare];
+  sizes.front() += ends;
+  sizes.back() += ends;
+  return sizes;
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/target.hpp"
+#include "planner/plan.hpp"
+
+// What a target other than `native` can express.
+
+namespace tp_plan {
+
+/// Whether one of the target's lists of rules has the word. `native` allows everything.
+bool target_allows(const Cluster& cluster, std::vector<std::string> LayoutRules::* list,
+                   std::string_view word);
+
+/// Why the target refuses the layout's degrees, ZeRO stage or micro-batches; empty if it does not.
+std::string target_obstacle(const Graph& graph, const Cluster& cluster, const Workload& workload,
+                            const Layout& layout);
+
+/// One tp axis, or where tp does not divide the KV heads a second that splits their groups.
+std::vector<int> conventional_mesh(const Graph& graph, int tp);
+
+/// The layers of each chunk, as the target deals them out.
+std::vector<int> conventional_chunks(const Graph& graph, int chunks, const Traits& traits);
+
+}  // namespace tp_plan
