@@ -2,6 +2,7 @@
 PRESET ?= release
 BUILD := build/$(PRESET)
 JOBS ?= $(shell nproc)
+MEASUREMENTS ?= ../shared/measurements
 PYTHON_ENV := $(CURDIR)/build/python
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.hpp' '*.cu' '*.cuh')
 
@@ -12,7 +13,7 @@ HAS_CUDA := $(shell PATH="$$PATH:/usr/local/cuda/bin" command -v nvcc)
 PACKAGES += $(if $(HAS_CUDA),python3-pip libboost-context-dev)
 BUNDLE := bundle/dependencies.tar.gz
 
-.PHONY: build demo test parity bench accuracy slow-link bundle gpu-check lint format configure clean
+.PHONY: build demo test parity bench accuracy presets slow-link bundle gpu-check lint format configure clean
 
 build: configure
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan
@@ -36,6 +37,10 @@ bench: build
 accuracy: build
 	python3 benchmarks/calibration_accuracy.py $(BUILD)/tp-plan
 	python3 benchmarks/calibration_accuracy.py $(BUILD)/tp-plan --layouts staged --ranks 2 4
+
+# Fits the presets to published measurements. The next build compiles the result in.
+presets: build
+	$(BUILD)/tp-plan calibrate presets $(MEASUREMENTS)/*.csv -o cost/data/kernel_fit.json
 
 # Needs root, for network namespaces.
 slow-link: build

@@ -3,20 +3,48 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <filesystem>
+#include <nlohmann/json.hpp>
 
 #include "api/benchmark_plans.hpp"
 #include "api/comparison.hpp"
 #include "api/running.hpp"
 #include "api/site.hpp"
+#include "api/table_evidence.hpp"
+#include "core/files.hpp"
 #include "cost/price.hpp"
 #include "planner/calibration/fit.hpp"
+#include "planner/calibration/preset_fit.hpp"
+#include "planner/calibration/rate_fit.hpp"
+#include "planner/calibration/text_lines.hpp"
+#include "planner/calibration/timing_table.hpp"
 
 namespace tp_plan {
 namespace {
 
 constexpr int kBenchmarkSteps = 5;
 
-double model_error(const Cluster& cluster, const std::vector<Measurements>& runs) {
+/// The contents of the files, by their kind.
+struct Evidence {
+  std::vector<std::pair<std::string, Measurements>> stats;
+  std::vector<Timing> timings;
+};
+
+void read_evidence(const std::string& path, Evidence& evidence, FitReport& report) {
+  const std::string text = read_text(path);
+  const std::vector<std::string> lines = plain_lines(text);
+  if (is_timing_table(lines)) {
+    const std::vector<Timing> rows = read_timing_table(path, lines, report.left_out);
+    evidence.timings.insert(evidence.timings.end(), rows.begin(), rows.end());
+    report.files.push_back({path, EvidenceKind::Table, fmt::format("{} timings", rows.size())});
+  } else {
+    evidence.stats.emplace_back(path, load_measurements(path));
+    report.files.push_back({path, EvidenceKind::Stats, "the stats of a run"});
+  }
+}
+
+double model_error(const Cluster& cluster, const std::vector<Measurements>& runs,
+                   const std::vector<Timing>& timings) {
   double off_s = 0;
   double total_s = 0;
   for (const Measurements& run : runs) {
@@ -26,11 +54,15 @@ double model_error(const Cluster& cluster, const std::vector<Measurements>& runs
       total_s += static_cast<double>(calls) * seconds;
     }
   }
-  return off_s / total_s;
+  const std::vector<double> errors = log_errors(cluster, timings);
+  for (std::size_t i = 0; i < timings.size(); ++i) {
+    off_s += std::abs(std::expm1(errors[i])) * timings[i].seconds;
+    total_s += timings[i].seconds;
+  }
+  return total_s == 0 ? 0 : off_s / total_s;
 }
 
-Measurements load_for(const Cluster& cluster, const std::string& path) {
-  Measurements run = load_measurements(path);
+void check_ran_on(const Cluster& cluster, const std::string& path, const Measurements& run) {
   if (run.device_kind != cluster.device.kind) {
     throw InputError(fmt::format("{}: device_kind: measured on {}, which says nothing about {}",
                                  path, name_of(run.device_kind), cluster.device.name),
@@ -48,7 +80,6 @@ Measurements load_for(const Cluster& cluster, const std::string& path) {
                                  cluster.name, signature.name(), name_of(signature.dtype)),
                      "calibrate the cluster that it ran on");
   }
-  return run;
 }
 
 }  // namespace
@@ -61,24 +92,65 @@ void check_uniform(const Cluster& cluster, const std::string& command) {
       R"(calibrate each kind alone, and copy its "device" and "links" into its group)");
 }
 
-Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& stats_files,
+Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& files,
                       const Reporter& reporter, Job& job) {
   check_uniform(cluster, "calibrate");
+  Calibration result{cluster, cluster};
+  FitReport& report = result.report;
+  Evidence evidence;
+  for (const std::string& path : files) read_evidence(path, evidence, report);
   std::vector<Measurements> runs;
-  runs.reserve(stats_files.size());
-  for (const std::string& path : stats_files) runs.push_back(load_for(cluster, path));
+  for (auto& [path, run] : evidence.stats) {
+    check_ran_on(cluster, path, run);
+    runs.push_back(std::move(run));
+  }
   Cluster prior = cluster;
-  if (runs.empty()) {
+  if (files.empty()) {
     const Site site = choose_site(std::nullopt, cluster.device.kind, job);
     if (site.gpus == nullptr) prior.host_cores = job.cores();
     warn_of_other_gpu(cluster.device, site, reporter);
     runs = measure_in_turn(benchmark_plans(prior), kBenchmarkSteps, site, reporter);
   }
   reporter.progress("fitting");
-  Cluster after = calibrated(std::move(prior), runs);
-  const double error_after = model_error(after, runs);
-  return {cluster, std::move(after), static_cast<int>(runs.size()), model_error(cluster, runs),
-          error_after};
+  const std::vector<Timing> timings = timings_for(prior, evidence.timings, report);
+  result.after = fitted_to_timings({prior, timings});
+  if (!runs.empty()) result.after = calibrated(std::move(result.after), runs);
+  FitErrors errors;
+  errors.add(kAllSubjects, timings, prior, result.after);
+  report.errors = errors.medians();
+  result.runs = static_cast<int>(runs.size());
+  result.model_error_before = model_error(prior, runs, timings);
+  result.model_error_after = model_error(result.after, runs, timings);
+  for (const std::string& warning : report.warnings) reporter.note(warning);
+  return result;
+}
+
+bool names_all_presets(const std::string& cluster) {
+  std::error_code ignored;
+  return lower_case(cluster) == "presets" && !std::filesystem::is_regular_file(cluster, ignored);
+}
+
+PresetCalibration calibrate_presets(const std::vector<std::string>& files,
+                                    const Reporter& reporter) {
+  PresetCalibration result;
+  FitReport& report = result.report;
+  Evidence evidence;
+  for (const std::string& path : files) read_evidence(path, evidence, report);
+  for (const FileReading& file : report.files) {
+    if (file.kind == EvidenceKind::Table) continue;
+    throw InputError(file.path + ": describes one cluster, so it cannot fit the presets",
+                     "name that cluster: tp-plan calibrate h100:8 FILE -o cluster.json");
+  }
+  if (evidence.timings.empty()) {
+    throw InputError("calibrate presets: has no timings to fit",
+                     "give tables of them, as docs/calibration.md describes");
+  }
+  reporter.progress("fitting");
+  FitErrors errors;
+  result.fit = std::make_shared<Json>(fit_presets(evidence.timings, errors, report.left_out));
+  report.errors = errors.medians();
+  if (report.errors.empty()) refuse_unused_timings("the presets", report.left_out);
+  return result;
 }
 
 }  // namespace tp_plan

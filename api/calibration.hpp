@@ -1,13 +1,45 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "backend/job/job.hpp"
 #include "core/measurements.hpp"
 #include "core/reporter.hpp"
+#include "planner/calibration/fit_errors.hpp"
 
 namespace tp_plan {
+
+enum class EvidenceKind : std::uint8_t { Stats, Table, NcclTests, Topology };
+constexpr auto enum_names(EvidenceKind) {
+  return name_list("stats", "table", "nccl_tests", "topology");
+}
+
+/// One test of an nccl-tests log.
+struct TestReading {
+  CommKind collective{};
+  int ranks = 0;
+  int nodes = 0;
+  int rows = 0;
+};
+
+/// How a file was understood.
+struct FileReading {
+  std::string path;
+  EvidenceKind kind{};
+  std::string summary;
+  std::vector<TestReading> tests{};
+  std::vector<std::string> inferred{};  // what it does not state, and how that was found
+};
+
+/// What a fit to timings was given, and how well it follows them.
+struct FitReport {
+  std::vector<FileReading> files{};
+  std::vector<FitError> errors{};
+  LeftOut left_out{};
+  std::vector<std::string> warnings{};
+};
 
 struct Calibration {
   Cluster before;
@@ -17,11 +49,23 @@ struct Calibration {
   /// time.
   double model_error_before = 0;
   double model_error_after = 0;
+  FitReport report{};
 };
 
-/// Fits a cluster to stats files, or with none to a benchmark of this machine.
-Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& stats_files,
+/// Fits a cluster to files of any EvidenceKind, or with none to a benchmark of this machine.
+Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& files,
                       const Reporter& reporter = {}, Job& job = lone_job());
+
+struct PresetCalibration {
+  std::shared_ptr<const Json> fit;  // a file for cost/data/
+  FitReport report{};
+};
+
+/// Whether CLUSTER stands for all the presets.
+bool names_all_presets(const std::string& cluster);
+
+PresetCalibration calibrate_presets(const std::vector<std::string>& files,
+                                    const Reporter& reporter = {});
 
 /// Refuses a mixed cluster for `command`: measurements do not say which GPU they were taken on.
 void check_uniform(const Cluster& cluster, const std::string& command);

@@ -156,12 +156,6 @@ Json comparison_document(const Comparison& comparison) {
   return document;
 }
 
-Json calibration_document(const Calibration& calibration) {
-  return {{"runs", calibration.runs},
-          {"model_error_before", calibration.model_error_before},
-          {"model_error_after", calibration.model_error_after}};
-}
-
 Json tuning_document(const Tuning& tuning) {
   const auto trial_json = [](const Trial& trial) {
     return Json{{"layout", layout_json(trial.plan)},

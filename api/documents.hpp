@@ -20,7 +20,6 @@ Json simulation_document(const Plan& plan, const Simulation& simulation,
                          const Slowdown& slowdown = {});
 Json verification_document(const Verification& verification);
 Json comparison_document(const Comparison& comparison);
-Json calibration_document(const Calibration& calibration);
 Json tuning_document(const Tuning& tuning);
 
 }  // namespace tp_plan

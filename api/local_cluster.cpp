@@ -36,6 +36,7 @@ void describe_device(const GpuInfo& gpu, const JsonNode& generation, DeviceSpec&
     device.peak_flops[ordinal(DType::Fp32)] = peak("fp32_flops_per_clock");
     device.peak_flops[ordinal(DType::Bf16)] = device.peak_flops[ordinal(DType::Fp16)] =
         peak("half_flops_per_clock");
+    device.basis = Basis::Datasheet;
   }
   constexpr std::int64_t kLibraryBytes = 192
                                          << 20;  // kernels and handles that are yet to be loaded

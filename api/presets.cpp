@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 #include "cost/cluster_file.hpp"
+#include "cost/cluster_presets.hpp"
 #include "models/load_model.hpp"
 
 namespace tp_plan {
@@ -14,7 +15,7 @@ Presets list_presets() {
                               parameter_count(graph), active_parameter_count(graph)});
   }
   for (const std::string& name : cluster_preset_names())
-    presets.devices.emplace_back(name, load_cluster(name + ":1").device);
+    presets.devices.push_back({name, *canonical_preset(name), load_cluster(name + ":1")});
   return presets;
 }
 
@@ -25,9 +26,15 @@ Json presets_document(const Presets& presets) {
                                   {"model_type", family},
                                   {"parameters", parameters},
                                   {"active_parameters", active}});
-  for (const auto& [name, device] : presets.devices)
-    document["devices"].push_back(
-        {{"name", name}, {"device", device.name}, {"memory_bytes", device.memory_bytes}});
+  for (const auto& [name, stands_for, cluster] : presets.devices) {
+    Json node = {{"name", name},
+                 {"device", cluster.device.name},
+                 {"memory_bytes", cluster.device.memory_bytes},
+                 {"basis", name_of(cluster.device.basis)},
+                 {"link_basis", name_of(cluster.links[0].basis)}};
+    if (stands_for != name) node["alias_of"] = stands_for;
+    document["devices"].push_back(node);
+  }
   return document;
 }
 

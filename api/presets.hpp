@@ -12,9 +12,15 @@ struct ModelPreset {
   std::int64_t active_parameters = 0;
 };
 
+struct DevicePreset {
+  std::string name;
+  std::string stands_for;  // its own name, unless it is an alias
+  Cluster cluster;
+};
+
 struct Presets {
   std::vector<ModelPreset> models;
-  std::vector<std::pair<std::string, DeviceSpec>> devices;
+  std::vector<DevicePreset> devices;
 };
 
 Presets list_presets();

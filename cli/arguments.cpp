@@ -138,7 +138,8 @@ void define_commands(CLI::App& app, Arguments& arguments) {
       ->type_name("");
   calibrate
       .add_option("FILE", arguments.stats_files,
-                  "Stats files; with none, this machine is benchmarked")
+                  "Stats, nccl-tests logs, a topology matrix or tables of timings; with none, "
+                  "this machine is benchmarked")
       ->type_name("");
   add_path(calibrate, "-o,--output", arguments.output, "Write the calibrated cluster")->required();
 

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "api/calibration_document.hpp"
 #include "api/documents.hpp"
 #include "api/local_cluster.hpp"
 #include "api/site.hpp"
@@ -163,6 +164,11 @@ ExitStatus compare(const Arguments& arguments, Console& console, Job& job) {
 }
 
 ExitStatus calibrate(const Arguments& arguments, Console& console, Job& job) {
+  if (names_all_presets(arguments.planning.cluster)) {
+    const PresetCalibration all = calibrate_presets(arguments.stats_files, console.reporter());
+    console.result(calibration_document(all), calibration_text(all) + save(arguments, *all.fit));
+    return ExitStatus::Done;
+  }
   const Calibration calibration =
       calibrate(find_cluster(arguments.planning.cluster, job, console.reporter()),
                 arguments.stats_files, console.reporter(), job);

@@ -4,36 +4,6 @@
 #include "cli/text.hpp"
 
 namespace tp_plan {
-namespace {
-
-/// A parameter's name and value, in the terms of a datasheet.
-std::vector<std::pair<std::string, std::string>> headline_rates(const Cluster& cluster,
-                                                                bool tiled) {
-  const DeviceSpec& device = cluster.device;
-  const double peak = device.peak_flops[ordinal(usual_dtype(device))];
-  std::vector<std::pair<std::string, std::string>> rates;
-  for (const KernelKind kind :
-       {KernelKind::Matmul, tiled ? KernelKind::TiledAttention : KernelKind::Attention,
-        tiled ? KernelKind::TiledAttentionBackward : KernelKind::AttentionBackward}) {
-    rates.emplace_back(name_of(kind),
-                       format_count(peak * device.rates(kind).compute_efficiency) + "FLOP/s");
-  }
-  for (const KernelKind kind : {KernelKind::Norm, KernelKind::Activation, KernelKind::AdamW}) {
-    rates.emplace_back(
-        name_of(kind),
-        format_count(device.memory_bandwidth * device.rates(kind).memory_efficiency) + "B/s");
-  }
-  for (const Link& link : cluster.links) {
-    rates.emplace_back(link.name + " all_reduce",
-                       format_count(link.bandwidth * link.efficiency(CommKind::AllReduce)) + "B/s");
-    rates.emplace_back(link.name + " latency", format_seconds(link.latency_s));
-  }
-  rates.emplace_back("jitter", signed_percent(cluster.jitter - 1));
-  return rates;
-}
-
-}  // namespace
-
 std::string comparison_text(const Plan& plan, const Comparison& comparison) {
   Table table("<>>>");
   table.add({"", "predicted", "measured", "error"});
@@ -53,21 +23,6 @@ std::string comparison_text(const Plan& plan, const Comparison& comparison) {
                      plan_title(plan),
                      plan.cluster.calibration_runs > 0 ? "calibrated" : "not calibrated",
                      describe_layout(plan), table.text(), percent(comparison.spread));
-}
-
-std::string calibration_text(const Calibration& calibration) {
-  Table table("<>>");
-  table.add({"", "before", "after"});
-  const bool tiled = calibration.after.device.attention == AttentionMethod::Tiled;
-  const auto before = headline_rates(calibration.before, tiled);
-  const auto after = headline_rates(calibration.after, tiled);
-  for (std::size_t i = 0; i < before.size(); ++i)
-    table.add({before[i].first, before[i].second, after[i].second});
-  table.add({"error of the rates alone", percent(calibration.model_error_before),
-             percent(calibration.model_error_after)});
-  return fmt::format("{}, fitted to {}; it keeps {}\n\n{}", calibration.after.name,
-                     counted(calibration.runs, "run"),
-                     counted(std::ssize(calibration.after.timings), "exact timing"), table.text());
 }
 
 std::string tuning_text(const Tuning& tuning) {

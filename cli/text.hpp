@@ -44,6 +44,7 @@ std::string run_text(const Plan& plan, const Measurements& measurements, int pro
 std::string comparison_text(const Plan& plan, const Comparison& comparison);
 std::string calibration_text(const Calibration& calibration);
 std::string runs_text(const RunComparison& comparison);
+std::string calibration_text(const PresetCalibration& calibration);
 std::string tuning_text(const Tuning& tuning);
 
 }  // namespace tp_plan

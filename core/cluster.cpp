@@ -76,11 +76,16 @@ class Envelope {
     merged.memory_bytes = rate(field(&DeviceSpec::memory_bytes));
     merged.memory_bandwidth = rate(field(&DeviceSpec::memory_bandwidth));
     merged.exposed_share = cost(field(&DeviceSpec::exposed_share));
+    merged.sustained_share = rate(field(&DeviceSpec::sustained_share));
+    merged.portable_attention_share = rate(field(&DeviceSpec::portable_attention_share));
+    merged.basis = extreme(false, field(&DeviceSpec::basis));
     merged.context_bytes = cost(field(&DeviceSpec::context_bytes));
     merged.communicator_bytes = cost(field(&DeviceSpec::communicator_bytes));
     for (std::size_t dtype = 0; dtype < merged.peak_flops.size(); ++dtype) {
       merged.peak_flops[dtype] =
           rate([&](const NodeGroup& group) { return group.device.peak_flops[dtype]; });
+      merged.dtype_shares[dtype] =
+          rate([&](const NodeGroup& group) { return group.device.dtype_shares[dtype]; });
     }
     // Neither more nor fewer multiprocessors are better, so they go with the peak.
     merged.multiprocessors =
@@ -110,13 +115,21 @@ class Envelope {
     merged.latency_s = cost(field(&Link::latency_s));
     merged.hop_latency_s = cost(field(&Link::hop_latency_s));
     merged.pair_share = rate(field(&Link::pair_share));
+    merged.ramp_s = cost(field(&Link::ramp_s));
+    merged.switch_gain = rate(field(&Link::switch_gain));
+    merged.crowding = cost(field(&Link::crowding));
+    merged.trees = rate(field(&Link::trees));
+    merged.engine_latency_s = cost(field(&Link::engine_latency_s));
+    merged.basis = extreme(false, field(&Link::basis));
     const auto efficiency = [&](const auto& of_link) {
       return rate([&](const NodeGroup& group) {
         return of_link(group.links[level]) * (group.links[level].bandwidth / merged.bandwidth);
       });
     };
     merged.default_efficiency = efficiency([](const Link& own) { return own.default_efficiency; });
+    merged.engine_efficiency = efficiency([](const Link& own) { return own.engine_efficiency; });
     for (const NodeGroup* group : groups_) {
+      if (group->links[level].kind != merged.kind) merged.kind.clear();
       for (const auto& stated : group->links[level].efficiencies) {
         merged.efficiencies[stated.first] =
             efficiency([&](const Link& own) { return own.efficiency(stated.first); });

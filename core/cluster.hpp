@@ -49,6 +49,8 @@ struct DeviceSpec {
   std::int64_t communicator_bytes = 0;
   KernelRates default_rates;
   std::map<KernelKind, KernelRates> kernel_rates;
+  /// A type's own factor on every compute efficiency: fp8 kernels stay further from their peak.
+  std::array<double, kEnumSize<DType>> dtype_shares{1, 1, 1, 1, 1};
 
   [[nodiscard]] const KernelRates& rates(KernelKind kernel) const {
     const auto found = kernel_rates.find(kernel);
@@ -68,9 +70,16 @@ struct Link {
   double default_efficiency = 0.8;
   std::map<CommKind, double> efficiencies;
   Basis basis = Basis::Datasheet;
+  std::string kind{};      // such as "nvlink" or "roce"; empty if it was not stated
+  double ramp_s = 0;       // that a pair's long transfer loses before it has the full rate
+  double switch_gain = 1;  // for an all-reduce of over four ranks, where the switch can add
+  double crowding = 1;     // on a shared bus: the slowdown for each doubling of a group, up to 8
+  bool trees = false;      // an all-reduce of two nodes crosses once each way, not as a ring
+  double engine_latency_s = 0;   // of a serving engine's own all-reduce
+  double engine_efficiency = 0;  // 0: engines use NCCL here
 
-  [[nodiscard]] double efficiency(CommKind kind) const {
-    const auto found = efficiencies.find(kind);
+  [[nodiscard]] double efficiency(CommKind collective) const {
+    const auto found = efficiencies.find(collective);
     return found == efficiencies.end() ? default_efficiency : found->second;
   }
   friend bool operator==(const Link&, const Link&) = default;

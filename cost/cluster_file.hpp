@@ -8,7 +8,7 @@
 
 namespace tp_plan {
 
-constexpr int kClusterFormatVersion = 1;
+constexpr int kClusterFormatVersion = 2;
 
 /// `cluster` is GPU:COUNT, several of those joined by +, cpu:RANKS or a cluster file.
 Cluster load_cluster(const std::string& cluster);
@@ -19,6 +19,7 @@ Cluster read_cluster(const JsonNode& document);
 /// Spells everything out, so that the file means the same when presets change.
 Json cluster_json(const Cluster& cluster);
 
+/// Those that GPU:COUNT takes, aliases too.
 std::vector<std::string> cluster_preset_names();
 
 }  // namespace tp_plan

@@ -2,204 +2,17 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cmath>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
-#include "core/host.hpp"
+#include "core/arithmetic.hpp"
 #include "cost/cluster_file.hpp"
 #include "cost/cluster_groups.hpp"
-#include "cost/data.hpp"
+#include "cost/cluster_presets.hpp"
+#include "cost/hardware_reader.hpp"
 
 namespace tp_plan {
 namespace {
-
-JsonNode presets() { return JsonNode::parse(cluster_presets_json(), "the cluster presets"); }
-
-/// Reads a quantity over `value`. It must be stated unless a preset has set it.
-void read_positive(const JsonNode& object, std::string_view key, Unit unit, double& value) {
-  if (value > 0 && !object.has(key)) return;
-  value = object[key].quantity(unit);
-  if (value < 1 || value > 1e18) {
-    object[key].fail("is out of range", fmt::format("give an amount such as {}", example_of(unit)));
-  }
-}
-
-void read_seconds(const JsonNode& object, std::string_view key, double& seconds) {
-  const auto stated = object.find(key);
-  if (!stated) return;
-  seconds = stated->quantity(Unit::Seconds);
-  if (seconds > 1e3) stated->fail("is out of range", R"(give a time such as "5 us")");
-}
-
-void read_bytes(const JsonNode& object, std::string_view key, std::int64_t& bytes) {
-  const auto stated = object.find(key);
-  if (!stated) return;
-  const double amount = stated->quantity(Unit::Bytes);
-  if (amount > 1e18) stated->fail("is out of range", R"(give a size such as "80 GiB")");
-  bytes = std::llround(amount);
-}
-
-void read_efficiency(const JsonNode& object, std::string_view key, double& efficiency) {
-  // Above 1 where caches or reductions inside a switch beat the nominal rate.
-  if (const auto stated = object.find(key)) efficiency = stated->number(1e-6, 20);
-}
-
-void read_rates(const JsonNode& node, KernelRates& rates) {
-  node.allow_keys({"compute_efficiency", "memory_efficiency", "latency"});
-  read_efficiency(node, "compute_efficiency", rates.compute_efficiency);
-  read_efficiency(node, "memory_efficiency", rates.memory_efficiency);
-  read_seconds(node, "latency", rates.latency_s);
-}
-
-/// Calls `read(kind, key)` for each key of a table that holds "default" and kinds by name.
-template <class Kind, class Read>
-void for_each_kind(const JsonNode& table, const Read& read) {
-  std::vector<std::string> known = names_of<Kind>();
-  known.emplace_back("default");
-  table.allow_keys(known);
-  for (const std::string& key : table.keys()) {
-    if (const auto kind = enum_from<Kind>(key)) read(*kind, key);
-  }
-}
-
-void read_device(const JsonNode& node, DeviceSpec& device) {
-  node.allow_keys({"name", "kind", "memory", "memory_bandwidth", "peak", "multiprocessors",
-                   "exposed_share", "attention", "widest_fused_head", "context_memory",
-                   "communicator_memory", "kernels"});
-  if (const auto name = node.find("name")) device.name = name->text();
-  if (const auto kind = node.find("kind")) device.kind = kind->choice<DeviceKind>();
-  auto memory = static_cast<double>(device.memory_bytes);
-  read_positive(node, "memory", Unit::Bytes, memory);
-  device.memory_bytes = std::llround(memory);
-  read_positive(node, "memory_bandwidth", Unit::BytesPerSecond, device.memory_bandwidth);
-  if (node.has("peak") || std::ranges::max(device.peak_flops) == 0) {
-    const JsonNode peaks = node["peak"];
-    peaks.allow_keys({"fp32", "bf16", "fp16", "fp8"});
-    for (const std::string& key : peaks.keys()) {
-      if (const auto dtype = enum_from<DType>(key)) {
-        read_positive(peaks, key, Unit::FlopsPerSecond, device.peak_flops[ordinal(*dtype)]);
-      }
-    }
-    if (std::ranges::max(device.peak_flops) == 0) {
-      peaks.fail("is empty", R"(give a dense rate, such as "bf16": "989 TFLOP/s")");
-    }
-  }
-  if (const auto count = node.find("multiprocessors"))
-    device.multiprocessors = count->count(0, 1 << 16);
-  if (const auto share = node.find("exposed_share")) device.exposed_share = share->number(0, 1);
-  if (const auto widest = node.find("widest_fused_head"))
-    device.widest_fused_head = widest->count(8, kWidestFusedHead);
-  if (const auto method = node.find("attention"))
-    device.attention = method->choice<AttentionMethod>();
-  read_bytes(node, "context_memory", device.context_bytes);
-  read_bytes(node, "communicator_memory", device.communicator_bytes);
-  if (const auto kernels = node.find("kernels")) {
-    if (const auto usual = kernels->find("default")) read_rates(*usual, device.default_rates);
-    for_each_kind<KernelKind>(*kernels, [&](KernelKind kind, const std::string& key) {
-      read_rates((*kernels)[key],
-                 device.kernel_rates.emplace(kind, device.default_rates).first->second);
-    });
-  }
-}
-
-/// An oversubscribed level is the one `below` with less bandwidth, unless it says otherwise.
-void read_bandwidth(const JsonNode& node, const Link* below, Link& link) {
-  if (node.has("bandwidth")) read_positive(node, "bandwidth", Unit::BytesPerSecond, link.bandwidth);
-  const auto ratio = node.find("oversubscription");
-  if (!ratio) return;
-  if (node.has("bandwidth")) ratio->fail(R"(contradicts "bandwidth")", "give only one of them");
-  if (below == nullptr) ratio->fail("has no level below it to divide", R"(give a "bandwidth")");
-  if (link.bandwidth == 0) {
-    Link alike = *below;
-    alike.name = link.name;
-    alike.devices = link.devices;
-    link = std::move(alike);
-  }
-  link.bandwidth = below->bandwidth / ratio->number(1, 1e4);
-}
-
-void read_link(const JsonNode& node, const Link* below, Link& link) {
-  read_bandwidth(node, below, link);
-  read_seconds(node, "latency", link.latency_s);
-  read_seconds(node, "hop_latency", link.hop_latency_s);
-  if (const auto share = node.find("pair_share")) link.pair_share = share->number(0.01, 1);
-  const auto efficiency = node.find("efficiency");
-  if (!efficiency) return;
-  if (!efficiency->value().is_object()) {
-    link.efficiencies.clear();
-    read_efficiency(node, "efficiency", link.default_efficiency);
-    return;
-  }
-  read_efficiency(*efficiency, "default", link.default_efficiency);
-  for_each_kind<CommKind>(*efficiency, [&](CommKind kind, const std::string& key) {
-    read_efficiency(*efficiency, key,
-                    link.efficiencies.emplace(kind, link.default_efficiency).first->second);
-  });
-}
-
-void check_nesting(const JsonNode& node, const std::vector<Link>& links) {
-  if (links.size() > kMaxLinkLevels) {
-    node.fail("has too many levels", fmt::format("give at most {}", kMaxLinkLevels));
-  }
-  for (std::size_t level = 1; level < links.size(); ++level) {
-    const Link& inner = links[level - 1];
-    const Link& outer = links[level];
-    if (outer.devices == inner.devices ||
-        (outer.devices != kMaxDevices && outer.devices % inner.devices != 0)) {
-      node.fail(fmt::format("'{}' and '{}' do not nest", inner.name, outer.name),
-                R"(give each level a "devices" that is a multiple of the one below; to change )"
-                R"(a preset's level, use its name: "node" or "network")");
-    }
-  }
-}
-
-/// Later `tables` override earlier ones. Sizes are read first, as they say which level is below.
-void read_links(const std::vector<JsonNode>& tables, std::vector<Link>& links) {
-  if (tables.empty()) return;
-  std::map<std::string, std::vector<JsonNode>> entries;
-  for (const JsonNode& table : tables) {
-    for (const auto& [key, entry] : table.members()) {
-      entry.allow_keys({"devices", "bandwidth", "oversubscription", "latency", "hop_latency",
-                        "pair_share", "efficiency"});
-      const std::string name = lower_case(key);
-      const auto known = std::ranges::find(links, name, &Link::name);
-      Link& link = known != links.end() ? *known : links.emplace_back(name);
-      if (const auto devices = entry.find("devices")) link.devices = devices->count(1, kMaxDevices);
-      entries[name].push_back(entry);
-    }
-  }
-  std::ranges::stable_sort(links, {}, &Link::devices);
-  check_nesting(tables.back(), links);
-  const Link* below = nullptr;
-  for (Link& link : links) {
-    const std::vector<JsonNode>& own = entries[link.name];
-    for (const JsonNode& entry : own) read_link(entry, below, link);
-    if (link.bandwidth == 0)
-      read_positive(own.back(), "bandwidth", Unit::BytesPerSecond, link.bandwidth);
-    below = &link;
-  }
-}
-
-/// `tables` has any links that the document's own override.
-void read_hardware(const JsonNode& document, Cluster& cluster, std::vector<JsonNode> tables = {}) {
-  if (document.has("device") || cluster.device.memory_bandwidth == 0) {
-    read_device(document["device"], cluster.device);
-  }
-  if (const auto links = document.find("links")) tables.push_back(*links);
-  read_links(tables, cluster.links);
-}
-
-/// A preset may be a variation of another.
-void apply_preset(const JsonNode& all, const std::string& name, Cluster& cluster) {
-  const JsonNode preset = all[name];
-  if (const auto base = preset.find("preset")) apply_preset(all, base->text(), cluster);
-  if (name == "cpu") {
-    cluster.host_cores = host_core_count();
-    cluster.device.memory_bytes = host_memory_bytes() / cluster.devices;
-  }
-  read_hardware(preset, cluster);
-}
 
 void read_calibration(const JsonNode& node, Cluster& cluster) {
   node.allow_keys({"runs", "jitter", "timings"});
@@ -210,6 +23,54 @@ void read_calibration(const JsonNode& node, Cluster& cluster) {
   }
 }
 
+/// Version 1 had no `basis`, but its timings show what was measured.
+void infer_basis(Cluster& cluster) {
+  for (const auto& [signature, seconds] : cluster.timings) {
+    const int level = std::min(signature.sizes.size(), length(cluster.links)) - 1;
+    if (!signature.communicates()) {
+      cluster.device.basis = Basis::Measured;
+    } else if (level >= 0) {
+      cluster.links[level].basis = Basis::Measured;
+    }
+  }
+}
+
+void read_target_factors(const JsonNode& document, Cluster& cluster) {
+  for (const auto& [target, figures] : document.members_of("targets")) {
+    for (const auto& [figure, factor] : figures.members())
+      cluster.target_factors[target][figure] = factor.number(1e-6, 1e6);
+  }
+}
+
+/// A GPU that has no preset states its five figures, and has the usual efficiencies.
+void read_datasheet(const JsonNode& node, const std::vector<JsonNode>& shared_links,
+                    Cluster& cluster) {
+  const auto require = [&](bool stated, const std::string& key, const std::string& example) {
+    if (stated) return;
+    node.fail(fmt::format("{}: is missing, and the preset '{}' needs it", key, kDatasheetPreset),
+              "take it from the GPU's datasheet, such as " + example);
+  };
+  const JsonNode device = node["device"];
+  require(device.has("memory"), "device.memory", R"("44.5 GiB")");
+  require(device.has("memory_bandwidth"), "device.memory_bandwidth", R"("864 GB/s")");
+  require(device.has("peak"), "device.peak", R"({"bf16": "362 TFLOP/s"})");
+  require(device.has("multiprocessors"), "device.multiprocessors", "142");
+  std::vector<JsonNode> tables = shared_links;
+  if (const auto links = node.find("links")) tables.push_back(*links);
+  const auto has_rate = [](const JsonNode& links) {
+    return links.has("node") && links["node"].has("bandwidth");
+  };
+  require(cluster.devices == 1 || std::ranges::any_of(tables, has_rate), "links.node.bandwidth",
+          R"("32 GB/s", one way)");
+  auto& peaks = cluster.device.peak_flops;
+  peaks = {};
+  read_hardware(node, cluster, shared_links);
+  constexpr double kFp32Share = 1.0 / 16;
+  double& fp16 = peaks[ordinal(DType::Fp16)];
+  if (fp16 == 0) fp16 = peaks[ordinal(DType::Bf16)];
+  if (peaks[ordinal(DType::Fp32)] == 0) peaks[ordinal(DType::Fp32)] = fp16 * kFp32Share;
+}
+
 /// What a whole cluster and a group of nodes have in common.
 Cluster read_uniform(const JsonNode& node, const std::vector<JsonNode>& shared_links = {}) {
   Cluster cluster;
@@ -217,9 +78,13 @@ Cluster read_uniform(const JsonNode& node, const std::vector<JsonNode>& shared_l
   cluster.device.name = "custom device";
   if (const auto preset = node.find("preset")) {
     const std::string name = lower_case(preset->text());
-    if (!presets().has(name)) static_cast<void>(preset->one_of(cluster_preset_names()));
-    apply_preset(presets(), name, cluster);
-    cluster.name = fmt::format("{}:{}", name, cluster.devices);
+    if (!cluster_presets().has(name)) static_cast<void>(preset->one_of(cluster_presets().keys()));
+    cluster = preset_cluster(name, cluster.devices);
+    if (name == kDatasheetPreset) {
+      cluster.name.clear();
+      read_datasheet(node, shared_links, cluster);
+      return cluster;
+    }
   }
   read_hardware(node, cluster, shared_links);
   return cluster;
@@ -253,7 +118,11 @@ Json preset_keys(const std::string& text, const std::string& given) {
   const std::size_t colon = text.find(':');
   const std::string name = text.substr(0, colon);
   const std::string count = colon == std::string::npos ? "" : text.substr(colon + 1);
-  if (!presets().has(name)) {
+  if (name == kDatasheetPreset) {
+    throw InputError(fmt::format("cluster '{}': this preset needs the GPU's figures", given),
+                     "state them in a cluster file, as docs/clusters.md shows");
+  }
+  if (!cluster_presets().has(name)) {
     throw InputError(fmt::format("cluster '{}': there is no preset '{}'", given, name),
                      suggest(name, cluster_preset_names()) + "; or write a cluster file");
   }
@@ -281,7 +150,7 @@ Cluster shorthand_cluster(const std::string& given) {
 Cluster read_cluster(const JsonNode& document) {
   document.check_format("cluster", kClusterFormatVersion);
   document.allow_keys({"format", "format_version", "name", "preset", "devices", "device", "links",
-                       "groups", "host_cores", "calibration"});
+                       "groups", "host_cores", "calibration", "targets"});
   Cluster cluster = document.has("groups") ? read_mixed(document) : read_uniform(document);
   if (cluster.name.empty()) cluster.name = std::filesystem::path(document.source()).stem().string();
   if (const auto name = document.find("name")) cluster.name = name->text();
@@ -296,6 +165,9 @@ Cluster read_cluster(const JsonNode& document) {
   }
   if (const auto calibration = document.find("calibration"))
     read_calibration(*calibration, cluster);
+  const auto version = document.find("format_version");
+  if (!version || version->count(1, kClusterFormatVersion) == 1) infer_basis(cluster);
+  read_target_factors(document, cluster);
   return cluster;
 }
 
@@ -304,13 +176,11 @@ Cluster load_cluster(const std::string& cluster) {
   if (std::filesystem::is_regular_file(cluster, ignored))
     return read_cluster(JsonNode::load(cluster));
   const std::string first = split(lower_case(cluster), '+')[0];
-  if (std::ranges::count(first, ':') == 1 || presets().has(split(first, ':')[0]))
+  if (std::ranges::count(first, ':') == 1 || cluster_presets().has(split(first, ':')[0]))
     return shorthand_cluster(cluster);
   if (std::filesystem::exists(cluster, ignored)) return read_cluster(JsonNode::load(cluster));
   throw InputError(fmt::format("cluster '{}': no such file", cluster),
                    "give GPU:COUNT (h100:8), cpu:RANKS, local, or a cluster file");
 }
-
-std::vector<std::string> cluster_preset_names() { return presets().keys(); }
 
 }  // namespace tp_plan

@@ -17,10 +17,12 @@ Json rates_json(const KernelRates& rates) {
 
 Json device_json(const DeviceSpec& device) {
   Json peaks = Json::object();
+  Json shares = Json::object();
   for (std::size_t dtype = 0; dtype < device.peak_flops.size(); ++dtype) {
     if (device.peak_flops[dtype] == 0) continue;
     peaks[names_of<DType>()[dtype]] =
         write_quantity(device.peak_flops[dtype], Unit::FlopsPerSecond);
+    shares[names_of<DType>()[dtype]] = device.dtype_shares[dtype];
   }
   Json kernels = {{"default", rates_json(device.default_rates)}};
   for (const auto& [kind, rates] : device.kernel_rates) {
@@ -33,6 +35,10 @@ Json device_json(const DeviceSpec& device) {
                {"peak", peaks},
                {"multiprocessors", device.multiprocessors},
                {"exposed_share", device.exposed_share},
+               {"sustained_share", device.sustained_share},
+               {"portable_attention_share", device.portable_attention_share},
+               {"dtype_shares", shares},
+               {"basis", name_of(device.basis)},
                {"context_memory", bytes_text(device.context_bytes)},
                {"communicator_memory", bytes_text(device.communicator_bytes)},
                {"kernels", kernels}};
@@ -45,10 +51,18 @@ Json device_json(const DeviceSpec& device) {
 Json link_json(const Link& link) {
   Json node = Json::object();
   if (link.devices != kMaxDevices) node["devices"] = link.devices;
+  if (!link.kind.empty()) node["kind"] = link.kind;
+  node["basis"] = name_of(link.basis);
   node["bandwidth"] = write_quantity(link.bandwidth, Unit::BytesPerSecond);
   node["latency"] = write_quantity(link.latency_s, Unit::Seconds);
   node["hop_latency"] = write_quantity(link.hop_latency_s, Unit::Seconds);
   node["pair_share"] = link.pair_share;
+  node["ramp"] = write_quantity(link.ramp_s, Unit::Seconds);
+  node["switch_gain"] = link.switch_gain;
+  node["crowding"] = link.crowding;
+  node["trees"] = link.trees;
+  node["engine_latency"] = write_quantity(link.engine_latency_s, Unit::Seconds);
+  node["engine_efficiency"] = link.engine_efficiency;
   node["efficiency"]["default"] = link.default_efficiency;
   for (const auto& [kind, efficiency] : link.efficiencies) {
     node["efficiency"][std::string(name_of(kind))] = efficiency;
@@ -76,6 +90,7 @@ Json cluster_json(const Cluster& cluster) {
     document["groups"].push_back(hardware_json(group.devices, group.device, group.links));
   }
   if (cluster.host_cores > 0) document["host_cores"] = cluster.host_cores;
+  if (!cluster.target_factors.empty()) document["targets"] = cluster.target_factors;
   if (cluster.calibration_runs == 0) return document;
   Json timings = Json::array();
   for (const auto& [signature, seconds] : cluster.timings) {

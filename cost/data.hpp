@@ -7,6 +7,9 @@ namespace tp_plan {
 /// data/cluster_presets.json, compiled in.
 std::string_view cluster_presets_json();
 
+/// See hardware_reader.hpp.
+std::string_view link_kinds_json();
+
 /// By compute capability: the preset that lends its efficiencies, and the rates of one
 /// multiprocessor.
 std::string_view gpu_generations_json();

@@ -84,6 +84,7 @@ void fit_kernels(Cluster& cluster) {
   for (const auto& [signature, seconds] : cluster.timings) {
     if (!signature.communicates()) seen.insert(std::get<KernelKind>(signature.kind));
   }
+  if (!seen.empty()) device.basis = Basis::Measured;
   for (const KernelKind kind : seen) {
     KernelRates& rates = device.kernel_rates.emplace(kind, device.default_rates).first->second;
     const Timings timings =
@@ -101,10 +102,13 @@ void fit_link(Cluster& cluster, int level) {
   };
   const Timings all = timings_where(cluster, is_on_link);
   if (all.empty()) return;
+  link.basis = Basis::Measured;
   // Kinds that were not measured follow the link as a whole.
   const std::map<CommKind, double> earlier = std::exchange(link.efficiencies, {});
   const double earlier_default = link.default_efficiency;
-  fit({efficiency(link.default_efficiency), latency(link.latency_s)}, all, cluster);
+  std::vector knobs = {efficiency(link.default_efficiency), latency(link.latency_s)};
+  if (link.ramp_s > 0) knobs.push_back(latency(link.ramp_s));
+  fit(knobs, all, cluster);
   for (const auto& [kind, value] : earlier)
     link.efficiencies[kind] = std::min(20.0, value * link.default_efficiency / earlier_default);
   std::map<CommKind, Timings> by_kind;

@@ -1,0 +1,66 @@
+#include "cost/cluster_presets.hpp"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/host.hpp"
+#include "cost/cluster_file.hpp"
+#include "cost/data.hpp"
+#include "cost/hardware_reader.hpp"
+
+namespace tp_plan {
+namespace {
+
+void apply_preset(const std::string& name, const JsonNode& kernels, const JsonNode& runs,
+                  Cluster& cluster) {
+  const JsonNode preset = cluster_presets()[name];
+  if (const auto base = preset.find("preset")) apply_preset(base->text(), kernels, runs, cluster);
+  if (name == "cpu") {
+    cluster.host_cores = host_core_count();
+    cluster.device.memory_bytes = host_memory_bytes() / cluster.devices;
+  }
+  // A GPU has only the types that it lists, whatever its relative has.
+  if (preset.has("device") && preset["device"].has("peak")) cluster.device.peak_flops = {};
+  read_hardware(preset, cluster, {}, kernels);
+  // Jobs that do not fill whole racks take a round number of GPUs from each.
+  if (const auto part = preset.find("part_of_rack")) {
+    int& rack = cluster.links[0].devices;
+    if (cluster.devices > rack && cluster.devices % rack != 0) rack = part->count(1, rack);
+  }
+  for (const JsonNode* fit : {&kernels, &runs}) {
+    if (const auto gpus = fit->find("gpus"); gpus && gpus->has(name))
+      read_hardware((*gpus)[name], cluster, {}, kernels);
+  }
+}
+
+}  // namespace
+
+const JsonNode& cluster_presets() {
+  static const JsonNode presets = JsonNode::parse(cluster_presets_json(), "the cluster presets");
+  return presets;
+}
+
+std::vector<std::string> cluster_preset_names() {
+  std::vector<std::string> names = cluster_presets().keys();
+  std::erase(names, kDatasheetPreset);
+  return names;
+}
+
+std::optional<std::string> canonical_preset(const std::string& name) {
+  const std::string lower = lower_case(name);
+  const auto preset = cluster_presets().find(lower);
+  if (!preset) return std::nullopt;
+  return preset->has("device") ? lower : canonical_preset((*preset)["preset"].text());
+}
+
+Cluster preset_cluster(const std::string& name, int devices, const JsonNode& kernels,
+                       const JsonNode& runs) {
+  Cluster cluster;
+  cluster.name = fmt::format("{}:{}", name, devices);
+  cluster.devices = devices;
+  apply_preset(name, kernels, runs, cluster);
+  return cluster;
+}
+
+}  // namespace tp_plan

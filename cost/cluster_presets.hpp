@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/cluster.hpp"
+#include "core/json.hpp"
+#include "cost/fits.hpp"
+
+namespace tp_plan {
+
+/// The preset of a GPU that a cluster file describes by five figures.
+constexpr std::string_view kDatasheetPreset = "datasheet";
+
+/// data/cluster_presets.json: datasheets and priors. A preset follows the one that it starts from.
+const JsonNode& cluster_presets();
+
+/// The preset that an alias stands for, or that has this name. Nothing if there is neither.
+std::optional<std::string> canonical_preset(const std::string& name);
+
+/// A preset is the one that it starts from, its own figures, and then its patch in each fit.
+Cluster preset_cluster(const std::string& name, int devices, const JsonNode& kernels = kernel_fit(),
+                       const JsonNode& runs = run_fit());
+
+}  // namespace tp_plan

@@ -1,0 +1,181 @@
+#include "cost/kernel_price.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/arithmetic.hpp"
+#include "cost/price.hpp"
+
+// The constants describe how libraries cut up work, and are the same on every GPU. They were
+// chosen from the residuals of published timings; a GPU's own rates are fitted on top of them.
+
+namespace tp_plan {
+namespace {
+
+constexpr double kTensorCoreSide = 16;
+
+double size_at(const Signature& signature, int index) {
+  return static_cast<double>(signature.sizes[index]);
+}
+
+double padded(double size, double multiple) { return std::ceil(size / multiple) * multiple; }
+
+/// The products of experts differ in size, so they cannot be one batch.
+std::int64_t matmul_launches(const Signature& signature) {
+  return signature.sizes.size() > 5 ? signature.sizes[0] : 1;
+}
+
+/// Work done over work wanted: tiles overhang the edges, and the last wave is part empty.
+double product_waste(const Signature& signature, const DeviceSpec& device) {
+  struct Tile {
+    double rows, columns, slowdown;  // a smaller one reuses less
+  };
+  constexpr std::array<Tile, 3> kTiles = {{{128, 128, 1}, {64, 64, 1.3}, {16, 64, 4}}};
+  constexpr double kTileOverhead = 60;  // to fill its pipeline and store it, as if that much deeper
+  // Libraries have more shapes of tile than these, and they split a deep contraction.
+  constexpr double kIdleShare = 0.5;
+  constexpr double kDeepestIdle = 1200;
+  const double together = size_at(signature, 0) / static_cast<double>(matmul_launches(signature));
+  const double m = size_at(signature, 1);
+  const double n = size_at(signature, 2);
+  const double k = size_at(signature, 3);
+  const double depth = padded(k, kTensorCoreSide) + kTileOverhead;
+  const double idle_depth = std::min(kIdleShare * k, kDeepestIdle);
+  double least = INFINITY;
+  for (const auto& [rows, columns, slowdown] : kTiles) {
+    const double tiles = together * std::ceil(m / rows) * std::ceil(n / columns);
+    const double idle = padded(tiles, device.multiprocessors) - tiles;
+    least = std::min(least, ((tiles * depth) + (idle * idle_depth)) * rows * columns * slowdown);
+  }
+  return least / (together * m * n * k);
+}
+
+/// The fast tensor-core kernels need every row of an operand to start at a multiple of 16 bytes.
+/// A side that only counts rows may have any size.
+bool is_misaligned(const Signature& signature) {
+  if (signature.dtype == DType::Fp32) return false;
+  const std::int64_t transpositions = signature.sizes[4];
+  const bool a_is_transposed = transpositions >= 2;
+  const bool b_is_transposed = transpositions % 2 == 1;
+  const auto is_off = [&](int side) { return signature.sizes[side] % 8 != 0; };
+  return is_off(2) || is_off(a_is_transposed ? 1 : 3) || (b_is_transposed && is_off(3));
+}
+
+/// The softmax costs the same for each score whatever the head's size, and faster tensor cores
+/// hide less of it. Rates are those of heads of 128.
+double head_waste(KernelKind kind, const Signature& signature, const DeviceSpec& device) {
+  constexpr double kUsualHead = 128;
+  constexpr double kSoftmaxFeaturesPerFlop = 1e-11;  // of one multiprocessor's peak
+  const double softmax = kSoftmaxFeaturesPerFlop * device.peak_flops[ordinal(signature.dtype)] /
+                         device.multiprocessors;
+  const double head = size_at(signature, 4);
+  const double waste = (1 + (softmax / head)) / (1 + (softmax / kUsualHead));
+  return is_attention_backward(kind) ? std::max(1.0, waste) : waste;  // it runs out of registers
+}
+
+/// Each tile of queries pays for its start and for the mask's diagonal, and at the end some
+/// multiprocessors wait for the longest tiles.
+double fused_waste(const Signature& signature, const DeviceSpec& device) {
+  constexpr double kQueries = 128;
+  constexpr double kStartKeys = 60;
+  constexpr double kDiagonalKeys = 70;
+  constexpr double kTailShare = 0.42;
+  const double seq = size_at(signature, 1);
+  const bool causal = signature.sizes[5] != 0;
+  const double keys = visible_keys(signature.sizes[1], causal, signature.sizes[7]);
+  const double heads = size_at(signature, 0) * size_at(signature, 2) * size_at(signature, 3);
+  const double tiles = heads * std::ceil(seq / kQueries);
+  const double busy = tiles * (keys + kStartKeys + (causal ? kDiagonalKeys : 0));
+  const double idle = kTailShare * device.multiprocessors * std::min(seq, 2 * keys);
+  return (busy + idle) * kQueries / (heads * seq * keys);
+}
+
+/// A group's queries are the rows of a thin product, and each KV head has a cost of its own.
+double cache_waste(KernelKind kind, const Signature& signature) {
+  constexpr double kThinSlowdown = 3;
+  constexpr double kStartKeys = 370;
+  const double group = size_at(signature, 3);
+  const double rows = padded(group, kTensorCoreSide);
+  if (kind == KernelKind::CachedAttention) return kThinSlowdown * rows / group;
+  return std::max(rows, kThinSlowdown * kTensorCoreSide) / group *
+         (1 + (kStartKeys / size_at(signature, 1)));
+}
+
+/// The parts of a kernel's time.
+struct KernelTime {
+  double launches = 1;
+  double compute_s = 0;
+  double memory_s = 0;
+  double exposed_share = 0;
+};
+
+void add_product_losses(const Signature& signature, const DeviceSpec& device, KernelTime& time) {
+  constexpr double kMisalignedSlowdown = 2;
+  constexpr double kStoreBytes = 0.6;     // for each result, since stores are slower than loads
+  constexpr double kCastExposure = 0.55;  // the cast to fp8 is a kernel of its own
+  const double results = size_at(signature, 0) * size_at(signature, 1) * size_at(signature, 2);
+  const double slowdown = is_misaligned(signature) ? kMisalignedSlowdown : 1;
+  const double bytes = std::max(1.0, static_cast<double>(signature.bytes));
+  time.compute_s *= slowdown * product_waste(signature, device);
+  time.memory_s *= slowdown * (1 + (kStoreBytes * results / bytes));
+  if (signature.dtype != DType::Fp8) return;
+  time.launches += 1;
+  time.exposed_share = std::max(time.exposed_share, kCastExposure);
+}
+
+void add_gpu_losses(KernelKind kind, const Signature& signature, const DeviceSpec& device,
+                    KernelTime& time) {
+  constexpr double kFusedExposure = 0.3;  // a tile cannot start before its queries are in
+  if (is_product(kind)) {
+    add_product_losses(signature, device, time);
+  } else if (reads_cache(kind)) {
+    time.compute_s *= cache_waste(kind, signature);
+  } else if (!is_tiled_attention(kind)) {
+    time.compute_s *= fused_waste(signature, device) * head_waste(kind, signature, device);
+    time.exposed_share = std::max(time.exposed_share, kFusedExposure);
+  }
+}
+
+std::int64_t launches_of(KernelKind kind, const Signature& signature) {
+  if (kind == KernelKind::Matmul) return matmul_launches(signature);
+  if (kind == KernelKind::CachedAttention) return 3;  // two products and a softmax
+  return is_tiled_attention(kind) ? tiled_launches(signature.sizes[1], is_attention_backward(kind))
+                                  : 1;
+}
+
+}  // namespace
+
+double kernel_flops(const Signature& signature) {
+  const auto* kind = std::get_if<KernelKind>(&signature.kind);
+  if (kind == nullptr || (!is_product(*kind) && !is_attention(*kind) && !reads_cache(*kind)))
+    return 0;
+  const double first_four =
+      size_at(signature, 0) * size_at(signature, 1) * size_at(signature, 2) * size_at(signature, 3);
+  if (is_product(*kind)) return 2 * first_four;
+  if (reads_cache(*kind)) return 4 * first_four * size_at(signature, 4);
+  const bool causal = signature.sizes[5] != 0;
+  const std::int64_t reach = signature.sizes[7];
+  const double keys =
+      (is_tiled_attention(*kind) ? tiled_keys : visible_keys)(signature.sizes[1], causal, reach);
+  const double products = is_attention_backward(*kind) ? 5 : 2;  // backward redoes the scores
+  return products * 2 * first_four * size_at(signature, 4) * keys;
+}
+
+double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceSpec& device) {
+  const KernelRates& rates = device.rates(kind);
+  const double memory_s =
+      static_cast<double>(signature.bytes) / (device.memory_bandwidth * rates.memory_efficiency);
+  const double flops = kernel_flops(signature);
+  if (flops == 0) return rates.latency_s + memory_s;
+  const std::size_t dtype = ordinal(signature.dtype);
+  const double rate = device.peak_flops[dtype] * rates.compute_efficiency * device.sustained_share *
+                      device.dtype_shares[dtype];
+  KernelTime time{static_cast<double>(launches_of(kind, signature)), flops / rate, memory_s,
+                  device.exposed_share};
+  if (device.multiprocessors > 0) add_gpu_losses(kind, signature, device, time);
+  return (time.launches * rates.latency_s) + std::max(time.compute_s, time.memory_s) +
+         (time.exposed_share * std::min(time.compute_s, time.memory_s));
+}
+
+}  // namespace tp_plan

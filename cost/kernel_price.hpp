@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/cluster.hpp"
+#include "core/signature.hpp"
+
+namespace tp_plan {
+
+double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceSpec& device);
+
+}  // namespace tp_plan

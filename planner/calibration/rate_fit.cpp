@@ -1,0 +1,198 @@
+#include "planner/calibration/rate_fit.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "core/arithmetic.hpp"
+#include "planner/calibration/knob_fit.hpp"
+
+namespace tp_plan {
+namespace {
+
+using Knobs = std::vector<RateKnob>;
+
+constexpr double kRateSpread = 0.3;
+constexpr double kTimeSpread = 0.5;
+
+template <class Figure>
+RateKnob knob_of(Figure figure, double spread, double least, double most) {
+  return {[figure](Cluster& cluster) { return std::vector{&figure(cluster)}; }, spread, least,
+          most};
+}
+
+/// Timings beat the memory's rate only from a cache, which a model's weights do not stay in.
+template <class RatesOf>
+void add_kernel_knobs(Knobs& knobs, RatesOf rates_of, double most_memory_efficiency) {
+  const auto field = [=](double KernelRates::* member) {
+    return [=](Cluster& cluster) -> double& { return rates_of(cluster.device).*member; };
+  };
+  knobs.push_back(knob_of(field(&KernelRates::compute_efficiency), kRateSpread, 0.01, 1));
+  knobs.push_back(
+      knob_of(field(&KernelRates::memory_efficiency), kRateSpread, 0.2, most_memory_efficiency));
+  knobs.push_back(knob_of(field(&KernelRates::latency_s), kRateSpread, 2e-6, 60e-6));
+}
+
+auto own_rates(KernelKind kind) {
+  return [kind](DeviceSpec& device) -> KernelRates& {
+    return device.kernel_rates.emplace(kind, device.default_rates).first->second;
+  };
+}
+
+auto device_figure(double DeviceSpec::* member) {
+  return [member](Cluster& cluster) -> double& { return cluster.device.*member; };
+}
+
+auto link_figure(int level, double Link::* member) {
+  return [=](Cluster& cluster) -> double& { return cluster.links[level].*member; };
+}
+
+auto is_of_kind(TimingKind kind) {
+  return [kind](const Timing& timing) { return timing.kind == kind; };
+}
+
+bool has_timing(std::span<const TimedCluster> clusters,
+                const std::function<bool(const Timing&)>& wanted) {
+  return std::ranges::any_of(clusters, [&](const TimedCluster& each) {
+    return std::ranges::any_of(each.timings, wanted);
+  });
+}
+
+/// Collectives that were not timed follow the link as a whole.
+Knobs efficiency_knobs(int level, const std::set<CommKind>& seen) {
+  constexpr double kMost = 1.2;  // a message of two ranks has none of a ring's losses
+  const auto all = [=](Cluster& cluster) {
+    Link& link = cluster.links[level];
+    std::vector figures = {&link.default_efficiency};
+    for (auto& [kind, efficiency] : link.efficiencies) figures.push_back(&efficiency);
+    return figures;
+  };
+  Knobs knobs = {{all, kRateSpread, 1e-4, 1}};
+  if (seen.size() < 2) return knobs;
+  for (const CommKind kind : seen) {
+    const auto own = [=](Cluster& cluster) -> double& {
+      Link& link = cluster.links[level];
+      return link.efficiencies.emplace(kind, link.default_efficiency).first->second;
+    };
+    const bool is_pair = kind == CommKind::SendReceive;
+    knobs.push_back(knob_of(own, kRateSpread / 3, 1e-4, is_pair && level == 0 ? kMost : 1));
+  }
+  return knobs;
+}
+
+/// Whether NCCL joins two nodes by a tree or by a ring depends on its version and settings, and the
+/// tree is nearly twice as fast. That must not be taken for the link's efficiency.
+void choose_trees(TimedCluster& timed, int level) {
+  constexpr std::int64_t kLongBytes = 64 << 20;
+  std::vector<Timing> of_two_nodes;
+  std::ranges::copy_if(timed.timings, std::back_inserter(of_two_nodes), [=](const Timing& timing) {
+    const Signature& each = timing.signature;
+    return timing.communicates() && std::get<CommKind>(each.kind) == CommKind::AllReduce &&
+           each.sizes.size() == level + 1 && each.sizes.back() == 2 * each.sizes[0] &&
+           each.bytes >= kLongBytes;
+  });
+  if (of_two_nodes.empty()) return;
+  Cluster other = timed.cluster;
+  other.links[level].trees = !other.links[level].trees;
+  const auto distance = [&](const Cluster& cluster) {
+    return std::abs(median(log_errors(cluster, of_two_nodes)));
+  };
+  if (distance(other) < distance(timed.cluster) / 2) timed.cluster = std::move(other);
+}
+
+void fit_engine(std::span<TimedCluster> clusters) {
+  const auto counts = [](const Timing& timing) {
+    return timing.kind == TimingKind::EngineAllReduce && timing.signature.sizes.size() == 1;
+  };
+  if (!has_timing(clusters, counts)) return;
+  for (TimedCluster& each : clusters) {
+    Link& link = each.cluster.links[0];
+    if (link.engine_efficiency > 0) continue;
+    link.engine_efficiency = link.default_efficiency / 2;
+    link.engine_latency_s = link.latency_s / 2;
+  }
+  fit_knobs({knob_of(link_figure(0, &Link::engine_latency_s), kTimeSpread, 1e-6, 1),
+             knob_of(link_figure(0, &Link::engine_efficiency), kRateSpread, 1e-4, 1)},
+            clusters, counts);
+}
+
+}  // namespace
+
+void fit_products(TimedCluster& timed) {
+  const auto rates_of = [](DeviceSpec& device) -> KernelRates& {
+    const auto own = device.kernel_rates.find(KernelKind::Matmul);
+    return own == device.kernel_rates.end() ? device.default_rates : own->second;
+  };
+  Knobs knobs = {knob_of(device_figure(&DeviceSpec::exposed_share), kTimeSpread, 0.05, 1)};
+  add_kernel_knobs(knobs, rates_of, 0.93);
+  fit_knobs(knobs, {&timed, 1}, [](const Timing& timing) {
+    return timing.kind == TimingKind::Product && is_half(timing.signature.dtype);
+  });
+  for (const DType dtype : {DType::Fp8, DType::Fp32}) {
+    const auto share = [=](Cluster& cluster) -> double& {
+      return cluster.device.dtype_shares[ordinal(dtype)];
+    };
+    fit_knobs({knob_of(share, kRateSpread, 0.01, 2)}, {&timed, 1}, [=](const Timing& timing) {
+      return timing.kind == TimingKind::Product && timing.signature.dtype == dtype;
+    });
+  }
+}
+
+void fit_attention(std::span<TimedCluster> clusters) {
+  Knobs fused;
+  add_kernel_knobs(fused, own_rates(KernelKind::Attention), 1);
+  add_kernel_knobs(fused, own_rates(KernelKind::AttentionBackward), 1);
+  fused.push_back(
+      knob_of(device_figure(&DeviceSpec::portable_attention_share), kRateSpread, 0.05, 1));
+  fit_knobs(fused, clusters, is_of_kind(TimingKind::Attention));
+  Knobs paged;
+  add_kernel_knobs(paged, own_rates(KernelKind::PagedAttention), 1);
+  fit_knobs(paged, clusters, is_of_kind(TimingKind::Decode));
+}
+
+bool fit_level(std::span<TimedCluster> clusters, int level) {
+  const auto counts = [=](const Timing& timing) {
+    return timing.kind == TimingKind::Collective && timing.signature.sizes.size() == level + 1;
+  };
+  std::set<CommKind> kinds;
+  std::set<std::int64_t> groups;
+  for (const TimedCluster& each : clusters) {
+    for (const Timing& timing : each.timings) {
+      if (!counts(timing)) continue;
+      const CommKind kind = std::get<CommKind>(timing.signature.kind);
+      kinds.insert(kind);
+      if (kind != CommKind::SendReceive) groups.insert(timing.signature.sizes.back());
+    }
+  }
+  if (level > 0) {
+    for (TimedCluster& each : clusters) choose_trees(each, level);
+  }
+  Knobs knobs = efficiency_knobs(level, kinds);
+  for (const auto time : {&Link::latency_s, &Link::hop_latency_s, &Link::ramp_s})
+    knobs.push_back(knob_of(link_figure(level, time), kTimeSpread, 1e-7, 1));
+  // Only groups of several sizes show how the rate depends on the size.
+  if (level == 0 && groups.size() > 1) {
+    if (clusters[0].cluster.links[0].crowding > 1) {
+      knobs.push_back(knob_of(link_figure(0, &Link::crowding), kTimeSpread, 1.01, 10));
+    } else {
+      knobs.push_back(knob_of(link_figure(0, &Link::pair_share), kRateSpread, 0.05, 1));
+      knobs.push_back(knob_of(link_figure(0, &Link::switch_gain), kRateSpread, 1, 2));
+    }
+  }
+  const bool fitted = fit_knobs(knobs, clusters, counts);
+  if (level == 0) fit_engine(clusters);
+  return fitted;
+}
+
+Cluster fitted_to_timings(TimedCluster timed) {
+  fit_products(timed);
+  fit_attention({&timed, 1});
+  if (!std::ranges::all_of(timed.timings, &Timing::communicates))
+    timed.cluster.device.basis = Basis::Measured;
+  for (int level = 0; level < length(timed.cluster.links); ++level) {
+    if (fit_level({&timed, 1}, level)) timed.cluster.links[level].basis = Basis::Measured;
+  }
+  return std::move(timed.cluster);
+}
+
+}  // namespace tp_plan
