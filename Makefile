@@ -38,9 +38,12 @@ accuracy: build
 	python3 benchmarks/calibration_accuracy.py $(BUILD)/tp-plan
 	python3 benchmarks/calibration_accuracy.py $(BUILD)/tp-plan --layouts staged --ranks 2 4
 
-# Fits the presets to published measurements. The next build compiles the result in.
+# Fits the presets to published measurements: kernels and links, and on top of those whole runs.
+# The next build compiles the result in.
 presets: build
 	$(BUILD)/tp-plan calibrate presets $(MEASUREMENTS)/*.csv -o cost/data/kernel_fit.json
+	TP_PLAN_FITS=cost/data $(BUILD)/tp-plan calibrate presets $(MEASUREMENTS)/training.jsonl \
+	  $(MEASUREMENTS)/inference.jsonl -o cost/data/run_fit.json
 
 # Needs root, for network namespaces.
 slow-link: build

@@ -28,6 +28,7 @@ constexpr int kBenchmarkSteps = 5;
 struct Evidence {
   std::vector<std::pair<std::string, Measurements>> stats;
   std::vector<Timing> timings;
+  std::vector<RunLine> whole_runs;
 };
 
 void read_evidence(const std::string& path, Evidence& evidence, FitReport& report) {
@@ -37,6 +38,11 @@ void read_evidence(const std::string& path, Evidence& evidence, FitReport& repor
     const std::vector<Timing> rows = read_timing_table(path, lines, report.left_out);
     evidence.timings.insert(evidence.timings.end(), rows.begin(), rows.end());
     report.files.push_back({path, EvidenceKind::Table, fmt::format("{} timings", rows.size())});
+  } else if (holds_measured_runs(text)) {
+    const std::vector<RunLine> runs = load_run_lines(path);
+    evidence.whole_runs.insert(evidence.whole_runs.end(), runs.begin(), runs.end());
+    report.files.push_back(
+        {path, EvidenceKind::Runs, fmt::format("{} measured runs", runs.size())});
   } else {
     evidence.stats.emplace_back(path, load_measurements(path));
     report.files.push_back({path, EvidenceKind::Stats, "the stats of a run"});
@@ -121,6 +127,8 @@ Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& fi
   result.runs = static_cast<int>(runs.size());
   result.model_error_before = model_error(prior, runs, timings);
   result.model_error_after = model_error(result.after, runs, timings);
+  if (!evidence.whole_runs.empty())
+    report.whole_runs = fit_to_runs(result.after, evidence.whole_runs, reporter);
   for (const std::string& warning : report.warnings) reporter.note(warning);
   return result;
 }
@@ -136,6 +144,16 @@ PresetCalibration calibrate_presets(const std::vector<std::string>& files,
   FitReport& report = result.report;
   Evidence evidence;
   for (const std::string& path : files) read_evidence(path, evidence, report);
+  if (!evidence.whole_runs.empty()) {
+    const auto is_of_runs = [](const FileReading& file) { return file.kind == EvidenceKind::Runs; };
+    if (!std::ranges::all_of(report.files, is_of_runs))
+      throw InputError("calibrate presets: whole runs and timings make two different files",
+                       "fit the timings first, as `make presets` does");
+    Json fit;
+    report.whole_runs = fit_presets_to_runs(fit, evidence.whole_runs, reporter);
+    result.fit = std::make_shared<const Json>(std::move(fit));
+    return result;
+  }
   for (const FileReading& file : report.files) {
     if (file.kind == EvidenceKind::Table) continue;
     throw InputError(file.path + ": describes one cluster, so it cannot fit the presets",

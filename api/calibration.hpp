@@ -8,12 +8,13 @@
 #include "core/measurements.hpp"
 #include "core/reporter.hpp"
 #include "planner/calibration/fit_errors.hpp"
+#include "planner/calibration/run_fit.hpp"
 
 namespace tp_plan {
 
-enum class EvidenceKind : std::uint8_t { Stats, Table, NcclTests, Topology };
+enum class EvidenceKind : std::uint8_t { Stats, Table, NcclTests, Topology, Runs };
 constexpr auto enum_names(EvidenceKind) {
-  return name_list("stats", "table", "nccl_tests", "topology");
+  return name_list("stats", "table", "nccl_tests", "topology", "runs");
 }
 
 /// One test of an nccl-tests log.
@@ -39,6 +40,7 @@ struct FitReport {
   std::vector<FitError> errors{};
   LeftOut left_out{};
   std::vector<std::string> warnings{};
+  std::optional<RunFit> whole_runs{};
 };
 
 struct Calibration {

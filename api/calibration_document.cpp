@@ -38,6 +38,13 @@ Json fit_report_json(const FitReport& report) {
   }
   for (const auto& [reason, rows] : report.left_out)
     document["left_out"].push_back({{"rows", rows}, {"reason", reason}});
+  if (const auto& fit = report.whole_runs) {
+    document["whole_runs"] = {{"runs", fit->runs}};
+    for (const auto& [key, change] :
+         {std::pair{"time", fit->time}, std::pair{"memory", fit->memory}})
+      document["whole_runs"][key] = {
+          {"count", change.count}, {"before", change.before}, {"after", change.after}};
+  }
   return document;
 }
 

@@ -4,6 +4,7 @@
 
 #include "api/explanation.hpp"
 #include "api/inspection.hpp"
+#include "planner/confidence.hpp"
 #include "planner/plan_file.hpp"
 
 namespace tp_plan {
@@ -41,7 +42,13 @@ Json prediction_json(const Plan& plan, const Prediction& prediction) {
               {"exposed_communication_s", prediction.exposed_communication_s},
               {"bubble_s", prediction.bubble_s},
               {"tokens_per_s", throughput(plan, prediction.step_time_s)},
-              {"capacity_bytes", prediction.capacity_bytes}});
+              {"capacity_bytes", prediction.capacity_bytes},
+              {"near_limit", is_near_limit(plan, prediction)}});
+  const ErrorRange range = error_range(plan);
+  all.update(
+      {{"basis", name_of(range.basis)},
+       {"time_range_s",
+        {prediction.step_time_s / (1 + range.time), prediction.step_time_s * (1 + range.time)}}});
   return all;
 }
 

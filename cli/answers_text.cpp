@@ -176,7 +176,7 @@ std::string answers_text(const Questions& questions, const Answers& answers,
   if (!answers.sweep.empty()) text += sweep_text(answers);
   if (!answers.front.empty()) text += front_text(answers.front);
   if (questions.why) text += why_text(headline, answers.difference);
-  return text + "\n" + basis_text(headline.plan.cluster);
+  return text + "\n" + basis_text(headline.plan, headline.prediction);
 }
 
 }  // namespace tp_plan

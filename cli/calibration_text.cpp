@@ -94,17 +94,33 @@ std::string median_errors_text(const std::vector<FitError>& errors) {
   return "\nMedian error\n" + table.text();
 }
 
+std::string whole_runs_text(const FitReport& report) {
+  if (!report.whole_runs) return "";
+  Table table("<>>>");
+  table.add({"", "figures", "before", "after"});
+  for (const auto& [name, change] : {std::pair{"time", report.whole_runs->time},
+                                     std::pair{"memory", report.whole_runs->memory}}) {
+    if (change.count > 0)
+      table.add(
+          {name, with_separators(change.count), percent(change.before), percent(change.after)});
+  }
+  return fmt::format("\nMean error on the {} fitted to\n{}",
+                     counted(report.whole_runs->runs, "run"), table.text());
+}
+
 }  // namespace
 
 std::string calibration_text(const Calibration& calibration) {
   const FitReport& report = calibration.report;
   const auto is_stats = [](const FileReading& file) { return file.kind == EvidenceKind::Stats; };
   if (std::ranges::all_of(report.files, is_stats)) return run_rates_text(calibration);
-  return readings_text(report) + changes_text(calibration) + median_errors_text(report.errors);
+  return readings_text(report) + changes_text(calibration) + median_errors_text(report.errors) +
+         whole_runs_text(report);
 }
 
 std::string calibration_text(const PresetCalibration& calibration) {
-  return readings_text(calibration.report) + median_errors_text(calibration.report.errors);
+  return readings_text(calibration.report) + median_errors_text(calibration.report.errors) +
+         whole_runs_text(calibration.report);
 }
 
 }  // namespace tp_plan

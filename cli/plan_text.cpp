@@ -9,6 +9,8 @@
 #include "cli/text.hpp"
 #include "core/arithmetic.hpp"
 
+#include "core/target.hpp"
+#include "planner/confidence.hpp"
 #include "planner/weight_storage.hpp"
 
 namespace tp_plan {
@@ -78,7 +80,7 @@ std::string time_text(const Prediction& prediction) {
   return fmt::format("\nTime: {} a step\n{}", format_seconds(prediction.step_time_s), table.text());
 }
 
-std::string memory_text(const Prediction& prediction) {
+std::string memory_text(const Plan& plan, const Prediction& prediction) {
   const StageMemory& stage = prediction.fullest_stage();
   Table table("<>><");
   const auto add = [&](std::string_view name, std::int64_t bytes) {
@@ -87,13 +89,14 @@ std::string memory_text(const Prediction& prediction) {
   };
   for (std::size_t kind = 0; kind < stage.by_kind.size(); ++kind)
     add(replace_all(names_of<MemoryKind>()[kind], "kv_", "KV "), stage.by_kind[kind]);
-  add("idle in the arena", stage.reserved_bytes - stage.allocated_bytes);
+  add(plan.cluster.target ? "allocator's fragments" : "idle in the arena",
+      stage.reserved_bytes - stage.cached_bytes - stage.allocated_bytes);
   add("context, communicators", stage.device_bytes - stage.reserved_bytes);
-  const std::int64_t spare = prediction.capacity_bytes - stage.device_bytes;
-  // The arena is exact, but the context and the communicators are estimates.
-  if (prediction.fits && spare < (stage.device_bytes - stage.reserved_bytes) / 2) {
-    table.add_line(fmt::format("Only {} is spare, less than the last line may be off by.",
-                               format_bytes(spare)));
+  add("cached, freed on demand", stage.cached_bytes);
+  if (is_near_limit(plan, prediction)) {
+    table.add_line(fmt::format("Near the limit: {} is spare, and the need may be off by {}.",
+                               format_bytes(stage.spare_bytes()),
+                               format_bytes(memory_doubt_bytes(plan, prediction))));
   }
   return fmt::format("\nMemory: {} of {} on the fullest device\n{}",
                      format_bytes(stage.device_bytes), format_bytes(prediction.capacity_bytes),
@@ -200,7 +203,7 @@ std::string shortfall_text(const Shortfall& shortfall) {
                          ranking_text({shortfall.closest})
                    : fmt::format("Nothing fits. The smallest plan found needs {1}:\n  {0}\n{2}",
                                  describe_layout(shortfall.closest.plan), overflow_text(closest),
-                                 memory_text(closest));
+                                 memory_text(shortfall.closest.plan, closest));
   if (shortfall.remedies.empty())
     return text + (closest.fits
                        ? "\nOnly looser limits, a smaller model or faster devices would do.\n"
@@ -244,15 +247,9 @@ std::string slowdown_text(const Cluster& cluster, const Slowdown& slowdown, doub
 
 }  // namespace
 
-std::string plan_title(const Plan& plan) { return plan.graph.name + " on " + plan.cluster.name; }
-
-std::string basis_text(const Cluster& cluster) {
-  if (cluster.calibration_runs > 0)
-    return fmt::format("Times rest on {} of this cluster.\n",
-                       counted(cluster.calibration_runs, "measured run"));
-  return cluster.device.kind == DeviceKind::Cpu
-             ? "Times rest on a guess at a CPU's speed; `tp-plan calibrate` measures this one.\n"
-             : "Times rest on nominal rates, not on runs of this cluster.\n";
+std::string plan_title(const Plan& plan) {
+  return plan.graph.name + " on " + plan.cluster.name +
+         (plan.cluster.target ? " with " + plan.cluster.target->title : "");
 }
 
 std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& options) {
@@ -288,9 +285,9 @@ std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
                         counted(search.layouts, "layout"), search.solved, how,
                         counted(search.simulated, "plan"));
   return plan_summary_text(outcome, options) + latency_front_text(search.front) +
-         time_text(headline.prediction) + memory_text(headline.prediction) +
+         time_text(headline.prediction) + memory_text(plan, headline.prediction) +
          capacity_text(outcome) + stages_text(plan, headline.prediction) + operators_text(plan) +
-         effort + basis_text(plan.cluster);
+         effort + basis_text(plan, headline.prediction);
 }
 
 std::string simulation_text(const Plan& plan, const Simulation& simulation,
@@ -308,7 +305,8 @@ std::string simulation_text(const Plan& plan, const Simulation& simulation,
          (prediction.fits ? "It fits.\n"
                           : "It does not fit: " + overflow_text(prediction) + ".\n") +
          slowdown_text(plan.cluster, slowdown, prediction.step_time_s) + time_text(prediction) +
-         memory_text(prediction) + stages_text(plan, prediction) + "\n" + basis_text(plan.cluster);
+         memory_text(plan, prediction) + stages_text(plan, prediction) + "\n" +
+         basis_text(plan, prediction);
 }
 
 }  // namespace tp_plan

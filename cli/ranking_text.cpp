@@ -8,6 +8,7 @@
 #include "cli/text.hpp"
 #include "core/arithmetic.hpp"
 #include "core/units.hpp"
+#include "planner/confidence.hpp"
 
 namespace tp_plan {
 namespace {
@@ -85,8 +86,9 @@ std::vector<Column> layout_columns(const std::vector<Finalist>& ranked) {
 }
 
 Column memory_column() {
-  return {"memory", '>', [](const Plan&, const Prediction& own) {
-            return format_bytes(own.fullest_stage().device_bytes);
+  return {"memory", '>', [](const Plan& plan, const Prediction& own) {
+            return (is_near_limit(plan, own) ? "! " : "") +
+                   format_bytes(own.fullest_stage().device_bytes);
           }};
 }
 
@@ -164,7 +166,12 @@ std::string plans_text(const std::vector<Finalist>& ranked, bool has_places) {
 
 }  // namespace
 
-std::string ranking_text(const std::vector<Finalist>& ranked) { return plans_text(ranked, true); }
+std::string ranking_text(const std::vector<Finalist>& ranked) {
+  const bool any_is_near = std::ranges::any_of(
+      ranked, [](const Finalist& each) { return is_near_limit(each.plan, each.prediction); });
+  return plans_text(ranked, true) +
+         (any_is_near ? "  ! is near the memory limit, and may not fit\n" : "");
+}
 
 std::string latency_front_text(const std::vector<Finalist>& front) {
   return front.empty() ? ""

@@ -21,8 +21,8 @@ std::string presets_text(const Presets& presets);
 
 /// Such as "llama-3-8b on h100:8".
 std::string plan_title(const Plan& plan);
-/// What the predicted times rest on.
-std::string basis_text(const Cluster& cluster);
+/// What the predicted times rest on, and how far off they may be.
+std::string basis_text(const Plan& plan, const Prediction& prediction);
 std::string ranking_text(const std::vector<Finalist>& ranked);
 // Parts of a plan for inference.
 std::string goal_text(const PlanOptions& options);

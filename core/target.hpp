@@ -41,6 +41,10 @@ struct Traits {
   bool grouped_experts = false;
   bool sends_token_once = false;  // to a node, however many of its experts are there
   bool engine_all_reduce = false;
+  bool splits_decoding = true;    // into a micro-batch for each stage
+  bool tabulates_rotary = false;  // for every position that the model was trained on
+  bool pads_cache_groups = false;
+  int packed_expert_multiple = 1;  // to which the sides of quantised experts are padded
 };
 
 /// The layouts that it accepts.
@@ -72,6 +76,7 @@ enum class Figure : std::uint8_t {
   ExpertExchange,
   ZeroExchange,
   GradientExchange,
+  Network,  // of the kind that joins the nodes, whichever the target
   // Times the least traffic to memory.
   Elementwise,
   Softmax,
@@ -108,20 +113,21 @@ enum class Figure : std::uint8_t {
   Fragmentation,
   CachedShare,
   CachedLargest,
+  CachedUnderTp,
   ContextBytes,
   Communicators,
 };
 constexpr auto enum_names(Figure) {
-  return name_list("matmul", "expert_matmul", "attention", "decode_attention", "collectives",
-                   "expert_exchange", "zero_exchange", "gradient_exchange", "elementwise",
-                   "softmax", "loss", "optimizer", "routing", "fp8_casts", "tensor_exposed",
-                   "tp_overlap_exposed", "context_exposed", "experts_exposed", "zero_exposed",
-                   "gradients_exposed", "pipeline_exposed", "jitter", "collective_delay_s",
-                   "kernel_host_s", "collective_host_s", "step_stall_s", "task_stall_s",
-                   "routing_stall_s", "prompts_stall_s", "token_stall_s", "sequence_stall_s",
-                   "whole_state_bytes", "sharded_state_bytes", "norm_bytes", "logit_bytes",
-                   "logit_scratch_bytes", "workspace_bytes", "fragmentation", "cached_share",
-                   "cached_largest", "context_bytes", "communicators");
+  return name_list(
+      "matmul", "expert_matmul", "attention", "decode_attention", "collectives", "expert_exchange",
+      "zero_exchange", "gradient_exchange", "network", "elementwise", "softmax", "loss",
+      "optimizer", "routing", "fp8_casts", "tensor_exposed", "tp_overlap_exposed",
+      "context_exposed", "experts_exposed", "zero_exposed", "gradients_exposed", "pipeline_exposed",
+      "jitter", "collective_delay_s", "kernel_host_s", "collective_host_s", "step_stall_s",
+      "task_stall_s", "routing_stall_s", "prompts_stall_s", "token_stall_s", "sequence_stall_s",
+      "whole_state_bytes", "sharded_state_bytes", "norm_bytes", "logit_bytes",
+      "logit_scratch_bytes", "workspace_bytes", "fragmentation", "cached_share", "cached_largest",
+      "cached_under_tp", "context_bytes", "communicators");
 }
 
 constexpr bool is_of_memory(Figure figure) { return figure >= Figure::WholeStateBytes; }

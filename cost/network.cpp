@@ -38,4 +38,10 @@ void set_network(Cluster& cluster, const std::optional<std::string>& kind,
   if (name != network.kind) set_link_kind(network, name);
 }
 
+void scale_rates(Link& link, double factor) {
+  link.default_efficiency *= factor;
+  link.engine_efficiency *= factor;
+  for (auto& [kind, efficiency] : link.efficiencies) efficiency *= factor;
+}
+
 }  // namespace tp_plan

@@ -19,4 +19,7 @@ std::vector<std::string> network_kind_names();
 void set_network(Cluster& cluster, const std::optional<std::string>& kind,
                  std::optional<double> node_bytes_per_s, int gpus_per_node);
 
+/// Multiplies the efficiency of every collective on the link.
+void scale_rates(Link& link, double factor);
+
 }  // namespace tp_plan

@@ -96,8 +96,11 @@ double communication_price(CommKind kind, const Signature& signature, const Clus
   const double alone_s = kind == CommKind::AllReduce && target.traits.engine_all_reduce
                              ? engine_all_reduce_seconds(signature, cluster)
                              : modelled_seconds(signature, cluster);
+  const bool leaves_node = cluster.links.size() > 1 &&
+                           outermost_link(signature, cluster) + 1 == std::ssize(cluster.links);
   const double whole_s =
-      (alone_s * slowdown_of(usage.purpose, target)) + target[Figure::CollectiveDelay];
+      (alone_s * slowdown_of(usage.purpose, target) * (leaves_node ? target[Figure::Network] : 1)) +
+      target[Figure::CollectiveDelay];
   if (!is_discounted(usage)) return whole_s;
   const DeviceSpec& device = cluster.device;
   const double rate =

@@ -83,6 +83,10 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("pads_each_shard", traits.pads_each_shard);
   read("grouped_experts", traits.grouped_experts);
   read("sends_token_once", traits.sends_token_once);
+  read("splits_decoding", traits.splits_decoding);
+  read("tabulates_rotary", traits.tabulates_rotary);
+  read("pads_cache_groups", traits.pads_cache_groups);
+  read("packed_expert_multiple", traits.packed_expert_multiple);
   read("engine_all_reduce", traits.engine_all_reduce);
   read.finish();
 }
@@ -230,12 +234,20 @@ Software read_software(const JsonNode& node) {
   return software;
 }
 
-Target prior_target(const Software& software) { return TargetBuilder(software).build(); }
+Target prior_target(const Software& software, const Cluster& cluster) {
+  Target target = TargetBuilder(software).build();
+  target.figures[ordinal(Figure::Network)] = 1;
+  // What other clusters' networks lose under load says nothing of one that has been timed.
+  if (cluster.links.size() > 1 && cluster.links.back().basis != Basis::Measured &&
+      !cluster.links.back().kind.empty())
+    target.owners[ordinal(Figure::Network)] = cluster.links.back().kind;
+  return target;
+}
 
 Cluster running(Cluster cluster, const Software& software) {
   cluster.target = nullptr;
   if (software.name == "native") return cluster;
-  Target target = prior_target(software);
+  Target target = prior_target(software, cluster);
   const auto fitted = run_fit().find("targets");
   const auto own = cluster.target_factors.find(software.name);
   for (std::size_t index = 0; index < target.figures.size(); ++index) {

@@ -28,7 +28,7 @@ Software read_software(const JsonNode& node);
 std::vector<std::string> target_names();
 
 /// With the figures of its data files alone, which are the priors of the fit.
-Target prior_target(const Software& software);
+Target prior_target(const Software& software, const Cluster& cluster = {});
 
 /// The cluster with that software on it, as fitted to published runs and to the cluster's own.
 Cluster running(Cluster cluster, const Software& software);

@@ -37,6 +37,15 @@ int communicator_count(const Role& role) {
   return length(groups);
 }
 
+/// Blocks that another stream has used are freed late.
+bool communicates_in_layers(const Role& role) {
+  return std::ranges::any_of(counted_steps(role), [](const CountedStep& counted) {
+    const auto* collective = std::get_if<Collective>(&counted.step->action);
+    return collective != nullptr && collective->usage.purpose == Purpose::Tensor &&
+           counted.body->phase == Phase::Forward;
+  });
+}
+
 /// A caching allocator has no arena. It loses some memory to fragments, and keeps freed blocks
 /// until the device is full.
 StageMemory under_allocator(const Role& role, BytesByKind peak, const Cluster& cluster) {
@@ -56,7 +65,8 @@ StageMemory under_allocator(const Role& role, BytesByKind peak, const Cluster& c
                    target[Figure::Communicators]);
   const std::int64_t cached = std::clamp<std::int64_t>(
       std::llround((static_cast<double>(allocated) * target[Figure::CachedShare]) +
-                   (static_cast<double>(largest) * target[Figure::CachedLargest])),
+                   (static_cast<double>(largest) * target[Figure::CachedLargest]) +
+                   (communicates_in_layers(role) ? passing * target[Figure::CachedUnderTp] : 0)),
       0, std::max<std::int64_t>(0, device.memory_bytes - needed - overhead));
   return {allocated, needed + cached,     needed + cached + overhead,
           peak,      device.memory_bytes, cached};

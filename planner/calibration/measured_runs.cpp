@@ -9,6 +9,8 @@
 #include "core/error.hpp"
 #include "core/files.hpp"
 #include "cost/cluster_file.hpp"
+#include "cost/cluster_presets.hpp"
+#include "cost/network.hpp"
 #include "models/hugging_face.hpp"
 #include "models/inference.hpp"
 #include "models/load_model.hpp"
@@ -34,7 +36,30 @@ Graph read_model(const JsonNode& model) {
                          : read_config(model, model["model_type"].text());
 }
 
+/// Links that were measured, or described in more detail, stay as they are.
+void read_network(const JsonNode& node, Cluster& cluster) {
+  constexpr double kGbit = 1e9 / 8;
+  if (cluster.links.size() != 2 || cluster.links[1].basis == Basis::Measured) return;
+  std::optional<std::string> kind;
+  if (const auto stated = node.find("network"))
+    kind = network_kind_names()[stated->one_of(network_kind_names())];
+  std::optional<double> rate;
+  if (const auto stated = node.find("node_network_gbit")) rate = stated->number(1e-3, 1e7) * kGbit;
+  const auto per_node = node.find("gpus_per_node");
+  const int usual = std::min(cluster.links[0].devices, kMostGpusInHost);
+  const int gpus = per_node ? per_node->count(1, kMaxDevices) : usual;
+  // A run on part of one node says nothing of the node's size.
+  set_network(cluster, kind, rate, gpus >= cluster.devices ? std::max(gpus, usual) : gpus);
+}
+
 Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own, RunCase& run) {
+  if (node.is_text()) {
+    Cluster named = load_cluster(node.text());
+    if (!own) return named;
+    Cluster resized = *own;
+    resized.devices = named.devices;
+    return resized;
+  }
   const int gpus = node["gpus"].count(1, kMaxDevices);
   const std::vector<std::string> presets = cluster_preset_names();
   const std::string gpu = lower_case(node["gpu"].text());
@@ -50,7 +75,7 @@ Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own
   if (own) cluster = *own;
   cluster.devices = gpus;
   if (!own) run.gpu = gpu;
-  // NETWORK
+  read_network(node, cluster);
   if (gpus > 1 && (cluster.links.empty() || !cluster.spans_all(cluster.links.back())))
     node["gpus"].fail("is more than the cluster's links join", "add a network to the cluster");
   return cluster;
@@ -208,7 +233,7 @@ std::vector<RunLine> load_run_lines(const std::string& path) {
 RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   if (!line.node) throw InputError(line.fault);
   const JsonNode& node = *line.node;
-  RunCase run{{read_model(node["model"]), {}, {}}, read_software(node["software"]), {}, {}, {}};
+  RunCase run{{read_model(node["model"]), {}, {}}, read_software(node["software"]), {}, {}};
   SearchRequest& request = run.request;
   request.cluster = running(read_run_cluster(node["cluster"], own, run), run.software);
   request.workload = read_run_workload(node["workload"], request.cluster.device);

@@ -51,8 +51,7 @@ std::vector<RunLine> load_run_lines(const std::string& path);
 struct RunCase {
   SearchRequest request;  // its cluster has the target on it
   Software software;
-  std::string gpu;      // the preset; empty on the user's own cluster
-  std::string network;  // its kind, if stated
+  std::string gpu;  // the preset; empty on the user's own cluster
   Observed observed;
 };
 

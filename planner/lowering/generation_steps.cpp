@@ -6,6 +6,7 @@
 #include "planner/kv_cache.hpp"
 #include "planner/lowering/arena.hpp"
 #include "planner/lowering/boundaries.hpp"
+#include "planner/lowering/engine_state.hpp"
 #include "planner/lowering/generation_schedule.hpp"
 #include "planner/lowering/stage_state.hpp"
 #include "planner/lowering/streams.hpp"
@@ -61,6 +62,7 @@ class StageLowering {
           "picks", decode_.on_each_rank(
                        DType::Fp32, {slots, inference_of(plan_.workload).output_len, kPickFields}));
     for (const Segment& segment : segments_) add_layer_state(segment.run);
+    declare_engine_state(segments_, decode_);
     add_pass(prefill_);
     add_pass(decode_);
   }

@@ -109,7 +109,8 @@ std::vector<std::pair<double, double>> Deployment::stage_seconds(const PassCosts
 ServingEstimate Deployment::estimate(int batch) const {
   const Inference& inference = inference_of(request_->workload);
   const auto own = static_cast<int>(ceil_div(batch, layout_.dp));
-  const Layout layout = batched(layout_, request_->workload, own, request_->pins.micro_batch);
+  const Layout layout =
+      batched(layout_, request_->workload, request_->cluster, own, request_->pins.micro_batch);
   const auto sequences = static_cast<int>(ceil_div(own, layout.micro_batches));
   const PassCosts decoding = costs_->decode(sequences);
   const PassCosts prefill = costs_->prefill(layout.prefill_batch);

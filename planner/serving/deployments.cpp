@@ -138,8 +138,9 @@ class Lister {
     if (request_.graph.has_experts()) alone.expert_tp = alone.tp();
     Workload workload = request_.workload;
     workload.global_batch = usual_batch(request_.cluster.devices / alone.tp());
-    InnerSearch inner(request_, empty_plan(request_.graph, request_.cluster, workload,
-                                           batched(alone, workload, workload.global_batch)));
+    InnerSearch inner(
+        request_, empty_plan(request_.graph, request_.cluster, workload,
+                             batched(alone, workload, request_.cluster, workload.global_batch)));
     if (!inner.obstacle().empty()) {
       obstacle_ = inner.obstacle();
       return;

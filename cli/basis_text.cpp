@@ -1,0 +1,42 @@
+#include <fmt/format.h>
+
+#include "cli/table.hpp"
+#include "cli/text.hpp"
+#include "core/target.hpp"
+#include "core/units.hpp"
+#include "planner/confidence.hpp"
+
+namespace tp_plan {
+namespace {
+
+std::string grounds(const Cluster& cluster, Basis basis) {
+  if (basis == Basis::Measured)
+    return cluster.target ? fmt::format("runs of {} on this cluster", cluster.target->name)
+                          : counted(cluster.calibration_runs, "measured run") + " of this cluster";
+  std::string text =
+      basis == Basis::Datasheet ? "this GPU's datasheet" : "published measurements of this GPU";
+  if (cluster.device.basis == Basis::Measured) text = "this cluster's kernel timings";
+  if (std::ranges::count(cluster.links, Basis::Measured, &Link::basis) > 0)
+    text += ", this cluster's link timings";
+  if (!cluster.target) return text + "; native itself has not been timed on it";
+  return fmt::format("{} and published runs of {}", text,
+                     cluster.target->name == "generic" ? "similar software" : cluster.target->name);
+}
+
+}  // namespace
+
+std::string basis_text(const Plan& plan, const Prediction& prediction) {
+  const ErrorRange range = error_range(plan);
+  const bool is_guess =
+      plan.cluster.device.kind == DeviceKind::Cpu && range.basis != Basis::Measured;
+  return fmt::format("Times rest on {}.\nExpect {} to {}{}.\n",
+                     is_guess ? "a guess at a CPU's speed; `tp-plan calibrate` measures this one"
+                              : grounds(plan.cluster, range.basis),
+                     format_seconds(prediction.step_time_s / (1 + range.time)),
+                     format_seconds(prediction.step_time_s * (1 + range.time)),
+                     is_guess ? ""
+                              : fmt::format(", a range that holds {:.0f}% of published runs",
+                                            100 * kRangeCoverage));
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,40 @@
+#include "cost/error_range.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/target.hpp"
+#include "cost/fits.hpp"
+
+namespace tp_plan {
+namespace {
+
+/// How far the fitted GPUs' sustained shares of their peaks lie from one another's.
+constexpr double kUnfittedGpu = 0.2;
+/// An uncalibrated CPU's speed is a guess.
+constexpr double kUnknownCpu = 0.8;
+
+Basis basis_of(const Cluster& cluster) {
+  const bool has_run = cluster.target ? cluster.target_factors.contains(cluster.target->name)
+                                      : cluster.calibration_runs > 0;
+  if (has_run) return Basis::Measured;
+  // Benchmarks of parts do not show what the software makes of them.
+  return std::min(cluster.device.basis, Basis::Published);
+}
+
+}  // namespace
+
+ErrorRange error_range(const Cluster& cluster, bool serves) {
+  const Basis basis = basis_of(cluster);
+  const auto bound = [&](const char* figure, bool is_known) {
+    const auto errors = run_fit().find("errors");
+    return errors ? (*errors)[figure][is_known ? "known_cluster" : "new_cluster"].number(0, 100)
+                  : 0;
+  };
+  double time = bound(serves ? "infer" : "train", basis == Basis::Measured);
+  if (basis == Basis::Datasheet)
+    time = cluster.device.kind == DeviceKind::Cpu ? kUnknownCpu : std::hypot(time, kUnfittedGpu);
+  return {basis, time, bound("memory", !cluster.target || cluster.target->name != "generic")};
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/reporter.hpp"
+#include "planner/calibration/measured_runs.hpp"
+
+namespace tp_plan {
+
+/// Mean errors, as shares.
+struct ErrorChange {
+  int count = 0;
+  double before = 0;
+  double after = 0;
+};
+
+struct RunFit {
+  int runs = 0;
+  ErrorChange time{};
+  ErrorChange memory{};
+};
+
+/// Fits the cluster, and the figures of the targets on it, to runs that it made. Runs that cannot
+/// be predicted on it are left out, each with a note.
+RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const Reporter& reporter);
+
+/// Fits every target, GPU and kind of network that the runs have, starting from their data files.
+/// `document` becomes run_fit.json.
+RunFit fit_presets_to_runs(Json& document, const std::vector<RunLine>& lines,
+                           const Reporter& reporter);
+
+}  // namespace tp_plan
