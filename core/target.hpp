@@ -70,6 +70,7 @@ enum class Figure : std::uint8_t {
   // Times as long as the hardware's own.
   Matmul,
   ExpertMatmul,
+  Fp8Matmul,
   Attention,
   DecodeAttention,
   Collectives,
@@ -83,6 +84,7 @@ enum class Figure : std::uint8_t {
   Loss,
   Optimizer,
   Routing,
+  Copies,
   Fp8Casts,
   // The share of communication that holds up the arithmetic beside it.
   TensorExposed,
@@ -97,6 +99,8 @@ enum class Figure : std::uint8_t {
   CollectiveDelay,
   KernelHost,
   CollectiveHost,
+  RoutingHost,
+  Fp8Host,
   StepStall,
   TaskStall,
   RoutingStall,
@@ -110,24 +114,27 @@ enum class Figure : std::uint8_t {
   LogitBytes,
   LogitScratchBytes,
   WorkspaceBytes,
+  LayerCopies,
   Fragmentation,
   CachedShare,
   CachedLargest,
   CachedUnderTp,
+  HeadroomShare,
+  HeadroomLargest,
   ContextBytes,
   Communicators,
 };
 constexpr auto enum_names(Figure) {
   return name_list(
-      "matmul", "expert_matmul", "attention", "decode_attention", "collectives", "expert_exchange",
+      "matmul", "expert_matmul", "fp8_matmul", "attention", "decode_attention", "collectives", "expert_exchange",
       "zero_exchange", "gradient_exchange", "network", "elementwise", "softmax", "loss",
-      "optimizer", "routing", "fp8_casts", "tensor_exposed", "tp_overlap_exposed",
+      "optimizer", "routing", "copies", "fp8_casts", "tensor_exposed", "tp_overlap_exposed",
       "context_exposed", "experts_exposed", "zero_exposed", "gradients_exposed", "pipeline_exposed",
-      "jitter", "collective_delay_s", "kernel_host_s", "collective_host_s", "step_stall_s",
+      "jitter", "collective_delay_s", "kernel_host_s", "collective_host_s", "routing_host_s", "fp8_host_s", "step_stall_s",
       "task_stall_s", "routing_stall_s", "prompts_stall_s", "token_stall_s", "sequence_stall_s",
       "whole_state_bytes", "sharded_state_bytes", "norm_bytes", "logit_bytes",
-      "logit_scratch_bytes", "workspace_bytes", "fragmentation", "cached_share", "cached_largest",
-      "cached_under_tp", "context_bytes", "communicators");
+      "logit_scratch_bytes", "workspace_bytes", "layer_copies", "fragmentation", "cached_share", "cached_largest",
+      "cached_under_tp", "headroom_share", "headroom_largest", "context_bytes", "communicators");
 }
 
 constexpr bool is_of_memory(Figure figure) { return figure >= Figure::WholeStateBytes; }

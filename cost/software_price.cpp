@@ -5,6 +5,7 @@
 
 #include "core/target.hpp"
 #include "cost/price.hpp"
+#include "core/arithmetic.hpp"
 
 namespace tp_plan {
 namespace {
@@ -22,16 +23,32 @@ double stall_seconds(const Signature& signature, const Target& target) {
          static_cast<double>(signature.sizes[1]);
 }
 
+/// With one scale for each tensor, it runs as a 16-bit product of half the depth does. Its first
+/// operand is cast by a kernel of its own.
+double fp8_product_seconds(Signature signature, const Cluster& cluster) {
+  const Target& target = *cluster.target;
+  Shape& sizes = signature.sizes;
+  const auto [batch, m, n, k] = MatmulSize{sizes[0], sizes[1], sizes[2], sizes[3]};
+  signature.dtype = DType::Bf16;
+  signature.bytes = batch * ((m * k) + (k * n) + (2 * m * n));
+  constexpr std::int64_t kAlignedDepth = 8;
+  sizes[3] = round_up(ceil_div(k, 2), kAlignedDepth);
+  const double casts_s = target[Figure::Fp8Casts] * static_cast<double>(3 * batch * m * k) /
+                         cluster.device.memory_bandwidth;
+  return casts_s + (modelled_seconds(signature, cluster) * target[Figure::Fp8Matmul]);
+}
+
 double product_price(const Signature& signature, const Cluster& cluster) {
   const Target& target = *cluster.target;
-  const bool of_experts = signature.usage.purpose == Purpose::Experts;
-  const double casts_s = signature.dtype != DType::Fp8
-                             ? 0
-                             : target[Figure::Fp8Casts] * static_cast<double>(signature.bytes) /
-                                   cluster.device.memory_bandwidth;
-  return signature.usage.share *
-         (casts_s + (modelled_seconds(signature, cluster) * target[Figure::Matmul] *
-                     (of_experts ? target[Figure::ExpertMatmul] : 1)));
+  const double seconds = signature.dtype == DType::Fp8 ? fp8_product_seconds(signature, cluster)
+                                                       : modelled_seconds(signature, cluster);
+  return seconds * signature.usage.share * target[Figure::Matmul] *
+         (signature.usage.purpose == Purpose::Experts ? target[Figure::ExpertMatmul] : 1);
+}
+
+bool routes(KernelKind kind) {
+  return kind == KernelKind::Route || kind == KernelKind::RouteBackward ||
+         kind == KernelKind::Dispatch || kind == KernelKind::Combine;
 }
 
 double kernel_price(KernelKind kind, const Signature& signature, const Cluster& cluster) {
@@ -40,6 +57,7 @@ double kernel_price(KernelKind kind, const Signature& signature, const Cluster& 
   if (is_attention(kind))
     return modelled_seconds(signature, cluster) * target[Figure::Attention] /
            (target.traits.portable_attention ? cluster.device.portable_attention_share : 1);
+  if (routes(kind)) return with_traffic(signature, target[Figure::Routing], cluster);
   switch (kind) {
     case KernelKind::Stall: return stall_seconds(signature, target);
     case KernelKind::PagedAttention:
@@ -53,13 +71,8 @@ double kernel_price(KernelKind kind, const Signature& signature, const Cluster& 
     case KernelKind::SquareSum:
     case KernelKind::AdamW:
     case KernelKind::Sgd: return with_traffic(signature, target[Figure::Optimizer], cluster);
-    case KernelKind::Route:
-    case KernelKind::RouteBackward:
-    case KernelKind::Dispatch:
-    case KernelKind::Combine: return with_traffic(signature, target[Figure::Routing], cluster);
-    // Native's own ways to move data, of which other software has about as much.
     case KernelKind::Zero:
-    case KernelKind::Copy:
+    case KernelKind::Copy: return with_traffic(signature, target[Figure::Copies], cluster);
     case KernelKind::Pack:
     case KernelKind::Unpack:
     case KernelKind::MergeAttention: return modelled_seconds(signature, cluster);
@@ -130,11 +143,17 @@ double price_seconds(const Signature& signature, const Cluster& cluster) {
 double host_seconds(const Signature& signature, const Cluster& cluster) {
   if (!cluster.target) return 0;
   const Target& target = *cluster.target;
-  if (signature.communicates()) return target[Figure::CollectiveHost];
+  if (signature.communicates()) {
+    // Ranks that meet in each layer go at the pace of their slowest host.
+    const auto ranks = static_cast<double>(signature.sizes.back());
+    return target[Figure::CollectiveHost] * (signature.usage.purpose == Purpose::Tensor ? std::log2(ranks) : 1);
+  }
   const KernelKind kind = std::get<KernelKind>(signature.kind);
   if (kind == KernelKind::Stall) return stall_seconds(signature, target);
+  if (routes(kind)) return target[Figure::KernelHost] + target[Figure::RoutingHost];
+  const bool casts = is_product(kind) && signature.dtype == DType::Fp8;
   const bool one_for_each = kind == KernelKind::Matmul && signature.sizes.size() > 5;
-  return target[Figure::KernelHost] * signature.usage.share *
+  return (target[Figure::KernelHost] + (casts ? target[Figure::Fp8Host] : 0)) * signature.usage.share *
          (one_for_each ? static_cast<double>(signature.sizes[0]) : 1);
 }
 

@@ -1,12 +1,11 @@
 #include "simulator/memory_curve.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <set>
 
 #include "core/arithmetic.hpp"
-#include "core/target.hpp"
+#include "simulator/allocator.hpp"
 
 namespace tp_plan {
 namespace {
@@ -35,41 +34,6 @@ int communicator_count(const Role& role) {
     groups.insert(collective != nullptr ? collective->group : Group{});  // messages share one
   }
   return length(groups);
-}
-
-/// Blocks that another stream has used are freed late.
-bool communicates_in_layers(const Role& role) {
-  return std::ranges::any_of(counted_steps(role), [](const CountedStep& counted) {
-    const auto* collective = std::get_if<Collective>(&counted.step->action);
-    return collective != nullptr && collective->usage.purpose == Purpose::Tensor &&
-           counted.body->phase == Phase::Forward;
-  });
-}
-
-/// A caching allocator has no arena. It loses some memory to fragments, and keeps freed blocks
-/// until the device is full.
-StageMemory under_allocator(const Role& role, BytesByKind peak, const Cluster& cluster) {
-  const Target& target = *cluster.target;
-  const DeviceSpec& device = cluster.device;
-  peak[ordinal(MemoryKind::Workspace)] += std::llround(target[Figure::WorkspaceBytes]);
-  std::int64_t largest = 0;
-  for (const Buffer& buffer : role.buffers) {
-    if (buffer.region != Region::Persistent) largest = std::max(largest, buffer.bytes);
-  }
-  const std::int64_t allocated = total(peak);
-  const auto passing = static_cast<double>(allocated - role.persistent_bytes);
-  const std::int64_t needed = allocated + std::llround(passing * target[Figure::Fragmentation]);
-  const std::int64_t overhead =
-      device.context_bytes + std::llround(target[Figure::ContextBytes]) +
-      std::llround(static_cast<double>(communicator_count(role) * device.communicator_bytes) *
-                   target[Figure::Communicators]);
-  const std::int64_t cached = std::clamp<std::int64_t>(
-      std::llround((static_cast<double>(allocated) * target[Figure::CachedShare]) +
-                   (static_cast<double>(largest) * target[Figure::CachedLargest]) +
-                   (communicates_in_layers(role) ? passing * target[Figure::CachedUnderTp] : 0)),
-      0, std::max<std::int64_t>(0, device.memory_bytes - needed - overhead));
-  return {allocated, needed + cached,     needed + cached + overhead,
-          peak,      device.memory_bytes, cached};
 }
 
 }  // namespace
@@ -138,7 +102,7 @@ std::int64_t MemoryCurve::live_bytes(int entry, std::int64_t position) const {
 
 StageMemory stage_memory(const Role& role, const BodyRanges& ranges, const Cluster& cluster) {
   const BytesByKind peak = MemoryCurve(role, ranges).peak();
-  if (cluster.target) return under_allocator(role, peak, cluster);
+  if (cluster.target) return under_allocator(role, peak, communicator_count(role), cluster);
   const DeviceSpec& device = cluster.device;
   const std::int64_t overhead =
       device.context_bytes + (communicator_count(role) * device.communicator_bytes);

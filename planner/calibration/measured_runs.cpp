@@ -253,6 +253,14 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
 }
 
 Finalist plan_of(const SearchRequest& run) {
+  // Full recomputation is a last resort, which a run's owner would have mentioned.
+  if (run.cluster.target && !run.pins.recompute && !run.workload.inference) {
+    SearchRequest sparing = run;
+    Target target = *run.cluster.target;
+    std::erase(target.rules.recompute, name_of(Recompute::Full));
+    sparing.cluster.target = std::make_shared<const Target>(std::move(target));
+    if (SearchResult found = search(sparing); !found.ranked.empty()) return std::move(found.ranked[0]);
+  }
   if (!is_fully_pinned(run)) {
     SearchResult found = search(run);
     if (!found.ranked.empty()) return std::move(found.ranked[0]);
