@@ -86,6 +86,7 @@ enum class Figure : std::uint8_t {
   Routing,
   Copies,
   Fp8Casts,
+  Accumulation,  // bytes for each weight, where its gradient is added up apart from the product
   // The share of communication that holds up the arithmetic beside it.
   TensorExposed,
   TpOverlapExposed,
@@ -94,6 +95,7 @@ enum class Figure : std::uint8_t {
   ZeroExposed,
   GradientsExposed,
   PipelineExposed,
+  HostExposed,  // of the shorter of a layer's time on the host and on the device
   Jitter,
   // Seconds.
   CollectiveDelay,
@@ -128,8 +130,8 @@ constexpr auto enum_names(Figure) {
   return name_list(
       "matmul", "expert_matmul", "fp8_matmul", "attention", "decode_attention", "collectives", "expert_exchange",
       "zero_exchange", "gradient_exchange", "network", "elementwise", "softmax", "loss",
-      "optimizer", "routing", "copies", "fp8_casts", "tensor_exposed", "tp_overlap_exposed",
-      "context_exposed", "experts_exposed", "zero_exposed", "gradients_exposed", "pipeline_exposed",
+      "optimizer", "routing", "copies", "fp8_casts", "accumulation_bytes", "tensor_exposed", "tp_overlap_exposed",
+      "context_exposed", "experts_exposed", "zero_exposed", "gradients_exposed", "pipeline_exposed", "host_exposed",
       "jitter", "collective_delay_s", "kernel_host_s", "collective_host_s", "routing_host_s", "fp8_host_s", "step_stall_s",
       "task_stall_s", "routing_stall_s", "prompts_stall_s", "token_stall_s", "sequence_stall_s",
       "whole_state_bytes", "sharded_state_bytes", "norm_bytes", "logit_bytes",
@@ -139,7 +141,7 @@ constexpr auto enum_names(Figure) {
 
 constexpr bool is_of_memory(Figure figure) { return figure >= Figure::WholeStateBytes; }
 constexpr bool is_exposed_share(Figure figure) {
-  return figure >= Figure::TensorExposed && figure <= Figure::PipelineExposed;
+  return figure >= Figure::TensorExposed && figure <= Figure::HostExposed;
 }
 
 struct Target {

@@ -40,8 +40,11 @@ double fp8_product_seconds(Signature signature, const Cluster& cluster) {
 
 double product_price(const Signature& signature, const Cluster& cluster) {
   const Target& target = *cluster.target;
-  const double seconds = signature.dtype == DType::Fp8 ? fp8_product_seconds(signature, cluster)
-                                                       : modelled_seconds(signature, cluster);
+  double seconds = signature.dtype == DType::Fp8 ? fp8_product_seconds(signature, cluster)
+                                                 : modelled_seconds(signature, cluster);
+  if (signature.usage.purpose == Purpose::Gradients)
+    seconds += target[Figure::Accumulation] * static_cast<double>(element_count(signature.sizes.slice(0, 3))) /
+               cluster.device.memory_bandwidth;
   return seconds * signature.usage.share * target[Figure::Matmul] *
          (signature.usage.purpose == Purpose::Experts ? target[Figure::ExpertMatmul] : 1);
 }
@@ -149,12 +152,16 @@ double host_seconds(const Signature& signature, const Cluster& cluster) {
     return target[Figure::CollectiveHost] * (signature.usage.purpose == Purpose::Tensor ? std::log2(ranks) : 1);
   }
   const KernelKind kind = std::get<KernelKind>(signature.kind);
-  if (kind == KernelKind::Stall) return stall_seconds(signature, target);
+  if (kind == KernelKind::Stall) return 0;
   if (routes(kind)) return target[Figure::KernelHost] + target[Figure::RoutingHost];
   const bool casts = is_product(kind) && signature.dtype == DType::Fp8;
   const bool one_for_each = kind == KernelKind::Matmul && signature.sizes.size() > 5;
   return (target[Figure::KernelHost] + (casts ? target[Figure::Fp8Host] : 0)) * signature.usage.share *
          (one_for_each ? static_cast<double>(signature.sizes[0]) : 1);
+}
+
+double host_wait_seconds(double host_s, double device_s, double exposed_share) {
+  return std::max(0.0, host_s - device_s) + (std::min(1.0, exposed_share) * std::min(host_s, device_s));
 }
 
 double hindering_share(const Signature& signature, const Cluster& cluster) {

@@ -147,11 +147,13 @@ class TargetBuilder {
   [[nodiscard]] bool applies(const JsonNode& when) const {
     if (const auto until = when.find("until")) {
       const auto version = when.find("before");
-      if (software_.year) return *software_.year <= until->count(kFirstYear, kLastYear);
-      return version && !software_.version.empty() &&
+      const bool is_older = software_.year ? *software_.year <= until->count(kFirstYear, kLastYear)
+                                           : version && !software_.version.empty() &&
              version_numbers(software_.version) < version_numbers(version->text());
+      if (!is_older) return false;
     }
     return std::ranges::all_of(when.members(), [&](const auto& condition) {
+      if (condition.first == "until" || condition.first == "before") return true;
       const auto setting = settings_.find(condition.first);
       return setting != settings_.end() && setting->second == word_of(condition.second);
     });

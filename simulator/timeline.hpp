@@ -80,6 +80,7 @@ class Timeline {
   const ReplayOptions& options_;
   std::vector<std::vector<LoopRecord>> records_;
   RankTimes times_;
+  double host_exposed_;
 
   int entry_ = 0;
   int loop_ = 0;

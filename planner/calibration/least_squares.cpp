@@ -106,6 +106,7 @@ Vector fit_least_squares(const std::vector<Unknown>& unknowns, const Residuals& 
   values.reserve(unknowns.size());
   for (const Unknown& unknown : unknowns)
     values.push_back(std::clamp(unknown.prior, unknown.least, unknown.most));
+  if (!options.start.empty()) values = options.start;
   double damping = 1;
   for (int round = 0; round < options.most_rounds && !unknowns.empty(); ++round) {
     const std::vector<Residual> here = residuals(values, true);

@@ -33,6 +33,7 @@ using Residuals = std::function<std::vector<Residual>(std::span<const double> va
 struct FitOptions {
   double outlier = 0.05;  // errors past this count linearly, not squared
   int most_rounds = 30;
+  std::vector<double> start{};  // by default the priors
 };
 
 /// The most probable values, by Levenberg and Marquardt's method. What no residual depends on

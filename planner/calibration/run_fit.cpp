@@ -22,7 +22,9 @@ using Kind = RunKnob::Kind;
 /// One fact about a cluster is expected to be this far from the model.
 constexpr double kRunDeviation = 0.04;
 /// The runs of a source share its quirks, so however many they are, they count as this many facts.
-constexpr double kFactsOfSource = 10;
+constexpr double kFactsOfSource = 24;
+/// A source of fewer runs counts for less.
+constexpr double kFullSource = 8;
 /// A single cluster is nearer to the fitted figures than those are to their priors.
 constexpr double kOwnSpread = 0.5;
 
@@ -181,13 +183,13 @@ RunFit summary_of(const RunProblem& problem, int runs) {
 
 /// The share of a fact that a run's time is, and that its memory is.
 RunProblem::Weights weights_of(const UsableRun& one, const std::vector<UsableRun>& all,
-                               double facts) {
+                               bool of_one_cluster) {
   const auto weight = [&](bool (*has)(const Observed&)) {
     const auto peers = std::ranges::count_if(all, [&](const UsableRun& other) {
       return other.source == one.source && has(other.run.observed);
     });
-    return std::min(1.0, facts / static_cast<double>(std::max<std::int64_t>(1, peers))) /
-           (kRunDeviation * kRunDeviation);
+    const double facts = of_one_cluster ? 1 : kFactsOfSource / std::max(kFullSource, static_cast<double>(peers));
+    return facts / (kRunDeviation * kRunDeviation);
   };
   return {
       weight([](const Observed& observed) { return observed.time_s || observed.first_token_s; }),
@@ -205,7 +207,7 @@ RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const Re
                   }).run.request.cluster.links;
   RunProblem problem;
   for (const UsableRun& each : runs) {
-    problem.add_run(each.run, each.source, weights_of(each, runs, INFINITY));
+    problem.add_run(each.run, each.source, weights_of(each, runs, true));
     add_own_knobs(problem, each.run);
   }
   problem.fit(reporter);
@@ -234,7 +236,7 @@ RunFit fit_presets_to_runs(Json& document, const std::vector<RunLine>& lines,
   const std::vector<UsableRun> runs = usable_runs(lines, std::nullopt, reporter);
   RunProblem problem;
   for (const UsableRun& each : runs) {
-    problem.add_run(each.run, each.source, weights_of(each, runs, kFactsOfSource));
+    problem.add_run(each.run, each.source, weights_of(each, runs, false));
     add_preset_knobs(problem, each.run);
   }
   problem.fit(reporter);

@@ -1,7 +1,5 @@
 #include "planner/calibration/run_problem.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -168,22 +166,24 @@ void RunProblem::choose_plans() {
   });
 }
 
-void RunProblem::fit_part(bool of_memory, const Reporter& reporter) {
-  constexpr int kMostRounds = 12;
+std::vector<Unknown> RunProblem::unknowns_for(bool of_memory) const {
   std::vector<Unknown> unknowns = unknowns_;
   for (int index = 0; index < length(unknowns); ++index) {
     if (is_memory_knob(knobs_[index]) != of_memory) unknowns[index].prior = values_[index];
   }
-  const Outcome before = outcome(of_memory, values_, false);
-  int round = 0;
+  return unknowns;
+}
+
+void RunProblem::improve(bool of_memory, int rounds, const Reporter& reporter) {
   const auto residuals = [&](std::span<const double> values, bool slopes) {
-    if (slopes)
-      reporter.progress(
-          fmt::format("fitting {}, round {}", of_memory ? "memory" : "time", ++round));
+    reporter.progress(of_memory ? "fitting memory" : "fitting time");
     return outcome(of_memory, values, slopes).residuals;
   };
-  values_ = fit_least_squares(unknowns, residuals, {kOutlier, kMostRounds});
+  values_ = fit_least_squares(unknowns_for(of_memory), residuals, {kOutlier, rounds, values_});
+}
 
+void RunProblem::record_errors(bool of_memory, const Outcome& before) {
+  const std::vector<Unknown> unknowns = unknowns_for(of_memory);
   const Outcome after = outcome(of_memory, values_, true);
   const int count = length(after.origins);
   std::map<std::string, std::vector<double>> left_out;
@@ -205,11 +205,20 @@ void RunProblem::fit_part(bool of_memory, const Reporter& reporter) {
 }
 
 void RunProblem::fit(const Reporter& reporter) {
-  for (const bool of_memory : {true, false}) {
-    reporter.progress("planning the runs");
+  constexpr int kRounds = 4;
+  constexpr int kTimePasses = 3;
+  choose_plans();
+  const Outcome memory_before = outcome(true, values_, false);
+  const Outcome time_before = outcome(false, values_, false);
+  improve(true, kRounds, reporter);
+  // The layouts that runs leave open change with the knobs.
+  for (int pass = 0; pass < kTimePasses; ++pass) {
     choose_plans();
-    fit_part(of_memory, reporter);
+    improve(false, kRounds, reporter);
   }
+  choose_plans();
+  record_errors(true, memory_before);
+  record_errors(false, time_before);
 }
 
 }  // namespace tp_plan

@@ -86,7 +86,10 @@ class RunProblem {
                                                    bool slopes) const;
   [[nodiscard]] Outcome outcome(bool of_memory, std::span<const double> values, bool slopes) const;
   void choose_plans();
-  void fit_part(bool of_memory, const Reporter& reporter);
+  /// Those of the other part are held at their values.
+  [[nodiscard]] std::vector<Unknown> unknowns_for(bool of_memory) const;
+  void improve(bool of_memory, int rounds, const Reporter& reporter);
+  void record_errors(bool of_memory, const Outcome& before);
 
   std::vector<Entry> entries_;
   std::vector<RunKnob> knobs_;

@@ -89,7 +89,8 @@ class ExpertLowering {
     sink_.kernel(KernelKind::Combine, with_choices(kept[kResults], kept, kResultRows),
                  {call.output});
     kept.insert(kept.end(), branches.begin(), branches.end());
-    if (sink_.is_foreign()) kept.push_back(rows);
+    // Other software weighs the activations, so it needs no results, and keeps the rows instead.
+    if (sink_.is_foreign()) kept[kResults] = rows;
   }
 
   /// Rows have room for the worst case, so the tokens are sent again rather than kept as rows. Each
@@ -98,7 +99,7 @@ class ExpertLowering {
     const std::vector<Operand>& kept = call.stash;
     const std::vector<Operand>& gradients = call.input_gradients;
     const std::vector branches(kept.begin() + kFirstBranch,
-                               kept.begin() + kFirstBranch + branches_);
+                               kept.end());
     const int down = places_.down;
     routing_->counts = kept[kCounts].ref;
     const auto route_backward = [&](const Operand& of_rows, const Operand& of_tokens) {
@@ -109,7 +110,7 @@ class ExpertLowering {
     };
 
     const Operand incoming = dispatch(with_choices(call.output_gradient, kept, kResultRows));
-    Operand rows = sink_.is_foreign() ? kept.back() : Operand{};
+    Operand rows = sink_.is_foreign() ? kept[kResults] : Operand{};
     if (!sink_.is_foreign() && op_.rule.keeps_input[0])
       rows = dispatch(with_choices(call.inputs[0], kept, kInputs));
     if (!op_.attributes.weighs_inputs) route_backward(kept[kResults], call.output_gradient);

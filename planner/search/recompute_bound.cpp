@@ -10,7 +10,6 @@
 #include "planner/search/layer_profile.hpp"
 
 namespace tp_plan {
-namespace {
 
 /// A level of recomputation, and the price at which the next one sheds more bytes.
 struct Tangent {
@@ -18,6 +17,8 @@ struct Tangent {
   double kept_bytes;
   double seconds_per_byte;
 };
+
+namespace {
 
 double least_in_flight(const Layout& layout, int stage) {
   if (layout.chunks.empty()) return std::min(layout.micro_batches, layout.pp - stage);
