@@ -8,9 +8,12 @@
 
 #include "api/benchmark_plans.hpp"
 #include "api/comparison.hpp"
+#include "api/log_evidence.hpp"
 #include "api/running.hpp"
+#include "api/saved_output.hpp"
 #include "api/site.hpp"
 #include "api/table_evidence.hpp"
+#include "core/arithmetic.hpp"
 #include "core/files.hpp"
 #include "cost/price.hpp"
 #include "planner/calibration/fit.hpp"
@@ -26,6 +29,7 @@ constexpr int kBenchmarkSteps = 5;
 
 /// The contents of the files, by their kind.
 struct Evidence {
+  std::vector<SavedOutput> outputs;
   std::vector<std::pair<std::string, Measurements>> stats;
   std::vector<Timing> timings;
   std::vector<RunLine> whole_runs;
@@ -34,7 +38,12 @@ struct Evidence {
 void read_evidence(const std::string& path, Evidence& evidence, FitReport& report) {
   const std::string text = read_text(path);
   const std::vector<std::string> lines = plain_lines(text);
-  if (is_timing_table(lines)) {
+  if (auto output = read_saved_output(path, lines)) {
+    output->file = length(report.files);
+    evidence.outputs.push_back(*output);
+    report.files.push_back(
+        {path, output->tests.empty() ? EvidenceKind::Topology : EvidenceKind::NcclTests, ""});
+  } else if (is_timing_table(lines)) {
     const std::vector<Timing> rows = read_timing_table(path, lines, report.left_out);
     evidence.timings.insert(evidence.timings.end(), rows.begin(), rows.end());
     report.files.push_back({path, EvidenceKind::Table, fmt::format("{} timings", rows.size())});
@@ -118,8 +127,9 @@ Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& fi
     runs = measure_in_turn(benchmark_plans(prior), kBenchmarkSteps, site, reporter);
   }
   reporter.progress("fitting");
-  const std::vector<Timing> timings = timings_for(prior, evidence.timings, report);
-  result.after = fitted_to_timings({prior, timings});
+  std::vector<Timing> timings = apply_saved_outputs(evidence.outputs, prior, report);
+  std::ranges::copy(timings_for(prior, evidence.timings, report), std::back_inserter(timings));
+  result.after = fitted_to_timings({with_room_for(timings, prior, report.warnings), timings});
   if (!runs.empty()) result.after = calibrated(std::move(result.after), runs);
   FitErrors errors;
   errors.add(kAllSubjects, timings, prior, result.after);

@@ -4,6 +4,7 @@
 #include "cost/link_price.hpp"
 
 namespace tp_plan {
+
 double modelled_seconds(const Signature& signature, const Cluster& cluster) {
   if (const auto* kind = std::get_if<KernelKind>(&signature.kind)) {
     return kernel_seconds(*kind, signature, cluster.device);

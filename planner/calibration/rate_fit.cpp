@@ -14,6 +14,7 @@ using Knobs = std::vector<RateKnob>;
 
 constexpr double kRateSpread = 0.3;
 constexpr double kTimeSpread = 0.5;
+constexpr std::int64_t kLongBytes = 64 << 20;
 
 template <class Figure>
 RateKnob knob_of(Figure figure, double spread, double least, double most) {
@@ -83,7 +84,6 @@ Knobs efficiency_knobs(int level, const std::set<CommKind>& seen) {
 /// Whether NCCL joins two nodes by a tree or by a ring depends on its version and settings, and the
 /// tree is nearly twice as fast. That must not be taken for the link's efficiency.
 void choose_trees(TimedCluster& timed, int level) {
-  constexpr std::int64_t kLongBytes = 64 << 20;
   std::vector<Timing> of_two_nodes;
   std::ranges::copy_if(timed.timings, std::back_inserter(of_two_nodes), [=](const Timing& timing) {
     const Signature& each = timing.signature;
@@ -98,6 +98,27 @@ void choose_trees(TimedCluster& timed, int level) {
     return std::abs(median(log_errors(cluster, of_two_nodes)));
   };
   if (distance(other) < distance(timed.cluster) / 2) timed.cluster = std::move(other);
+}
+
+/// While an inner level is the slowest, no timing seems to depend on this one's rate, and a fit
+/// would never move it. So where all long transfers are far too slow, it starts from the best.
+void start_from_long_transfers(TimedCluster& timed, int level) {
+  constexpr std::size_t kLeastRows = 3;
+  constexpr double kFarSlower = 0.7;
+  std::vector<Timing> long_ones;
+  std::ranges::copy_if(timed.timings, std::back_inserter(long_ones), [=](const Timing& timing) {
+    return timing.kind == TimingKind::Collective && timing.signature.sizes.size() == level + 1 &&
+           timing.signature.bytes >= kLongBytes;
+  });
+  const auto speed_on = [&](const Cluster& cluster) {
+    return std::exp(std::ranges::max(log_errors(cluster, long_ones)));
+  };
+  if (long_ones.size() < kLeastRows || speed_on(timed.cluster) > kFarSlower) return;
+  Cluster alone = timed.cluster;
+  for (int inner = 0; inner < level; ++inner) alone.links[inner].bandwidth = INFINITY;
+  const double speed = speed_on(alone);
+  for (double* figure : efficiency_knobs(level, {})[0].figures(timed.cluster))
+    *figure = std::max(1e-4, *figure * speed);
 }
 
 void fit_engine(std::span<TimedCluster> clusters) {
@@ -167,6 +188,7 @@ bool fit_level(std::span<TimedCluster> clusters, int level) {
   if (level > 0) {
     for (TimedCluster& each : clusters) choose_trees(each, level);
   }
+  if (clusters.size() == 1) start_from_long_transfers(clusters[0], level);
   Knobs knobs = efficiency_knobs(level, kinds);
   for (const auto time : {&Link::latency_s, &Link::hop_latency_s, &Link::ramp_s})
     knobs.push_back(knob_of(link_figure(level, time), kTimeSpread, 1e-7, 1));

@@ -47,15 +47,12 @@ struct TableHeader {
 };
 
 std::optional<TableHeader> find_table_header(const std::vector<std::string>& lines) {
-  // Excel may name the separator in a line of its own.
-  const auto first = std::ranges::find_if_not(lines, [](const std::string& line) {
-    return holds_no_cell(line) || line.starts_with("sep=");
-  });
-  if (first == lines.end()) return std::nullopt;
-  for (const char separator : {',', ';', '\t'}) {
-    TableHeader header{static_cast<int>(first - lines.begin()), separator,
-                       cells_of(lower_case(*first), separator)};
-    if (header.has("time_us") || (header.has("gpu") && header.columns.size() > 1)) return header;
+  constexpr int kMostTitleLines = 20;
+  for (int index = 0; index < std::min(kMostTitleLines, length(lines)); ++index) {
+    for (const char separator : {',', ';', '\t'}) {
+      TableHeader header{index, separator, cells_of(lower_case(lines[index]), separator)};
+      if (header.has("time_us") || (header.has("gpu") && header.columns.size() > 3)) return header;
+    }
   }
   return std::nullopt;
 }

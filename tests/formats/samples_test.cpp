@@ -54,6 +54,10 @@ TEST_CASE(
     CHECK(step[key].get<double>() == about(stats["steps"].value()[0][key].get<double>(), 1e-4));
 }
 
+TEST_CASE("a version 2 cluster opens whole") {
+  check_whole("cluster", cluster_json(load_cluster(sample("cluster", "v4"))), "v4");
+}
+
 TEST_CASE("a plan for inference and its stats open whole, and mean the same") {
   const std::string plan = sample("inference-plan", "v3");
   check_whole("inference-plan", plan_json(load_plan(plan)), "v3");
