@@ -45,12 +45,15 @@ class Envelope {
     return extreme(!best_, figure);
   }
 
-  /// A group's peaks over those of `merged`, in the type where that is most extreme.
+  /// A group's sustained peaks over those of `merged`, in the type where that is most extreme.
   [[nodiscard]] double peak_ratio(const DeviceSpec& own, const DeviceSpec& merged) const {
     double ratio = best_ ? 0 : INFINITY;
     for (std::size_t dtype = 0; dtype < merged.peak_flops.size(); ++dtype) {
       if (merged.peak_flops[dtype] == 0) continue;
-      const double each = own.peak_flops[dtype] / merged.peak_flops[dtype];
+      const auto sustained = [=](const DeviceSpec& device) {
+        return device.peak_flops[dtype] * device.dtype_shares[dtype] * device.sustained_share;
+      };
+      const double each = sustained(own) / sustained(merged);
       ratio = best_ ? std::max(ratio, each) : std::min(ratio, each);
     }
     return ratio;

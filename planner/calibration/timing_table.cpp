@@ -33,7 +33,7 @@ Cells cells_of(const std::string& line, char separator) {
 
 bool holds_no_cell(const std::string& line) {
   const std::size_t first = line.find_first_not_of(" \t,;");
-  return first == std::string::npos || line[first] == '#';
+  return first == std::string::npos || line[first] == '#' || line[first] == '`';
 }
 
 struct TableHeader {
@@ -88,7 +88,8 @@ class TableRow {
   }
   [[nodiscard]] std::int64_t count(const std::string& column, double most = 1 << 24) const {
     const double value = number(column, 1, most);
-    if (value != std::floor(value)) fail(column, "give a whole number");
+    const bool may_group = text(column).ends_with(".000") || text(column).ends_with(",000");
+    if (value != std::floor(value) || may_group) fail(column, "give a whole number, in digits alone");
     return std::llround(value);
   }
   [[nodiscard]] std::string one_of(const std::string& column, const Cells& known) const {
@@ -167,8 +168,8 @@ std::optional<std::string> read_attention(const TableRow& row, Timing& timing) {
                         size.batch * (cache + (4 * heads * head))};
     return std::nullopt;
   }
-  const std::string mask = row.one_of("causal", {"0", "1", "false", "true"});
-  const bool causal = mask == "1" || mask == "true";
+  const std::string mask = row.one_of("causal", {"0", "1", "0.0", "1.0", "false", "true"});
+  const bool causal = mask[0] == '1' || mask == "true";
   timing.kind = TimingKind::Attention;
   timing.portable = source_names(timing, "flash_attention") || source_names(timing, "flashattn2");
   timing.signature = fused_signature(size, dtype, causal, phase == "train_bwd");

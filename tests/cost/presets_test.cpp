@@ -31,7 +31,7 @@ TEST_CASE("a preset takes its relative's patches, but not its types") {
   };
   CHECK(share("a100") == 0.5);
   CHECK(share("a10") == 0.5);
-  CHECK(share("h100") == 1);
+  CHECK(share("h100") == cluster_presets()["h100-sxm"]["device"]["sustained_share"].number(0, 1));
   CHECK(load_cluster("v100:1").device.peak_flops[ordinal(DType::Bf16)] == 0);
 }
 
@@ -92,13 +92,14 @@ TEST_CASE("a network's kind sets its figures, and a node's GPUs share its NICs")
 }
 
 TEST_CASE("mixed groups have the weakest of the fitted figures, and factors are kept") {
-  const Cluster cluster = cluster_from(R"({"targets": {"megatron": {"host_time": 1.1}}, "groups": [
+  const Cluster cluster =
+      cluster_from(R"({"targets": {"megatron": {"elementwise": 1.1}}, "groups": [
       {"preset": "h100", "devices": 8, "device": {"sustained_share": 0.25}},
       {"preset": "v100", "devices": 8}]})");
   CHECK(cluster.device.sustained_share == 0.25);
   CHECK(cluster.device.basis == Basis::Datasheet);
   CHECK(cluster.links[0].switch_gain == 1);
-  CHECK(cluster_json(cluster)["targets"]["megatron"]["host_time"] == 1.1);
+  CHECK(cluster_json(cluster)["targets"]["megatron"]["elementwise"] == 1.1);
   check_refused(
       [] { cluster_from(R"({"preset": "h100", "devices": 8, "targets": {"a": {"b": 0}}})"); },
       {"targets.a.b"});

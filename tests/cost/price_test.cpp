@@ -8,6 +8,10 @@
 namespace tp_plan::testing {
 namespace {
 
+Cluster burst_h100() {
+  return cluster_from(R"({"preset": "h100", "devices": 1, "device": {"sustained_share": 1}})");
+}
+
 double product_s(const Cluster& cluster, std::int64_t m, std::int64_t n, std::int64_t k) {
   return price_seconds(
       {KernelKind::Matmul, DType::Bf16, {1, m, n, k, 0}, 2 * ((m * k) + (k * n) + (m * n))},
@@ -34,7 +38,7 @@ TEST_CASE("presets hold usable memory, one-way link rates and dense peaks") {
 }
 
 TEST_CASE("a product's price follows its shape") {
-  const Cluster h100 = load_cluster("h100:1");
+  const Cluster h100 = burst_h100();
   const double large_s = product_s(h100, 8192, 8192, 8192);
   CHECK(2.0 * 8192 * 8192 * 8192 / large_s / 989e12 == about(0.8, 0.05));
   // 132 tiles are one wave, and one more row of tiles starts another. A deep product shares it out.
@@ -59,7 +63,7 @@ TEST_CASE("only the sides along which an operand's rows run need to be aligned")
 }
 
 TEST_CASE("fused attention is slower for short sequences, small heads and few heads") {
-  const Cluster h100 = load_cluster("h100:1");
+  const Cluster h100 = burst_h100();
   const auto rate = [&](std::int64_t batch, std::int64_t seq, std::int64_t heads,
                         std::int64_t size) {
     const Signature signature{KernelKind::Attention,

@@ -20,7 +20,7 @@ void check_whole(const std::string& format, const Json& rewritten,
   const Json old_leaves = JsonNode::load(sample(format, version)).value().flatten();
   const Json new_leaves = rewritten.flatten();
   for (const auto& leaf : old_leaves.items()) {
-    if (leaf.key() == "/format_version") continue;
+    if (leaf.key() == "/format_version" || leaf.key() == "/cluster/format_version") continue;
     CHECK_MESSAGE(new_leaves.value(leaf.key(), Json("(lost)")) == leaf.value(), format, leaf.key());
   }
 }
