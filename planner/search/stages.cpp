@@ -54,17 +54,20 @@ const LayerWork& StagePlanner::work(int block, int stage, Recompute recompute) {
 ChunkTimes StagePlanner::run_times(const LayerRun& run, int stage, Recompute recompute) {
   const LayerWork& layer = work(run.block, stage, recompute);
   const LayerState& state = profiles_[stage].state->layers[run.block];
-  const auto beside = [&](double work_s, double traffic_s) {
-    return work_s + traffic_s +
-           ((run.count - 1) * (overlaps_ ? std::max(work_s, traffic_s) : work_s + traffic_s));
+  // The first layer has no reduction beside it, and the last no gather.
+  const auto beside = [&](double work_s, double gather_s, double scatter_s) {
+    const double traffic_s = gather_s + scatter_s;
+    if (!overlaps_ || run.count == 1) return run.count * (work_s + traffic_s);
+    return traffic_s + std::max(work_s, gather_s) + std::max(work_s, scatter_s) +
+           ((run.count - 2) * std::max(work_s, traffic_s));
   };
   const bool splits = layout_.schedule == Schedule::ZeroBubble;
   const double regather_s =
       graph_.blocks[run.block].input < 0 ? 0 : state.gather_s;  // a table is not needed again
-  return {beside(layer.forward_s, state.gather_s),
-          beside(layer.backward_s + (splits ? 0 : state.accumulate_s),
-                 regather_s + (splits ? 0 : state.scatter_s)),
-          splits ? beside(layer.weights_s + state.accumulate_s, state.scatter_s) : 0};
+  return {beside(layer.forward_s, state.gather_s, 0),
+          beside(layer.backward_s + (splits ? 0 : state.accumulate_s), regather_s,
+                 splits ? 0 : state.scatter_s),
+          splits ? beside(layer.weights_s + state.accumulate_s, 0, state.scatter_s) : 0};
 }
 
 StagePlanner::Load StagePlanner::load(std::span<const Span> spans, int stage, Recompute recompute) {

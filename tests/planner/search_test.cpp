@@ -239,8 +239,10 @@ TEST_CASE("tp may pass the KV-head count, and need not divide the heads") {
 
 TEST_CASE("gradients cross a slow network in two levels") {
   const std::string cluster = source_path("examples/ethernet-cluster.json");
-  const Program program = lower(best_of(options_for("gpt2", cluster, 1024, 64, {.dp = 16})).plan);
-  const Words kinds = communication_in(program, Phase::Reduce, "");
+  SearchRequest request = make_request(options_for("gpt2", cluster, 1024, 64, {.dp = 16}));
+  request.cluster.links[1].trees = false;  // with which NCCL itself works in two levels
+  const Words kinds = communication_in(lower(best_of(request).plan), Phase::Reduce, "");
+  REQUIRE(kinds.size() >= 3);
   CHECK(Words(kinds.begin(), kinds.begin() + 3) ==
         Words{"reduce_scatter", "all_reduce", "all_gather"});
 }
