@@ -20,7 +20,7 @@ void check_whole(const std::string& format, const Json& rewritten,
   const Json old_leaves = JsonNode::load(sample(format, version)).value().flatten();
   const Json new_leaves = rewritten.flatten();
   for (const auto& leaf : old_leaves.items()) {
-    if (leaf.key() == "/format_version") continue;
+    if (leaf.key() == "/format_version" || leaf.key() == "/cluster/format_version") continue;
     CHECK_MESSAGE(new_leaves.value(leaf.key(), Json("(lost)")) == leaf.value(), format, leaf.key());
   }
 }
@@ -52,6 +52,10 @@ TEST_CASE(
   const Json step = json_of({"run", plan, "--backend", "cpu", "--steps", "1"})["steps"][0];
   for (const char* key : {"loss", "gradient_norm"})
     CHECK(step[key].get<double>() == about(stats["steps"].value()[0][key].get<double>(), 1e-4));
+}
+
+TEST_CASE("a version 2 cluster opens whole") {
+  check_whole("cluster", cluster_json(load_cluster(sample("cluster", "v4"))), "v4");
 }
 
 TEST_CASE("a plan for inference and its stats open whole, and mean the same") {
