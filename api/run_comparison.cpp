@@ -20,7 +20,7 @@ ComparedRun compare_run(const RunLine& line, const std::optional<Cluster>& own) 
   ComparedRun compared{line.id, line.source};
   try {
     const RunCase run = read_run(line, own);
-    const Finalist finalist = plan_of(run.request);
+    const Finalist finalist = plan_of(line, run);
     const Prediction& prediction = finalist.prediction;
     compared.target = run.software.name;
     compared.layout_text = describe_layout(finalist.plan);

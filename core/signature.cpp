@@ -192,7 +192,8 @@ void join_product(const Kernel& kernel, const Traits& traits, Signature& signatu
   const auto* options = std::get_if<MatmulOptions>(&kernel.options);
   if (options == nullptr) return;
   Shape& sizes = signature.sizes;
-  if (options->transpose_a && kernel.outputs[0].accumulate) signature.usage.purpose = Purpose::Gradients;
+  if (options->transpose_a && kernel.outputs[0].accumulate)
+    signature.usage.purpose = Purpose::Gradients;
   if (kernel.routing) {
     signature.usage.purpose = Purpose::Experts;
     if (traits.grouped_experts) sizes = sizes.slice(0, 5);

@@ -75,11 +75,13 @@ enum class Figure : std::uint8_t {
   DecodeAttention,
   Collectives,
   ExpertExchange,
+  ExpertNetwork,  // besides, across nodes
   ZeroExchange,
   GradientExchange,
   Network,  // of the kind that joins the nodes, whichever the target
   // Times the least traffic to memory.
   Elementwise,
+  Dropout,  // and the sums of biases' gradients
   Softmax,
   Loss,
   Optimizer,
@@ -95,8 +97,10 @@ enum class Figure : std::uint8_t {
   ZeroExposed,
   GradientsExposed,
   PipelineExposed,
-  HostExposed,  // of the shorter of a layer's time on the host and on the device
+  WavesExposed,  // of a product's idle last wave, which newer libraries fill
+  HostExposed,   // of the shorter of a layer's time on the host and on the device
   Jitter,
+  Pace,  // of everything: only a cluster's own runs move it from 1
   // Seconds.
   CollectiveDelay,
   KernelHost,
@@ -128,15 +132,17 @@ enum class Figure : std::uint8_t {
 };
 constexpr auto enum_names(Figure) {
   return name_list(
-      "matmul", "expert_matmul", "fp8_matmul", "attention", "decode_attention", "collectives", "expert_exchange",
-      "zero_exchange", "gradient_exchange", "network", "elementwise", "softmax", "loss",
-      "optimizer", "routing", "copies", "fp8_casts", "accumulation_bytes", "tensor_exposed", "tp_overlap_exposed",
-      "context_exposed", "experts_exposed", "zero_exposed", "gradients_exposed", "pipeline_exposed", "host_exposed",
-      "jitter", "collective_delay_s", "kernel_host_s", "collective_host_s", "routing_host_s", "fp8_host_s", "step_stall_s",
-      "task_stall_s", "routing_stall_s", "prompts_stall_s", "token_stall_s", "sequence_stall_s",
-      "whole_state_bytes", "sharded_state_bytes", "norm_bytes", "logit_bytes",
-      "logit_scratch_bytes", "workspace_bytes", "layer_copies", "fragmentation", "cached_share", "cached_largest",
-      "cached_under_tp", "headroom_share", "headroom_largest", "context_bytes", "communicators");
+      "matmul", "expert_matmul", "fp8_matmul", "attention", "decode_attention", "collectives",
+      "expert_exchange", "expert_network", "zero_exchange", "gradient_exchange", "network",
+      "elementwise", "dropout", "softmax", "loss", "optimizer", "routing", "copies", "fp8_casts",
+      "accumulation_bytes", "tensor_exposed", "tp_overlap_exposed", "context_exposed",
+      "experts_exposed", "zero_exposed", "gradients_exposed", "pipeline_exposed", "waves_exposed",
+      "host_exposed", "jitter", "pace", "collective_delay_s", "kernel_host_s", "collective_host_s",
+      "routing_host_s", "fp8_host_s", "step_stall_s", "task_stall_s", "routing_stall_s",
+      "prompts_stall_s", "token_stall_s", "sequence_stall_s", "whole_state_bytes",
+      "sharded_state_bytes", "norm_bytes", "logit_bytes", "logit_scratch_bytes", "workspace_bytes",
+      "layer_copies", "fragmentation", "cached_share", "cached_largest", "cached_under_tp",
+      "headroom_share", "headroom_largest", "context_bytes", "communicators");
 }
 
 constexpr bool is_of_memory(Figure figure) { return figure >= Figure::WholeStateBytes; }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/arithmetic.hpp"
 #include "core/target.hpp"
 #include "cost/price.hpp"
-#include "core/arithmetic.hpp"
 
 namespace tp_plan {
 namespace {
@@ -38,12 +38,29 @@ double fp8_product_seconds(Signature signature, const Cluster& cluster) {
   return casts_s + (modelled_seconds(signature, cluster) * target[Figure::Fp8Matmul]);
 }
 
+/// The multiprocessors that idle in the last wave of the largest tiles, over those that work.
+double idle_waves(const Signature& signature, const DeviceSpec& device) {
+  constexpr std::int64_t kLong = 256;
+  constexpr std::int64_t kShort = 128;
+  if (device.multiprocessors == 0) return 0;
+  const Shape& sizes = signature.sizes;
+  const std::int64_t tiles = sizes[0] * ceil_div(sizes[1], kLong) * ceil_div(sizes[2], kShort);
+  // With less than a wave, smaller tiles are used.
+  if (tiles < device.multiprocessors) return 0;
+  return (static_cast<double>(round_up(tiles, device.multiprocessors)) /
+          static_cast<double>(tiles)) -
+         1;
+}
+
 double product_price(const Signature& signature, const Cluster& cluster) {
   const Target& target = *cluster.target;
   double seconds = signature.dtype == DType::Fp8 ? fp8_product_seconds(signature, cluster)
                                                  : modelled_seconds(signature, cluster);
+  if (const double share = target[Figure::WavesExposed]; share > 0)
+    seconds *= 1 + (share * idle_waves(signature, cluster.device));
   if (signature.usage.purpose == Purpose::Gradients)
-    seconds += target[Figure::Accumulation] * static_cast<double>(element_count(signature.sizes.slice(0, 3))) /
+    seconds += target[Figure::Accumulation] *
+               static_cast<double>(element_count(signature.sizes.slice(0, 3))) /
                cluster.device.memory_bandwidth;
   return seconds * signature.usage.share * target[Figure::Matmul] *
          (signature.usage.purpose == Purpose::Experts ? target[Figure::ExpertMatmul] : 1);
@@ -74,6 +91,8 @@ double kernel_price(KernelKind kind, const Signature& signature, const Cluster& 
     case KernelKind::SquareSum:
     case KernelKind::AdamW:
     case KernelKind::Sgd: return with_traffic(signature, target[Figure::Optimizer], cluster);
+    case KernelKind::Dropout:
+    case KernelKind::Sum: return with_traffic(signature, target[Figure::Dropout], cluster);
     case KernelKind::Zero:
     case KernelKind::Copy: return with_traffic(signature, target[Figure::Copies], cluster);
     case KernelKind::Pack:
@@ -97,12 +116,18 @@ bool is_discounted(const Usage& usage) {
   return usage.cover_flops > 0 || usage.purpose == Purpose::Pipeline;
 }
 
-double slowdown_of(Purpose purpose, const Target& target) {
-  switch (purpose) {
-    case Purpose::Experts: return target[Figure::ExpertExchange];
-    case Purpose::Layers: return target[Figure::ZeroExchange];
-    case Purpose::Gradients: return target[Figure::GradientExchange];
-    default: return target[Figure::Collectives];
+double slowdown_of(const Signature& signature, const Cluster& cluster) {
+  const Target& target = *cluster.target;
+  const bool leaves_node =
+      cluster.links.size() > 1 && outermost_link(signature, cluster) + 1 == length(cluster.links);
+  const double network = leaves_node ? target[Figure::Network] : 1;
+  switch (signature.usage.purpose) {
+    case Purpose::Experts:
+      return network * target[Figure::ExpertExchange] *
+             (leaves_node ? target[Figure::ExpertNetwork] : 1);
+    case Purpose::Layers: return network * target[Figure::ZeroExchange];
+    case Purpose::Gradients: return network * target[Figure::GradientExchange];
+    default: return network * target[Figure::Collectives];
   }
 }
 
@@ -112,11 +137,8 @@ double communication_price(CommKind kind, const Signature& signature, const Clus
   const double alone_s = kind == CommKind::AllReduce && target.traits.engine_all_reduce
                              ? engine_all_reduce_seconds(signature, cluster)
                              : modelled_seconds(signature, cluster);
-  const bool leaves_node = cluster.links.size() > 1 &&
-                           outermost_link(signature, cluster) + 1 == std::ssize(cluster.links);
   const double whole_s =
-      (alone_s * slowdown_of(usage.purpose, target) * (leaves_node ? target[Figure::Network] : 1)) +
-      target[Figure::CollectiveDelay];
+      (alone_s * slowdown_of(signature, cluster)) + target[Figure::CollectiveDelay];
   if (!is_discounted(usage)) return whole_s;
   const DeviceSpec& device = cluster.device;
   const double rate =
@@ -124,6 +146,17 @@ double communication_price(CommKind kind, const Signature& signature, const Clus
       device.rates(KernelKind::Matmul).compute_efficiency * device.sustained_share;
   const double cover_s = usage.purpose == Purpose::Pipeline ? whole_s : usage.cover_flops / rate;
   return whole_s - ((1 - exposed_share(usage, target)) * std::min(whole_s, cover_s));
+}
+
+double launch_seconds(const Signature& signature, const Target& target) {
+  if (signature.communicates()) return target[Figure::CollectiveHost];
+  const KernelKind kind = std::get<KernelKind>(signature.kind);
+  if (kind == KernelKind::Stall) return 0;
+  if (routes(kind)) return target[Figure::KernelHost] + target[Figure::RoutingHost];
+  const bool casts = is_product(kind) && signature.dtype == DType::Fp8;
+  const bool one_for_each = kind == KernelKind::Matmul && signature.sizes.size() > 5;
+  return (target[Figure::KernelHost] + (casts ? target[Figure::Fp8Host] : 0)) *
+         signature.usage.share * (one_for_each ? static_cast<double>(signature.sizes[0]) : 1);
 }
 
 }  // namespace
@@ -138,30 +171,21 @@ double price_seconds(const Signature& signature, const Cluster& cluster) {
   const double jitter = 1 + ((*cluster.target)[Figure::Jitter] *
                              std::log2(std::max(1.0, cluster.devices / kOneNode)));
   const auto* kernel = std::get_if<KernelKind>(&signature.kind);
-  return jitter * (kernel != nullptr ? kernel_price(*kernel, signature, cluster)
-                                     : communication_price(std::get<CommKind>(signature.kind),
-                                                           signature, cluster));
+  return jitter * (*cluster.target)[Figure::Pace] *
+         (kernel != nullptr
+              ? kernel_price(*kernel, signature, cluster)
+              : communication_price(std::get<CommKind>(signature.kind), signature, cluster));
 }
 
 double host_seconds(const Signature& signature, const Cluster& cluster) {
-  if (!cluster.target) return 0;
-  const Target& target = *cluster.target;
-  if (signature.communicates()) {
-    // Ranks that meet in each layer go at the pace of their slowest host.
-    const auto ranks = static_cast<double>(signature.sizes.back());
-    return target[Figure::CollectiveHost] * (signature.usage.purpose == Purpose::Tensor ? std::log2(ranks) : 1);
-  }
-  const KernelKind kind = std::get<KernelKind>(signature.kind);
-  if (kind == KernelKind::Stall) return 0;
-  if (routes(kind)) return target[Figure::KernelHost] + target[Figure::RoutingHost];
-  const bool casts = is_product(kind) && signature.dtype == DType::Fp8;
-  const bool one_for_each = kind == KernelKind::Matmul && signature.sizes.size() > 5;
-  return (target[Figure::KernelHost] + (casts ? target[Figure::Fp8Host] : 0)) * signature.usage.share *
-         (one_for_each ? static_cast<double>(signature.sizes[0]) : 1);
+  return cluster.target
+             ? launch_seconds(signature, *cluster.target) * (*cluster.target)[Figure::Pace]
+             : 0;
 }
 
 double host_wait_seconds(double host_s, double device_s, double exposed_share) {
-  return std::max(0.0, host_s - device_s) + (std::min(1.0, exposed_share) * std::min(host_s, device_s));
+  return std::max(0.0, host_s - device_s) +
+         (std::min(1.0, exposed_share) * std::min(host_s, device_s));
 }
 
 double hindering_share(const Signature& signature, const Cluster& cluster) {

@@ -149,7 +149,8 @@ class TargetBuilder {
       const auto version = when.find("before");
       const bool is_older = software_.year ? *software_.year <= until->count(kFirstYear, kLastYear)
                                            : version && !software_.version.empty() &&
-             version_numbers(software_.version) < version_numbers(version->text());
+                                                 version_numbers(software_.version) <
+                                                     version_numbers(version->text());
       if (!is_older) return false;
     }
     return std::ranges::all_of(when.members(), [&](const auto& condition) {
@@ -238,7 +239,7 @@ Software read_software(const JsonNode& node) {
 
 Target prior_target(const Software& software, const Cluster& cluster) {
   Target target = TargetBuilder(software).build();
-  target.figures[ordinal(Figure::Network)] = 1;
+  target.figures[ordinal(Figure::Network)] = target.figures[ordinal(Figure::Pace)] = 1;
   // What other clusters' networks lose under load says nothing of one that has been timed.
   if (cluster.links.size() > 1 && cluster.links.back().basis != Basis::Measured &&
       !cluster.links.back().kind.empty())

@@ -22,7 +22,9 @@ struct StageMemory {
   /// What must stay free besides, or that allocator finds no room for its large blocks.
   std::int64_t headroom_bytes = 0;
 
-  [[nodiscard]] std::int64_t needed_bytes() const { return device_bytes - cached_bytes + headroom_bytes; }
+  [[nodiscard]] std::int64_t needed_bytes() const {
+    return device_bytes - cached_bytes + headroom_bytes;
+  }
   /// Negative if it does not fit.
   [[nodiscard]] std::int64_t spare_bytes() const { return capacity_bytes - needed_bytes(); }
 };

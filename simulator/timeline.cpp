@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "core/target.hpp"
 #include "cost/price.hpp"
 #include "cost/software_price.hpp"
-#include "core/target.hpp"
 
 namespace tp_plan {
 namespace {
@@ -48,7 +48,8 @@ RoundTimes round_times(const Loop& loop, const Mesh& mesh, const Cluster& cluste
     times.seconds = std::max(times.seconds, end_s);
     (step.communicates() ? times.communication_s : times.compute_s) += seconds;
   }
-  const double wait_s = host_wait_seconds(host_s, times.seconds, figure_of(cluster, Figure::HostExposed));
+  const double wait_s =
+      host_wait_seconds(host_s, times.seconds, figure_of(cluster, Figure::HostExposed));
   times.compute_s += wait_s;
   times.seconds += wait_s;
   return times;
@@ -56,7 +57,10 @@ RoundTimes round_times(const Loop& loop, const Mesh& mesh, const Cluster& cluste
 
 Timeline::Timeline(const Program& program, const StepPrices& prices, const ReplayOptions& options,
                    int rank)
-    : role_(program.role_of(rank)), options_(options), times_{rank}, host_exposed_(figure_of(prices.part(rank), Figure::HostExposed)) {
+    : role_(program.role_of(rank)),
+      options_(options),
+      times_{rank},
+      host_exposed_(figure_of(prices.part(rank), Figure::HostExposed)) {
   for (const Body& body : role_.bodies) {
     std::vector<LoopRecord>& records = records_.emplace_back();
     for (const Loop& each : body.loops) {
@@ -102,7 +106,8 @@ void Timeline::finish_step(double start_s, double end_s, bool with_others) {
 
 void Timeline::finish_round() {
   LoopRecord& record = *record_at_;
-  record.host_wait_s = host_wait_seconds(record.host_s, times_.end_s - round_start_s_, host_exposed_);
+  record.host_wait_s =
+      host_wait_seconds(record.host_s, times_.end_s - round_start_s_, host_exposed_);
   times_.end_s += record.host_wait_s;
   if (!round_met_others_) record.round_s = times_.end_s - round_start_s_;
   times_.compute_s += record.compute_s + record.host_wait_s;

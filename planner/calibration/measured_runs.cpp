@@ -259,13 +259,23 @@ Finalist plan_of(const SearchRequest& run) {
     Target target = *run.cluster.target;
     std::erase(target.rules.recompute, name_of(Recompute::Full));
     sparing.cluster.target = std::make_shared<const Target>(std::move(target));
-    if (SearchResult found = search(sparing); !found.ranked.empty()) return std::move(found.ranked[0]);
+    if (SearchResult found = search(sparing); !found.ranked.empty())
+      return std::move(found.ranked[0]);
   }
   if (!is_fully_pinned(run)) {
     SearchResult found = search(run);
     if (!found.ranked.empty()) return std::move(found.ranked[0]);
   }
   return smallest_plan(run);
+}
+
+Finalist plan_of(const RunLine& line, const RunCase& run) {
+  try {
+    return plan_of(run.request);
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("{}: layout: {}", line.node ? line.node->source() : line.id,
+                                 replace_all(error.what(), "--", "")));
+  }
 }
 
 }  // namespace tp_plan

@@ -62,4 +62,7 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own);
 /// plan is the smallest.
 Finalist plan_of(const SearchRequest& run);
 
+/// The same, but an error names the line.
+Finalist plan_of(const RunLine& line, const RunCase& run);
+
 }  // namespace tp_plan

@@ -26,11 +26,12 @@ constexpr double kFactsOfSource = 24;
 /// A source of fewer runs counts for less.
 constexpr double kFullSource = 8;
 /// A single cluster is nearer to the fitted figures than those are to their priors.
-constexpr double kOwnSpread = 0.5;
+constexpr double kOwnSpread = 0.25;
 
 /// How far a figure may be from its prior, and what it cannot be.
 Unknown figure_unknown(std::string name, Figure figure, double prior) {
   if (figure == Figure::Matmul) return {std::move(name), prior, 0.05};
+  if (figure == Figure::Pace) return {std::move(name), prior, 0.3};
   if (figure == Figure::Network) return {std::move(name), prior, 0.5, 1};
   if (figure < Figure::Elementwise) return {std::move(name), prior, 0.3, 0.7};
   if (is_exposed_share(figure)) return {std::move(name), prior, 0.5, 0, 1};
@@ -57,7 +58,7 @@ std::vector<UsableRun> usable_runs(const std::vector<RunLine>& lines,
       if (!own && run.gpu.empty())
         throw InputError(line.id + ": cluster: names no preset",
                          R"(write {"gpu": "h100", "gpus": 8})");
-      static_cast<void>(plan_of(run.request));
+      static_cast<void>(plan_of(line, run));
       usable.push_back({std::move(run), line.source});
     } catch (const InputError& error) {
       if (first_fault.empty()) first_fault = error.what();
@@ -92,11 +93,11 @@ void add_own_knobs(RunProblem& problem, const RunCase& run) {
                      {whole.name, 1, whole.spread * kOwnSpread, 0, std::max(1.0, whole.most / now)},
                      1);
   });
-  problem.add_knob({Kind::Sustained}, {"sustained arithmetic", 1, 0.06}, 1);
+  problem.add_knob({Kind::Sustained}, {"sustained arithmetic", 1, 0.02}, 1);
   if (cluster.devices > 1)
-    problem.add_knob({Kind::NodeLinks}, {cluster.links.front().name + " links", 1, 0.15}, 1);
+    problem.add_knob({Kind::NodeLinks}, {cluster.links.front().name + " links", 1, 0.08}, 1);
   if (crosses_nodes(cluster))
-    problem.add_knob({Kind::Network}, {cluster.links.back().name + " links", 1, 0.5}, 1);
+    problem.add_knob({Kind::Network}, {cluster.links.back().name + " links", 1, 0.3}, 1);
 }
 
 /// The nearest relative that states its own limit of power, and that figure.
@@ -120,7 +121,7 @@ void add_preset_knobs(RunProblem& problem, const RunCase& run) {
         figure_of(cluster, figure));
   });
   const auto [gpu, share] = sustained_prior(run.gpu);
-  problem.add_knob({Kind::Sustained, gpu}, {gpu + " sustained_share", share, 0.1, 0, 1.05},
+  problem.add_knob({Kind::Sustained, gpu}, {gpu + " sustained_share", share, 0.1, 0, 1},
                    cluster.device.sustained_share);
 }
 
@@ -188,7 +189,8 @@ RunProblem::Weights weights_of(const UsableRun& one, const std::vector<UsableRun
     const auto peers = std::ranges::count_if(all, [&](const UsableRun& other) {
       return other.source == one.source && has(other.run.observed);
     });
-    const double facts = of_one_cluster ? 1 : kFactsOfSource / std::max(kFullSource, static_cast<double>(peers));
+    const double facts =
+        of_one_cluster ? 1 : kFactsOfSource / std::max(kFullSource, static_cast<double>(peers));
     return facts / (kRunDeviation * kRunDeviation);
   };
   return {

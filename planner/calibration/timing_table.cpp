@@ -89,7 +89,8 @@ class TableRow {
   [[nodiscard]] std::int64_t count(const std::string& column, double most = 1 << 24) const {
     const double value = number(column, 1, most);
     const bool may_group = text(column).ends_with(".000") || text(column).ends_with(",000");
-    if (value != std::floor(value) || may_group) fail(column, "give a whole number, in digits alone");
+    if (value != std::floor(value) || may_group)
+      fail(column, "give a whole number, in digits alone");
     return std::llround(value);
   }
   [[nodiscard]] std::string one_of(const std::string& column, const Cells& known) const {

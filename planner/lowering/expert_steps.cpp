@@ -98,8 +98,7 @@ class ExpertLowering {
   void backward(const OperatorCall& call) {
     const std::vector<Operand>& kept = call.stash;
     const std::vector<Operand>& gradients = call.input_gradients;
-    const std::vector branches(kept.begin() + kFirstBranch,
-                               kept.end());
+    const std::vector branches(kept.begin() + kFirstBranch, kept.end());
     const int down = places_.down;
     routing_->counts = kept[kCounts].ref;
     const auto route_backward = [&](const Operand& of_rows, const Operand& of_tokens) {
