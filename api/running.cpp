@@ -29,6 +29,30 @@ std::unique_ptr<Runner> runner_for(Program program, RunSettings settings, const 
   return std::make_unique<Trainer>(std::move(program), std::move(settings), site);
 }
 
+/// The tag of a message between stages, which both of its ends have.
+std::optional<int> stage_message_tag(const Step& step) {
+  const auto* transfer = std::get_if<Transfer>(&step.action);
+  if (transfer == nullptr) return std::nullopt;
+  const std::optional<Message>& message = transfer->send ? transfer->send : transfer->receive;
+  return message && message->peer.period > 0 ? std::optional(message->tag) : std::nullopt;
+}
+
+/// A GPU waits for the other stage inside NCCL's kernel, so the end that waited less is nearer the
+/// truth, and counts for both.
+void leave_out_stage_waits(const Program& program, StepResult& result) {
+  std::map<int, std::vector<double*>> ends;
+  for (int role = 0; role < length(program.roles); ++role) {
+    const std::vector<CountedStep> steps = counted_steps(program.roles[role]);
+    for (int index = 0; index < length(steps); ++index) {
+      if (const auto tag = stage_message_tag(*steps[index].step))
+        ends[*tag].push_back(&result.seconds[role][index]);
+    }
+  }
+  for (const auto& [tag, times] : ends) {
+    if (times.size() == 2) *times[0] = *times[1] = std::min(*times[0], *times[1]);
+  }
+}
+
 /// A plan being run, and what has been measured of it.
 class MeasuredRun {
  public:
@@ -39,6 +63,8 @@ class MeasuredRun {
 
   const StepStatistics& step(HostTensors* dump = nullptr) {
     const StepStatistics& statistics = results_.emplace_back(runner_->step(dump)).statistics;
+    if (plan_.cluster.device.kind == DeviceKind::Gpu)
+      leave_out_stage_waits(runner_->program(), results_.back());
     if (!std::isfinite(statistics.loss) || !std::isfinite(statistics.gradient_norm)) {
       throw RunError(fmt::format(
           "step {} has loss {} and gradient norm {}\n  lower --lr, or check the weights{}",

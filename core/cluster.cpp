@@ -56,7 +56,9 @@ class Envelope {
       const double each = sustained(own) / sustained(merged);
       ratio = best_ ? std::max(ratio, each) : std::min(ratio, each);
     }
-    return ratio;
+    // So that rounding cannot put the envelope inside a group.
+    constexpr double kRounding = 1e-14;
+    return ratio == 1 ? 1 : ratio * (best_ ? 1 + kRounding : 1 - kRounding);
   }
 
   template <class RatesOf>

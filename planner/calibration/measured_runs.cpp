@@ -233,8 +233,11 @@ std::vector<RunLine> load_run_lines(const std::string& path) {
 RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   if (!line.node) throw InputError(line.fault);
   const JsonNode& node = *line.node;
-  RunCase run{{read_model(node["model"]), {}, {}}, read_software(node["software"]), {}, {}};
+  // Member by member: GCC 12 destroys a nested aggregate's members twice if a later one throws.
+  RunCase run;
   SearchRequest& request = run.request;
+  request.graph = read_model(node["model"]);
+  run.software = read_software(node["software"]);
   request.cluster = running(read_run_cluster(node["cluster"], own, run), run.software);
   request.workload = read_run_workload(node["workload"], request.cluster.device);
   const bool serves = request.workload.inference.has_value();

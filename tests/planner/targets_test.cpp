@@ -146,7 +146,7 @@ TEST_CASE("pruning loses no target's best plan") {
         std::pair{"gpt2-xl", "deepspeed@2022"}, std::pair{"qwen3-30b-a3b", "megatron"}}) {
     CAPTURE(model);
     SearchRequest request =
-        request_for(model, "h100:16", named(name), {1024, 32, DType::Bf16}, {.cp = 1});
+        request_for(model, "h200:8", named(name), {1024, 16, DType::Bf16}, {.cp = 1});
     request.finalists = 1;
     const double pruned_s = search(request).ranked.at(0).prediction.step_time_s;
     request.prune = false;
