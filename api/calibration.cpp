@@ -51,7 +51,8 @@ void read_evidence(const std::string& path, Evidence& evidence, FitReport& repor
     const std::vector<RunLine> runs = load_run_lines(path);
     evidence.whole_runs.insert(evidence.whole_runs.end(), runs.begin(), runs.end());
     report.files.push_back(
-        {path, EvidenceKind::Runs, fmt::format("{} measured runs", runs.size())});
+        {path, EvidenceKind::Runs,
+         fmt::format("{} measured run{}", runs.size(), runs.size() == 1 ? "" : "s")});
   } else {
     evidence.stats.emplace_back(path, load_measurements(path));
     report.files.push_back({path, EvidenceKind::Stats, "the stats of a run"});
@@ -137,8 +138,11 @@ Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& fi
   result.runs = static_cast<int>(runs.size());
   result.model_error_before = model_error(prior, runs, timings);
   result.model_error_after = model_error(result.after, runs, timings);
-  if (!evidence.whole_runs.empty())
-    report.whole_runs = fit_to_runs(result.after, evidence.whole_runs, reporter);
+  if (!evidence.whole_runs.empty()) {
+    const RunFit& fit =
+        report.whole_runs.emplace(fit_to_runs(result.after, evidence.whole_runs, reporter));
+    report.warnings.insert(report.warnings.end(), fit.warnings.begin(), fit.warnings.end());
+  }
   for (const std::string& warning : report.warnings) reporter.note(warning);
   return result;
 }

@@ -17,6 +17,7 @@ void add_to_term(std::vector<Term<Amount>>& terms, std::string_view name, bool i
 }
 
 void add_terms(const Prediction& prediction, bool is_pinned, Difference& difference) {
+  const bool has_arena = !difference.best.plan.cluster.target;
   double rest_s = prediction.step_time_s - prediction.bubble_s - prediction.exposed_communication_s;
   for (const TimeShare& share : prediction.shares) {
     add_to_term(share.communicates ? difference.communication : difference.time, share.name,
@@ -34,7 +35,7 @@ void add_terms(const Prediction& prediction, bool is_pinned, Difference& differe
     add_to_term(difference.memory, name_of(static_cast<MemoryKind>(kind)), is_pinned,
                 stage.by_kind[kind]);
   }
-  add_to_term(difference.memory, "idle in the arena", is_pinned,
+  add_to_term(difference.memory, has_arena ? "idle in the arena" : "held by the allocator", is_pinned,
               stage.reserved_bytes - stage.allocated_bytes);
   add_to_term(difference.memory, "context, communicators", is_pinned,
               stage.device_bytes - stage.reserved_bytes);

@@ -23,6 +23,13 @@ std::string grounds(const Cluster& cluster, Basis basis) {
                      cluster.target->name == "generic" ? "similar software" : cluster.target->name);
 }
 
+std::string range_remark(const Cluster& cluster, Basis basis) {
+  if (cluster.device.kind == DeviceKind::Cpu) return "";
+  if (!cluster.target || basis == Basis::Datasheet)
+    return ", judging by the errors on other software and GPUs";
+  return fmt::format("; {:.0f}% of published runs were missed by less", 100 * kRangeCoverage);
+}
+
 }  // namespace
 
 std::string basis_text(const Plan& plan, const Prediction& prediction) {
@@ -34,9 +41,7 @@ std::string basis_text(const Plan& plan, const Prediction& prediction) {
                               : grounds(plan.cluster, range.basis),
                      format_seconds(prediction.step_time_s / (1 + range.time)),
                      format_seconds(prediction.step_time_s * (1 + range.time)),
-                     is_guess ? ""
-                              : fmt::format(", a range that holds {:.0f}% of published runs",
-                                            100 * kRangeCoverage));
+                     range_remark(plan.cluster, range.basis));
 }
 
 }  // namespace tp_plan

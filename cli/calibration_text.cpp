@@ -95,7 +95,8 @@ std::string median_errors_text(const std::vector<FitError>& errors) {
 }
 
 std::string whole_runs_text(const FitReport& report) {
-  if (!report.whole_runs) return "";
+  if (!report.whole_runs || report.whole_runs->time.count + report.whole_runs->memory.count == 0)
+    return "";
   Table table("<>>>");
   table.add({"", "figures", "before", "after"});
   for (const auto& [name, change] : {std::pair{"time", report.whole_runs->time},

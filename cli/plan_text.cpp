@@ -56,7 +56,7 @@ std::string premises_text(const Plan& plan) {
                             workload.expert_imbalance);
 }
 
-std::string time_text(const Prediction& prediction) {
+std::string time_text(const Plan& plan, const Prediction& prediction) {
   if (prediction.generation)
     return passes_text(*prediction.generation, prediction.stages.size() > 1);
   Table table("<>><");
@@ -73,10 +73,12 @@ std::string time_text(const Prediction& prediction) {
   for (const TimeShare& share : prediction.shares) {
     if (!share.communicates) continue;
     table.add({"  " + share.name, format_seconds(share.seconds), "",
-               fmt::format("in all, for {} in {}",
+               fmt::format("{}for {} in {}", plan.cluster.target ? "" : "in all, ",
                            format_bytes(static_cast<std::int64_t>(share.wire_bytes)),
                            counted(share.calls, "call"))});
   }
+  if (plan.cluster.target && prediction.exposed_communication_s > 0)
+    table.add_line("  Some of what the target hides is left out of these.");
   return fmt::format("\nTime: {} a step\n{}", format_seconds(prediction.step_time_s), table.text());
 }
 
@@ -285,7 +287,7 @@ std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
                         counted(search.layouts, "layout"), search.solved, how,
                         counted(search.simulated, "plan"));
   return plan_summary_text(outcome, options) + latency_front_text(search.front) +
-         time_text(headline.prediction) + memory_text(plan, headline.prediction) +
+         time_text(plan, headline.prediction) + memory_text(plan, headline.prediction) +
          capacity_text(outcome) + stages_text(plan, headline.prediction) + operators_text(plan) +
          effort + basis_text(plan, headline.prediction);
 }
@@ -304,9 +306,9 @@ std::string simulation_text(const Plan& plan, const Simulation& simulation,
          "or overlaid.\n" +
          (prediction.fits ? "It fits.\n"
                           : "It does not fit: " + overflow_text(prediction) + ".\n") +
-         slowdown_text(plan.cluster, slowdown, prediction.step_time_s) + time_text(prediction) +
-         memory_text(plan, prediction) + stages_text(plan, prediction) + "\n" +
-         basis_text(plan, prediction);
+         slowdown_text(plan.cluster, slowdown, prediction.step_time_s) +
+         time_text(plan, prediction) + memory_text(plan, prediction) +
+         stages_text(plan, prediction) + "\n" + basis_text(plan, prediction);
 }
 
 }  // namespace tp_plan

@@ -57,6 +57,8 @@ struct LayoutRules {
   std::vector<std::string> cp_exchanges;
   std::vector<std::string> zero;
   int most_zero_in_pipeline = 3;
+  int most_zero_with_experts = 3;
+  bool uneven_stages = true;
   bool hybrid_zero = false;
   bool tp_overlap = false;
   bool tp_above_kv_heads = false;

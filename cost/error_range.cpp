@@ -15,8 +15,10 @@ constexpr double kUnfittedGpu = 0.2;
 constexpr double kUnknownCpu = 0.8;
 
 Basis basis_of(const Cluster& cluster) {
-  const bool has_run = cluster.target ? cluster.target_factors.contains(cluster.target->name)
-                                      : cluster.calibration_runs > 0;
+  const auto own = cluster.target_factors.find(cluster.target ? cluster.target->name : "");
+  const bool has_run = cluster.target
+                           ? own != cluster.target_factors.end() && own->second.contains("pace")
+                           : cluster.calibration_runs > 0;
   if (has_run) return Basis::Measured;
   // Benchmarks of parts do not show what the software makes of them.
   return std::min(cluster.device.basis, Basis::Published);

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.hpp"
+#include "core/spelling.hpp"
 #include "cost/data.hpp"
 #include "cost/fits.hpp"
 
@@ -101,6 +102,8 @@ void read_rules(const JsonNode& node, LayoutRules& rules) {
   read("cp_exchanges", rules.cp_exchanges);
   read("zero", rules.zero);
   read("most_zero_in_pipeline", rules.most_zero_in_pipeline);
+  read("most_zero_with_experts", rules.most_zero_with_experts);
+  read("uneven_stages", rules.uneven_stages);
   read("hybrid_zero", rules.hybrid_zero);
   read("tp_overlap", rules.tp_overlap);
   read("tp_above_kv_heads", rules.tp_above_kv_heads);
@@ -228,12 +231,16 @@ Software read_software(const JsonNode& node) {
     if (const auto stated = node.find(key))
       software.settings[key] = stated->boolean() ? "true" : "false";
   }
-  const auto take_word = [&](const char* key, const std::vector<std::string>& words) {
-    if (const auto stated = node.find(key)) software.settings[key] = words[stated->one_of(words)];
+  const auto take_word = [&](const char* key, const std::vector<std::string>& words,
+                             const std::map<std::string, std::string>& synonyms) {
+    if (const auto stated = node.find(key))
+      software.settings[key] = read_spelling(*stated, words, synonyms);
   };
-  take_word("grad_dtype", {"fp32", "bf16", "fp16"});
-  take_word("fsdp_precision", {"default", "pure", "full"});
-  take_word("moe_dispatcher", {"all-to-all", "all-gather", "deepep"});
+  take_word("grad_dtype", {"fp32", "bf16", "fp16"},
+            {{"float32", "fp32"}, {"bfloat16", "bf16"}, {"float16", "fp16"}});
+  take_word("fsdp_precision", {"default", "pure", "full"}, {});
+  take_word("moe_dispatcher", {"all-to-all", "all-gather", "deepep"},
+            {{"hybridep", "deepep"}, {"flex", "deepep"}});
   return software;
 }
 

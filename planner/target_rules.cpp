@@ -48,11 +48,25 @@ std::string expert_rule_obstacle(const Graph& graph, const Layout& layout, bool 
     const Shape matrices = graph.shape_of(graph.tensors[op.inputs[kFirstExpertMatrix]].dims);
     if (!serves && matrices[0] % layout.ep != 0)
       return fmt::format("ep = {} does not divide the {} experts", layout.ep, matrices[0]);
+    if (!serves && layout.expert_tp > 1 && ExpertInputs(graph, op).first_bias >= 0)
+      return "experts with biases cannot be split";
     if (matrices[1] % layout.expert_tp != 0)
       return fmt::format("expert-tp = {} does not divide an expert's {} features", layout.expert_tp,
                          matrices[1]);
   }
   return "";
+}
+
+std::string vocabulary_obstacle(const Graph& graph, const Traits& traits, int tp) {
+  if (traits.vocabulary_multiple == 1 || traits.pads_each_shard ||
+      graph.loss().kind != OpKind::CrossEntropy)
+    return "";
+  const std::int64_t words =
+      round_up(graph.shape_of(graph.tensors[graph.loss().inputs[0]].dims).back(),
+               traits.vocabulary_multiple);
+  return words % tp == 0
+             ? ""
+             : fmt::format("tp = {} does not divide the padded vocabulary of {}", tp, words);
 }
 
 std::string pipeline_obstacle(const Graph& graph, const LayoutRules& rules, const Layout& layout) {
@@ -121,15 +135,37 @@ std::string target_obstacle(const Graph& graph, const Cluster& cluster, const Wo
   if (!serves && workload.global_batch / layout.micro_batches % layout.dp != 0)
     return fmt::format("dp = {} does not divide the global batch of {}", layout.dp,
                        workload.global_batch);
+  if (layout.cp > 1 && workload.seq_len % (std::int64_t{2} * layout.cp) != 0)
+    return fmt::format("the sequence is no multiple of twice cp = {}", layout.cp);
+  if (graph.has_experts() && layout.zero > rules.most_zero_with_experts)
+    return fmt::format("experts allow at most ZeRO {}", rules.most_zero_with_experts);
+  if (!target_takes_chunks(graph, cluster, layout.pp))
+    return fmt::format("pp = {} does not divide the layers", layout.pp);
   if (serves && layout.ep > 1 && layout.ep * layout.expert_tp != layout.stage_size() &&
       layout.ep * layout.expert_tp != layout.tp())
     return "experts lie over the ranks of tp, or over all of a stage";
   for (const std::string& obstacle :
        {tp_obstacle(graph, rules, layout), pipeline_obstacle(graph, rules, layout),
-        expert_rule_obstacle(graph, layout, serves)}) {
+        expert_rule_obstacle(graph, layout, serves),
+        vocabulary_obstacle(graph, cluster.target->traits, layout.tp())}) {
     if (!obstacle.empty()) return obstacle;
   }
   return "";
+}
+
+std::string sequence_parallel_obstacle(const Graph& graph, const Workload& workload,
+                                       const Layout& layout, bool on) {
+  if (layout.tp() == 1) return "";
+  if (!on) return graph.has_experts() ? "experts beside tp need sequence parallelism" : "";
+  if (workload.seq_len / layout.cp % layout.tp() == 0) return "";
+  return fmt::format("sequence parallelism needs tp = {} to divide a rank's {} tokens", layout.tp(),
+                     workload.seq_len / layout.cp);
+}
+
+bool target_takes_chunks(const Graph& graph, const Cluster& cluster, int chunks) {
+  if (!cluster.target || cluster.target->rules.uneven_stages || chunks == 1) return true;
+  return (total_layers(graph) - (cluster.target->traits.ends_take_layer_slot ? 0 : 2)) % chunks ==
+         0;
 }
 
 std::vector<int> conventional_mesh(const Graph& graph, int tp) {

@@ -19,6 +19,13 @@ bool target_allows(const Cluster& cluster, std::vector<std::string> LayoutRules:
 std::string target_obstacle(const Graph& graph, const Cluster& cluster, const Workload& workload,
                             const Layout& layout);
 
+/// The same for a setting of sequence parallelism.
+std::string sequence_parallel_obstacle(const Graph& graph, const Workload& workload,
+                                       const Layout& layout, bool on);
+
+/// Whether it can deal the layers out to so many chunks.
+bool target_takes_chunks(const Graph& graph, const Cluster& cluster, int chunks);
+
 /// One tp axis, or where tp does not divide the KV heads a second that splits their groups.
 std::vector<int> conventional_mesh(const Graph& graph, int tp);
 

@@ -8,6 +8,7 @@
 
 #include "core/error.hpp"
 #include "core/files.hpp"
+#include "core/spelling.hpp"
 #include "cost/cluster_file.hpp"
 #include "cost/cluster_presets.hpp"
 #include "cost/network.hpp"
@@ -42,7 +43,8 @@ void read_network(const JsonNode& node, Cluster& cluster) {
   if (cluster.links.size() != 2 || cluster.links[1].basis == Basis::Measured) return;
   std::optional<std::string> kind;
   if (const auto stated = node.find("network"))
-    kind = network_kind_names()[stated->one_of(network_kind_names())];
+    kind =
+        read_spelling(*stated, network_kind_names(), {{"ib", "infiniband"}, {"opa", "omnipath"}});
   std::optional<double> rate;
   if (const auto stated = node.find("node_network_gbit")) rate = stated->number(1e-3, 1e7) * kGbit;
   const auto per_node = node.find("gpus_per_node");
@@ -134,6 +136,11 @@ Pins read_pins(const JsonNode& layout, const SearchRequest& request) {
     pins.sequence_parallel = read_switch(*stated);
   if (const auto stated = layout.find("recompute")) pins.recompute = stated->choice<Recompute>();
   if (const auto stated = layout.find("schedule")) pins.schedule = stated->choice<Schedule>();
+  // Interleaving is 1F1B with several chunks, and runs name it either way.
+  const bool alternates =
+      pins.schedule == Schedule::OneFOneB || pins.schedule == Schedule::Interleaved;
+  if (alternates && pins.virtual_stages)
+    pins.schedule = pins.virtual_stages > 1 ? Schedule::Interleaved : Schedule::OneFOneB;
   return pins;
 }
 
@@ -144,7 +151,8 @@ void read_software_flags(const JsonNode& software, SearchRequest& request) {
     request.workload.tp_overlap = read_switch(*overlap);
   if (const auto exchange = software.find("cp_exchange")) {
     // Gathering the keys and values moves what a ring does.
-    const bool trades = exchange->one_of({"all-to-all", "ring", "all-gather"}) == 0;
+    const bool trades = read_spelling(*exchange, {"all-to-all", "ring", "all-gather"},
+                                      {{"a2a", "all-to-all"}, {"p2p", "ring"}}) == "all-to-all";
     request.pins.cp_exchange = trades ? ContextExchange::AllToAll : ContextExchange::Ring;
   } else if (request.cluster.target && !request.cluster.target->rules.cp_exchanges.empty()) {
     request.pins.cp_exchange =
@@ -161,7 +169,7 @@ Observed read_observed(const JsonNode& node) {
         std::pair{"first_token_s", &observed.first_token_s}}) {
     if (const auto stated = node.find(key)) *time = stated->number(1e-9, 1e9);
   }
-  if (const auto memory = node.find("memory")) {
+  if (const auto memory = node.find("memory"); memory && memory->has("gib")) {
     const auto stage = memory->find("stage");
     observed.memory = {(*memory)["gib"].number(1e-9, 1e6) * kGiB,
                        (*memory)["counter"].choice<MemoryCounter>(),

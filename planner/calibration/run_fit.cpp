@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
 #include "cost/cluster_presets.hpp"
 #include "cost/error_range.hpp"
 #include "cost/network.hpp"
+#include "planner/calibration/own_evidence.hpp"
 #include "planner/calibration/run_problem.hpp"
 
 namespace tp_plan {
@@ -25,22 +25,23 @@ constexpr double kRunDeviation = 0.04;
 constexpr double kFactsOfSource = 24;
 /// A source of fewer runs counts for less.
 constexpr double kFullSource = 8;
-/// A single cluster is nearer to the fitted figures than those are to their priors.
+/// A cluster is nearer to the fitted figures of time than those are to their priors. Its memory
+/// readings have no noise, and may move those of memory freely.
 constexpr double kOwnSpread = 0.25;
 
 /// How far a figure may be from its prior, and what it cannot be.
-Unknown figure_unknown(std::string name, Figure figure, double prior) {
-  if (figure == Figure::Matmul) return {std::move(name), prior, 0.05};
-  if (figure == Figure::Pace) return {std::move(name), prior, 0.3};
-  if (figure == Figure::Network) return {std::move(name), prior, 0.5, 1};
-  if (figure < Figure::Elementwise) return {std::move(name), prior, 0.3, 0.7};
-  if (is_exposed_share(figure)) return {std::move(name), prior, 0.5, 0, 1};
-  return {std::move(name), prior, figure < Figure::TensorExposed ? 0.5 : 0.8};
+Unknown figure_unknown(Figure figure, double prior) {
+  if (figure == Figure::Matmul) return {"", prior, 0.05};
+  if (figure == Figure::Network) return {"", prior, 0.5, 1};
+  if (figure < Figure::Elementwise) return {"", prior, 0.3, 0.7};
+  if (is_exposed_share(figure)) return {"", prior, 0.5, 0, 1};
+  return {"", prior, figure < Figure::TensorExposed ? 0.5 : 0.8};
 }
 
 struct UsableRun {
   RunCase run;
   std::string source;
+  std::optional<double> time_error;  // before the fit, as a logarithm
 };
 
 std::vector<UsableRun> usable_runs(const std::vector<RunLine>& lines,
@@ -58,8 +59,12 @@ std::vector<UsableRun> usable_runs(const std::vector<RunLine>& lines,
       if (!own && run.gpu.empty())
         throw InputError(line.id + ": cluster: names no preset",
                          R"(write {"gpu": "h100", "gpus": 8})");
-      static_cast<void>(plan_of(line, run));
-      usable.push_back({std::move(run), line.source});
+      const Prediction prediction = plan_of(line, run).prediction;
+      std::optional<double> error;
+      if (run.observed.first_token_s && prediction.generation)
+        error = std::log(prediction.generation->first_token_s / *run.observed.first_token_s);
+      if (run.observed.time_s) error = std::log(prediction.step_time_s / *run.observed.time_s);
+      usable.push_back({std::move(run), line.source, error});
     } catch (const InputError& error) {
       if (first_fault.empty()) first_fault = error.what();
       reporter.note(fmt::format("run {} is left out: {}", line.id, error.what()));
@@ -78,26 +83,61 @@ void for_each_figure(const Visit& visit) {
   for (std::size_t index = 0; index < kEnumSize<Figure>; ++index) visit(static_cast<Figure>(index));
 }
 
-/// Each is a factor on what the cluster has now.
-void add_own_knobs(RunProblem& problem, const RunCase& run) {
+OwnEvidence evidence_for(const std::string& target, const std::vector<UsableRun>& runs) {
+  std::vector<double> errors;
+  for (const UsableRun& each : runs) {
+    if (each.run.software.name == target && each.time_error) errors.push_back(*each.time_error);
+  }
+  return weigh_errors(errors);
+}
+
+/// Each is a factor on what the cluster has now. Those of time are as free as the evidence is
+/// strong that the cluster differs.
+void add_own_knobs(RunProblem& problem, const RunCase& run, const OwnEvidence& evidence) {
   const Cluster& cluster = run.request.cluster;
   const std::string& name = run.software.name;
+  const double freedom = std::max(0.01, evidence.differs * evidence.differs);
+  const auto add = [&](const RunKnob& knob, double spread, double most = 1e300) {
+    problem.add_knob(knob, {"", 1, spread, 0, most}, 1, 1);
+  };
   for_each_figure([&](Figure figure) {
     const double now = figure_of(cluster, figure);
-    // Their like among the hardware's knobs serve every target.
+    // The hardware's knobs stand for these, and serve every target.
     if (now == 0 || figure == Figure::Matmul || figure == Figure::Jitter ||
-        figure == Figure::Network)
+        figure == Figure::Network || figure == Figure::Pace)
       return;
-    const Unknown whole = figure_unknown(fmt::format("{} {}", name, name_of(figure)), figure, now);
-    problem.add_knob({Kind::Figure, name, figure},
-                     {whole.name, 1, whole.spread * kOwnSpread, 0, std::max(1.0, whole.most / now)},
-                     1);
+    const Unknown whole = figure_unknown(figure, now);
+    add({Kind::Figure, name, figure},
+        whole.spread * (is_of_memory(figure) ? 1 : kOwnSpread * freedom),
+        std::max(1.0, whole.most / now));
   });
-  problem.add_knob({Kind::Sustained}, {"sustained arithmetic", 1, 0.02}, 1);
-  if (cluster.devices > 1)
-    problem.add_knob({Kind::NodeLinks}, {cluster.links.front().name + " links", 1, 0.08}, 1);
-  if (crosses_nodes(cluster))
-    problem.add_knob({Kind::Network}, {cluster.links.back().name + " links", 1, 0.3}, 1);
+  problem.add_knob({Kind::Figure, name, Figure::Pace}, {"", evidence.pace, 0.03 * freedom}, 1, 1);
+  add({Kind::Sustained}, 0.02 * freedom);
+  if (cluster.devices > 1) add({Kind::NodeLinks}, 0.08 * freedom);
+  if (crosses_nodes(cluster)) add({Kind::Network}, 0.3 * freedom);
+}
+
+void add_warnings(const RunProblem& problem, const Cluster& cluster, RunFit& fit) {
+  constexpr double kLargestError = 0.15;
+  constexpr double kStrangePace = 2;
+  for (const auto& [target, factors] : cluster.target_factors) {
+    const auto pace = factors.find("pace");
+    if (pace != factors.end() && std::abs(std::log(pace->second)) > std::log(kStrangePace))
+      fit.warnings.push_back(
+          fmt::format("{} takes {:.3g} times as long here as elsewhere; check that times are in "
+                      "seconds, and for the global batch",
+                      target, pace->second));
+  }
+  if (fit.time.after > kLargestError)
+    fit.warnings.push_back(fmt::format(
+        "the runs' times are still missed by {:.0f}%, so ranges are too narrow; check their "
+        "layouts, and time the links with nccl-tests",
+        100 * fit.time.after));
+  if (const int missed = problem.missed_out_of_memory(); missed > 0)
+    fit.warnings.push_back(
+        fmt::format("{} of the runs that ran out of memory would still be taken to fit; check what "
+                    "else used the GPUs, or lower the cluster's device.memory",
+                    missed));
 }
 
 /// The nearest relative that states its own limit of power, and that figure.
@@ -115,14 +155,12 @@ void add_preset_knobs(RunProblem& problem, const RunCase& run) {
   for_each_figure([&](Figure figure) {
     const std::string& owner = prior.owners[ordinal(figure)];
     if (owner.empty()) return;
-    problem.add_knob(
-        {Kind::Figure, owner, figure},
-        figure_unknown(fmt::format("{} {}", owner, name_of(figure)), figure, prior[figure]),
-        figure_of(cluster, figure));
+    problem.add_knob({Kind::Figure, owner, figure}, figure_unknown(figure, prior[figure]),
+                     figure_of(cluster, figure), prior[figure]);
   });
   const auto [gpu, share] = sustained_prior(run.gpu);
-  problem.add_knob({Kind::Sustained, gpu}, {gpu + " sustained_share", share, 0.1, 0, 1},
-                   cluster.device.sustained_share);
+  problem.add_knob({Kind::Sustained, gpu}, {"", share, 0.1, 0, 1}, cluster.device.sustained_share,
+                   share);
 }
 
 using Errors = std::vector<RunProblem::Error>;
@@ -208,15 +246,19 @@ RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const Re
                     return each.run.request.cluster.devices;
                   }).run.request.cluster.links;
   RunProblem problem;
+  std::map<std::string, OwnEvidence> evidence;
   for (const UsableRun& each : runs) {
     problem.add_run(each.run, each.source, weights_of(each, runs, true));
-    add_own_knobs(problem, each.run);
+    const std::string& target = each.run.software.name;
+    if (!evidence.contains(target)) evidence[target] = evidence_for(target, runs);
+    add_own_knobs(problem, each.run, evidence[target]);
   }
   problem.fit(reporter);
   for (int index = 0; index < length(problem.knobs()); ++index) {
     const RunKnob& knob = problem.knobs()[index];
     const double factor = rounded(problem.values()[index]);
-    if (factor == 1) continue;
+    constexpr double kLeastChange = 0.005;
+    if (std::abs(factor - 1) < kLeastChange) continue;
     switch (knob.kind) {
       case Kind::Figure:
         cluster.target_factors[knob.owner]
@@ -228,9 +270,12 @@ RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const Re
       case Kind::Network: scale_rates(cluster.links.back(), factor); break;
     }
   }
-  // Even an empty entry says that the target has run here.
-  for (const RunProblem::Error& error : problem.errors(false)) cluster.target_factors[error.target];
-  return summary_of(problem, length(runs));
+  // A pace, even of 1, says that the target has been timed here.
+  for (const RunProblem::Error& error : problem.errors(false))
+    cluster.target_factors[error.target].try_emplace("pace", 1);
+  RunFit fit = summary_of(problem, length(runs));
+  add_warnings(problem, cluster, fit);
+  return fit;
 }
 
 RunFit fit_presets_to_runs(Json& document, const std::vector<RunLine>& lines,

@@ -20,6 +20,7 @@ struct RunFit {
   int runs = 0;
   ErrorChange time{};
   ErrorChange memory{};
+  std::vector<std::string> warnings{};
 };
 
 /// Fits the cluster, and the figures of the targets on it, to runs that it made. Runs that cannot

@@ -50,12 +50,12 @@ void RunProblem::add_run(RunCase run, std::string source, const Weights& weights
   entries_.push_back({std::move(run), std::move(source), weights});
 }
 
-void RunProblem::add_knob(const RunKnob& knob, const Unknown& unknown, double base) {
+void RunProblem::add_knob(const RunKnob& knob, const Unknown& unknown, double base, double start) {
   const auto index = static_cast<int>(std::ranges::find(knobs_, knob) - knobs_.begin());
   if (index == length(knobs_)) {
     knobs_.push_back(knob);
     unknowns_.push_back(unknown);
-    values_.push_back(unknown.prior);
+    values_.push_back(start);
   }
   entries_.back().uses.push_back({index, base});
 }
@@ -202,6 +202,13 @@ void RunProblem::record_errors(bool of_memory, const Outcome& before) {
         .push_back({entry.source, entry.run.software.name, before.residuals[index].error,
                     after.residuals[index].error, errors->second[index]});
   }
+}
+
+int RunProblem::missed_out_of_memory() const {
+  return static_cast<int>(std::ranges::count_if(entries_, [&](const Entry& entry) {
+    return entry.run.observed.fitted == false &&
+           predict(entry.program, cluster_at(entry, values_)).fits;
+  }));
 }
 
 void RunProblem::fit(const Reporter& reporter) {

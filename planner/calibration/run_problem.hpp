@@ -40,14 +40,13 @@ class RunProblem {
   };
 
   void add_run(RunCase run, std::string source, const Weights& weights);
-  /// The latest run depends on this knob. `unknown` counts only if the knob is new.
-  void add_knob(const RunKnob& knob, const Unknown& unknown, double base);
+  /// The latest run depends on this knob. `unknown` and `start` count only if the knob is new.
+  void add_knob(const RunKnob& knob, const Unknown& unknown, double base, double start);
 
   /// Fits the memory knobs, and then those of time to the layouts that are found with them.
   void fit(const Reporter& reporter);
 
   [[nodiscard]] const std::vector<RunKnob>& knobs() const { return knobs_; }
-  [[nodiscard]] const std::vector<Unknown>& unknowns() const { return unknowns_; }
   [[nodiscard]] const std::vector<double>& values() const { return values_; }
 
   /// A logarithm of predicted over measured.
@@ -61,6 +60,8 @@ class RunProblem {
   [[nodiscard]] const std::vector<Error>& errors(bool of_memory) const {
     return of_memory ? memory_errors_ : time_errors_;
   }
+
+  [[nodiscard]] int missed_out_of_memory() const;
 
  private:
   struct Entry {

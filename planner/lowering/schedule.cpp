@@ -15,24 +15,35 @@ struct Round {
   int start = 0;
 };
 
+/// Micro-batches go through a stage's chunks in groups: of pp, or else of the next size that
+/// divides them.
+int group_size(const Layout& layout) {
+  if (layout.schedule != Schedule::Interleaved) return layout.pp;
+  int size = std::min(layout.pp, layout.micro_batches);
+  while (layout.micro_batches % size != 0) ++size;
+  return size;
+}
+
 /// The forwards that come before the stage first alternates.
 int warm_up(const Layout& layout, int stage) {
   const int all = layout.micro_batches * layout.virtual_stages();
   const int later_stages = layout.pp - stage - 1;
   if (layout.schedule == Schedule::GPipe) return all;
   if (layout.schedule != Schedule::Interleaved) return std::min(all, later_stages);
-  return std::min(all, (2 * later_stages) + ((layout.virtual_stages() - 1) * layout.pp));
+  if (layout.micro_batches < layout.pp) return all;  // too few to alternate
+  return std::min(all, (2 * later_stages) + ((layout.virtual_stages() - 1) * group_size(layout)));
 }
 
 std::vector<Round> rounds_of(const Layout& layout, int stage) {
   const int pp = layout.pp;
   const int own_chunks = layout.virtual_stages();
   const int all = layout.micro_batches * own_chunks;
-  // Micro-batches go through a stage's chunks in groups of pp.
+  const int group = group_size(layout);
   const auto nth = [&](Phase phase, int index) {
-    const int turn = index / pp % own_chunks;
+    const int turn = index / group % own_chunks;
     const int own = phase == Phase::Forward ? turn : own_chunks - 1 - turn;
-    return Task{phase, (own * pp) + stage, (index / (pp * own_chunks) * pp) + (index % pp)};
+    return Task{phase, (own * pp) + stage,
+                (index / (group * own_chunks) * group) + (index % group)};
   };
   std::vector<Round> rounds;
   rounds.reserve(std::size_t{3} * all);

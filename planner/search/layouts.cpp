@@ -57,8 +57,12 @@ void keep_target_layouts(std::vector<Layout>& layouts, const SearchRequest& requ
     layout.zero = layout.replicas() > 1 ? pins.zero.value_or(0) : 0;
     layout.ep = pins.ep.value_or(1);
     layout.expert_tp = pins.expert_tp.value_or(1);
-    const std::string own = refusal(layout, request, pins.tp && pins.pp);
-    if (obstacle.empty()) obstacle = own;
+    std::string own = refusal(layout, request, pins.tp && pins.pp);
+    if (own.empty() && pins.sequence_parallel && !pins.was_run)
+      own = sequence_parallel_obstacle(request.graph, request.workload, layout,
+                                       *pins.sequence_parallel);
+    // That the batch does not divide is seldom what stands against the pins.
+    if (obstacle.empty() || obstacle.starts_with("dp =")) obstacle = own;
     return !own.empty();
   });
   if (layouts.empty()) fail_for_target(obstacle, request);
@@ -151,7 +155,8 @@ bool target_takes_zero(const Layout& layout, const SearchRequest& request) {
     return false;
   return request.pins.zero ||
          (target_allows(cluster, &LayoutRules::zero, std::to_string(layout.zero)) &&
-          (layout.pp == 1 || layout.zero <= rules.most_zero_in_pipeline));
+          (layout.pp == 1 || layout.zero <= rules.most_zero_in_pipeline) &&
+          (!request.graph.has_experts() || layout.zero <= rules.most_zero_with_experts));
 }
 
 std::vector<Layout> all_grids(const SearchRequest& request) {
@@ -313,8 +318,13 @@ std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers,
   if (layout.pp == 1) return scheduled;
   add(Schedule::ZeroBubble, 1);
   add(Schedule::GPipe, 1);
-  for (int count = 2; layout.micro_batches % layout.pp == 0 && count * layout.pp <= layers; ++count)
-    add(Schedule::Interleaved, count);
+  const bool was_interleaved =
+      pins.was_run && (pins.schedule == Schedule::Interleaved || pins.virtual_stages > 1);
+  if (layout.micro_batches % layout.pp != 0 && !was_interleaved) return scheduled;
+  for (int count = 2; count * layout.pp <= layers; ++count) {
+    if (was_interleaved || target_takes_chunks(request.graph, request.cluster, count * layout.pp))
+      add(Schedule::Interleaved, count);
+  }
   return scheduled;
 }
 

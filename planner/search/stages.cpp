@@ -215,13 +215,25 @@ std::vector<Chunk> StagePlanner::target_chunks(Recompute level) {
 }
 
 std::optional<std::vector<Chunk>> StagePlanner::balance(const std::vector<double>& room) {
-  if (target_ != nullptr) {
-    for (const Recompute level : target_levels()) {
-      std::vector<Chunk> chunks = target_chunks(level);
-      if (std::ranges::equal(bytes(chunks), room, std::less_equal<>())) return chunks;
+  if (target_ == nullptr) return balance_freely(room);
+  // On mixed GPUs, its user would state each stage's layers.
+  const bool is_mixed =
+      target_->rules.uneven_stages &&
+      std::ranges::count(profiles_, profiles_[0].work, &StageProfile::work) < layout_.pp;
+  for (const Recompute level : target_levels()) {
+    if (is_mixed) {
+      if (auto chunks =
+              StagePlanner(graph_, layout_, overlaps_, profiles_, level).balance_freely(room))
+        return chunks;
+    } else if (std::vector<Chunk> chunks = target_chunks(level);
+               std::ranges::equal(bytes(chunks), room, std::less_equal<>())) {
+      return chunks;
     }
-    return std::nullopt;
   }
+  return std::nullopt;
+}
+
+std::optional<std::vector<Chunk>> StagePlanner::balance_freely(const std::vector<double>& room) {
   const int pp = layout_.pp;
   const auto spans = fastest_cut(room);
   if (!spans) return std::nullopt;

@@ -87,6 +87,7 @@ class StagePlanner {
   std::optional<std::vector<Span>> cut(const Price& price, double low);
   std::optional<std::vector<Span>> fastest_cut(const std::vector<double>& room);
 
+  std::optional<std::vector<Chunk>> balance_freely(const std::vector<double>& room);
   /// Another target deals the layers out itself, and all of them recompute alike.
   [[nodiscard]] std::vector<Recompute> target_levels() const;
   std::vector<Chunk> target_chunks(Recompute level);

@@ -139,10 +139,50 @@ TEST_CASE("three runs of a slower cluster correct the predictions of its others"
                  "fsdp"})["prediction"]["basis"] == "published");
 }
 
+TEST_CASE("runs that agree carry the pace any distance, and usual scatter does not move it") {
+  const Scratch scratch;
+  const auto calibrated = [&](const std::vector<double>& factors) {
+    std::vector<Json> runs = runs_in(papers());
+    runs.resize(factors.size());
+    const Json predicted = json_of({"compare", papers()})["runs"];
+    for (std::size_t index = 0; index < runs.size(); ++index)
+      runs[index]["measured"]["step_time_s"] =
+          factors[index] * predicted[index]["step_time_s"].get<double>();
+    const std::string path = scratch.path("cluster.json");
+    const Json fit =
+        json_of({"calibrate", "a100:64", scratch.file("runs.jsonl", lines_of(runs)), "-o", path});
+    return std::pair(Json::parse(read_text(path))["targets"]["megatron"]["pace"].get<double>(),
+                     fit["warnings"].dump());
+  };
+  CHECK(calibrated({1.8, 1.8, 1.8}).first == about(1.8, 0.03));
+  CHECK(calibrated({1.05, 0.96, 1.04}).first == about(1, 0.01));
+  check_holds(calibrated({1000, 1000, 1000}).second, {"in seconds"});
+}
+
+TEST_CASE(
+    "a run may have interleaved any number of micro-batches, and spell its words its own way") {
+  const Scratch scratch;
+  std::vector<Json> runs;
+  for (const int batch : {3, 8, 12, 16, 18}) {
+    Json& run = runs.emplace_back(runs_in(papers())[2]);
+    run["workload"]["global_batch"] = batch;
+    run["layout"]["schedule"] = "1f1b";
+    run["cluster"]["network"] = "InfiniBand";
+    run["software"]["grad_dtype"] = "float32";
+    run["measured"]["memory"] = {{"gib", nullptr}};
+  }
+  double shorter_s = 0;
+  const Json compared = json_of({"compare", scratch.file("runs.jsonl", lines_of(runs))});
+  for (const Json& run : compared["runs"]) {
+    REQUIRE_MESSAGE(run.contains("step_time_s"), run.dump());
+    CHECK(run["step_time_s"] > std::exchange(shorter_s, run["step_time_s"].get<double>()));
+  }
+}
+
 TEST_CASE("a run that ran out of memory makes the like of it a refusal") {
   const Scratch scratch;
   Json run = Json::parse(R"({"model": "llama-3-8b", "cluster": {"gpu": "h100", "gpus": 8},
-      "workload": {"seq_len": 4096, "global_batch": 64}, "software": {"target": "megatron"},
+      "workload": {"seq_len": 5120, "global_batch": 64}, "software": {"target": "megatron"},
       "layout": {"dp": 8, "micro_batch": 1, "zero": 1, "recompute": "selective"},
       "measured": {"status": "oom"}})");
   const std::string path = scratch.file("runs.jsonl", lines_of({run}));
@@ -188,6 +228,12 @@ TEST_CASE("a target refuses what it cannot express, and names what it can") {
   check_refusal({"gpt2", "--cluster", "h100:4", "--target", "torchtitan", "--zero", "1"},
                 {"--zero 1", "0 or 2 or 3"});
   check_refusal({"gpt2", "--cluster", "h100:4", "--target", "vllm"}, {"--task train", "infer"});
+  check_refusal({"mixtral-8x7b", "--cluster", "h100:32", "--target", "megatron", "--tp", "2",
+                 "--sequence-parallel", "off"},
+                {"need sequence parallelism"});
+  check_refusal(
+      {"gpt2-xl", "--cluster", "h100:5", "--task", "infer", "--target", "vllm", "--tp", "5"},
+      {"50304"});
   check_refusal({"gpt2", "--cluster", "cpu:2", "--target", "megatron"}, {"runs on GPUs"});
 }
 

@@ -154,6 +154,15 @@ TEST_CASE("pruning loses no target's best plan") {
   }
 }
 
+TEST_CASE("on mixed GPUs, a target's faster stages get more layers") {
+  const std::vector<Chunk> chunks =
+      search(request_for("llama-3-8b", "h100:8+a100:8", named("megatron"), {2048, 256, DType::Bf16},
+                         {.tp = 1, .pp = 2, .virtual_stages = 1}))
+          .ranked.at(0)
+          .plan.layout.chunks;
+  CHECK(chunks[0].layers > 2 * chunks[1].layers);
+}
+
 TEST_CASE("small layers wait for the host, and large ones do not") {
   const auto host_share = [](int micro_batch) {
     const Prediction prediction =
