@@ -3,6 +3,7 @@ project(tp_plan VERSION 0.1.0 LANGUAGES CXX)
 
 option(TP_PLAN_TESTS "Build the tests" ON)
 option(TP_PLAN_BENCHMARKS "Build the benchmarks" OFF)
+option(TP_PLAN_PYTHON "Build the Python package, for which nanobind must be installed" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -13,9 +14,11 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-set(cxx_options -Wall -Wextra -Wpedantic -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(cxx_options -fno-semantic-interposition -Wall -Wextra -Wpedantic -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 
+include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
@@ -28,6 +31,8 @@ tp_plan_layer(planner USES core models cost simulator)
 tp_plan_layer(backend USES core EXCEPT cpu/gemm cuda mpi LINKS Threads::Threads ${CMAKE_DL_LIBS})
 tp_plan_layer(api USES planner backend)
 tp_plan_layer(cli USES api LINKS CLI11::CLI11)
+tp_plan_layer(library OBJECTS USES cli)
+target_include_directories(tp_plan_core PUBLIC include)
 
 target_sources(tp_plan_backend PRIVATE ${TP_PLAN_GEMM_SOURCE})
 target_link_libraries(tp_plan_backend PRIVATE ${TP_PLAN_GEMM_LIBRARIES})
@@ -39,9 +44,11 @@ target_compile_definitions(tp_plan_cli PRIVATE TP_PLAN_VERSION="${PROJECT_VERSIO
 
 add_executable(tp-plan cli/main.cpp)
 target_link_libraries(tp-plan PRIVATE tp_plan_cli)
-include(GNUInstallDirs)
-install(TARGETS tp-plan)
+include(cmake/Library.cmake)
 include(cmake/Modules.cmake)
+if(TP_PLAN_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(TP_PLAN_TESTS)
   enable_testing()

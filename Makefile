@@ -1,19 +1,23 @@
 # Each target first installs what it lacks. PRESET=asan or PRESET=tsan builds with a sanitizer.
 PRESET ?= release
 BUILD := build/$(PRESET)
+PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 MEASUREMENTS ?= ../shared/measurements
 PYTHON_ENV := $(CURDIR)/build/python
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.hpp' '*.cu' '*.cuh')
 
 PACKAGES := g++ cmake ninja-build libboost-dev libbenchmark-dev libcli11-dev libfmt-dev \
-            libopenblas-pthread-dev nlohmann-json3-dev doctest-dev libopenmpi-dev openmpi-bin
+            libopenblas-pthread-dev nlohmann-json3-dev doctest-dev libopenmpi-dev openmpi-bin \
+            python3-dev
 # For the CUDA module's cuDNN frontend and its test doubles.
 HAS_CUDA := $(shell PATH="$$PATH:/usr/local/cuda/bin" command -v nvcc)
 PACKAGES += $(if $(HAS_CUDA),python3-pip libboost-context-dev)
+WITH_PYTHON := -DTP_PLAN_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON_ENV)/bin/python
 BUNDLE := bundle/dependencies.tar.gz
 
-.PHONY: build demo test parity bench accuracy presets slow-link bundle gpu-check lint format configure clean
+.PHONY: build demo test install python python-test package-test parity bench accuracy presets \
+        slow-link bundle gpu-check lint format prerequisites configure clean
 
 build: configure
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan
@@ -25,9 +29,28 @@ test: configure
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan-all-tests
 	ctest --preset $(PRESET) -j $(JOBS)
 
+install: configure
+	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan tp_plan
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+# Lays the Python package out in build/site, from the same objects as the program.
+python: build $(PYTHON_ENV)/ready
+	cmake --preset $(PRESET) $(WITH_PYTHON) >/dev/null
+	cmake --build --preset $(PRESET) -j $(JOBS) --target _core
+	rm -rf build/site
+	cmake --install $(BUILD) --component python --prefix build/site >/dev/null
+
+python-test: python
+	PYTHONPATH=$(CURDIR)/build/site $(PYTHON_ENV)/bin/python -m pytest tests/python
+
+# Builds the project twice more: for a wheel, and for an install from this repository's git URL.
+package-test: prerequisites
+	@scripts/install-packages python3-venv
+	tests/packages.sh
+
 # Downloads PyTorch and the GPT-2 checkpoint.
 parity: build $(PYTHON_ENV)/ready
-	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(PYTHON_ENV)/bin/python -m pytest
+	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(PYTHON_ENV)/bin/python -m pytest tests/pytorch
 
 bench: build
 	python3 benchmarks/search_cost.py $(BUILD)/tp-plan
@@ -65,7 +88,7 @@ lint: configure $(PYTHON_ENV)/ready
 	$(PYTHON_ENV)/bin/ruff check
 	$(PYTHON_ENV)/bin/ruff format --check
 	$(PYTHON_ENV)/bin/mypy
-	cmake --preset lint >/dev/null
+	cmake --preset lint $(WITH_PYTHON) >/dev/null
 	@echo clang-tidy; find build/lint -name 'unity_*.cxx' -not -path '*/tp_plan_cuda.dir/*' | \
 	  xargs ls -S | xargs -P $(JOBS) -n 1 clang-tidy-19 -p build/lint --config-file=.clang-tidy --quiet
 
@@ -75,8 +98,10 @@ format: $(PYTHON_ENV)/ready
 	$(PYTHON_ENV)/bin/ruff format
 
 # An active environment from environment.yml has everything, and needs no root.
-configure:
+prerequisites:
 	@test -n "$(CONDA_PREFIX)" -a -d "$(CONDA_PREFIX)/include/CLI" || scripts/install-packages $(PACKAGES)
+
+configure: prerequisites
 	@test -f $(BUILD)/build.ninja -o -z "$(HAS_CUDA)" || scripts/fetch-cudnn-frontend build/cudnn-frontend
 	@test -f $(BUILD)/build.ninja || cmake --preset $(PRESET)
 

@@ -13,6 +13,7 @@
 #include "core/host_links.hpp"
 #include "cost/cluster_file.hpp"
 #include "cost/data.hpp"
+#include "core/caller.hpp"
 
 namespace tp_plan {
 namespace {
@@ -114,7 +115,7 @@ Cluster local_cluster(Job& job, const Reporter& reporter) {
 Cluster named_cluster(const std::string& name, const Job& job, const Reporter& reporter) {
   Cluster cluster = load_cluster(name);
   std::error_code ignored;
-  if (std::filesystem::exists(name, ignored)) return cluster;
+  if (supplied_document(name) != nullptr || std::filesystem::exists(name, ignored)) return cluster;
   if (cluster.device.kind == DeviceKind::Cpu) {
     fit_to_job(cluster, job);
   } else if (cuda_module_lacks_fused_attention()) {

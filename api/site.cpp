@@ -12,6 +12,7 @@
 #include "planner/lowering/lower.hpp"
 #include "planner/plan_file.hpp"
 #include "planner/weight_storage.hpp"
+#include "backend/custom_kernels.hpp"
 
 namespace tp_plan {
 
@@ -88,6 +89,7 @@ Program program_to_run(Plan& plan, LoweringOptions options, const Site& site,
   }
   options.whole_generation = true;
   Program program = lower(plan, options);
+  check_custom_kernels(program);
   if (site.gpus != nullptr) {
     place_ranks(program, site);  // too few GPUs or too little memory comes before any work
     if (const auto fault = fused_attention_fault(program, site)) {

@@ -4,6 +4,8 @@
 
 #include "core/arithmetic.hpp"
 #include "core/precision.hpp"
+#include "core/caller.hpp"
+#include "backend/custom_kernels.hpp"
 
 namespace tp_plan {
 namespace {
@@ -71,6 +73,7 @@ std::int64_t Executor::run_body(const ScheduleEntry& entry, const Observer& obse
       context_.layer = loop.first_layer + loop.layer_at(round);
       for (int step = 0; step < length(loop.steps); ++step) {
         const StepPosition position{entry, loop, loop.layer_at(round), step};
+        if (!is_recorded) check_interrupt();
         if (observer) observer(position);
         BoundStep& bound = bound_[entry.body][index][step];
         read_counts(loop.steps[step], position);
@@ -85,12 +88,16 @@ std::int64_t Executor::run_body(const ScheduleEntry& entry, const Observer& obse
   return bytes_moved;
 }
 
-/// Ranks that share a GPU wait for each other on the host.
+/// Ranks that share a GPU wait for each other on the host, and custom kernels run there.
 bool Executor::can_record(const Body& body) const {
   const auto communicates = [](const Loop& loop) {
     return std::ranges::any_of(loop.steps, &Step::communicates);
   };
+  const auto is_custom = [](const Loop& loop) {
+    return std::ranges::any_of(loop.steps, [](const Step& step) { return custom_options(step) != nullptr; });
+  };
   return body.decodes() && device_.recorder() != nullptr &&
+         std::ranges::none_of(body.loops, is_custom) &&
          (communicator_->can_be_recorded() || std::ranges::none_of(body.loops, communicates));
 }
 
@@ -107,7 +114,7 @@ std::int64_t Executor::replay_body(const ScheduleEntry& entry, Recorder& recorde
   return recording.bytes_moved;
 }
 
-/// This is the one place where a step makes the host wait for the device.
+/// Besides a custom kernel, only this makes the host wait for the device within a step.
 void Executor::read_counts(const Step& step, const StepPosition& position) {
   const Routing* routing = nullptr;
   if (const auto* kernel = std::get_if<Kernel>(&step.action)) routing = kernel->routing.get();
@@ -148,6 +155,8 @@ std::int64_t Executor::issue(const Step& step, KernelCall& call, const StepPosit
   bind(call.kernel->outputs, call.outputs);
   if (call.kernel->routing && !call.kernel->routing->on_device) {
     routed_.at(call.kernel->routing.get()).launch(call, device_);
+  } else if (call.kernel->kind == KernelKind::Custom) {
+    run_custom_kernel(call, device_);
   } else {
     device_.launch(call);
   }
@@ -165,6 +174,7 @@ std::byte* Executor::locate(BufferRef ref, std::int64_t bytes, const StepPositio
 }
 
 void Executor::write(BufferRef ref, int copy, std::span<const std::byte> host) {
+  check_interrupt();
   if (!host.empty()) device_.upload(arena_ + address(ref, copy, copy), host);
   ++writes_;
 }

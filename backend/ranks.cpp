@@ -39,10 +39,7 @@ void Ranks::open(const Program& program, const RankPlacement& placement) {
          nullptr, nullptr});
   }
   // Memory comes first, so that a rank without enough fails before any waits for it.
-  const auto allocate = [&](int i) {
-    ranks_[i].executor = std::make_unique<Executor>(program, first_rank_ + i, *ranks_[i].device);
-  };
-  job.watched({[&] { return doing("allocating memory"); }}, [&] { in_threads(allocate, false); });
+  load(program);
 
   const bool uses_nccl = gpus != nullptr && !placement.share_gpu && program.ranks() > 1;
   const std::string rendezvous = job.exchange(
@@ -63,6 +60,16 @@ void Ranks::open(const Program& program, const RankPlacement& placement) {
   };
   job.watched({[&] { return doing("creating communicators"); }},
               [&] { in_threads(connect, true); });
+}
+
+void Ranks::load(const Program& program) {
+  const auto allocate = [&](int i) {
+    Rank& rank = ranks_[i];
+    rank.executor = std::make_unique<Executor>(program, first_rank_ + i, *rank.device);
+    if (rank.communicator) rank.executor->connect(*rank.communicator);
+  };
+  site_.job->watched({[&] { return doing("allocating memory"); }},
+                     [&] { in_threads(allocate, false); });
 }
 
 void Ranks::close() noexcept {

@@ -20,6 +20,10 @@ class Ranks {
   Ranks& operator=(const Ranks&) = delete;
   ~Ranks();
 
+  /// Goes on with another Program, and keeps the communicators, which take seconds to make on
+  /// GPUs. It has the same ranks and roles, and only groups that the first had.
+  void load(const Program& program);
+
   using Work = std::function<void(Executor&)>;
   /// Runs work in which no rank waits for another, for all at once. A failure is
   /// thrown in every process, so that all close their communicators together.

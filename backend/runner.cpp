@@ -103,9 +103,9 @@ void Runner::load_weights(Executor& executor) const {
   }
 }
 
-StepResult Runner::measure(Ranks& ranks, int step, const Work& work) const {
-  std::vector<std::string> reports(program_.ranks());
-  job().exchange("", fmt::format("to begin step {}", step));
+StepResult measure_step(const Program& program, const Site& site, Ranks& ranks, int step, const RankStep& work) {
+  std::vector<std::string> reports(program.ranks());
+  site.job->exchange("", fmt::format("to begin step {}", step));
   const auto elapsed_s = [start = std::chrono::steady_clock::now()] {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   };
@@ -115,8 +115,8 @@ StepResult Runner::measure(Ranks& ranks, int step, const Work& work) const {
     reports[executor.rank()] = report_of(executor, outcome, elapsed_s(), first_token_s);
   });
   const std::vector<std::string> all =
-      job().exchange(join(reports, ""), fmt::format("to end step {}", step));
-  return combine(join(all, ""), program_, site_.gpus != nullptr);
+      site.job->exchange(join(reports, ""), fmt::format("to end step {}", step));
+  return combine(join(all, ""), program, site.gpus != nullptr);
 }
 
 }  // namespace tp_plan

@@ -20,6 +20,13 @@ struct StepResult {
   std::vector<std::vector<double>> seconds;
 };
 
+/// One rank's step. It calls its second argument once it has done its part for the first token.
+using RankStep = std::function<Executor::Outcome(Executor&, const std::function<void()>&)>;
+
+/// Every process gets the same result. The gradient norm is as it is stored.
+StepResult measure_step(const Program& program, const Site& site, Ranks& ranks, int step,
+                        const RankStep& work);
+
 /// Runs a Program again and again, and measures it. In a job of several processes, each has one of
 /// these, and all get the same results.
 class Runner {
@@ -39,10 +46,9 @@ class Runner {
 
   void load_weights(Executor& executor) const;
 
-  /// One rank's step. It calls its second argument once it has done its part for the first token.
-  using Work = std::function<Executor::Outcome(Executor&, const std::function<void()>&)>;
-  /// The gradient norm is as it is stored.
-  StepResult measure(Ranks& ranks, int step, const Work& work) const;
+  StepResult measure(Ranks& ranks, int step, const RankStep& work) const {
+    return measure_step(program_, site_, ranks, step, work);
+  }
 
   [[nodiscard]] const RunSettings& settings() const { return settings_; }
   [[nodiscard]] Job& job() const { return *site_.job; }

@@ -5,8 +5,14 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.hpp"
+#include "cli/console.hpp"
 
 namespace tp_plan {
+namespace {
+
+enum class ExitStatus : std::uint8_t { Done, No, WrongInput };
+
+}  // namespace
 
 int run_command_line(const std::vector<std::string>& words, std::ostream& out, std::ostream& err) {
   Console console(out, err, std::ranges::count(words, "--json") > 0);
@@ -18,13 +24,18 @@ int run_command_line(const std::vector<std::string>& words, std::ostream& out, s
   try {
     const std::optional<Arguments> arguments = parse_arguments(words, out);
     ExitStatus status = ExitStatus::Done;
+    const auto respond = [&](Job& ranks) {
+      const Answer answer = execute(*arguments, console.reporter(), ranks);
+      console.result(*answer.document, answer.text);
+      if (!answer.is_yes) status = ExitStatus::No;
+    };
     if (arguments && uses_ranks(*arguments)) {
       job.emplace(WatchSettings{arguments->timeout_s,
                                 [&](const std::string& message) { console.last_words(message); }});
       if (job->index() > 0) console.mute();
-      job->together("to end", [&] { status = execute(*arguments, console, *job); });
+      job->together("to end", [&] { respond(*job); });
     } else if (arguments) {
-      status = execute(*arguments, console, lone_job());
+      respond(lone_job());
     }
     if (!out.flush()) throw RunError("standard output cannot be written");
     return static_cast<int>(status);

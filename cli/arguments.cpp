@@ -73,7 +73,7 @@ void add_stragglers(CLI::App& command, StragglerOptions& options) {
       ->allow_extra_args(false);
 }
 
-void define_commands(CLI::App& app, Arguments& arguments) {
+void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
   const auto add = [&](Command command, const std::string& summary,
                        const std::string& example) -> CLI::App& {
     CLI::App& sub = *app.add_subcommand(std::string(name_of(command)), summary);
@@ -141,7 +141,7 @@ void define_commands(CLI::App& app, Arguments& arguments) {
                   "Stats, nccl-tests logs, a topology matrix or tables of timings; with none, "
                   "this machine is benchmarked")
       ->type_name("");
-  add_path(calibrate, "-o,--output", arguments.output, "Write the calibrated cluster")->required();
+  add_path(calibrate, "-o,--output", arguments.output, "Write the calibrated cluster")->required(!takes_file);
 
   CLI::App& tune = add(Command::Tune, "Plan, run the best few, calibrate, and plan again",
                        "gpt2-tiny --cluster local -o plan.json");
@@ -161,12 +161,12 @@ void define_commands(CLI::App& app, Arguments& arguments) {
 
 }  // namespace
 
-std::optional<Arguments> parse_arguments(const Words& words, std::ostream& out) {
+std::optional<Arguments> parse_arguments(const Words& words, std::ostream& out, bool takes_file) {
   Arguments arguments;
   CLI::App app("Plans, checks and runs the splitting of a model over devices.", "tp-plan");
   app.set_version_flag("--version", "tp-plan " TP_PLAN_VERSION);
   app.require_subcommand(1);
-  define_commands(app, arguments);
+  define_commands(app, arguments, takes_file);
   app.footer("`tp-plan presets` lists the models and the devices that have a name.");
   const std::string first = words.empty() ? "--help" : words[0];
   if (!first.starts_with("-") && std::ranges::count(names_of<Command>(), first) == 0) {

@@ -44,7 +44,9 @@ struct Arguments {
   double timeout_s = kDefaultTimeout;
 };
 
-/// Nothing if the words asked for help or the version, which has then been printed.
-std::optional<Arguments> parse_arguments(const std::vector<std::string>& words, std::ostream& out);
+/// Nothing if the words asked for help or the version, which has then been printed. A
+/// caller that `takes_file` gets what -o would write, and so need not name one.
+std::optional<Arguments> parse_arguments(const std::vector<std::string>& words, std::ostream& out,
+                                         bool takes_file = false);
 
 }  // namespace tp_plan

@@ -22,13 +22,13 @@ namespace {
 constexpr int kMostReplayedRanks = 1024;
 constexpr int kTunedFinalists = 3;
 
-ExitStatus answer(bool yes) { return yes ? ExitStatus::Done : ExitStatus::No; }
+Answer answer(Json document, std::string text, bool is_yes = true) {
+  return {is_yes, std::make_shared<const Json>(std::move(document)), std::move(text)};
+}
 
-/// Writes the file that -o names, if any, and returns a closing line that says so.
-std::string save(const Arguments& arguments, const Json& document) {
-  if (!arguments.output) return "";
-  save_json(*arguments.output, document);
-  return fmt::format("\nWrote {}\n", *arguments.output);
+Answer with_file(Answer answer, Json file) {
+  answer.file = std::make_shared<const Json>(std::move(file));
+  return answer;
 }
 
 /// Only `calibrate` may replace a file that it reads, its cluster, as that loses nothing.
@@ -54,54 +54,46 @@ void check_outputs(const Arguments& arguments) {
   }
 }
 
-Plan plan_to_predict(const Arguments& arguments, Plan plan, Console& console, Job& job) {
+Plan plan_to_predict(const Arguments& arguments, Plan plan, const Reporter& reporter, Job& job) {
   const std::string& cluster = arguments.planning.cluster;
   return cluster.empty()
              ? plan
-             : on_cluster(std::move(plan), find_cluster(cluster, job, console.reporter()));
+             : on_cluster(std::move(plan), find_cluster(cluster, job, reporter));
 }
 
-ExitStatus inspect(const Arguments& arguments, Console& console) {
+Answer inspect(const Arguments& arguments) {
   const Graph graph = load_model(arguments.planning.model);
-  console.result(model_document(graph), model_text(graph) + save(arguments, *graph.document));
-  return ExitStatus::Done;
+  return with_file(answer(model_document(graph), model_text(graph)), *graph.document);
 }
 
-ExitStatus presets(Console& console) {
+Answer show_presets() {
   const Presets all = list_presets();
-  console.result(presets_document(all), presets_text(all));
-  return ExitStatus::Done;
+  return answer(presets_document(all), presets_text(all));
 }
 
 /// Only a plan that fits is written.
-ExitStatus show_plan(const Arguments& arguments, const PlanOutcome& outcome, const Json& document,
-                     const std::string& text, Console& console) {
-  const std::string saved =
-      outcome.shortfall ? "" : save(arguments, plan_json(outcome.headline().plan));
-  console.result(document, text + saved);
-  return answer(!outcome.shortfall);
+Answer with_plan(const PlanOutcome& outcome, Json document, std::string text) {
+  Answer shown = answer(std::move(document), std::move(text), !outcome.shortfall);
+  return outcome.shortfall ? shown : with_file(shown, plan_json(outcome.headline().plan));
 }
 
-ExitStatus show_plan(const Arguments& arguments, const PlanOutcome& outcome, Console& console) {
-  return show_plan(arguments, outcome, plan_document(outcome),
-                   plan_text(outcome, arguments.planning), console);
+Answer show_plan(const Arguments& arguments, const PlanOutcome& outcome) {
+  return with_plan(outcome, plan_document(outcome), plan_text(outcome, arguments.planning));
 }
 
-ExitStatus plan(const Arguments& arguments, Console& console, Job& job) {
-  const Reporter reporter = console.reporter();
+Answer plan(const Arguments& arguments, const Reporter& reporter, Job& job) {
   const PlanOptions& options = arguments.planning;
   const Questions& questions = arguments.questions;
   SearchRequest request = make_request(options, reporter, job);
   request.wants_front = true;
-  if (!questions.any()) return show_plan(arguments, find_plan(request, reporter), console);
+  if (!questions.any()) return show_plan(arguments, find_plan(request, reporter));
   const Answers answers = answer_questions(
       std::move(request), questions, !options.global_batch && options.task == "train", reporter);
-  return show_plan(arguments, answers.outcome, answers_document(questions, answers),
-                   answers_text(questions, answers, options), console);
+  return with_plan(answers.outcome, answers_document(questions, answers), answers_text(questions, answers, options));
 }
 
-ExitStatus simulate(const Arguments& arguments, Console& console, Job& job) {
-  const Plan plan = plan_to_predict(arguments, load_plan(arguments.plan_file), console, job);
+Answer simulate(const Arguments& arguments, const Reporter& reporter, Job& job) {
+  const Plan plan = plan_to_predict(arguments, load_plan(arguments.plan_file), reporter, job);
   if (arguments.all_ranks && plan.cluster.devices > kMostReplayedRanks) {
     throw InputError(fmt::format("--all-ranks: replays at most {} ranks, and the plan has {}",
                                  kMostReplayedRanks, plan.cluster.devices),
@@ -120,65 +112,56 @@ ExitStatus simulate(const Arguments& arguments, Console& console, Job& job) {
                      perfetto_trace(program, plan.cluster, arguments.all_ranks, stragglers));
     text += fmt::format("\nWrote {}; open it at https://ui.perfetto.dev\n", *arguments.trace);
   }
-  console.result(simulation_document(plan, simulation, slowdown), text);
-  return answer(!simulation.finding && simulation.prediction.fits);
+  return answer(simulation_document(plan, simulation, slowdown), text, !simulation.finding && simulation.prediction.fits);
 }
 
-ExitStatus verify(const Arguments& arguments, Console& console, Job& job) {
-  const Plan plan = for_native(load_plan(arguments.plan_file), console.reporter());
+Answer verify(const Arguments& arguments, const Reporter& reporter, Job& job) {
+  const Plan plan = for_native(load_plan(arguments.plan_file), reporter);
   const RunOptions& options = arguments.running;
   const VerifiedPlan verified =
       verify_plan(plan, options.dtype.value_or(DType::Fp32),
-                  choose_site(options.backend, DeviceKind::Cpu, job), console.reporter());
-  console.result(verification_document(verified.verification), verification_text(plan, verified));
-  return answer(verified.verification.passed());
+                  choose_site(options.backend, DeviceKind::Cpu, job), reporter);
+  return answer(verification_document(verified.verification), verification_text(plan, verified), verified.verification.passed());
 }
 
-ExitStatus run(const Arguments& arguments, Console& console, Job& job) {
-  const Plan plan = for_native(load_plan(arguments.plan_file), console.reporter());
-  const Measurements measurements = run_plan(plan, arguments.running, console.reporter(), job);
+Answer run(const Arguments& arguments, const Reporter& reporter, Job& job) {
+  const Plan plan = for_native(load_plan(arguments.plan_file), reporter);
+  const Measurements measurements = run_plan(plan, arguments.running, reporter, job);
   const Json document = measurements_json(measurements);
-  console.result(document, run_text(plan, measurements, job.count()) + save(arguments, document));
-  return ExitStatus::Done;
+  return with_file(answer(document, run_text(plan, measurements, job.count())), document);
 }
 
-ExitStatus compare_runs(const Arguments& arguments, Console& console, Job& job) {
+Answer compare_runs(const Arguments& arguments, const Reporter& reporter, Job& job) {
   std::optional<Cluster> own;
   if (const std::string& cluster = arguments.planning.cluster; !cluster.empty()) {
-    own = find_cluster(cluster, job, console.reporter());
+    own = find_cluster(cluster, job, reporter);
     check_uniform(*own, "compare");
   }
-  const RunComparison comparison = compare_runs(arguments.plan_file, own, console.reporter());
-  console.result(runs_document(comparison), runs_text(comparison));
-  return answer(comparison.all.runs > 0);
+  const RunComparison comparison = compare_runs(arguments.plan_file, own, reporter);
+  return answer(runs_document(comparison), runs_text(comparison), comparison.all.runs > 0);
 }
 
-ExitStatus compare(const Arguments& arguments, Console& console, Job& job) {
-  if (arguments.stats_files.empty()) return compare_runs(arguments, console, job);
+Answer compare(const Arguments& arguments, const Reporter& reporter, Job& job) {
+  if (arguments.stats_files.empty()) return compare_runs(arguments, reporter, job);
   const Plan plan = plan_to_predict(
-      arguments, for_native(load_plan(arguments.plan_file), console.reporter()), console, job);
+      arguments, for_native(load_plan(arguments.plan_file), reporter), reporter, job);
   const std::string& stats = arguments.stats_files[0];
   const Comparison comparison = compare(plan, load_measurements(stats), stats);
-  console.result(comparison_document(comparison), comparison_text(plan, comparison));
-  return ExitStatus::Done;
+  return answer(comparison_document(comparison), comparison_text(plan, comparison));
 }
 
-ExitStatus calibrate(const Arguments& arguments, Console& console, Job& job) {
+Answer calibrate(const Arguments& arguments, const Reporter& reporter, Job& job) {
   if (names_all_presets(arguments.planning.cluster)) {
-    const PresetCalibration all = calibrate_presets(arguments.stats_files, console.reporter());
-    console.result(calibration_document(all), calibration_text(all) + save(arguments, *all.fit));
-    return ExitStatus::Done;
+    const PresetCalibration all = calibrate_presets(arguments.stats_files, reporter);
+    return with_file(answer(calibration_document(all), calibration_text(all)), *all.fit);
   }
   const Calibration calibration =
-      calibrate(find_cluster(arguments.planning.cluster, job, console.reporter()),
-                arguments.stats_files, console.reporter(), job);
-  console.result(calibration_document(calibration),
-                 calibration_text(calibration) + save(arguments, cluster_json(calibration.after)));
-  return ExitStatus::Done;
+      calibrate(find_cluster(arguments.planning.cluster, job, reporter),
+                arguments.stats_files, reporter, job);
+  return with_file(answer(calibration_document(calibration), calibration_text(calibration)), cluster_json(calibration.after));
 }
 
-ExitStatus tune(const Arguments& arguments, Console& console, Job& job) {
-  const Reporter reporter = console.reporter();
+Answer tune(const Arguments& arguments, const Reporter& reporter, Job& job) {
   SearchRequest request = make_request(arguments.planning, reporter, job);
   check_uniform(request.cluster, "tune");
   if (request.cluster.target)
@@ -189,17 +172,30 @@ ExitStatus tune(const Arguments& arguments, Console& console, Job& job) {
   warn_of_other_gpu(request.cluster.device, site, reporter);
   request.finalists = kTunedFinalists;
   PlanOutcome first = find_plan(request, reporter);
-  if (first.shortfall) return show_plan(arguments, first, console);
+  if (first.shortfall) return show_plan(arguments, first);
   if (std::exchange(request.goal.searches_batch, false)) {  // only plans of one batch can race
     request.workload.global_batch = first.headline().plan.workload.global_batch;
     first = find_plan(request, reporter);
   }
   const Tuning tuning =
       tune(std::move(request), std::move(first.search.ranked), arguments.tuning, site, reporter);
-  console.result(tuning_document(tuning),
-                 tuning_text(tuning) +
-                     (tuning.keeps_limits ? save(arguments, plan_json(tuning.best.plan)) : ""));
-  return answer(tuning.keeps_limits);
+  Answer shown = answer(tuning_document(tuning), tuning_text(tuning), tuning.keeps_limits);
+  return tuning.keeps_limits ? with_file(shown, plan_json(tuning.best.plan)) : shown;
+}
+
+Answer dispatch(const Arguments& arguments, const Reporter& reporter, Job& job) {
+  switch (arguments.command) {
+    case Command::Inspect: return inspect(arguments);
+    case Command::Plan: return plan(arguments, reporter, job);
+    case Command::Simulate: return simulate(arguments, reporter, job);
+    case Command::Verify: return verify(arguments, reporter, job);
+    case Command::Run: return run(arguments, reporter, job);
+    case Command::Compare: return compare(arguments, reporter, job);
+    case Command::Calibrate: return calibrate(arguments, reporter, job);
+    case Command::Tune: return tune(arguments, reporter, job);
+    case Command::Presets: return show_presets();
+  }
+  fail_invariant("a command without an action");
 }
 
 }  // namespace
@@ -211,25 +207,19 @@ bool uses_ranks(const Arguments& arguments) {
          is_local(arguments.planning.cluster);
 }
 
-ExitStatus execute(Arguments arguments, Console& console, Job& job) {
+Answer execute(Arguments arguments, const Reporter& reporter, Job& job) {
   // Only the first process writes files.
   if (job.index() == 0) {
     check_outputs(arguments);
   } else {
     arguments.output = arguments.trace = std::nullopt;
   }
-  switch (arguments.command) {
-    case Command::Inspect: return inspect(arguments, console);
-    case Command::Plan: return plan(arguments, console, job);
-    case Command::Simulate: return simulate(arguments, console, job);
-    case Command::Verify: return verify(arguments, console, job);
-    case Command::Run: return run(arguments, console, job);
-    case Command::Compare: return compare(arguments, console, job);
-    case Command::Calibrate: return calibrate(arguments, console, job);
-    case Command::Tune: return tune(arguments, console, job);
-    case Command::Presets: return presets(console);
+  Answer given = dispatch(arguments, reporter, job);
+  if (arguments.output && given.file) {
+    save_json(*arguments.output, *given.file);
+    given.text += fmt::format("\nWrote {}\n", *arguments.output);
   }
-  fail_invariant("a command without an action");
+  return given;
 }
 
 }  // namespace tp_plan

@@ -3,6 +3,10 @@
 include(${CMAKE_CURRENT_LIST_DIR}/NvidiaLibrary.cmake)
 
 tp_plan_import_nvidia_library(CUDNN::CUDNN cudnn 9)
+if(SKBUILD AND TARGET CUDNN::CUDNN) # pip's build does not pass through the Makefile, which fetches it
+  execute_process(COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE
+    ${PROJECT_SOURCE_DIR}/scripts/fetch-cudnn-frontend ${PROJECT_SOURCE_DIR}/build/cudnn-frontend)
+endif()
 # The pinned frontend comes before the system's, which may be too old.
 find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h
   HINTS ${TP_PLAN_BUNDLE_INCLUDE_DIR} ${PROJECT_SOURCE_DIR}/build/cudnn-frontend/include)
@@ -33,7 +37,6 @@ function(tp_plan_cudnn_obstacle result)
 endfunction()
 
 add_library(tp_plan_fused_attention STATIC)
-set_target_properties(tp_plan_fused_attention PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(tp_plan_fused_attention PUBLIC
   $<TARGET_PROPERTY:tp_plan_backend,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(tp_plan_fused_attention PUBLIC tp_plan_core CUDA::toolkit)

@@ -16,15 +16,22 @@ function(tp_plan_read_data path result)
 endfunction()
 
 # Makes the folder `name` a library. Its include path holds nothing but a link to that folder, so
-# including a header of a library that it does not use fails to compile.
+# including a header of a library that it does not use fails to compile. OBJECTS are linked
+# whole, and hide all that is not marked for export.
 function(tp_plan_layer name)
-  cmake_parse_arguments(LAYER "" "" "USES;LINKS;EXCEPT" ${ARGN})
+  cmake_parse_arguments(LAYER "OBJECTS" "" "USES;LINKS;EXCEPT" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${name}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
   foreach(folder ${LAYER_EXCEPT})
     list(FILTER sources EXCLUDE REGEX "/${name}/${folder}/")
   endforeach()
-  add_library(tp_plan_${name} STATIC ${sources})
+  if(LAYER_OBJECTS)
+    add_library(tp_plan_${name} OBJECT ${sources})
+    set_target_properties(tp_plan_${name} PROPERTIES
+      CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  else()
+    add_library(tp_plan_${name} STATIC ${sources})
+  endif()
 
   set(include_root ${PROJECT_BINARY_DIR}/include/${name})
   file(MAKE_DIRECTORY ${include_root})

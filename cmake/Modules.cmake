@@ -3,9 +3,9 @@
 option(TP_PLAN_MPI "Build the MPI module, if MPI is found" ON)
 option(TP_PLAN_CUDA "Build the CUDA module, if a toolkit is found" ON)
 
-set_target_properties(tp_plan_core tp_plan_backend PROPERTIES POSITION_INDEPENDENT_CODE ON)
-target_compile_options(tp_plan_core PRIVATE -fno-semantic-interposition)
-target_compile_options(tp_plan_backend PRIVATE -fno-semantic-interposition)
+add_custom_target(tp-plan-modules)
+add_dependencies(tp-plan tp-plan-modules)
+add_dependencies(tp_plan tp-plan-modules)
 
 function(tp_plan_module name)
   add_library(${name} MODULE ${ARGN})
@@ -20,8 +20,9 @@ endfunction()
 
 function(tp_plan_ship_module name)
   target_link_options(${name} PRIVATE LINKER:--no-undefined)
-  add_dependencies(tp-plan ${name})
-  install(TARGETS ${name} LIBRARY DESTINATION lib/tp-plan)
+  add_dependencies(tp-plan-modules ${name})
+  install(TARGETS ${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/tp-plan)
+  set_property(GLOBAL APPEND PROPERTY TP_PLAN_MODULES ${name})
 endfunction()
 
 if(TP_PLAN_MPI)
@@ -45,5 +46,6 @@ if(TARGET tp_plan_cuda AND NOT TP_PLAN_HAS_CUDNN)
 else()
   set(without_cudnn 0)
 endif()
-set_source_files_properties(${PROJECT_SOURCE_DIR}/backend/modules.cpp PROPERTIES
-  COMPILE_DEFINITIONS TP_PLAN_CUDA_WITHOUT_CUDNN=${without_cudnn})
+file(RELATIVE_PATH from_program ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/tp-plan)
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/backend/modules.cpp PROPERTY COMPILE_DEFINITIONS
+  TP_PLAN_CUDA_WITHOUT_CUDNN=${without_cudnn} TP_PLAN_MODULES_FROM_PROGRAM="${from_program}")

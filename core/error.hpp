@@ -1,26 +1,11 @@
 #pragma once
 
 #include <source_location>
-#include <stdexcept>
-#include <string>
 #include <string_view>
 
+#include "tp_plan/error.hpp"
+
 namespace tp_plan {
-
-/// A user's mistake: what is wrong and where, then what to do next.
-class InputError : public std::runtime_error {
- public:
-  InputError(const std::string& problem, const std::string& remedy)
-      : std::runtime_error(problem + "\n  " + remedy) {}
-  /// The whole message of another InputError.
-  explicit InputError(const std::string& message) : std::runtime_error(message) {}
-};
-
-/// The input was sound, but the work could not be done.
-class RunError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
 
 [[noreturn]] void fail_invariant(std::string_view what,
                                  std::source_location where = std::source_location::current());

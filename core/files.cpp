@@ -13,6 +13,7 @@
 #include <system_error>
 
 #include "core/error.hpp"
+#include "core/caller.hpp"
 
 namespace tp_plan {
 namespace {
@@ -107,6 +108,7 @@ void refuse_lfs_pointer(const fs::path& path, std::string_view bytes) {
 }
 
 std::string read_text(const fs::path& path) {
+  if (const std::string* supplied = supplied_document(path.string())) return *supplied;
   const File file = open_to_read(path);
   std::string text;
   std::array<char, 1U << 16U> chunk{};

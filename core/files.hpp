@@ -23,7 +23,8 @@ class MappedFile {
   std::size_t size_ = 0;
 };
 
-/// The text as UTF-8, also where the file is UTF-16, as PowerShell writes it.
+/// The text as UTF-8, also where the file is UTF-16, as PowerShell writes it. A Caller's
+/// document comes before a file.
 std::string read_text(const std::filesystem::path& path);
 
 /// Stops with the cause if the bytes are a Git LFS pointer rather than the file itself.

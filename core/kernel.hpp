@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <variant>
 #include <vector>
+#include <string>
 
 #include "core/names.hpp"
 #include "core/sharding.hpp"
@@ -57,6 +58,8 @@ enum class KernelKind : std::uint8_t {
   Pick,             // each shard's best tokens, lengths -> picks, with the best of those added
   Latest,           // picks, lengths -> each sequence's last token
   Advance,          // -> lengths with one more token, its position
+  // A user's own, which the executor runs on the host.
+  Custom,  // inputs -> output; or inputs, d output -> d inputs
   // Of other software, and so only priced.
   Softmax,         // scores -> weights, [and those with dropout, and its mask]; or their gradients
   PagedAttention,  // as CachedAttention, in one kernel that reads the cache once
@@ -70,7 +73,7 @@ constexpr auto enum_names(KernelKind) {
                    "adamw", "tiled_attention", "tiled_attention_backward", "merge_attention",
                    "route", "route_backward", "dispatch", "combine", "sgd", "sink", "sink_backward",
                    "join", "slice", "cache_write", "cached_attention", "expert_matmul",
-                   "last_token", "row_best", "pick", "latest", "advance", "softmax",
+                   "last_token", "row_best", "pick", "latest", "advance", "custom", "softmax",
                    "paged_attention", "stall");
 }
 
@@ -266,10 +269,16 @@ struct StallOptions {
   std::int64_t count = 1;
 };
 
+struct CustomOptions {
+  std::string kernel;  // as it is registered
+  double flops = 0;    // on the rank with the largest shards
+  bool backward = false;
+};
+
 using KernelOptions = std::variant<std::monostate, MatmulOptions, AttentionOptions, NormOptions,
                                    ActivationOptions, RotaryOptions, DimensionMap, PackOptions,
                                    DropoutOptions, EmbeddingOptions, ScaleOptions, RouteOptions,
-                                   SliceOptions, CacheOptions, ExpectedRows, StallOptions>;
+                                   SliceOptions, CacheOptions, ExpectedRows, StallOptions, CustomOptions>;
 
 struct MatmulSize {
   std::int64_t batch, m, n, k;

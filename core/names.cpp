@@ -58,6 +58,16 @@ std::string replace_all(std::string text, std::string_view pattern, std::string_
   return text;
 }
 
+std::vector<std::string> told_apart(const std::vector<std::string>& names) {
+  std::vector<std::string> labels;
+  labels.reserve(names.size());
+  for (auto name = names.begin(); name != names.end(); ++name) {
+    const auto earlier = std::count(names.begin(), name, *name);
+    labels.push_back(earlier == 0 ? *name : *name + "." + std::to_string(earlier + 1));
+  }
+  return labels;
+}
+
 std::string suggest(std::string_view word, const std::vector<std::string>& known) {
   if (known.empty()) return "none is defined";
   const std::string typed = lower_case(word);

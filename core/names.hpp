@@ -50,6 +50,9 @@ std::string join(const std::vector<std::string>& words, std::string_view separat
 std::vector<std::string> split(std::string_view text, char separator);
 std::string replace_all(std::string text, std::string_view pattern, std::string_view replacement);
 
+/// Where a name stands twice, the later ones get a number: hidden, hidden.2.
+std::vector<std::string> told_apart(const std::vector<std::string>& names);
+
 /// A remedy for an unknown word: the nearest known one, if any is near, and the choices.
 std::string suggest(std::string_view word, const std::vector<std::string>& known);
 

@@ -6,13 +6,23 @@
 #include <vector>
 
 #include "core/host.hpp"
+#include "core/caller.hpp"
+#include "core/error.hpp"
 
 namespace tp_plan {
 
 void for_each_in_parallel(int count, const std::function<void(int)>& work) {
   std::atomic<int> next = 0;
   const auto take_turns = [&] {
-    for (int index = next++; index < count; index = next++) work(index);
+    try {
+      for (int index = next++; index < count; index = next++) {
+        check_interrupt();
+        work(index);
+      }
+    } catch (const Interrupted&) {
+      next = count;  // only the calling thread hears of it
+      throw;
+    }
   };
   std::vector<std::future<void>> helpers;
   for (int thread = 1; thread < std::min(count, host_core_count()); ++thread)

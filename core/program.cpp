@@ -50,7 +50,7 @@ std::int64_t issued_steps(const Role& role) {
 }
 
 std::set<Group> collective_groups(const Program& program) {
-  std::set<Group> groups;
+  std::set<Group> groups = program.spare_groups;
   for (const Role& role : program.roles) {
     for (const CountedStep& counted : counted_steps(role)) {
       if (const auto* collective = std::get_if<Collective>(&counted.step->action))

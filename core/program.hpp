@@ -200,6 +200,7 @@ struct Program {
   int stages = 1;
   RankStride attention_ring{};  // whose ranks hold each sequence in zigzag order
   std::optional<Generation> generation{};
+  std::set<Group> spare_groups{};  // opened with its own, for other Programs on the same ranks
 
   [[nodiscard]] int ranks() const { return stages * mesh.size(); }
 

@@ -11,6 +11,7 @@
 #include "core/attention.hpp"
 #include "core/cluster.hpp"
 #include "core/target.hpp"
+#include "core/random.hpp"
 
 namespace tp_plan {
 namespace {
@@ -144,6 +145,11 @@ Shape sizes_of(const Kernel& kernel, const Mesh& mesh) {
   }
   if (const auto* activation = std::get_if<ActivationOptions>(&kernel.options)) {
     return {static_cast<std::int64_t>(activation->function)};
+  }
+  if (const auto* custom = std::get_if<CustomOptions>(&kernel.options)) {
+    return {std::llround(std::min(custom->flops, static_cast<double>(kLargestSize))),
+            static_cast<std::int64_t>(named_key(0, custom->kernel) >> 32U),
+            custom->backward ? 1 : 0};
   }
   return {};
 }

@@ -18,6 +18,7 @@ struct Signature {
   DType dtype{};
   /// Matmul: batch, m, n, k, transpositions. Attention: batch, seq, KV heads, group, the mean size
   /// of keys and values, causal, dropout, and any window's reach. Activation: the function.
+  /// Custom: FLOPs, a hash of the name, backward.
   /// Communication: members under each link level, inner first.
   Shape sizes;
   /// A kernel's traffic to memory, or a collective's larger buffer, as nccl-tests counts it.

@@ -10,6 +10,7 @@
 #include "cost/cluster_groups.hpp"
 #include "cost/cluster_presets.hpp"
 #include "cost/hardware_reader.hpp"
+#include "core/caller.hpp"
 
 namespace tp_plan {
 namespace {
@@ -173,7 +174,7 @@ Cluster read_cluster(const JsonNode& document) {
 
 Cluster load_cluster(const std::string& cluster) {
   std::error_code ignored;
-  if (std::filesystem::is_regular_file(cluster, ignored))
+  if (supplied_document(cluster) != nullptr || std::filesystem::is_regular_file(cluster, ignored))
     return read_cluster(JsonNode::load(cluster));
   const std::string first = split(lower_case(cluster), '+')[0];
   if (std::ranges::count(first, ':') == 1 || cluster_presets().has(split(first, ':')[0]))

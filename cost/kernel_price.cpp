@@ -131,7 +131,7 @@ void add_gpu_losses(KernelKind kind, const Signature& signature, const DeviceSpe
     add_product_losses(signature, device, time);
   } else if (reads_cache(kind)) {
     time.compute_s *= cache_waste(kind, signature);
-  } else if (!is_tiled_attention(kind)) {
+  } else if (is_attention(kind) && !is_tiled_attention(kind)) {
     time.compute_s *= fused_waste(signature, device) * head_waste(kind, signature, device);
     time.exposed_share = std::max(time.exposed_share, kFusedExposure);
   }
@@ -148,6 +148,7 @@ std::int64_t launches_of(KernelKind kind, const Signature& signature) {
 
 double kernel_flops(const Signature& signature) {
   const auto* kind = std::get_if<KernelKind>(&signature.kind);
+  if (kind != nullptr && *kind == KernelKind::Custom) return size_at(signature, 0);
   if (kind == nullptr || (!is_product(*kind) && !is_attention(*kind) && !reads_cache(*kind)))
     return 0;
   const double first_four =

@@ -118,6 +118,8 @@ class Definition {
   const JsonNode& node;
 };
 
+/// Gives a product or a custom operator the factors of its `equation`.
+void define_by_equation(const Definition& def);
 void define_attention(const Definition& def);
 void define_latent_attention(const Definition& def);
 void define_experts(const Definition& def);

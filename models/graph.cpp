@@ -52,12 +52,8 @@ Shape Graph::shape_of(const Dims& list) const {
 
 std::vector<std::string> Graph::labels(const Dims& list) const {
   std::vector<std::string> names;
-  for (int i = 0; i < list.size(); ++i) {
-    const auto earlier = std::count(list.begin(), list.begin() + i, list[i]);
-    const std::string& plain = dims[list[i]].name;
-    names.push_back(earlier == 0 ? plain : fmt::format("{}.{}", plain, earlier + 1));
-  }
-  return names;
+  for (const int dim : list) names.push_back(dims[dim].name);
+  return told_apart(names);
 }
 
 std::vector<std::string> Graph::factor_labels(const Operator& op) const {
@@ -219,6 +215,7 @@ double training_flops(const Graph& graph, const Operator& op) {
         static_cast<double>(graph.dims[graph.tensors[op.inputs[1]].dims.back()].size);
     return products * 2 * points / experts * op.attributes.routing.top_k;
   }
+  if (op.kind == OpKind::Custom) return (1 + (2 * learns(op.output))) * op.attributes.flops * points;
   if (op.kind != OpKind::Linear && op.kind != OpKind::Matmul) return 0;
   return (1 + learns(op.inputs[0]) + learns(op.inputs[1])) * 2 * points;
 }

@@ -87,11 +87,12 @@ enum class OpKind : std::uint8_t {
   MeanSquare,
   Experts,
   LatentAttention,
+  Custom,
 };
 constexpr auto enum_names(OpKind) {
   return name_list("linear", "matmul", "add", "attention", "embedding", "layer_norm", "rms_norm",
                    "rotary", "activation", "cross_entropy", "mean_square", "experts",
-                   "latent_attention");
+                   "latent_attention", "custom");
 }
 
 struct Attributes {
@@ -107,6 +108,8 @@ struct Attributes {
   std::int64_t id_offset = 0;
   RouteOptions routing;
   bool weighs_inputs = false;  // of experts, rather than their results
+  std::string kernel;          // of a custom operator
+  double flops = 0;            // its forward arithmetic at each point of its factors
 };
 
 struct Operator {
@@ -216,7 +219,7 @@ std::int64_t trained_parameter_count(const Graph& graph);
 /// Those that one token meets: without the experts that it does not choose.
 std::int64_t active_parameter_count(const Graph& graph);
 
-/// The arithmetic of products and attention, forward and backward, at the graph's present sizes.
+/// The arithmetic of products, attention and custom operators, forward and backward, at the graph's present sizes.
 double training_flops(const Graph& graph, const Operator& op);
 double training_flops(const Graph& graph);
 

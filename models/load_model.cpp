@@ -6,6 +6,7 @@
 #include "models/data.hpp"
 #include "models/graph_reader.hpp"
 #include "models/hugging_face.hpp"
+#include "core/caller.hpp"
 
 namespace tp_plan {
 namespace {
@@ -14,8 +15,7 @@ namespace fs = std::filesystem;
 
 JsonNode presets() { return JsonNode::parse(model_presets_json(), "the model presets"); }
 
-Graph load_file(const fs::path& path) {
-  const JsonNode document = JsonNode::load(path);
+Graph read_either(const JsonNode& document, const std::string& name) {
   if (!document.has("model_type")) {
     if (document.has("format") || document.has("dims") || document.has("ops") ||
         document.has("blocks")) {
@@ -24,15 +24,21 @@ Graph load_file(const fs::path& path) {
     document.fail("model_type: is missing",
                   R"(a config.json needs "model_type", and a graph file needs "dims")");
   }
+  return read_config(document, name);
+}
+
+Graph load_file(const fs::path& path) {
   const fs::path named = path.filename() == "config.json"
                              ? fs::absolute(path).lexically_normal().parent_path().filename()
                              : path.stem();
-  return read_config(document, named.string());
+  return read_either(JsonNode::load(path), named.string());
 }
 
 }  // namespace
 
 Graph load_model(const std::string& model) {
+  if (supplied_document(model) != nullptr)  // whose name is in angle brackets
+    return read_either(JsonNode::load(model), model.substr(1, model.size() - 2));
   std::error_code ignored;
   const fs::path path =
       fs::is_directory(model, ignored) ? fs::path(model) / "config.json" : fs::path(model);

@@ -3,8 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
-#include <tuple>
 
 #include "core/arithmetic.hpp"
 #include "models/definition.hpp"
@@ -45,56 +43,20 @@ void define_linear(const Definition& def) {
   }
 }
 
-/// The letters of the two inputs and of the output.
-std::vector<std::string> read_equation(const JsonNode& equation) {
-  std::string text = equation.text();
-  std::erase(text, ' ');
-  const std::vector<std::string> terms = split(replace_all(text, "->", ","), ',');
-  const auto is_sound = [&](const std::string& term) {
-    return !term.empty() && term.size() <= kMaxRank && std::ranges::all_of(term, [&](char letter) {
-      return std::isalpha(static_cast<unsigned char>(letter)) != 0 &&
-             std::ranges::count(term, letter) == 1 && std::ranges::count(text, letter) >= 2;
-    });
-  };
-  if (terms.size() != 3 || !text.ends_with("->" + terms[2]) ||
-      !std::ranges::all_of(terms, is_sound)) {
-    equation.fail("is not a product of two tensors",
-                  R"(write it as "bsh,hf->bsf": each letter in two or three terms, once in each)");
-  }
-  return terms;
-}
-
 void define_matmul(const Definition& def) {
   def.takes(2, 2, "two tensors", {"equation", "dropout"});
-  def.require_ids_at(-1);
-  const std::vector<std::string> terms = read_equation(def.node["equation"]);
-  std::string letters;
-  for (const int input : {0, 1}) {
-    const Dims& dims = def.input(input).dims;
-    def.require(length(terms[input]) == dims.size(), input,
-                fmt::format("the equation gives it {} dimensions", terms[input].size()));
-    Dims& factors = def.rule.inputs.emplace_back();
-    for (int i = 0; i < dims.size(); ++i) {
-      const char letter = terms[input][i];
-      if (letters.find(letter) == std::string::npos) {
-        letters += letter;
-        const bool stays = terms[2].find(letter) != std::string::npos;
-        std::ignore = def.add_factors({dims[i]}, stays ? FactorKind::Free : FactorKind::Reduced);
-      }
-      factors.push_back(static_cast<int>(letters.find(letter)));
-      def.require(def.rule.factors[factors.back()].dim == dims[i], input,
-                  fmt::format("'{}' must stand for the same dimension in both inputs", letter));
-    }
-  }
-  for (const char letter : terms[2])
-    def.rule.output.push_back(static_cast<int>(letters.find(letter)));
-  const Dims dims = factor_dims(def.rule);
-  const int batch = dims.index_of(kBatchDim);
-  if (batch >= 0 && (std::ranges::count(dims, kBatchDim) > 1 || !def.rule.output.contains(batch))) {
-    def.node["equation"].fail("mixes the samples of a batch, so micro-batches would change it",
-                              "give batch one letter, and keep it in the output");
-  }
+  define_by_equation(def);
   keep_product_inputs(def);
+}
+
+void define_custom(const Definition& def) {
+  constexpr int kMostInputs = 16;
+  def.takes(1, kMostInputs, fmt::format("from 1 to {} tensors", kMostInputs),
+            {"equation", "whole", "flops", "kernel", "dropout"});
+  define_by_equation(def);
+  def.rule.keeps_input.assign(def.op.inputs.size(), true);
+  def.attributes.kernel = def.node["kernel"].text();
+  def.read_number("flops", def.attributes.flops, 0, 1e9);
 }
 
 void define_add(const Definition& def) {
@@ -208,6 +170,7 @@ void define_operator(Operator& op, const Graph& graph, const JsonNode& node) {
   switch (op.kind) {
     case OpKind::Linear: define_linear(def); break;
     case OpKind::Matmul: define_matmul(def); break;
+    case OpKind::Custom: define_custom(def); break;
     case OpKind::Add: define_add(def); break;
     case OpKind::Attention: define_attention(def); break;
     case OpKind::LatentAttention: define_latent_attention(def); break;

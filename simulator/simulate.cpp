@@ -112,6 +112,7 @@ std::string_view share_name(const Signature& signature) {
     case KernelKind::Sink:
     case KernelKind::SinkBackward: return "attention";
     case KernelKind::Softmax: return "softmax";
+    case KernelKind::Custom: return "custom operators";
     case KernelKind::Stall: return kHostShare;
     case KernelKind::Route:
     case KernelKind::RouteBackward:

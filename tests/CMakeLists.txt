@@ -28,9 +28,17 @@ endfunction()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
 tp_plan_tests(tp-plan-tests ${sources})
+target_link_libraries(tp-plan-tests PRIVATE tp_plan_library)
 add_dependencies(tp-plan-tests tp-plan)
 target_compile_definitions(tp-plan-tests PRIVATE TP_PLAN_PROGRAM="$<TARGET_FILE:tp-plan>"
   TP_PLAN_MPIEXEC="$<$<TARGET_EXISTS:tp_plan_mpi>:${MPIEXEC_EXECUTABLE}>")
+
+# The examples are listed for the linter. Their test builds them against an installed project.
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples/cpp examples EXCLUDE_FROM_ALL)
+add_dependencies(tp-plan-tests tp_plan)
+target_compile_definitions(tp-plan-tests PRIVATE TP_PLAN_CMAKE="${CMAKE_COMMAND}"
+  TP_PLAN_BUILD_DIR="${PROJECT_BINARY_DIR}" TP_PLAN_COMPILER="${CMAKE_CXX_COMPILER}"
+  TP_PLAN_COMPILER_FLAGS="${CMAKE_CXX_FLAGS_RELEASE}")
 
 if(TARGET tp_plan_cuda)
   add_subdirectory(cuda)

@@ -63,9 +63,10 @@ void compute(const KernelCall& call) {
     case KernelKind::Pick: cpu::pick(call); break;
     case KernelKind::Latest: cpu::latest(call); break;
     case KernelKind::Advance: cpu::advance(call); break;
+    case KernelKind::Custom:
     case KernelKind::Softmax:
     case KernelKind::PagedAttention:
-    case KernelKind::Stall: fail_invariant("a kernel of other software reached the backend");
+    case KernelKind::Stall: fail_invariant("a kernel that no device runs was launched");
   }
 }
 
@@ -89,6 +90,9 @@ std::int64_t CpuDevice::widening_bytes(const Role& role, const Mesh& mesh) {
 
 std::byte* CpuDevice::prepare(const Program& program, int rank) {
   const Role& role = program.role_of(rank);
+  arena_.reset();
+  timers_.clear();
+  finished_ = 0;
   widened_.resize(widening_bytes(role, program.mesh) / sizeof(float));
   const std::int64_t bytes = role.arena_bytes();
   constexpr std::int64_t kHugePage = 2 << 20;

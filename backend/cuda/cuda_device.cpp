@@ -13,18 +13,28 @@ constexpr std::int64_t kPeerTotalsBytes = 1 << 20;
 }  // namespace
 
 CudaDevice::~CudaDevice() {
-  if (arena_) check_release(cudaSetDevice(gpu_), "cudaSetDevice");
+  if (arena_ || scratch_) check_release(cudaSetDevice(gpu_), "cudaSetDevice");
 }
 
 void CudaDevice::make_current() { check(cudaSetDevice(gpu_), "cudaSetDevice"); }
 
 std::byte* CudaDevice::prepare(const Program& program, int rank) {
   const Role& role = program.role_of(rank);
+  fused_.reset();
+  arena_.reset();
   arena_ = allocate(role.arena_bytes());
+  if (!timeline_) open();
+  timeline_->serve(role);
+  fused_.emplace(program, rank, queue_.stream);
+  clear(queue_, {arena_.get(), role.persistent_bytes});
+  timeline_->wait_for(queue_.stream);
+  return arena_.get();
+}
+
+void CudaDevice::open() {
   scratch_ = allocate(kGpuScratchBytes);
-  cudaStream_t stream = timeline_.emplace(role).stream(kComputeStream);
+  cudaStream_t stream = timeline_.emplace().stream(kComputeStream);
   blas_ = make_blas(stream, {scratch_.get(), kBlasWorkspaceBytes});
-  fused_.emplace(program, rank, stream);
   recorder_.emplace(*timeline_);
 
   const auto floats = [&](std::int64_t from, std::int64_t to) {
@@ -34,10 +44,6 @@ std::byte* CudaDevice::prepare(const Program& program, int rank) {
   peer_totals_ = floats(kBlasWorkspaceBytes, kPartialsStart);
   queue_ = {stream, blas_.get(), floats(kPartialsStart, kGpuScratchBytes),
             attribute(cudaDevAttrMultiProcessorCount, gpu_)};
-
-  clear(queue_, {arena_.get(), role.persistent_bytes});
-  timeline_->wait_for(stream);
-  return arena_.get();
 }
 
 void CudaDevice::upload(std::byte* data, std::span<const std::byte> host) {
@@ -102,9 +108,10 @@ void CudaDevice::launch(const KernelCall& call) {
     case KernelKind::Pick: pick(queue_, call); break;
     case KernelKind::Latest: latest(queue_, call); break;
     case KernelKind::Advance: advance(queue_, call); break;
+    case KernelKind::Custom:
     case KernelKind::Softmax:
     case KernelKind::PagedAttention:
-    case KernelKind::Stall: fail_invariant("a kernel of other software reached the backend");
+    case KernelKind::Stall: fail_invariant("a kernel that no device runs was launched");
   }
 }
 

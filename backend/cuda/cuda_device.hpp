@@ -39,6 +39,9 @@ class CudaDevice final : public Device {
   Timeline& timeline() { return *timeline_; }
 
  private:
+  /// Acquires what all Programs share.
+  void open();
+
   int gpu_;
   // Memory comes first, so that it outlives what uses it.
   Memory arena_;

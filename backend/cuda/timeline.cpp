@@ -21,18 +21,20 @@ bool is_done(cudaError_t status, std::string_view call) {
 
 }  // namespace
 
-Timeline::Timeline(const Role& role) : timers_(counted_steps(role).size()) {
-  int last_stream = kComputeStream;
-  for (const CountedStep& counted : counted_steps(role))
-    last_stream = std::max(last_stream, counted.step->stream);
-  // A collective holds up other GPUs while it queues behind computation.
-  for (int index = 0; index <= last_stream; ++index)
-    streams_.push_back(make_stream(/*urgent=*/index != kComputeStream));
+void Timeline::serve(const Role& role) {
+  const std::vector<CountedStep> all = counted_steps(role);
+  timers_ = all.size();
   std::int64_t steps = 0;
-  for (const CountedStep& counted : counted_steps(role))
+  for (const CountedStep& counted : all) {
+    // A collective holds up other GPUs while it queues behind computation.
+    while (length(streams_) <= counted.step->stream)
+      streams_.push_back(make_stream(/*urgent=*/true));
     steps += counted.body->decodes() ? 0 : counted.calls;
+  }
+  while (std::ssize(events_) < 2 * steps) events_.push_back(make_event());
+  const std::lock_guard lock(mutex_);
   intervals_.reserve(steps);
-  std::generate_n(std::back_inserter(events_), 2 * steps, make_event);
+  issued_steps_ = earlier_steps_ = 0;
 }
 
 cudaEvent_t Timeline::record() {

@@ -14,8 +14,11 @@ namespace tp_plan::cuda {
 /// A rank's streams, and the events that order and time its steps. Device describes the calls.
 class Timeline {
  public:
-  /// Makes all the events of a training step now. A generation makes more as it needs them.
-  explicit Timeline(const Role& role);
+  Timeline() { streams_.push_back(make_stream(/*urgent=*/false)); }
+
+  /// Makes all the streams and events of a training step now. A generation makes more as it needs
+  /// them. Earlier work has ended.
+  void serve(const Role& role);
 
   void begin_step(const Step& step);
   void end_step(int timer, int steps = 1);
@@ -52,7 +55,7 @@ class Timeline {
   std::vector<Stream> streams_;
   std::vector<Event> events_;
   std::size_t used_events_ = 0;
-  std::size_t timers_;
+  std::size_t timers_ = 0;
 
   int current_ = kComputeStream;
   cudaEvent_t start_ = nullptr;

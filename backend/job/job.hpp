@@ -37,6 +37,9 @@ class Job {
   std::vector<std::string> exchange(const std::string& bytes, const std::string& purpose);
   void add_up(std::span<float> values);
 
+  void set_timeout(double timeout_s) {
+    if (watch_) watch_->set_timeout(timeout_s);
+  }
   /// Runs `work` under the timeout.
   void watched(const Activity& activity, const std::function<void()>& work);
   /// A rank has failed where others may be waiting for it. It returns only in a lone process.

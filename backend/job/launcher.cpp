@@ -15,15 +15,14 @@ int count_in(const char* variable) {
   return text == nullptr ? 0 : static_cast<int>(std::strtol(text, nullptr, 10));
 }
 
-/// 0 without a launcher.
+}  // namespace
+
 int launched_processes() {
   if (const int count = count_in("OMPI_COMM_WORLD_SIZE")) return count;
   // Slurm sets its own only in a job step. One task is how srun starts a lone process on a node.
   const int count = std::max(count_in("PMI_SIZE"), count_in("SLURM_STEP_NUM_TASKS"));
   return count == 1 && count_in("SLURM_STEP_NUM_TASKS") == 1 ? 0 : count;
 }
-
-}  // namespace
 
 std::unique_ptr<Processes> join_launcher() {
   const int launched = launched_processes();

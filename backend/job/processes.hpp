@@ -21,6 +21,8 @@ class Processes {
 
   [[nodiscard]] virtual int index() const = 0;
   [[nodiscard]] virtual int count() const = 0;
+  /// Whether it started MPI, and so ends it. A library's caller may have done so itself.
+  [[nodiscard]] virtual bool owns_mpi() const { return false; }
 
   // All processes call these, in the same order.
   virtual std::vector<std::string> all_gather(const std::string& bytes) = 0;
@@ -40,5 +42,5 @@ class Processes {
 
 }  // namespace tp_plan
 
-/// Starts MPI. The caller owns the result.
+/// Starts MPI, unless it runs already. The caller owns the result.
 extern "C" [[gnu::visibility("default")]] tp_plan::Processes* tp_plan_open_mpi();

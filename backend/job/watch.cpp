@@ -94,6 +94,11 @@ Watch::~Watch() {
   thread_.join();
 }
 
+void Watch::set_timeout(double timeout_s) {
+  const std::lock_guard lock(mutex_);
+  settings_.timeout_s = timeout_s;
+}
+
 void Watch::set_processes(Processes* processes) {
   const std::lock_guard lock(mutex_);
   processes_ = processes;

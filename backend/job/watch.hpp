@@ -35,6 +35,7 @@ class Watch {
   Watch& operator=(const Watch&) = delete;
   ~Watch();
 
+  void set_timeout(double timeout_s);
   void set_processes(Processes* processes);
   /// Null when the work is over.
   void set_activity(const Activity* activity);

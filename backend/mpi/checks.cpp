@@ -19,6 +19,11 @@ void check(int result, std::string_view call) {
       fmt::format("{} failed with code {}: {}", call, result, std::string_view(text.data(), size)));
 }
 
+bool has_ended() {
+  int ended = 0;
+  return MPI_Finalized(&ended) != MPI_SUCCESS || ended != 0;
+}
+
 int as_count(std::int64_t count) {
   if (count <= std::numeric_limits<int>::max()) return static_cast<int>(count);
   throw RunError(

@@ -40,6 +40,7 @@ MpiCommunicator::MpiCommunicator(MPI_Comm world, const Program& program, BusyClo
 }
 
 MpiCommunicator::~MpiCommunicator() {
+  if (has_ended()) return;
   // A handle that cannot be freed goes with the process.
   for (auto& [group, communicator] : groups_) MPI_Comm_free(&communicator);
   for (auto& [kind, operation] : half_operations_) MPI_Op_free(&operation);

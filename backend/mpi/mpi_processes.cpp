@@ -14,35 +14,51 @@ class MpiProcesses final : public Processes {
  public:
   MpiProcesses() {
     int provided = 0;
-    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
+    check(MPI_Initialized(&was_started_), "MPI_Initialized");
+    if (has_ended())
+      throw RunError("MPI has been finalized\n  call MPI_Finalize after the last use of tp-plan");
+    if (was_started_ != 0) {
+      check(MPI_Query_thread(&provided), "MPI_Query_thread");
+    } else {
+      check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
+    }
     if (provided < MPI_THREAD_MULTIPLE) {
       throw RunError(
-          "this MPI does not let a second thread watch for stalls\n  use a build with "
-          "MPI_THREAD_MULTIPLE");
+          std::string("this MPI does not let a second thread watch for stalls\n  ") +
+          (was_started_ != 0 ? "start it by MPI_Init_thread with" : "use a build with") +
+          " MPI_THREAD_MULTIPLE");
     }
-    // Communicators that are made from it inherit this.
-    check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-    check(MPI_Comm_rank(MPI_COMM_WORLD, &index_), "MPI_Comm_rank");
-    check(MPI_Comm_size(MPI_COMM_WORLD, &count_), "MPI_Comm_size");
-    check(MPI_Comm_dup(MPI_COMM_WORLD, &notices_), "MPI_Comm_dup");
+    // The caller's own messages and error handler stay apart. Further communicators inherit ours.
+    check(MPI_Comm_dup(MPI_COMM_WORLD, &world_), "MPI_Comm_dup");
+    check(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    check(MPI_Comm_rank(world_, &index_), "MPI_Comm_rank");
+    check(MPI_Comm_size(world_, &count_), "MPI_Comm_size");
+    check(MPI_Comm_dup(world_, &notices_), "MPI_Comm_dup");
   }
 
-  ~MpiProcesses() override { MPI_Finalize(); }  // the work is done, whatever this returns
+  /// The work is done, whatever these return.
+  ~MpiProcesses() override {
+    if (has_ended()) return;
+    MPI_Comm_free(&notices_);
+    MPI_Comm_free(&world_);
+    if (owns_mpi()) MPI_Finalize();
+  }
 
+  [[nodiscard]] bool owns_mpi() const override { return was_started_ == 0; }
   [[nodiscard]] int index() const override { return index_; }
   [[nodiscard]] int count() const override { return count_; }
 
   std::vector<std::string> all_gather(const std::string& bytes) override {
     const int own = as_count(std::ssize(bytes));
     std::vector<int> sizes(count_);
-    check(MPI_Allgather(&own, 1, MPI_INT, sizes.data(), 1, MPI_INT, MPI_COMM_WORLD),
+    check(MPI_Allgather(&own, 1, MPI_INT, sizes.data(), 1, MPI_INT, world_),
           "MPI_Allgather");
     std::string joined(as_count(std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0})),
                        '\0');
     std::vector<int> starts(count_);
     std::exclusive_scan(sizes.begin(), sizes.end(), starts.begin(), 0);
     check(MPI_Allgatherv(bytes.data(), own, MPI_BYTE, joined.data(), sizes.data(), starts.data(),
-                         MPI_BYTE, MPI_COMM_WORLD),
+                         MPI_BYTE, world_),
           "MPI_Allgatherv");
     std::vector<std::string> all(count_);
     for (int process = 0; process < count_; ++process)
@@ -55,13 +71,13 @@ class MpiProcesses final : public Processes {
     for (std::int64_t done = 0; done < std::ssize(values); done += kPiece) {
       check(MPI_Allreduce(MPI_IN_PLACE, &values[done],
                           as_count(std::min(kPiece, std::ssize(values) - done)), MPI_FLOAT, MPI_SUM,
-                          MPI_COMM_WORLD),
+                          world_),
             "MPI_Allreduce");
     }
   }
 
   std::unique_ptr<Communicator> communicator(const Program& program, BusyClock& clock) override {
-    return std::make_unique<MpiCommunicator>(MPI_COMM_WORLD, program, clock);
+    return std::make_unique<MpiCommunicator>(world_, program, clock);
   }
 
   void post(const std::string& text) override {
@@ -78,6 +94,7 @@ class MpiProcesses final : public Processes {
   }
 
   std::optional<Notice> receive() override {
+    if (has_ended()) return std::nullopt;
     int found = 0;
     MPI_Status status{};
     check(MPI_Iprobe(MPI_ANY_SOURCE, 0, notices_, &found, &status), "MPI_Iprobe");
@@ -92,6 +109,8 @@ class MpiProcesses final : public Processes {
   }
 
  private:
+  int was_started_ = 0;
+  MPI_Comm world_ = MPI_COMM_NULL;
   int index_ = 0;
   int count_ = 1;
   MPI_Comm notices_ = MPI_COMM_NULL;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "core/caller.hpp"
 
 namespace tp_plan {
 namespace {
@@ -113,6 +114,7 @@ Vector fit_least_squares(const std::vector<Unknown>& unknowns, const Residuals& 
     const double before = problem.loss(values, here);
     double after = before;
     for (int retreat = 0; retreat < kMostRetreats && after >= before; ++retreat) {
+      check_interrupt();
       const Vector trial = problem.improved(values, here, damping);
       after = std::min(before, problem.loss(trial, residuals(trial, false)));
       if (after < before) values = trial;

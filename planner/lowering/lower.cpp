@@ -8,6 +8,7 @@
 #include "planner/lowering/generation_steps.hpp"
 #include "planner/lowering/schedule.hpp"
 #include "planner/lowering/streams.hpp"
+#include "core/caller.hpp"
 
 namespace tp_plan {
 namespace {
@@ -49,6 +50,7 @@ Role lower_stage(const Plan& plan, const LoweringOptions& options, int stage,
 }  // namespace
 
 Program lower(const Plan& plan, const LoweringOptions& options) {
+  check_interrupt();  // all long work comes by here
   if (plan.workload.inference) return lower_generation(plan, options);
   const Layout& layout = plan.layout;
   Program program{layout.mesh(),        {},        layout.stages().stride,

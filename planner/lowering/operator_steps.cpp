@@ -68,6 +68,19 @@ EmbeddingOptions embedding_options(const Operator& op) {
           static_cast<float>(op.attributes.scale.value_or(1))};
 }
 
+/// Backward is taken to have twice forward's arithmetic, as a product has.
+CustomOptions custom_kernel_options(const OperatorCall& call, const Sink& sink, bool backward) {
+  const Operator& op = sink.graph.ops[call.op];
+  Shape points = Shape::filled(length(op.rule.factors), 1);
+  for (int input = 0; input < length(op.inputs); ++input) {
+    const Shape shard = largest_shard(call.inputs[input].layout, sink.mesh);
+    for (int dim = 0; dim < shard.size(); ++dim) points[op.rule.inputs[input][dim]] = shard[dim];
+  }
+  double flops = op.attributes.flops * (backward ? 2 : 1);
+  for (const std::int64_t size : points) flops *= static_cast<double>(size);
+  return {op.attributes.kernel, flops, backward};
+}
+
 /// Where the dimensions of an input stand in the output.
 DimensionMap places_in_output(const Rule& rule, int input) {
   DimensionMap map;
@@ -179,6 +192,9 @@ void lower_forward(OperatorCall& call, Sink& sink) {
     case OpKind::Activation:
       sink.kernel(KernelKind::Activation, in, {out}, op.attributes.activation);
       break;
+    case OpKind::Custom:
+      sink.kernel(KernelKind::Custom, in, {out}, custom_kernel_options(call, sink, false));
+      break;
     case OpKind::CrossEntropy:
       if (sink.options.pass == Pass::Training) {
         cross_entropy_forward(call, sink);
@@ -239,6 +255,12 @@ void lower_input_gradients(OperatorCall& call, Sink& sink) {
           in.size() > 1 ? std::vector{incoming, in[0], in[1]} : std::vector{incoming, in[0]},
           gradients, op.attributes.activation);
       break;
+    case OpKind::Custom: {
+      std::vector<Operand> operands = in;
+      operands.push_back(incoming);
+      sink.kernel(KernelKind::Custom, operands, gradients, custom_kernel_options(call, sink, true));
+      break;
+    }
     case OpKind::CrossEntropy:
       sink.kernel(KernelKind::CrossEntropyBackward, {in[0], in[1], call.stash[0]}, {gradients[0]});
       break;

@@ -6,6 +6,7 @@
 #include <deque>
 #include <queue>
 #include "planner/search/ranking.hpp"
+#include "core/caller.hpp"
 
 namespace tp_plan {
 
@@ -31,6 +32,7 @@ class JobQueue {
 
   std::vector<Finalist> run() && {
     while (!order_.empty() && (!prunes_ || ranking_.is_open_to(order_.top().first))) {
+      check_interrupt();
       const auto [bound_s, index] = order_.top();
       order_.pop();
       const auto [kind, job] = std::move(jobs_[index]);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "core/arithmetic.hpp"
+
 namespace tp_plan {
 namespace {
 
@@ -41,6 +43,10 @@ bool is_head_size(const Graph& graph, int dim) {
 
 int weight_input(const Graph& graph, const Operator& op) {
   if (op.kind == OpKind::LatentAttention) return kKeyMatrix;
+  for (int input = 0; op.kind == OpKind::Custom && input < length(op.inputs); ++input) {
+    const Tensor& tensor = graph.tensors[op.inputs[input]];
+    if (tensor.role == TensorRole::Parameter && tensor.dims.size() > 1) return input;
+  }
   if (op.kind != OpKind::Linear && op.kind != OpKind::Matmul && op.kind != OpKind::Embedding)
     return -1;
   for (const int input : {1, 0}) {

@@ -29,9 +29,15 @@ add_executable(tp-plan-on-doubles ${PROJECT_SOURCE_DIR}/cli/main.cpp)
 target_link_libraries(tp-plan-on-doubles PRIVATE tp_plan_cli tp_plan_cuda_doubles)
 add_dependencies(tp-plan-on-doubles tp_plan_cuda_on_host)
 
+add_executable(example-mlp-on-doubles ${PROJECT_SOURCE_DIR}/examples/cpp/mlp.cpp)
+target_link_libraries(example-mlp-on-doubles PRIVATE tp_plan::tp_plan tp_plan_cuda_doubles)
+add_dependencies(example-mlp-on-doubles tp_plan_cuda_on_host)
+add_dependencies(tp-plan-all-tests example-mlp-on-doubles)
+add_test(NAME cuda/example_mlp COMMAND example-mlp-on-doubles nccl)
+
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 tp_plan_tests(tp-plan-cuda-tests ${sources} on_doubles.cpp)
-target_link_libraries(tp-plan-cuda-tests PRIVATE tp_plan_cuda_doubles)
+target_link_libraries(tp-plan-cuda-tests PRIVATE tp_plan_library tp_plan_cuda_doubles)
 target_compile_definitions(tp-plan-cuda-tests PRIVATE
   TP_PLAN_PROGRAM="$<TARGET_FILE:tp-plan-on-doubles>")
 add_dependencies(tp-plan-cuda-tests tp-plan-on-doubles)

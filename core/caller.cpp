@@ -1,0 +1,38 @@
+#include "core/caller.hpp"
+
+#include <utility>
+
+#include "core/error.hpp"
+
+namespace tp_plan {
+namespace {
+
+thread_local Caller* current_caller = nullptr;
+
+}  // namespace
+
+Caller::Caller(std::map<std::string, std::string> documents, std::function<bool()> should_stop)
+    : documents_(std::move(documents)),
+      should_stop_(std::move(should_stop)),
+      outer_(std::exchange(current_caller, this)) {}
+
+Caller::~Caller() { current_caller = outer_; }
+
+const std::string* supplied_document(const std::string& name) {
+  if (current_caller == nullptr) return nullptr;
+  const auto found = current_caller->documents_.find(name);
+  return found == current_caller->documents_.end() ? nullptr : &found->second;
+}
+
+void check_interrupt() {
+  constexpr std::chrono::milliseconds kBetweenQuestions{50};
+  Caller* const caller = current_caller;
+  if (caller == nullptr || !caller->should_stop_) return;
+  if (!caller->has_stopped_ && std::chrono::steady_clock::now() >= caller->next_question_) {
+    caller->has_stopped_ = caller->should_stop_();
+    caller->next_question_ = std::chrono::steady_clock::now() + kBetweenQuestions;
+  }
+  if (caller->has_stopped_) throw Interrupted();
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/sharding.hpp"
+#include "tp_plan/tensor.hpp"
+
+// Between the public description of a tensor and its layout on a mesh. Whatever a caller may have
+// written is checked here.
+
+namespace tp_plan {
+
+Shape checked_shape(const std::string& name, const std::vector<Extent>& dims);
+/// Names that tell the dimensions apart, also where one stands twice: hidden, hidden.2.
+std::vector<std::string> labels_of(const std::vector<Extent>& dims);
+/// The position of a dimension that the caller names.
+int dim_called(const std::string& label, const std::string& name, const std::vector<Extent>& dims);
+
+/// The names of the dimensions that a strategy cuts, if it goes by name.
+std::vector<std::string> dims_cut_by(Split split);
+/// One word for each axis, from one for each or one for all.
+std::vector<std::string> words_for_axes(const std::vector<std::string>& words,
+                                        const std::string& name, const Mesh& mesh);
+/// Refuses a 2-D block on a grid of one axis.
+void check_grid_suits(Split split, const std::string& name, const Mesh& mesh);
+
+Sharding sharding_for(const std::string& name, const std::vector<Extent>& dims,
+                      const Partitioning& how, const Mesh& mesh);
+/// In fp32.
+TensorLayout layout_of(const Distribution& distribution, const Mesh& mesh);
+Distribution distribution_of(const std::string& name, const std::vector<Extent>& dims,
+                             const Sharding& sharding, const Mesh& mesh);
+
+/// Such as "[batch 4, ffn 10] along {ffn}".
+std::string distribution_text(const Distribution& distribution);
+
+/// The values of `part`, out of those of a box that holds it.
+std::vector<float> values_within(std::span<const float> values, const Box& box, const Box& part);
+
+}  // namespace tp_plan

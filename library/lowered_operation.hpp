@@ -1,0 +1,78 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/placement.hpp"
+#include "core/reporter.hpp"
+#include "planner/lowering/recording_sink.hpp"
+#include "tp_plan/custom.hpp"
+#include "tp_plan/operation.hpp"
+
+namespace tp_plan {
+
+/// What all operations of one coordinator are lowered for.
+struct Setting {
+  Plan plan;  // with its cluster, type and grid, and no graph
+  Site site;
+  Reporter reporter;
+};
+
+/// A caller's tensor, and its place in a Program.
+struct Binding {
+  Distribution tensor;
+  Operand operand;
+  bool is_gradient = false;
+  std::int64_t id_range = 0;  // if it holds ids
+  bool holds_labels = false;  // over which a loss is the mean
+};
+
+/// One direction of an operation.
+struct BoundProgram {
+  Program program;
+  std::vector<Binding> inputs;
+  std::vector<Binding> outputs;
+  Requirements requirements;
+};
+
+struct LoweredOperation {
+  std::weak_ptr<const Setting> setting;
+  std::string id;
+  std::string kind;
+  std::string strategy;
+  std::vector<Distribution> inputs;
+  Distribution output;
+  BoundProgram forward;
+  std::optional<BoundProgram> backward;
+  std::shared_ptr<const CustomPattern> pattern;  // then `forward` only gathers the partitions
+};
+
+/// Records a Program of one body, whose inputs and outputs are the caller's tensors.
+class ProgramWriter {
+ public:
+  explicit ProgramWriter(const Plan& plan);
+
+  [[nodiscard]] RecordingSink& sink() { return sink_; }
+  [[nodiscard]] Loop& loop() { return loop_; }
+  /// A buffer that starts as zeros, and outlasts the steps.
+  Operand keep(const std::string& name, const TensorLayout& layout);
+  /// Has the simulator check it, and says what it needs.
+  BoundProgram finish(std::vector<Binding> inputs, std::vector<Binding> outputs) &&;
+
+ private:
+  Role role_;
+  RecordingSink sink_;
+  Loop loop_;
+};
+
+LoweredOperation lower_operator(const OperationRequest& request, const Setting& setting);
+LoweredOperation lower_combination(const std::string& id, const Distribution& input,
+                                   const Combination& how, const Plan& plan);
+
+/// How the gradient of a tensor lies.
+Distribution gradient_distribution(const Distribution& tensor, const Mesh& mesh);
+
+}  // namespace tp_plan

@@ -1,0 +1,39 @@
+#include "library/shared_job.hpp"
+
+#include <cstdlib>
+#include <iostream>
+#include <mutex>
+
+#include "backend/job/launcher.hpp"
+
+namespace tp_plan {
+namespace {
+
+/// MPI starts only once, so it lasts until the process ends. One that fails must not wait for the
+/// others in MPI_Finalize: if it just leaves, the launcher ends them.
+void keep_until_exit(const std::shared_ptr<Job>& job) {
+  on_exit(
+      [](int status, void* kept) {
+        if (status == 0) delete static_cast<std::shared_ptr<Job>*>(kept);
+      },
+      new std::shared_ptr<Job>(job));
+}
+
+}  // namespace
+
+std::shared_ptr<Job> launched_job(double timeout_s) {
+  if (launched_processes() == 0) return nullptr;
+  static std::mutex mutex;
+  static std::weak_ptr<Job> shared;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Job> job = shared.lock();
+  if (!job) {
+    shared = job = std::make_shared<Job>(WatchSettings{
+        timeout_s, [](const std::string& message) { std::cerr << "error: " + message + '\n'; }});
+    if (job->processes()->owns_mpi()) keep_until_exit(job);
+  }
+  job->set_timeout(timeout_s);
+  return job;
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/job/job.hpp"
+
+namespace tp_plan {
+
+/// This process among those of mpirun or srun, for all that use them; null without a launcher.
+std::shared_ptr<Job> launched_job(double timeout_s);
+
+}  // namespace tp_plan

@@ -1,0 +1,33 @@
+# The package's compiled part holds the whole program. `cmake --install --component python` lays the
+# package out, for a wheel and for the tests alike.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp)
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
+target_link_libraries(_core PRIVATE tp_plan_library)
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+target_compile_definitions(_core PRIVATE TP_PLAN_VERSION="${PROJECT_VERSION}")
+# Ranks set OpenBLAS to one thread, which must not be the copy that NumPy uses.
+set_target_properties(_core PROPERTIES TP_PLAN_OWN_OPENBLAS ON INSTALL_RPATH $ORIGIN)
+add_dependencies(_core tp-plan-modules)
+
+set(into_package DESTINATION tp_plan COMPONENT python EXCLUDE_FROM_ALL)
+install(DIRECTORY tp_plan/ ${into_package} PATTERN __pycache__ EXCLUDE)
+install(TARGETS _core RUNTIME_DEPENDENCY_SET bundled LIBRARY ${into_package})
+install(RUNTIME_DEPENDENCY_SET bundled LIBRARY ${into_package}
+  PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+)\\.so")
+# MPI and CUDA must be the machine's own, to match its launcher and its driver.
+get_property(modules GLOBAL PROPERTY TP_PLAN_MODULES)
+if(modules)
+  install(TARGETS ${modules} LIBRARY ${into_package})
+endif()
+
+foreach(package libboost1.74-dev libcli11-dev libfmt-dev libopenblas-pthread-dev nlohmann-json3-dev)
+  install(FILES /usr/share/doc/${package}/copyright RENAME ${package} OPTIONAL
+    DESTINATION tp_plan/licenses COMPONENT python EXCLUDE_FROM_ALL)
+endforeach()
+install(FILES ${nanobind_ROOT}/../LICENSE RENAME nanobind OPTIONAL
+  DESTINATION tp_plan/licenses COMPONENT python EXCLUDE_FROM_ALL)

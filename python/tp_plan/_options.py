@@ -1,0 +1,134 @@
+"""The commands' flags as keywords. `tp-plan COMMAND --help` explains each."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, TypeAlias, TypedDict
+
+from tp_plan._core import InputError
+
+Path: TypeAlias = str | os.PathLike[str]
+Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "fp8"]
+Time: TypeAlias = str | float  # "30ms", or seconds
+
+
+class SearchOptions(TypedDict, total=False):
+    task: Literal["train", "infer"] | None
+    target: str | None
+    dtype: Precision | None
+    seq_len: int | None
+    global_batch: int | None
+    tp_overlap: bool | None
+    expert_imbalance: float | None
+    expert_capacity: float | None
+
+    input_len: int | None
+    output_len: int | None
+    batch: int | None
+    objective: Literal["latency", "throughput"] | None
+    max_first_token: Time | None
+    max_token_time: Time | None
+    kv_dtype: Precision | None
+
+    optimizer: Literal["adamw", "sgd", "adam8bit"] | None
+    freeze: Sequence[str] | None
+    lora_rank: int | None
+    lora_alpha: float | None
+    lora_on: Sequence[str] | None
+
+    dp: int | None
+    tp: int | None
+    pp: int | None
+    cp: int | None
+    cp_exchange: Literal["ring", "all-to-all"] | None
+    ep: int | None
+    expert_tp: int | None
+    schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] | None
+    virtual_stages: int | None
+    zero: int | None
+    recompute: Literal["none", "selective", "full"] | None
+    micro_batch: int | None
+    sequence_parallel: bool | None
+    strategy: Mapping[str, str] | None
+    sharding: Mapping[str, str] | None
+
+
+class PlanOptions(SearchOptions, total=False):
+    fewest_devices: bool | None
+    sweep: str | Sequence[int] | None
+    token_budget: str | float | None
+    price: float | None
+    memory_front: bool | None
+    why: bool | None
+
+
+class LaunchOptions(TypedDict, total=False):
+    timeout: float | None  # acts only under mpirun or srun
+
+
+class TuneOptions(SearchOptions, LaunchOptions, total=False):
+    rounds: int | None
+    steps: int | None
+
+
+class SimulateOptions(TypedDict, total=False):
+    trace: Path | None
+    all_ranks: bool | None
+    slow_device: Mapping[int, float] | None
+    slow_link: Mapping[str, float] | None
+
+
+class VerifyOptions(LaunchOptions, total=False):
+    backend: Literal["cpu", "cuda"] | None
+    dtype: Literal["fp32", "bf16", "fp16"] | None
+
+
+class RunOptions(VerifyOptions, total=False):
+    weights: Path | None
+    steps: int | None
+    lr: float | None
+    clip_grad_norm: float | None
+    seed: int | None
+    dropout: bool | None
+    dump: Path | None
+
+
+_KEYWORDS = {"cluster", "tokens"}.union(
+    *(kind.__annotations__ for kind in (PlanOptions, TuneOptions, SimulateOptions, RunOptions))
+)
+
+
+def _words(name: str, value: object) -> list[str]:
+    if isinstance(value, bool):
+        return ["on" if value else "off"]
+    if isinstance(value, str | os.PathLike):
+        return [os.fspath(value)]
+    if isinstance(value, Mapping):
+        return [f"{key}={each}" for key, each in value.items()]
+    if isinstance(value, Iterable):
+        words = [str(each) for each in value]
+        return [",".join(words)] if name == "sweep" else words
+    if name in ("max_first_token", "max_token_time"):
+        return [f"{value}s"]
+    return [str(int(value) if isinstance(value, float) and value.is_integer() else value)]
+
+
+def flags(function: str, options: Mapping[str, object], kind: type) -> list[tuple[str, str]]:
+    """None stands for an option that is left out."""
+    for name in sorted(options.keys() - kind.__annotations__.keys()):
+        near = difflib.get_close_matches(name, kind.__annotations__, n=1)
+        remedy = f"did you mean '{near[0]}'?" if near else f"see `tp-plan {function} --help`"
+        raise TypeError(f"{function}() has no option '{name}'; {remedy}")
+    stated = {name: value for name, value in options.items() if value is not None}
+    return [(name, word) for name, value in stated.items() for word in _words(name, value)]
+
+
+def in_keywords(error: InputError) -> InputError:
+    """The same refusal, with flags spelt as a Python caller writes them."""
+
+    def keyword(flag: re.Match[str]) -> str:
+        name = flag[1].replace("-", "_")
+        return name if name in _KEYWORDS else flag[0]
+
+    return InputError(re.sub(r"(?<![\w-])--([a-z][a-z-]*)", keyword, str(error)))
