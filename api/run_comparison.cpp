@@ -111,13 +111,15 @@ double mean_size(const std::vector<double>& errors) {
 Json runs_document(const RunComparison& comparison) {
   Json document = {{"runs", Json::array()}, {"sources", Json::array()}, {"targets", Json::array()}};
   for (const ComparedRun& run : comparison.runs) {
-    Json& entry = document["runs"].emplace_back(Json{{"id", run.id}});
+    Json& entry = document["runs"].emplace_back(Json{{"id", run.id}, {"source", run.source}});
     if (!run.document) {
       entry["error"] = run.error;
       continue;
     }
     entry.update(run.document->at("prediction"));
     entry["layout"] = run.document->at("layout");
+    if (const auto& [ours, theirs] = std::tie(run.predicted.time_s, run.observed.time_s); ours && theirs)
+      entry.update({{"measured_s", *theirs}, {"relative_error", (*ours / *theirs) - 1}});
   }
   for (const RunGroup& group : comparison.by_source)
     document["sources"].push_back(group_json(group));

@@ -11,7 +11,7 @@ add_custom_target(tp-plan-all-tests)
 # Builds `program` from the sources that follow, with one CTest test for each *_test.cpp.
 function(tp_plan_tests program)
   add_executable(${program} ${ARGN})
-  target_link_libraries(${program} PRIVATE tp_plan_test_support)
+  target_link_libraries(${program} PRIVATE tp_plan_test_support tp_plan_library)
   add_dependencies(tp-plan-all-tests ${program})
   list(FILTER ARGN INCLUDE REGEX "_test\\.cpp$")
   foreach(source ${ARGN})
@@ -28,7 +28,6 @@ endfunction()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
 tp_plan_tests(tp-plan-tests ${sources})
-target_link_libraries(tp-plan-tests PRIVATE tp_plan_library)
 add_dependencies(tp-plan-tests tp-plan)
 target_compile_definitions(tp-plan-tests PRIVATE TP_PLAN_PROGRAM="$<TARGET_FILE:tp-plan>"
   TP_PLAN_MPIEXEC="$<$<TARGET_EXISTS:tp_plan_mpi>:${MPIEXEC_EXECUTABLE}>")
@@ -37,6 +36,7 @@ target_compile_definitions(tp-plan-tests PRIVATE TP_PLAN_PROGRAM="$<TARGET_FILE:
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/cpp examples EXCLUDE_FROM_ALL)
 add_dependencies(tp-plan-tests tp_plan)
 target_compile_definitions(tp-plan-tests PRIVATE TP_PLAN_CMAKE="${CMAKE_COMMAND}"
+  TP_PLAN_GENERATOR="${CMAKE_GENERATOR}"
   TP_PLAN_BUILD_DIR="${PROJECT_BINARY_DIR}" TP_PLAN_COMPILER="${CMAKE_CXX_COMPILER}"
   TP_PLAN_COMPILER_FLAGS="${CMAKE_CXX_FLAGS_RELEASE}")
 

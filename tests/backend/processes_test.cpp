@@ -10,29 +10,13 @@
 #include "planner/lowering/lower.hpp"
 #include "planner/plan_file.hpp"
 #include "support/child.hpp"
+#include "support/mpirun.hpp"
 #include "support/random_plan.hpp"
 
 // The real program, alone and under mpirun.
 
 namespace tp_plan::testing {
 namespace {
-
-bool has_mpi() {
-  const bool found = !std::string_view(TP_PLAN_MPIEXEC).empty();
-  if (!found) std::cout << "SKIPPED: needs MPI\n";
-  return found;
-}
-
-Words mpirun(int processes) {
-  return {"OMPI_ALLOW_RUN_AS_ROOT=1",
-          "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
-          "OMPI_MCA_rmaps_base_oversubscribe=1",
-          "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe",
-          "ASAN_OPTIONS=detect_leaks=0",  // MPI's own
-          TP_PLAN_MPIEXEC,
-          "-np",
-          std::to_string(processes)};
-}
 
 struct FourRanks {
   FourRanks() {

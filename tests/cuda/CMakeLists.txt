@@ -2,7 +2,7 @@ add_subdirectory(cudnn)
 
 # For `make gpu-check`. It loads the real module, which lies beside it.
 add_executable(tp-plan-gpu-tests parity_test.cpp on_gpus.cpp)
-target_link_libraries(tp-plan-gpu-tests PRIVATE tp_plan_test_support)
+target_link_libraries(tp-plan-gpu-tests PRIVATE tp_plan_test_support tp_plan_library)
 add_dependencies(tp-plan-gpu-tests tp_plan_cuda)
 add_dependencies(tp-plan-all-tests tp-plan-gpu-tests)
 
@@ -37,7 +37,7 @@ add_test(NAME cuda/example_mlp COMMAND example-mlp-on-doubles nccl)
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 tp_plan_tests(tp-plan-cuda-tests ${sources} on_doubles.cpp)
-target_link_libraries(tp-plan-cuda-tests PRIVATE tp_plan_library tp_plan_cuda_doubles)
+target_link_libraries(tp-plan-cuda-tests PRIVATE tp_plan_cuda_doubles)
 target_compile_definitions(tp-plan-cuda-tests PRIVATE
   TP_PLAN_PROGRAM="$<TARGET_FILE:tp-plan-on-doubles>")
 add_dependencies(tp-plan-cuda-tests tp-plan-on-doubles)
