@@ -37,9 +37,9 @@ target_include_directories(tp_plan_core PUBLIC include)
 target_sources(tp_plan_backend PRIVATE ${TP_PLAN_GEMM_SOURCE})
 target_link_libraries(tp_plan_backend PRIVATE ${TP_PLAN_GEMM_LIBRARIES})
 # Lets the CPU kernels' loops vectorise, without changing any result that they can produce.
-target_compile_options(tp_plan_backend PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math)
-file(GLOB cpu_sources backend/cpu/*.cpp backend/cpu/gemm/*.cpp core/precision.cpp)
-set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -O3)
+target_compile_options(tp_plan_backend PRIVATE -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math)
+target_compile_options(tp_plan_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>) # false, in fmt
+set_source_files_properties(core/precision.cpp PROPERTIES COMPILE_OPTIONS -O3)
 target_compile_definitions(tp_plan_cli PRIVATE TP_PLAN_VERSION="${PROJECT_VERSION}")
 
 add_executable(tp-plan cli/main.cpp)

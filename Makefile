@@ -89,8 +89,8 @@ lint: configure $(PYTHON_ENV)/ready
 	$(PYTHON_ENV)/bin/ruff format --check
 	$(PYTHON_ENV)/bin/mypy
 	cmake --preset lint $(WITH_PYTHON) >/dev/null
-	@echo clang-tidy; find build/lint -name 'unity_*.cxx' -not -path '*/tp_plan_cuda.dir/*' | \
-	  xargs ls -S | xargs -P $(JOBS) -n 1 clang-tidy-19 -p build/lint --config-file=.clang-tidy --quiet
+	@echo clang-tidy; sed -n 's/^ *"file": "\(.*\)".*/\1/p' build/lint/compile_commands.json | \
+	  grep -Ev '/tp_plan_cuda.dir/|\.cu$$|/nanobind/' | sort -u | xargs ls -S | xargs -P $(JOBS) -n 1 clang-tidy-19 -p build/lint --config-file=.clang-tidy --quiet
 
 format: $(PYTHON_ENV)/ready
 	@scripts/install-packages clang-format-19

@@ -34,7 +34,7 @@ class Registry {
     known.reserve(entries_.size());
     for (const auto& entry : entries_) known.push_back(entry.first);
     throw InputError(fmt::format("{}: no {} is registered as '{}'", user, what_, name),
-                     known.empty() ? remedy_ : suggest(name, known));
+                     known.empty() ? remedy_ : suggest(name, known) + "\n  " + remedy_);
   }
 
  private:

@@ -17,8 +17,9 @@ add_dependencies(_core tp-plan-modules)
 set(into_package DESTINATION tp_plan COMPONENT python EXCLUDE_FROM_ALL)
 install(DIRECTORY tp_plan/ ${into_package} PATTERN __pycache__ EXCLUDE)
 install(TARGETS _core RUNTIME_DEPENDENCY_SET bundled LIBRARY ${into_package})
-install(RUNTIME_DEPENDENCY_SET bundled LIBRARY ${into_package}
-  PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+)\\.so")
+install(RUNTIME_DEPENDENCY_SET bundled
+  PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+)\\.so"
+  LIBRARY ${into_package})
 # MPI and CUDA must be the machine's own, to match its launcher and its driver.
 get_property(modules GLOBAL PROPERTY TP_PLAN_MODULES)
 if(modules)

@@ -57,7 +57,7 @@ Result unlocked(const nb::callable& progress, const Workflow& workflow) {
 
 /// Binds a function whose last two parameters are options and callbacks.
 template <class... Sources>
-auto with_options(Result (*workflow)(const Sources&..., const Options&, const Callbacks&)) {
+auto with_options(auto workflow) {
   return [workflow](const Sources&... sources, const Flags& flags, const nb::callable& progress) {
     return unlocked(progress, [&](const Callbacks& callbacks) {
       return workflow(sources..., options_from(flags), callbacks);

@@ -1,10 +1,14 @@
+add_library(tp_plan_test_main STATIC main.cpp)
+target_link_libraries(tp_plan_test_main PUBLIC doctest::doctest)
+target_compile_definitions(tp_plan_test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+target_compile_options(tp_plan_test_main PUBLIC -O0) # halves the build time
+
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(tp_plan_test_support OBJECT ${support_sources})
-target_link_libraries(tp_plan_test_support PUBLIC tp_plan_cli doctest::doctest)
+target_link_libraries(tp_plan_test_support PUBLIC tp_plan_cli tp_plan_test_main)
 target_include_directories(tp_plan_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_definitions(tp_plan_test_support PUBLIC
-  TP_PLAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}" DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-target_compile_options(tp_plan_test_support PUBLIC -O0 -fopenmp-simd) # -O0 halves the build time
+target_compile_definitions(tp_plan_test_support PUBLIC TP_PLAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_options(tp_plan_test_support PUBLIC -fopenmp-simd)
 
 add_custom_target(tp-plan-all-tests)
 

@@ -13,7 +13,7 @@ void copy_part(const Box& part, const float* from, const Box& from_box, float* t
   if (part.size() == 0) return;
   // Trailing dimensions that are whole on both sides join into one long row.
   Box rows = part;
-  std::int64_t count = part.extent.back();
+  std::int64_t count = part.extent.empty() ? 1 : part.extent.back();
   for (int dim = part.extent.size() - 1; dim > 0 && part.extent[dim] == from_box.extent[dim] &&
                                          part.extent[dim] == to_box.extent[dim];
        --dim) {

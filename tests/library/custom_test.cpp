@@ -23,7 +23,8 @@ Result planned(const std::string& keys, Options options = {}) {
   return plan(Source::from_text(graph_with(keys), "graph"), "cpu:3", options);
 }
 
-const char* const kSoftmax = R"("kernel": "softmax", "inputs": ["up"], "equation": "bi->bi")";
+/// It ignores its second input.
+const char* const kSoftmax = R"("kernel": "softmax", "equation": "bi,i->bi")";
 
 TEST_CASE("a custom operator is right under any sharding") {
   register_test_kernels();

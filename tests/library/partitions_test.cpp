@@ -23,10 +23,10 @@ TEST_CASE("a partition has its rank, offset, shape and values") {
   const DistributedTensor rows = three.partition(counting(), Split::Column);
   REQUIRE(rows.partitions.size() == 3);
   REQUIRE(rows.local.size() == 3);
-  CHECK(rows.partitions[0].shape == Sizes{2, 3});
+  CHECK(rows.partitions[2].shape == Sizes{2, 3});
   CHECK(rows.partitions[2].rank == 2);
-  CHECK(rows.partitions[2].offset == Sizes{3, 0});
-  CHECK(rows.local[1].values == Values{6, 7, 8});
+  CHECK(rows.partitions[2].offset == Sizes{2, 0});
+  CHECK(rows.local[1].values == Values{3, 4, 5});
   CHECK(three.partition(counting(), Split::Row).local[1].values == Values{1, 4, 7, 10});
 
   const Coordinator six(ProcessGroup::threads(6));
@@ -103,7 +103,7 @@ TEST_CASE("a custom pattern gets every partition, and adds its cost") {
   CHECK(price("free") > 0);
   CHECK(price("dear") - price("free") == about(3.6));
   CHECK(three.combine(rows, Combination::custom("free")).local[1].values ==
-        Values{5, 0, 0, 0, 0, 0, 8, 0, 0, 11, 0, 0});
+        Values{2, 0, 0, 5, 0, 0, 11, 0, 0, 0, 0, 0});
   check_refused([&] { price("deer"); }, {"pattern", "deer", "dear"});
   const DistributedTensor longer = three.partition(random_tensor("t", {{"rows", 4}, {"columns", 4}}), Split::Column);
   check_refused([&] { std::ignore = three.combine(longer, Combination::custom("free")); }, {"returned 12 values", "16"});

@@ -7,7 +7,7 @@ set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=undefined)
 file(GLOB sources CONFIGURE_DEPENDS machine/*.cpp runtime/*.cpp kernels/*.cpp libraries/*.cpp nccl/*.cpp)
 add_library(tp_plan_cuda_doubles SHARED ${sources})
 # include/ comes first, so that its enqueue.cuh hides the backend's.
-target_include_directories(tp_plan_cuda_doubles PUBLIC include ${root})
+target_include_directories(tp_plan_cuda_doubles PUBLIC include ${root} ${root}/include)
 target_include_directories(tp_plan_cuda_doubles SYSTEM PUBLIC
   ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(tp_plan_cuda_doubles PRIVATE Boost::context fmt::fmt Threads::Threads)
@@ -21,7 +21,5 @@ set_target_properties(tp_plan_cuda_doubles PROPERTIES UNITY_BUILD ON UNITY_BUILD
 file(GLOB checks CONFIGURE_DEPENDS checks/*.cpp)
 add_executable(tp-plan-doubles-tests ${checks})
 target_link_libraries(tp-plan-doubles-tests PRIVATE
-  tp_plan_cuda_doubles doctest::doctest Threads::Threads)
-target_compile_definitions(tp-plan-doubles-tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-target_compile_options(tp-plan-doubles-tests PRIVATE -O0)
+  tp_plan_cuda_doubles tp_plan_test_main Threads::Threads)
 add_test(NAME cuda/doubles COMMAND tp-plan-doubles-tests)
