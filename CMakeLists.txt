@@ -15,7 +15,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(cxx_options -fno-semantic-interposition -Wall -Wextra -Wpedantic -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
+set(cxx_options -fno-semantic-interposition -Wall -Wextra -Wpedantic
+  -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 
 include(GNUInstallDirs)
@@ -39,6 +40,7 @@ target_link_libraries(tp_plan_backend PRIVATE ${TP_PLAN_GEMM_LIBRARIES})
 # Lets the CPU kernels' loops vectorise, without changing any result that they can produce.
 target_compile_options(tp_plan_backend PRIVATE -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math)
 target_compile_options(tp_plan_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>) # false, in fmt
+target_compile_options(tp_plan_backend PRIVATE -ffunction-sections -fdata-sections) # for modules
 set_source_files_properties(core/precision.cpp PROPERTIES COMPILE_OPTIONS -O3)
 target_compile_definitions(tp_plan_cli PRIVATE TP_PLAN_VERSION="${PROJECT_VERSION}")
 

@@ -9,11 +9,11 @@
 #include "api/attention_check.hpp"
 #include "backend/modules.hpp"
 #include "core/arithmetic.hpp"
+#include "core/caller.hpp"
 #include "core/host.hpp"
 #include "core/host_links.hpp"
 #include "cost/cluster_file.hpp"
 #include "cost/data.hpp"
-#include "core/caller.hpp"
 
 namespace tp_plan {
 namespace {

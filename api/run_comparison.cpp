@@ -118,7 +118,8 @@ Json runs_document(const RunComparison& comparison) {
     }
     entry.update(run.document->at("prediction"));
     entry["layout"] = run.document->at("layout");
-    if (const auto& [ours, theirs] = std::tie(run.predicted.time_s, run.observed.time_s); ours && theirs)
+    if (const auto& [ours, theirs] = std::tie(run.predicted.time_s, run.observed.time_s);
+        ours && theirs)
       entry.update({{"measured_s", *theirs}, {"relative_error", (*ours / *theirs) - 1}});
   }
   for (const RunGroup& group : comparison.by_source)

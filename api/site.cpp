@@ -7,12 +7,12 @@
 #include "api/attention_check.hpp"
 #include "api/local_cluster.hpp"
 #include "api/planning.hpp"
+#include "backend/custom_kernels.hpp"
 #include "backend/modules.hpp"
 #include "cost/cluster_file.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/plan_file.hpp"
 #include "planner/weight_storage.hpp"
-#include "backend/custom_kernels.hpp"
 
 namespace tp_plan {
 

@@ -49,7 +49,8 @@ class Device {
   /// Comes first in each thread that issues work.
   virtual void make_current() = 0;
   /// Acquires all that the rank's steps will need, and returns its arena, with the persistent
-  /// region cleared. A further call gives up the earlier Program's arena, timers and count of steps.
+  /// region cleared. A further call gives up the earlier Program's arena, timers and count of
+  /// steps.
   virtual std::byte* prepare(const Program& program, int rank) = 0;
   virtual void upload(std::byte* data, std::span<const std::byte> host) = 0;
   /// Waits for all work that has been issued.

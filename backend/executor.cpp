@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "core/arithmetic.hpp"
-#include "core/precision.hpp"
-#include "core/caller.hpp"
 #include "backend/custom_kernels.hpp"
+#include "core/arithmetic.hpp"
+#include "core/caller.hpp"
+#include "core/precision.hpp"
 
 namespace tp_plan {
 namespace {
@@ -94,7 +94,8 @@ bool Executor::can_record(const Body& body) const {
     return std::ranges::any_of(loop.steps, &Step::communicates);
   };
   const auto is_custom = [](const Loop& loop) {
-    return std::ranges::any_of(loop.steps, [](const Step& step) { return custom_options(step) != nullptr; });
+    return std::ranges::any_of(loop.steps,
+                               [](const Step& step) { return custom_options(step) != nullptr; });
   };
   return body.decodes() && device_.recorder() != nullptr &&
          std::ranges::none_of(body.loops, is_custom) &&

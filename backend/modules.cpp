@@ -56,7 +56,8 @@ std::unique_ptr<Processes> open_mpi_module() {
   return std::unique_ptr<Processes>(reinterpret_cast<decltype(&tp_plan_open_mpi)>(entry_point(
       "libtp_plan_mpi.so", "tp_plan_open_mpi",
       "a launcher started this process, but this tp-plan was built without MPI\n  install MPI "
-      "(libopenmpi-dev), then build it afresh (`make clean build`); or run it without the launcher"))());
+      "(libopenmpi-dev), then build it afresh (`make clean build`); or run it without the "
+      "launcher"))());
 }
 
 }  // namespace tp_plan

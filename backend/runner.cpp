@@ -103,7 +103,8 @@ void Runner::load_weights(Executor& executor) const {
   }
 }
 
-StepResult measure_step(const Program& program, const Site& site, Ranks& ranks, int step, const RankStep& work) {
+StepResult measure_step(const Program& program, const Site& site, Ranks& ranks, int step,
+                        const RankStep& work) {
   std::vector<std::string> reports(program.ranks());
   site.job->exchange("", fmt::format("to begin step {}", step));
   const auto elapsed_s = [start = std::chrono::steady_clock::now()] {

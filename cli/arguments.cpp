@@ -141,7 +141,8 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
                   "Stats, nccl-tests logs, a topology matrix or tables of timings; with none, "
                   "this machine is benchmarked")
       ->type_name("");
-  add_path(calibrate, "-o,--output", arguments.output, "Write the calibrated cluster")->required(!takes_file);
+  add_path(calibrate, "-o,--output", arguments.output, "Write the calibrated cluster")
+      ->required(!takes_file);
 
   CLI::App& tune = add(Command::Tune, "Plan, run the best few, calibrate, and plan again",
                        "gpt2-tiny --cluster local -o plan.json");

@@ -56,9 +56,7 @@ void check_outputs(const Arguments& arguments) {
 
 Plan plan_to_predict(const Arguments& arguments, Plan plan, const Reporter& reporter, Job& job) {
   const std::string& cluster = arguments.planning.cluster;
-  return cluster.empty()
-             ? plan
-             : on_cluster(std::move(plan), find_cluster(cluster, job, reporter));
+  return cluster.empty() ? plan : on_cluster(std::move(plan), find_cluster(cluster, job, reporter));
 }
 
 Answer inspect(const Arguments& arguments) {
@@ -89,7 +87,8 @@ Answer plan(const Arguments& arguments, const Reporter& reporter, Job& job) {
   if (!questions.any()) return show_plan(arguments, find_plan(request, reporter));
   const Answers answers = answer_questions(
       std::move(request), questions, !options.global_batch && options.task == "train", reporter);
-  return with_plan(answers.outcome, answers_document(questions, answers), answers_text(questions, answers, options));
+  return with_plan(answers.outcome, answers_document(questions, answers),
+                   answers_text(questions, answers, options));
 }
 
 Answer simulate(const Arguments& arguments, const Reporter& reporter, Job& job) {
@@ -112,7 +111,8 @@ Answer simulate(const Arguments& arguments, const Reporter& reporter, Job& job) 
                      perfetto_trace(program, plan.cluster, arguments.all_ranks, stragglers));
     text += fmt::format("\nWrote {}; open it at https://ui.perfetto.dev\n", *arguments.trace);
   }
-  return answer(simulation_document(plan, simulation, slowdown), text, !simulation.finding && simulation.prediction.fits);
+  return answer(simulation_document(plan, simulation, slowdown), text,
+                !simulation.finding && simulation.prediction.fits);
 }
 
 Answer verify(const Arguments& arguments, const Reporter& reporter, Job& job) {
@@ -121,7 +121,8 @@ Answer verify(const Arguments& arguments, const Reporter& reporter, Job& job) {
   const VerifiedPlan verified =
       verify_plan(plan, options.dtype.value_or(DType::Fp32),
                   choose_site(options.backend, DeviceKind::Cpu, job), reporter);
-  return answer(verification_document(verified.verification), verification_text(plan, verified), verified.verification.passed());
+  return answer(verification_document(verified.verification), verification_text(plan, verified),
+                verified.verification.passed());
 }
 
 Answer run(const Arguments& arguments, const Reporter& reporter, Job& job) {
@@ -143,8 +144,8 @@ Answer compare_runs(const Arguments& arguments, const Reporter& reporter, Job& j
 
 Answer compare(const Arguments& arguments, const Reporter& reporter, Job& job) {
   if (arguments.stats_files.empty()) return compare_runs(arguments, reporter, job);
-  const Plan plan = plan_to_predict(
-      arguments, for_native(load_plan(arguments.plan_file), reporter), reporter, job);
+  const Plan plan = plan_to_predict(arguments, for_native(load_plan(arguments.plan_file), reporter),
+                                    reporter, job);
   const std::string& stats = arguments.stats_files[0];
   const Comparison comparison = compare(plan, load_measurements(stats), stats);
   return answer(comparison_document(comparison), comparison_text(plan, comparison));
@@ -155,10 +156,10 @@ Answer calibrate(const Arguments& arguments, const Reporter& reporter, Job& job)
     const PresetCalibration all = calibrate_presets(arguments.stats_files, reporter);
     return with_file(answer(calibration_document(all), calibration_text(all)), *all.fit);
   }
-  const Calibration calibration =
-      calibrate(find_cluster(arguments.planning.cluster, job, reporter),
-                arguments.stats_files, reporter, job);
-  return with_file(answer(calibration_document(calibration), calibration_text(calibration)), cluster_json(calibration.after));
+  const Calibration calibration = calibrate(find_cluster(arguments.planning.cluster, job, reporter),
+                                            arguments.stats_files, reporter, job);
+  return with_file(answer(calibration_document(calibration), calibration_text(calibration)),
+                   cluster_json(calibration.after));
 }
 
 Answer tune(const Arguments& arguments, const Reporter& reporter, Job& job) {

@@ -48,10 +48,12 @@ find_library(OPENBLAS_LIBRARY openblas PATH_SUFFIXES openblas-pthread)
 find_path(OPENBLAS_INCLUDE_DIR openblas_config.h PATH_SUFFIXES openblas-pthread openblas)
 if(OPENBLAS_LIBRARY AND OPENBLAS_INCLUDE_DIR)
   find_library(OPENBLAS_ARCHIVE NAMES libopenblas.a openblas PATH_SUFFIXES openblas-pthread)
-  set(wants_own $<BOOL:$<TARGET_PROPERTY:TP_PLAN_OWN_OPENBLAS>>) # of whatever is being linked
+  # Whatever is being linked may set TP_PLAN_OPENBLAS to `own` or `none`.
+  set(choice $<TARGET_PROPERTY:TP_PLAN_OPENBLAS>)
   add_library(OpenBLAS::OpenBLAS INTERFACE IMPORTED)
   set_target_properties(OpenBLAS::OpenBLAS PROPERTIES
-    INTERFACE_LINK_LIBRARIES $<IF:${wants_own},${OPENBLAS_ARCHIVE},${OPENBLAS_LIBRARY}>
+    INTERFACE_LINK_LIBRARIES
+      "$<$<STREQUAL:${choice},own>:${OPENBLAS_ARCHIVE}>$<$<STREQUAL:${choice},>:${OPENBLAS_LIBRARY}>"
     INTERFACE_INCLUDE_DIRECTORIES ${OPENBLAS_INCLUDE_DIR})
   set(TP_PLAN_GEMM_SOURCE ${PROJECT_SOURCE_DIR}/backend/cpu/gemm/openblas.cpp)
   set(TP_PLAN_GEMM_LIBRARIES OpenBLAS::OpenBLAS)

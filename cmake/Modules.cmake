@@ -13,9 +13,10 @@ function(tp_plan_module name)
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
     CXX_VISIBILITY_PRESET hidden
     CUDA_VISIBILITY_PRESET hidden
-    INSTALL_RPATH_USE_LINK_PATH ON)
+    INSTALL_RPATH_USE_LINK_PATH ON
+    TP_PLAN_OPENBLAS none) # only code that the linker drops calls it
   target_link_libraries(${name} PRIVATE tp_plan_backend)
-  target_link_options(${name} PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL)
+  target_link_options(${name} PRIVATE LINKER:--as-needed,--gc-sections,--exclude-libs,ALL)
 endfunction()
 
 function(tp_plan_ship_module name)

@@ -12,8 +12,8 @@
 #include <memory>
 #include <system_error>
 
-#include "core/error.hpp"
 #include "core/caller.hpp"
+#include "core/error.hpp"
 
 namespace tp_plan {
 namespace {

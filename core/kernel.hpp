@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <variant>
 #include <vector>
-#include <string>
 
 #include "core/names.hpp"
 #include "core/sharding.hpp"
@@ -275,10 +275,11 @@ struct CustomOptions {
   bool backward = false;
 };
 
-using KernelOptions = std::variant<std::monostate, MatmulOptions, AttentionOptions, NormOptions,
-                                   ActivationOptions, RotaryOptions, DimensionMap, PackOptions,
-                                   DropoutOptions, EmbeddingOptions, ScaleOptions, RouteOptions,
-                                   SliceOptions, CacheOptions, ExpectedRows, StallOptions, CustomOptions>;
+using KernelOptions =
+    std::variant<std::monostate, MatmulOptions, AttentionOptions, NormOptions, ActivationOptions,
+                 RotaryOptions, DimensionMap, PackOptions, DropoutOptions, EmbeddingOptions,
+                 ScaleOptions, RouteOptions, SliceOptions, CacheOptions, ExpectedRows, StallOptions,
+                 CustomOptions>;
 
 struct MatmulSize {
   std::int64_t batch, m, n, k;

@@ -5,9 +5,9 @@
 #include <future>
 #include <vector>
 
-#include "core/host.hpp"
 #include "core/caller.hpp"
 #include "core/error.hpp"
+#include "core/host.hpp"
 
 namespace tp_plan {
 

@@ -10,8 +10,8 @@
 #include "core/arithmetic.hpp"
 #include "core/attention.hpp"
 #include "core/cluster.hpp"
-#include "core/target.hpp"
 #include "core/random.hpp"
+#include "core/target.hpp"
 
 namespace tp_plan {
 namespace {

@@ -6,11 +6,11 @@
 #include <nlohmann/json.hpp>
 
 #include "core/arithmetic.hpp"
+#include "core/caller.hpp"
 #include "cost/cluster_file.hpp"
 #include "cost/cluster_groups.hpp"
 #include "cost/cluster_presets.hpp"
 #include "cost/hardware_reader.hpp"
-#include "core/caller.hpp"
 
 namespace tp_plan {
 namespace {

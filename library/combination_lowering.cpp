@@ -34,9 +34,9 @@ std::pair<Sharding, const char*> combined_sharding(const Distribution& input,
   const auto completed = [&](Placement placement, const std::string& lack) {
     const AxisSet axes = axes_with(sharding, placement);
     if (axes != 0 || mesh.size() == 1) return with_placement(sharding, axes, {});
-    throw InputError(fmt::format("tensor '{}': is {}, and so {}", input.name,
-                                 distribution_text(input), lack),
-                     "concatenate along a dimension that is cut, and all-reduce partial sums");
+    throw InputError(
+        fmt::format("tensor '{}': is {}, and so {}", input.name, distribution_text(input), lack),
+        "concatenate along a dimension that is cut, and all-reduce partial sums");
   };
   if (const auto* along = std::get_if<Combination::Concatenate>(&how.choice))
     return {completed(split_on(dim_called(along->dim, input.name, input.dims)),
@@ -60,7 +60,8 @@ void add_pattern(LoweredOperation& lowered, const Plan& plan) {
   const std::int64_t elements = element_count(largest_shard(layout_of(input, mesh), mesh));
   const std::vector<Extent> rows = {{"rank", mesh.size()}, {"element", elements}};
   lowered.forward = resharding(
-      {distribution_of(input.name, rows, Sharding::filled(mesh.axis_count(), split_on(0)), mesh), {}},
+      {distribution_of(input.name, rows, Sharding::filled(mesh.axis_count(), split_on(0)), mesh),
+       {}},
       {distribution_of(lowered.id, rows, everywhere, mesh), {}}, plan);
   const double own_s = lowered.pattern->cost_s(length(input.partitions), elements);
   if (!std::isfinite(own_s) || own_s < 0)

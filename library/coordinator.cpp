@@ -42,11 +42,13 @@ std::vector<int> grid_for(int ranks, std::vector<int> grid) {
   return grid;
 }
 
-Cluster cluster_for(int ranks, const std::string& name, const Site& site, const Reporter& reporter) {
+Cluster cluster_for(int ranks, const std::string& name, const Site& site,
+                    const Reporter& reporter) {
   if (site.gpus != nullptr && site.job->processes() == nullptr && ranks > site.gpus->count())
-    throw RunError(fmt::format("the process group has {} GPUs, but this machine has {}\n  use "
-                               "fewer, or span hosts with ProcessGroup::mpi_with_nccl",
-                               ranks, site.gpus->count()));
+    throw RunError(
+        fmt::format("the process group has {} GPUs, but this machine has {}\n  use "
+                    "fewer, or span hosts with ProcessGroup::mpi_with_nccl",
+                    ranks, site.gpus->count()));
   const std::string here = site.gpus != nullptr ? "local" : fmt::format("cpu:{}", ranks);
   Cluster cluster = find_cluster(name.empty() ? here : name, *site.job, reporter);
   if (name.empty()) cluster.devices = ranks;
@@ -183,9 +185,9 @@ DistributedTensor Coordinator::partition(const DenseTensor& tensor, const Partit
   const Distribution distribution = distribute(tensor.name, tensor.dims, how);
   const TensorLayout layout = layout_of(distribution, mesh);
   if (std::ssize(tensor.values) != element_count(layout.shape))
-    throw InputError(fmt::format("tensor '{}': has {} values", tensor.name, tensor.values.size()),
-                     fmt::format("give {}, for {}", element_count(layout.shape),
-                                 fmt::join(layout.shape, "×")));
+    throw InputError(
+        fmt::format("tensor '{}': has {} values", tensor.name, tensor.values.size()),
+        fmt::format("give {}, for {}", element_count(layout.shape), fmt::join(layout.shape, "×")));
   DistributedTensor distributed = zeros(distribution);
   const Group terms = mesh.group(axes_with(layout.sharding, {Spread::Partial}));
   for (LocalPartition& own : distributed.local) {
@@ -203,8 +205,10 @@ DenseTensor Coordinator::whole(const DistributedTensor& tensor) {
   state_->job->together("to gather " + tensor.name, [&] {
     const LoweredOperation gathering = lower_combination(
         tensor.name, tensor, Combination::repartition(Split::Replicated), in_fp32);
-    dense.values = std::move(
-        state_->execution.run(gathering.forward, {&tensor}, "gathering").outputs[0].local[0].values);
+    dense.values = std::move(state_->execution.run(gathering.forward, {&tensor}, "gathering")
+                                 .outputs[0]
+                                 .local[0]
+                                 .values);
   });
   return dense;
 }

@@ -60,7 +60,8 @@ Sharding named_sharding(const std::string& name, const std::vector<Extent>& dims
   if (split == Split::Row) return on_all_axes(split_on(last));
   if (split == Split::Column) return on_all_axes(split_on(0));
   check_grid_suits(split, name, mesh);
-  if (split == Split::Block2d) return Sharding{split_on(0), split_on(last)}.slice(0, mesh.axis_count());
+  if (split == Split::Block2d)
+    return Sharding{split_on(0), split_on(last)}.slice(0, mesh.axis_count());
   const Words wanted = dims_cut_by(split);
   const Words labels = labels_of(dims);
   const auto found = std::ranges::find_first_of(labels, wanted);
@@ -185,7 +186,8 @@ Distribution distribution_of(const std::string& name, const std::vector<Extent>&
 
 std::string distribution_text(const Distribution& distribution) {
   Words dims;
-  for (const Extent& dim : distribution.dims) dims.push_back(fmt::format("{} {}", dim.name, dim.size));
+  for (const Extent& dim : distribution.dims)
+    dims.push_back(fmt::format("{} {}", dim.name, dim.size));
   return fmt::format("[{}] along {{{}}}", join(dims), join(distribution.sharding));
 }
 

@@ -16,7 +16,10 @@ DistributedTensor renamed(DistributedTensor tensor, std::string name) {
 ParallelLinear::ParallelLinear(Coordinator& coordinator, std::string name, Split split,
                                const DenseTensor& weight, const std::optional<DenseTensor>& bias,
                                std::optional<Partitioning> output)
-    : coordinator_(&coordinator), name_(std::move(name)), split_(split), output_(std::move(output)) {
+    : coordinator_(&coordinator),
+      name_(std::move(name)),
+      split_(split),
+      output_(std::move(output)) {
   const auto keep = [&](const std::string& key, const DenseTensor& tensor, Split how) {
     tensors_[key] = coordinator.partition({key, tensor.dims, tensor.values}, how);
   };
@@ -68,7 +71,8 @@ void ParallelLinear::zero_gradients() {
 }
 
 const Operation& ParallelLinear::operation() const {
-  if (!operation_) throw InputError("layer '" + name_ + "': has had no input", "call forward first");
+  if (!operation_)
+    throw InputError("layer '" + name_ + "': has had no input", "call forward first");
   return *operation_;
 }
 

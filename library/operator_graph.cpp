@@ -47,8 +47,9 @@ Dims enter_dims(const Distribution& input, const JsonNode& node, Graph& graph) {
     dims.push_back(static_cast<int>(known - graph.dims.begin()));
     Dimension& dim = known != graph.dims.end() ? *known : graph.dims.emplace_back(name, 0);
     if (dim.size != 0 && dim.size != size)
-      node.fail(fmt::format("{} has size {} in {}, and {} before", name, size, input.name, dim.size),
-                "dimensions are matched by name, so give these two different names");
+      node.fail(
+          fmt::format("{} has size {} in {}, and {} before", name, size, input.name, dim.size),
+          "dimensions are matched by name, so give these two different names");
     dim.size = size;
   }
   return dims;
@@ -75,7 +76,8 @@ Graph operator_graph(const OperationRequest& request) {
     op.inputs.push_back(static_cast<int>(known - graph.tensors.begin()));
     const Dims dims = enter_dims(given, node, graph);
     if (dims.empty()) node.fail(given.name + " has no dimensions", "give it one, of size 1");
-    if (known == graph.tensors.end()) graph.tensors.push_back({given.name, TensorRole::Carried, dims});
+    if (known == graph.tensors.end())
+      graph.tensors.push_back({given.name, TensorRole::Carried, dims});
     give_role(graph.tensors[op.inputs.back()], op.kind, input);
   }
   for (Dimension& dim : graph.dims) dim.size = std::max<std::int64_t>(dim.size, 1);

@@ -202,8 +202,9 @@ class OperatorLowering {
     for (auto& [index, buffers] : fixed) {
       const Tensor& tensor = plan_.graph.tensors[index];
       if (!tensor.has_gradient() || tensor.dims.empty()) continue;
-      buffers.gradient = writer.keep("gradient of " + tensor.name,
-                                     writer.sink().gradient_layout(index, plan_.homes[index].sharding));
+      buffers.gradient =
+          writer.keep("gradient of " + tensor.name,
+                      writer.sink().gradient_layout(index, plan_.homes[index].sharding));
       const bool is_given = index == op().output;
       (is_given ? inputs : outputs)
           .push_back({gradient_distribution(is_given ? output_ : inputs_[index], mesh_),

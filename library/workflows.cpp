@@ -127,12 +127,18 @@ Result inspect(const Source& model) { return Invocation(Command::Inspect).argume
 
 Result plan(const Source& model, const Source& cluster, const Options& options,
             const Callbacks& callbacks) {
-  return Invocation(Command::Plan).argument(model).flag("cluster", cluster).flags(options)(callbacks);
+  return Invocation(Command::Plan)
+      .argument(model)
+      .flag("cluster", cluster)
+      .flags(options)(callbacks);
 }
 
 Result simulate(const Source& plan, const std::optional<Source>& cluster, const Options& options,
                 const Callbacks& callbacks) {
-  return Invocation(Command::Simulate).argument(plan).flag("cluster", cluster).flags(options)(callbacks);
+  return Invocation(Command::Simulate)
+      .argument(plan)
+      .flag("cluster", cluster)
+      .flags(options)(callbacks);
 }
 
 Result verify(const Source& plan, const Options& options, const Callbacks& callbacks) {
@@ -163,7 +169,10 @@ Result calibrate(const Source& cluster, const std::vector<Source>& measurements,
 
 Result tune(const Source& model, const Source& cluster, const Options& options,
             const Callbacks& callbacks) {
-  return Invocation(Command::Tune).argument(model).flag("cluster", cluster).flags(options)(callbacks);
+  return Invocation(Command::Tune)
+      .argument(model)
+      .flag("cluster", cluster)
+      .flags(options)(callbacks);
 }
 
 int command_line(const std::vector<std::string>& arguments) {

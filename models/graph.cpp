@@ -215,7 +215,8 @@ double training_flops(const Graph& graph, const Operator& op) {
         static_cast<double>(graph.dims[graph.tensors[op.inputs[1]].dims.back()].size);
     return products * 2 * points / experts * op.attributes.routing.top_k;
   }
-  if (op.kind == OpKind::Custom) return (1 + (2 * learns(op.output))) * op.attributes.flops * points;
+  if (op.kind == OpKind::Custom)
+    return (1 + (2 * learns(op.output))) * op.attributes.flops * points;
   if (op.kind != OpKind::Linear && op.kind != OpKind::Matmul) return 0;
   return (1 + learns(op.inputs[0]) + learns(op.inputs[1])) * 2 * points;
 }

@@ -219,7 +219,8 @@ std::int64_t trained_parameter_count(const Graph& graph);
 /// Those that one token meets: without the experts that it does not choose.
 std::int64_t active_parameter_count(const Graph& graph);
 
-/// The arithmetic of products, attention and custom operators, forward and backward, at the graph's present sizes.
+/// The arithmetic of products, attention and custom operators, forward and backward, at the graph's
+/// present sizes.
 double training_flops(const Graph& graph, const Operator& op);
 double training_flops(const Graph& graph);
 

@@ -3,10 +3,10 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "core/caller.hpp"
 #include "models/data.hpp"
 #include "models/graph_reader.hpp"
 #include "models/hugging_face.hpp"
-#include "core/caller.hpp"
 
 namespace tp_plan {
 namespace {

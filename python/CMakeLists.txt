@@ -11,7 +11,7 @@ target_link_libraries(_core PRIVATE tp_plan_library)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_definitions(_core PRIVATE TP_PLAN_VERSION="${PROJECT_VERSION}")
 # Ranks set OpenBLAS to one thread, which must not be the copy that NumPy uses.
-set_target_properties(_core PROPERTIES TP_PLAN_OWN_OPENBLAS ON INSTALL_RPATH $ORIGIN)
+set_target_properties(_core PROPERTIES TP_PLAN_OPENBLAS own INSTALL_RPATH $ORIGIN)
 add_dependencies(_core tp-plan-modules)
 
 set(into_package DESTINATION tp_plan COMPONENT python EXCLUDE_FROM_ALL)

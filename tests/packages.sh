@@ -33,6 +33,7 @@ if ldd from-wheel/lib/*/site-packages/tp_plan/_core*.so |
   echo "The wheel does not bundle the libraries above." >&2
   exit 1
 fi
+if readelf -d from-wheel/lib/*/site-packages/tp_plan/*.so | grep NEEDED.*openblas; then exit 1; fi
 du -h wheels/*.whl
 
 python3 -m venv from-git

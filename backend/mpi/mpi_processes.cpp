@@ -23,10 +23,9 @@ class MpiProcesses final : public Processes {
       check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
     }
     if (provided < MPI_THREAD_MULTIPLE) {
-      throw RunError(
-          std::string("this MPI does not let a second thread watch for stalls\n  ") +
-          (was_started_ != 0 ? "start it by MPI_Init_thread with" : "use a build with") +
-          " MPI_THREAD_MULTIPLE");
+      throw RunError(std::string("this MPI does not let a second thread watch for stalls\n  ") +
+                     (was_started_ != 0 ? "start it by MPI_Init_thread with" : "use a build with") +
+                     " MPI_THREAD_MULTIPLE");
     }
     // The caller's own messages and error handler stay apart. Further communicators inherit ours.
     check(MPI_Comm_dup(MPI_COMM_WORLD, &world_), "MPI_Comm_dup");
@@ -51,8 +50,7 @@ class MpiProcesses final : public Processes {
   std::vector<std::string> all_gather(const std::string& bytes) override {
     const int own = as_count(std::ssize(bytes));
     std::vector<int> sizes(count_);
-    check(MPI_Allgather(&own, 1, MPI_INT, sizes.data(), 1, MPI_INT, world_),
-          "MPI_Allgather");
+    check(MPI_Allgather(&own, 1, MPI_INT, sizes.data(), 1, MPI_INT, world_), "MPI_Allgather");
     std::string joined(as_count(std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0})),
                        '\0');
     std::vector<int> starts(count_);

@@ -58,8 +58,8 @@ bool combines_by_maximum() {
 
   tp_plan::Coordinator coordinator(tp_plan::ProcessGroup::threads(3));
   tp_plan::NamedTensors tensors;
-  tensors["scores"] = coordinator.zeros(
-      coordinator.distribute("scores", {{"classes", 3}}, tp_plan::Partitioning::along({"partial"})));
+  tensors["scores"] = coordinator.zeros(coordinator.distribute(
+      "scores", {{"classes", 3}}, tp_plan::Partitioning::along({"partial"})));
   for (tp_plan::LocalPartition& own : tensors["scores"].local) {
     std::ranges::fill(own.values, 1.0F);
     own.values[own.rank] = static_cast<float>(5 + own.rank);

@@ -96,8 +96,10 @@ bool matches_unsharded(const ProcessGroup& group) {
 
   tp_plan::NamedTensors tensors;
   tensors["up"] = up.forward(coordinator.partition(x, tp_plan::Split::Replicated));
-  const tp_plan::Operation tanh = coordinator.operation(
-      {.id = "tanh", .kind = "activation", .inputs = {tensors["up"]}, .attributes = {{"function", "tanh"}}});
+  const tp_plan::Operation tanh = coordinator.operation({.id = "tanh",
+                                                         .kind = "activation",
+                                                         .inputs = {tensors["up"]},
+                                                         .attributes = {{"function", "tanh"}}});
   coordinator.execute(tanh, tensors);
   const tp_plan::DistributedTensor y = down.forward(tensors["tanh"]);
 
@@ -119,14 +121,16 @@ bool matches_unsharded(const ProcessGroup& group) {
   std::ostream silent(nullptr);
   std::ostream& out = coordinator.local_ranks()[0] == 0 ? std::cout : silent;
   for (const tp_plan::Partition& part : up.weight().partitions)
-    out << "rank " << part.rank << " has " << part.shape[0] << " rows of w1, from " << part.offset[0] << '\n';
+    out << "rank " << part.rank << " has " << part.shape[0] << " rows of w1, from "
+        << part.offset[0] << '\n';
   for (const tp_plan::Communication& step : down.operation().forward().communication)
     out << "down needs an " << step.kind << ", in which a rank sends " << step.bytes << " bytes\n";
   const tp_plan::OperationStatistics& measured = coordinator.statistics();
   out << measured.operations << " operations moved " << measured.bytes_moved << " bytes\n";
 
   bool matches = true;
-  const auto check = [&](const char* name, const tp_plan::DistributedTensor& actual, const Values& expected) {
+  const auto check = [&](const char* name, const tp_plan::DistributedTensor& actual,
+                         const Values& expected) {
     const double error = relative_error(coordinator.whole(actual).values, expected);
     out << "error of " << name << ": " << error << '\n';
     matches = matches && error < 1e-5;

@@ -29,7 +29,8 @@ struct ProcessGroup {
 
 struct CoordinatorOptions {
   std::string dtype = "fp32";  // or bf16 or fp16: what the devices store and exchange
-  /// Prices come from this cluster, such as "h100:8" or a calibrated file. By default, this machine.
+  /// Prices come from this cluster, such as "h100:8" or a calibrated file. By default, this
+  /// machine.
   std::string cluster{};
   /// One or two sizes whose product is the ranks. By default it is as square as can be.
   std::vector<int> grid{};

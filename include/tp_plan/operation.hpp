@@ -19,9 +19,10 @@ struct OperationRequest {
   std::string id;    // which is also the output's name
   std::string kind;  // an `op` of graph files, such as "linear", "attention" or "custom"
   std::vector<Distribution> inputs;
-  Options attributes{};                      // that operator's other keys
-  Partitioning strategy = Split::Automatic;  // of the work. Inputs are brought to where it wants them
-  std::optional<Partitioning> output{};      // by default as the work leaves it, with sums completed
+  Options attributes{};  // that operator's other keys
+  Partitioning strategy =
+      Split::Automatic;                  // of the work. Inputs are brought to where it wants them
+  std::optional<Partitioning> output{};  // by default as the work leaves it, with sums completed
 };
 
 /// A way to bring a tensor's partitions together.
@@ -50,8 +51,8 @@ struct Combination {
 };
 
 struct Communication {
-  std::string kind;  // such as "all_reduce" or "all_gather"
-  int ranks = 0;     // that take part in one
+  std::string kind;        // such as "all_reduce" or "all_gather"
+  int ranks = 0;           // that take part in one
   std::int64_t bytes = 0;  // that each of them sends
 };
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "core/caller.hpp"
 #include "planner/lowering/arena.hpp"
 #include "planner/lowering/chunk_steps.hpp"
 #include "planner/lowering/generation_steps.hpp"
 #include "planner/lowering/schedule.hpp"
 #include "planner/lowering/streams.hpp"
-#include "core/caller.hpp"
 
 namespace tp_plan {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <deque>
 #include <queue>
-#include "planner/search/ranking.hpp"
 #include "core/caller.hpp"
+#include "planner/search/ranking.hpp"
 
 namespace tp_plan {
 

@@ -24,7 +24,8 @@ TEST_CASE("a coordinator's operations give the CPU's numbers on three GPUs") {
 
 TEST_CASE("more ranks than GPUs are refused") {
   doubles::reset({.gpus = 2});
-  CHECK_THROWS_WITH_AS(Coordinator{ProcessGroup::nccl(3)}, doctest::Contains("this machine has 2"), RunError);
+  CHECK_THROWS_WITH_AS(Coordinator{ProcessGroup::nccl(3)}, doctest::Contains("this machine has 2"),
+                       RunError);
 }
 
 }  // namespace

@@ -29,7 +29,8 @@ const char* const kSoftmax = R"("kernel": "softmax", "equation": "bi,i->bi")";
 TEST_CASE("a custom operator is right under any sharding") {
   register_test_kernels();
   for (unsigned seed = 0; seed < 12; ++seed) {
-    const HandPlan hand(graph_from(graph_with("")), {2, seed % 2 == 0 ? std::vector{3} : std::vector{2, 2}, 4}, 8);
+    const HandPlan hand(graph_from(graph_with("")),
+                        {2, seed % 2 == 0 ? std::vector{3} : std::vector{2, 2}, 4}, 8);
     check_matches_unsharded(randomly_sharded(hand, seed));
   }
 }
@@ -70,8 +71,12 @@ TEST_CASE("what a kernel throws reaches the caller, and the coordinator goes on"
                   }});
   Coordinator three(ProcessGroup::threads(3));
   NamedTensors tensors = {{"x", three.partition(random_tensor("x", {{"n", 5}}), Split::Row)}};
-  const Operation failing = three.operation({"y", "custom", {tensors["x"]},
-      {{"kernel", "failing"}, {"equation", "n->n"}}, Partitioning::along({"n"}), Split::Replicated});
+  const Operation failing = three.operation({"y",
+                                             "custom",
+                                             {tensors["x"]},
+                                             {{"kernel", "failing"}, {"equation", "n->n"}},
+                                             Partitioning::along({"n"}),
+                                             Split::Replicated});
   CHECK_THROWS_WITH(three.execute(failing, tensors), doctest::Contains("not here"));
   CHECK(three.whole(tensors["x"]).values.size() == 5);
 }

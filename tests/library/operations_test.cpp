@@ -19,19 +19,22 @@ TEST_CASE("every operation under every strategy gives one rank's outputs and gra
   for (const int ranks : {3, 4}) {
     Coordinator many(ProcessGroup::threads(ranks));
     for (const OperationCase& tested : operation_cases()) {
-      const OperationResults expected = execute_case(one, tested, Split::Replicated, Split::Automatic);
+      const OperationResults expected =
+          execute_case(one, tested, Split::Replicated, Split::Automatic);
       for (int number = 0; number <= static_cast<int>(Split::Replicated); ++number) {
         const auto split = static_cast<Split>(number);
         INFO(tested.kind, " on ", ranks, " by strategy ", number);
         try {
           for (const Partitioning& inputs :
-               {Partitioning(Split::Replicated), Partitioning(Split::Row), Partitioning::along({"partial"})})
+               {Partitioning(Split::Replicated), Partitioning(Split::Row),
+                Partitioning::along({"partial"})})
             check_same(execute_case(many, tested, inputs, split), expected);
           used.insert(split);
         } catch (const InputError& error) {
           const std::string message = error.what();
           CHECK_MESSAGE((message.find("cannot be split by") != std::string::npos ||
-                         message.find("two axes") != std::string::npos), message);
+                         message.find("two axes") != std::string::npos),
+                        message);
           CHECK(split != Split::Automatic);
         }
       }
@@ -52,7 +55,8 @@ TEST_CASE("the output lies where it is asked for") {
 }
 
 TEST_CASE("an operation derives its partitions, communication and memory") {
-  const Coordinator four(ProcessGroup::threads(4), {.dtype = "bf16", .cluster = "h100:4", .grid = {4}});
+  const Coordinator four(ProcessGroup::threads(4),
+                         {.dtype = "bf16", .cluster = "h100:4", .grid = {4}});
   const std::vector<Extent> x = {{"seq", 4096}, {"batch", 1}, {"in", 8192}};
   const std::vector<Extent> w = {{"out", 2048}, {"in", 8192}};
   const Operation row = four.operation(
@@ -70,7 +74,11 @@ TEST_CASE("an operation derives its partitions, communication and memory") {
   CHECK(row.forward().memory_bytes <= kOutputBytes * 7 / 2);
 
   const Operation column = four.operation(
-      {"y", "linear", {four.distribute("x", x, Split::Sequence), four.distribute("w", w, Split::Column)}, {}, Split::Column});
+      {"y",
+       "linear",
+       {four.distribute("x", x, Split::Sequence), four.distribute("w", w, Split::Column)},
+       {},
+       Split::Column});
   CHECK(kinds_in(column.forward()) == Words{"all_gather"});
   CHECK(kinds_in(column.backward().value_or(Requirements{})).back() == "reduce_scatter");
 }
@@ -96,7 +104,8 @@ TEST_CASE("a layer without a bias adds up its gradients, and follows its input's
   ColumnParallelLinear layer(two, "up", {"w", {{"out", 3}, {"in", 2}}, {1, 2, 3, 4, 5, 6}});
   check_refused([&] { layer.bias(); }, {"'up'", "no bias"});
   check_refused([&] { std::ignore = layer.operation(); }, {"call forward"});
-  const DistributedTensor y = layer.forward(two.partition({"x", {{"batch", 1}, {"in", 2}}, {1, -1}}, Split::Row));
+  const DistributedTensor y =
+      layer.forward(two.partition({"x", {{"batch", 1}, {"in", 2}}, {1, -1}}, Split::Row));
   CHECK(y.sharding == Words{"out"});
   CHECK(two.whole(y).values == Values{-1, -1, -1});
   const DistributedTensor dx = layer.backward(y);
@@ -109,7 +118,8 @@ TEST_CASE("a layer without a bias adds up its gradients, and follows its input's
 
   layer.weight().local[0].values[0] = 10;
   const DenseTensor rows = {"x", {{"batch", 2}, {"in", 2}}, {1, 0, 0, 1}};
-  CHECK(two.whole(layer.forward(two.partition(rows, Split::Batch))).values == Values{10, 3, 5, 2, 4, 6});
+  CHECK(two.whole(layer.forward(two.partition(rows, Split::Batch))).values ==
+        Values{10, 3, 5, 2, 4, 6});
 }
 
 TEST_CASE("a wrong request or tensor is refused, and the coordinator goes on") {
@@ -127,8 +137,9 @@ TEST_CASE("a wrong request or tensor is refused, and the coordinator goes on") {
   refuses({"y", "linear", inputs, {{"dropout", 0.1}}}, {"dropout"});
   refuses({"x", "linear", inputs}, {"name of one of its inputs"});
   refuses({"y", "linear", inputs, {}, Split::AttentionHead}, {"cannot be split by", "column"});
-  refuses({"y", "linear", {inputs[0], three.distribute("w", {{"out", 3}, {"hidden", 4}}, Split::Row)}},
-          {"hidden has size 4", "11"});
+  refuses(
+      {"y", "linear", {inputs[0], three.distribute("w", {{"out", 3}, {"hidden", 4}}, Split::Row)}},
+      {"hidden has size 4", "11"});
 
   const Operation operation = three.operation({"y", "linear", inputs});
   const auto refuses_tensors = [&](NamedTensors given, const Words& parts) {
@@ -142,12 +153,14 @@ TEST_CASE("a wrong request or tensor is refused, and the coordinator goes on") {
   refuses_tensors(shortened, {"'w'", "on rank 1"});
   NamedTensors none;
   check_refused([&] { three.backward(operation, tensors, none); }, {"no gradient of 'y'"});
-  check_refused([&] { Coordinator(ProcessGroup::threads(3)).execute(operation, tensors); }, {"another coordinator"});
+  check_refused([&] { Coordinator(ProcessGroup::threads(3)).execute(operation, tensors); },
+                {"another coordinator"});
   CHECK(three.execute(operation, tensors).operations == 1);
 
   OperationCase lookup = operation_cases()[10];
   lookup.inputs[0].values[3] = 17;
-  check_refused([&] { execute_case(three, lookup, Split::Replicated, Split::Vocabulary); }, {"holds 17", "0 to 16"});
+  check_refused([&] { execute_case(three, lookup, Split::Replicated, Split::Vocabulary); },
+                {"holds 17", "0 to 16"});
 }
 
 }  // namespace

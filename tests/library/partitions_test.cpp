@@ -6,15 +6,23 @@ namespace {
 
 using Sizes = std::vector<std::int64_t>;
 
-DenseTensor counting() { return {"t", {{"rows", 4}, {"columns", 3}}, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}}; }
+DenseTensor counting() {
+  return {"t", {{"rows", 4}, {"columns", 3}}, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}};
+}
 
 TEST_CASE("each strategy cuts its dimension") {
   const Coordinator three(ProcessGroup::threads(3));
-  const std::vector<Extent> dims = {{"out", 5}, {"batch", 4}, {"seq", 7}, {"heads", 8}, {"vocab", 9}, {"in", 10}};
-  for (const auto& [split, dim] : std::vector<std::pair<Split, std::string>>{
-           {Split::Column, "out"}, {Split::Batch, "batch"}, {Split::Sequence, "seq"},
-           {Split::AttentionHead, "heads"}, {Split::Vocabulary, "vocab"}, {Split::Row, "in"},
-           {Split::Automatic, "vocab"}, {Split::Replicated, "replicated"}})
+  const std::vector<Extent> dims = {{"out", 5},   {"batch", 4}, {"seq", 7},
+                                    {"heads", 8}, {"vocab", 9}, {"in", 10}};
+  for (const auto& [split, dim] :
+       std::vector<std::pair<Split, std::string>>{{Split::Column, "out"},
+                                                  {Split::Batch, "batch"},
+                                                  {Split::Sequence, "seq"},
+                                                  {Split::AttentionHead, "heads"},
+                                                  {Split::Vocabulary, "vocab"},
+                                                  {Split::Row, "in"},
+                                                  {Split::Automatic, "vocab"},
+                                                  {Split::Replicated, "replicated"}})
     CHECK(three.distribute("t", dims, split).sharding == Words{dim});
 }
 
@@ -49,7 +57,8 @@ TEST_CASE("any sharding goes to any other") {
     const DistributedTensor source = four.partition(dense, Partitioning::along(from));
     for (const Words& to : all) {
       INFO(from, " to ", to);
-      const DistributedTensor moved = four.combine(source, Combination::repartition(Partitioning::along(to)));
+      const DistributedTensor moved =
+          four.combine(source, Combination::repartition(Partitioning::along(to)));
       CHECK(moved.sharding == to);
       CHECK(four.whole(moved).values == dense.values);
     }
@@ -67,7 +76,8 @@ TEST_CASE("the built-in combinations") {
   CHECK(gathered.local[0].rank == 0);
   CHECK(gathered.local[0].values == counting().values);
 
-  DistributedTensor terms = three.zeros(three.distribute("t", {{"n", 3}}, Partitioning::along({"partial"})));
+  DistributedTensor terms =
+      three.zeros(three.distribute("t", {{"n", 3}}, Partitioning::along({"partial"})));
   for (LocalPartition& own : terms.local) own.values = {1, static_cast<float>(own.rank), 0};
   const Operation sum = three.combination("sum", terms, Combination::all_reduce());
   CHECK(sum.kind() == "all_reduce");
@@ -81,7 +91,8 @@ TEST_CASE("the built-in combinations") {
 TEST_CASE("the gradient of a concatenation is cut again") {
   Coordinator three(ProcessGroup::threads(3));
   const DistributedTensor columns = three.partition(counting(), Split::Row);
-  const Operation joining = three.combination("joined", columns, Combination::concatenate("columns"));
+  const Operation joining =
+      three.combination("joined", columns, Combination::concatenate("columns"));
   NamedTensors gradients = {{"joined", three.partition(counting(), Split::Replicated)}};
   CHECK(three.backward(joining, {}, gradients).bytes_moved == 0);
   CHECK(gradients["t"].local[2].values == Values{2, 5, 8, 11});
@@ -94,7 +105,9 @@ TEST_CASE("a custom pattern gets every partition, and adds its cost") {
     return result;
   };
   register_pattern("free", {firsts, [](int, std::int64_t) { return 0.0; }});
-  register_pattern("dear", {firsts, [](int parts, std::int64_t elements) { return parts + (0.1 * static_cast<double>(elements)); }});
+  register_pattern("dear", {firsts, [](int parts, std::int64_t elements) {
+                              return parts + (0.1 * static_cast<double>(elements));
+                            }});
   Coordinator three(ProcessGroup::threads(3));
   const DistributedTensor rows = three.partition(counting(), Split::Column);
   const auto price = [&](const char* name) {
@@ -105,8 +118,10 @@ TEST_CASE("a custom pattern gets every partition, and adds its cost") {
   CHECK(three.combine(rows, Combination::custom("free")).local[1].values ==
         Values{2, 0, 0, 5, 0, 0, 11, 0, 0, 0, 0, 0});
   check_refused([&] { price("deer"); }, {"pattern", "deer", "dear"});
-  const DistributedTensor longer = three.partition(random_tensor("t", {{"rows", 4}, {"columns", 4}}), Split::Column);
-  check_refused([&] { std::ignore = three.combine(longer, Combination::custom("free")); }, {"returned 12 values", "16"});
+  const DistributedTensor longer =
+      three.partition(random_tensor("t", {{"rows", 4}, {"columns", 4}}), Split::Column);
+  check_refused([&] { std::ignore = three.combine(longer, Combination::custom("free")); },
+                {"returned 12 values", "16"});
 }
 
 TEST_CASE("what cannot be partitioned or combined is refused") {
@@ -121,12 +136,15 @@ TEST_CASE("what cannot be partitioned or combined is refused") {
   refuses({"t", {{"n", 5}}, {1}}, Split::Row, {"has 1 values", "give 5"});
   refuses({"t", {{"n", 0}}, {}}, Split::Row, {"n has size 0"});
   const DistributedTensor copies = five.partition(counting(), Split::Replicated);
-  check_refused([&] { std::ignore = five.combine(copies, Combination::all_reduce()); }, {"no partial sum"});
-  check_refused([&] { std::ignore = five.combine(copies, Combination::concatenate("rows")); }, {"not cut along rows"});
+  check_refused([&] { std::ignore = five.combine(copies, Combination::all_reduce()); },
+                {"no partial sum"});
+  check_refused([&] { std::ignore = five.combine(copies, Combination::concatenate("rows")); },
+                {"not cut along rows"});
 }
 
 TEST_CASE("a coordinator that cannot be is refused") {
-  const auto refuses = [](const ProcessGroup& group, const CoordinatorOptions& options, const Words& parts) {
+  const auto refuses = [](const ProcessGroup& group, const CoordinatorOptions& options,
+                          const Words& parts) {
     check_refused([&] { const Coordinator made(group, options); }, parts);
   };
   refuses(ProcessGroup::threads(0), {}, {"0 ranks"});

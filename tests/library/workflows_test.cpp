@@ -8,11 +8,14 @@
 namespace tp_plan::testing {
 namespace {
 
-Result tiny_plan() { return plan("llama-tiny", "cpu:2", {{"seq_len", 16}, {"global_batch", 2}, {"tp", 2}}); }
+Result tiny_plan() {
+  return plan("llama-tiny", "cpu:2", {{"seq_len", 16}, {"global_batch", 2}, {"tp", 2}});
+}
 
 TEST_CASE("a function gives what its command prints and writes") {
   const Scratch scratch;
-  const Words words = {"plan", "llama-3-8b", "--cluster", "h100:8", "--tp", "2", "--sequence-parallel", "off"};
+  const Words words = {"plan", "llama-3-8b", "--cluster",           "h100:8",
+                       "--tp", "2",          "--sequence-parallel", "off"};
   const Result result = plan("llama-3-8b", "h100:8", {{"tp", 2}, {"sequence_parallel", false}});
   CHECK(result.ok);
   CHECK(result.text == command(words).out);
@@ -27,10 +30,13 @@ TEST_CASE("a function gives what its command prints and writes") {
 TEST_CASE("results pass from one workflow to the next without files") {
   const Result planned = tiny_plan();
   CHECK(verify(planned).ok);
-  const Result stats = run(planned, Source::from_text("[[1, 2, 3], [4, 5, 6]]", "tokens"), {{"steps", 3}});
+  const Result stats =
+      run(planned, Source::from_text("[[1, 2, 3], [4, 5, 6]]", "tokens"), {{"steps", 3}});
   CHECK(Json::parse(stats.json).at("losses").size() == 3);
   const Result fitted = calibrate("cpu:2", {stats});
-  const auto basis = [](const Result& result) { return Json::parse(result.json).at("prediction").at("basis"); };
+  const auto basis = [](const Result& result) {
+    return Json::parse(result.json).at("prediction").at("basis");
+  };
   CHECK(basis(simulate(planned)) == "datasheet");
   CHECK(basis(simulate(planned, fitted)) == "measured");
   check_holds(compare(planned, stats, fitted).text, {"predicted", "measured"});
@@ -48,9 +54,11 @@ TEST_CASE("a no is a result, and a mistake an exception") {
 }
 
 TEST_CASE("notes and progress go to the caller") {
-  check_holds(join(plan("llama-3-8b", "h100:8", {{"seq_len", 16384}, {"tp", 8}}).notes), {"trained"});
+  check_holds(join(plan("llama-3-8b", "h100:8", {{"seq_len", 16384}, {"tp", 8}}).notes),
+              {"trained"});
   Words heard;
-  run(tiny_plan(), {}, {{"steps", 2}}, {.progress = [&](const std::string& line) { heard.push_back(line); }});
+  run(tiny_plan(), {}, {{"steps", 2}},
+      {.progress = [&](const std::string& line) { heard.push_back(line); }});
   check_holds(join(heard), {"loss"});
 }
 

@@ -78,7 +78,9 @@ try:
 except KeyboardInterrupt:
     print("interrupted", tp_plan.verify({TINY}).ok)
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=300
+    )
     assert done.stdout == "interrupted True\n", done.stderr
 
 

@@ -50,8 +50,8 @@ void softmax_backward(const std::vector<InputBlock>& inputs, const InputBlock& d
   const Values y = softmax_of(inputs[0]);
   const std::int64_t width = dy.shape.back();
   for (std::int64_t row = 0; row < std::ssize(y); row += width) {
-    const float mean = std::inner_product(y.begin() + row, y.begin() + row + width,
-                                          dy.values.begin() + row, 0.0F);
+    const float mean =
+        std::inner_product(y.begin() + row, y.begin() + row + width, dy.values.begin() + row, 0.0F);
     for (std::int64_t i = row; i < row + width; ++i)
       gradients[0].values[i] = y[i] * (dy.values[i] - mean);
   }
@@ -130,8 +130,8 @@ const std::vector<OperationCase>& operation_cases() {
 }
 
 OperationResults execute_case(Coordinator& coordinator, const OperationCase& tested,
-                            const Partitioning& inputs, const Partitioning& strategy,
-                            const std::optional<Partitioning>& output) {
+                              const Partitioning& inputs, const Partitioning& strategy,
+                              const std::optional<Partitioning>& output) {
   NamedTensors tensors;
   OperationRequest request{"y", tested.kind, {}, tested.attributes, strategy, output};
   for (const DenseTensor& input : tested.inputs) {
@@ -147,9 +147,11 @@ OperationResults execute_case(Coordinator& coordinator, const OperationCase& tes
   if (const Distribution& y = operation.output(); !y.dims.empty()) {
     Words sharding = y.sharding;
     std::ranges::replace(sharding, std::string("partial"), std::string("replicated"));
-    gradients["y"] = coordinator.partition(random_tensor("y", y.dims), Partitioning::along(sharding));
+    gradients["y"] =
+        coordinator.partition(random_tensor("y", y.dims), Partitioning::along(sharding));
   }
-  check_as_said(coordinator.backward(operation, tensors, gradients), operation.backward().value_or(Requirements{}));
+  check_as_said(coordinator.backward(operation, tensors, gradients),
+                operation.backward().value_or(Requirements{}));
   gradients.erase("y");
   CHECK_FALSE(gradients.empty());
   for (const auto& [name, gradient] : gradients) results[name] = coordinator.whole(gradient).values;

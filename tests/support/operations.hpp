@@ -27,8 +27,8 @@ const std::vector<OperationCase>& operation_cases();
 /// held is what the operation had said.
 using OperationResults = std::map<std::string, Values>;
 OperationResults execute_case(Coordinator& coordinator, const OperationCase& tested,
-                            const Partitioning& inputs, const Partitioning& strategy,
-                            const std::optional<Partitioning>& output = {});
+                              const Partitioning& inputs, const Partitioning& strategy,
+                              const std::optional<Partitioning>& output = {});
 void check_same(const OperationResults& actual, const OperationResults& expected,
                 double tolerance = 1e-5);
 
