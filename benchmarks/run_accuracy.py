@@ -16,6 +16,7 @@ Run = dict[str, Any]
 Errors = dict[str, list[float]]
 LEAST_RUNS = 5  # of a source that counts toward the mean
 OWN_RUNS = 3
+SHAPE = [("num_hidden_layers", "n_layer", "n_layers"), ("hidden_size", "n_embd", "d_model")]
 TIMES = {"step_time_s", "total_s", "first_token_s"}
 
 
@@ -34,9 +35,8 @@ def time_errors(tool: Tool, runs: list[Run], *flags: object) -> Errors:
 
 
 def model_of(run: Run) -> str:
-    """Its depth does not make a model another one."""
-    shape = {key: value for key, value in run["model"].items() if "layer" not in key}
-    return json.dumps(shape, sort_keys=True)
+    """Its depth and width, as sources spell one model's config in different ways."""
+    return str([next(run["model"][key] for key in keys if key in run["model"]) for keys in SHAPE])
 
 
 def refits(

@@ -29,13 +29,34 @@ constexpr double kFullSource = 8;
 /// readings have no noise, and may move those of memory freely.
 constexpr double kOwnSpread = 0.25;
 
-/// How far a figure may be from its prior, and what it cannot be.
+/// How far a figure's logarithm may be from its prior's. What kernel timings bound is held closest:
+/// left free, it takes up one model's quirks, and predicts the other models worse.
+double spread_of(Figure figure) {
+  using enum Figure;
+  switch (figure) {
+    case Matmul: return 0.05;
+    case ExpertMatmul:
+    case Fp8Matmul:
+    case DecodeAttention: return 0.1;
+    case ExpertExchange:
+    case ExpertNetwork: return 0.2;
+    case Jitter: return 0.25;
+    case Network: return 0.5;
+    case ZeroExchange:
+    case GradientExchange: return 0.6;
+    default: break;
+  }
+  if (figure < Elementwise) return 0.3;
+  if (figure < TensorExposed || (figure >= KernelHost && figure < StepStall)) return 0.4;
+  return is_of_memory(figure) ? 0.8 : 1;
+}
+
+/// With what it cannot be.
 Unknown figure_unknown(Figure figure, double prior) {
-  if (figure == Figure::Matmul) return {"", prior, 0.05};
-  if (figure == Figure::Network) return {"", prior, 0.5, 1};
-  if (figure < Figure::Elementwise) return {"", prior, 0.3, 0.7};
-  if (is_exposed_share(figure)) return {"", prior, 0.5, 0, 1};
-  return {"", prior, figure < Figure::TensorExposed ? 0.5 : 0.8};
+  Unknown unknown{"", prior, spread_of(figure)};
+  if (figure < Figure::Elementwise) unknown.least = figure == Figure::Network ? 1 : 0.7;
+  if (is_exposed_share(figure)) unknown.most = 1;
+  return unknown;
 }
 
 struct UsableRun {
