@@ -23,9 +23,9 @@ void reduce_on_host(const PeerReduction& reduction) {
         terms = widened.data();
       }
       if (reduction.reduction == Reduction::Sum) {
-        std::transform(run.begin(), run.end(), terms, run.begin(), std::plus<>());
+        std::ranges::transform(run, std::span(terms, run.size()), run.begin(), std::plus<>());
       } else {
-        std::transform(run.begin(), run.end(), terms, run.begin(), std::ranges::max);
+        std::ranges::transform(run, std::span(terms, run.size()), run.begin(), std::ranges::max);
       }
     }
     for (std::byte* destination : reduction.destinations) narrow(dtype, run, destination + offset);

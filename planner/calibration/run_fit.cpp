@@ -143,7 +143,7 @@ void add_warnings(const RunProblem& problem, const Cluster& cluster, RunFit& fit
   constexpr double kStrangePace = 2;
   for (const auto& [target, factors] : cluster.target_factors) {
     const auto pace = factors.find("pace");
-    if (pace != factors.end() && std::abs(std::log(pace->second)) > std::log(kStrangePace))
+    if (pace != factors.end() && std::max(pace->second, 1 / pace->second) > kStrangePace)
       fit.warnings.push_back(
           fmt::format("{} takes {:.3g} times as long here as elsewhere; check that times are in "
                       "seconds, and for the global batch",

@@ -13,7 +13,7 @@ namespace tp_plan {
 namespace {
 
 /// Beyond this, an error counts linearly, as in the mean error that users are shown.
-constexpr double kOutlier = 0.02;
+constexpr double kRunOutlier = 0.02;
 // A verdict is wrong unless the need is this far on the right side of the device's size. Running
 // out of memory costs more than a refusal does, so it has the wider margin and more weight.
 constexpr double kOutOfMemoryMargin = 0.02;
@@ -39,7 +39,7 @@ std::vector<double> errors_without(const std::vector<bool>& is_left_out,
     return moved;
   };
   std::vector<double> errors;
-  for (const Residual& residual : linear(fit_least_squares(unknowns, linear, {kOutlier}), false))
+  for (const Residual& residual : linear(fit_least_squares(unknowns, linear, {kRunOutlier}), false))
     errors.push_back(residual.error);
   return errors;
 }
@@ -179,7 +179,7 @@ void RunProblem::improve(bool of_memory, int rounds, const Reporter& reporter) {
     reporter.progress(of_memory ? "fitting memory" : "fitting time");
     return outcome(of_memory, values, slopes).residuals;
   };
-  values_ = fit_least_squares(unknowns_for(of_memory), residuals, {kOutlier, rounds, values_});
+  values_ = fit_least_squares(unknowns_for(of_memory), residuals, {kRunOutlier, rounds, values_});
 }
 
 void RunProblem::record_errors(bool of_memory, const Outcome& before) {

@@ -40,7 +40,7 @@ std::optional<std::string> place(Timing& timing, const Cluster& cluster) {
     return fmt::format("in {}, for which the device has no peak", name_of(signature.dtype));
   }
   signature.sizes = members_by_level(timing, cluster);
-  if (signature.sizes.size() == 0) return "of more ranks than the links' nodes hold";
+  if (signature.sizes.empty()) return "of more ranks than the links' nodes hold";
   const Link& link = cluster.links[outermost_link(signature, cluster)];
   if (timing.link.empty() || link.kind.empty() || timing.link == link.kind) return std::nullopt;
   return fmt::format("over {}, while links.{}.kind is {}", timing.link, link.name, link.kind);

@@ -137,7 +137,7 @@ void read_product(const TableRow& row, Timing& timing) {
 
 Signature fused_signature(const AttentionSize& size, DType dtype, bool causal, bool backward) {
   const std::int64_t key_rows = size.batch * size.seq * size.kv_heads;
-  const std::int64_t operands = 2 * 2 * key_rows * (1 + size.group) * size.head_size;
+  const std::int64_t operands = key_rows * 2 * 2 * (1 + size.group) * size.head_size;
   return {backward ? KernelKind::AttentionBackward : KernelKind::Attention,
           dtype,
           {size.batch, size.seq, size.kv_heads, size.group, size.head_size, causal ? 1 : 0, 0},

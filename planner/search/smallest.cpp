@@ -72,12 +72,22 @@ std::vector<Layout> lean_layouts(const SearchRequest& request, const MemoryBound
   return layouts;
 }
 
+/// A plan that keeps a little more may need much less workspace.
+std::vector<Solution> solutions_near(const Solution& least, Solver& solver) {
+  constexpr int kFrontSamples = 10;
+  std::vector<Solution> solutions;
+  for (int halving = 0; halving < kFrontSamples; ++halving) {
+    if (auto near = solver.fastest_within(least.cost.bytes * (1 + std::ldexp(1, -halving))))
+      solutions.push_back(*std::move(near));
+  }
+  return solutions;
+}
+
 }  // namespace
 
 Finalist smallest_plan(const SearchRequest& request) {
   if (request.workload.inference) return closest_serving_plan(request);
   constexpr int kMostTried = 12;  // on one tp axis, and again on two
-  constexpr int kFrontSamples = 10;
   const MemoryBound bound(request);
   std::optional<Finalist> smallest;
   std::string obstacle =
@@ -110,13 +120,8 @@ Finalist smallest_plan(const SearchRequest& request) {
       }
     };
     consider(*least);
-    // A plan that keeps a little more may need much less workspace, so sample the front nearby.
-    for (int halving = 0; is_free && layout.tp() > 1 && count <= 2 && halving < kFrontSamples;
-         ++halving) {
-      if (const auto near =
-              solver.fastest_within(least->cost.bytes * (1 + std::ldexp(1, -halving))))
-        consider(*near);
-    }
+    if (is_free && layout.tp() > 1 && count <= 2)
+      std::ranges::for_each(solutions_near(*least, solver), consider);
   }
   if (!smallest) fail_unplannable(obstacle);
   return *std::move(smallest);

@@ -12,7 +12,7 @@ namespace tp_plan::testing {
 namespace {
 
 /// The example's graph, with other keys for its custom operator.
-std::string graph_with(const std::string& keys) {
+std::string example_with(const std::string& keys) {
   Json graph = Json::parse(read_text(source_path("examples/custom-operator.json")));
   graph["ops"][1].update(Json::parse("{" + keys + "}"));
   return graph.dump();
@@ -20,7 +20,7 @@ std::string graph_with(const std::string& keys) {
 
 Result planned(const std::string& keys, Options options = {}) {
   options.insert(options.end(), {{"global_batch", 6}, {"tp", 3}});
-  return plan(Source::from_text(graph_with(keys), "graph"), "cpu:3", options);
+  return plan(Source::from_text(example_with(keys), "graph"), "cpu:3", options);
 }
 
 /// It ignores its second input.
@@ -29,7 +29,7 @@ const char* const kSoftmax = R"("kernel": "softmax", "equation": "bi,i->bi")";
 TEST_CASE("a custom operator is right under any sharding") {
   register_test_kernels();
   for (unsigned seed = 0; seed < 12; ++seed) {
-    const HandPlan hand(graph_from(graph_with("")),
+    const HandPlan hand(graph_from(example_with("")),
                         {2, seed % 2 == 0 ? std::vector{3} : std::vector{2, 2}, 4}, 8);
     check_matches_unsharded(randomly_sharded(hand, seed));
   }
@@ -83,7 +83,7 @@ TEST_CASE("what a kernel throws reaches the caller, and the coordinator goes on"
 
 TEST_CASE("a wrong declaration is refused") {
   const auto refuses = [](const std::string& keys, const Words& parts) {
-    check_refused([&] { graph_from(graph_with(keys)); }, parts);
+    check_refused([&] { graph_from(example_with(keys)); }, parts);
   };
   refuses(R"("equation": "bi->bi")", {"equation", "2 inputs"});
   refuses(R"("equation": "bi,b->bi")", {"same dimension"});
