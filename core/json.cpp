@@ -179,7 +179,7 @@ int JsonNode::one_of(const std::vector<std::string>& known) const {
 
 void JsonNode::allow_keys(const std::vector<std::string>& known) const {
   for (const auto& [key, node] : members()) {
-    if (key != "comment" && std::ranges::find(known, key) == known.end()) {
+    if (key != "comment" && key != "$schema" && std::ranges::find(known, key) == known.end()) {
       node.fail("is not a known key", suggest(key, known));
     }
   }

@@ -12,8 +12,10 @@
 
 namespace tp_plan {
 
-enum class SelectiveKind : std::uint8_t { Attention, Norms, Products };
-constexpr auto enum_names(SelectiveKind) { return name_list("attention", "norms", "products"); }
+enum class SelectiveKind : std::uint8_t { Attention, Norms, NormsAndActivations, Products };
+constexpr auto enum_names(SelectiveKind) {
+  return name_list("attention", "norms", "norms_and_activations", "products");
+}
 
 /// Who gets the layers that do not divide over the stages; or else stages fill up by weight.
 enum class StageRule : std::uint8_t { First, Middle, ByWeight };
@@ -31,7 +33,7 @@ struct Traits {
   bool shards_in_pipeline = true;
   bool regathers = true;
   bool keeps_activated_gate = false;
-  SelectiveKind selective = SelectiveKind::Norms;
+  SelectiveKind selective = SelectiveKind::NormsAndActivations;
   bool recomputes_whole_layer = false;
   StageRule stage_rule = StageRule::Middle;
   bool ends_take_layer_slot = false;
@@ -65,6 +67,8 @@ struct LayoutRules {
   bool uneven_widths = false;
   bool tied_in_pipeline = true;
   bool short_pipelines = true;  // of fewer micro-batches than stages
+  bool carves_from_zero = false;  // cp and ep come out of the ranks that share out the weights
+  bool one_expert_split = false;  // by ep or by expert-tp, over the ranks of tp or of a stage
 };
 
 /// The numbers that are fitted to measured runs.

@@ -138,6 +138,13 @@ Json preset_keys(const std::string& text, const std::string& given) {
   return {{"preset", name}, {"devices", devices}};
 }
 
+/// A plan file stands for the cluster that it holds.
+Cluster cluster_in_file(const std::string& path) {
+  const JsonNode document = JsonNode::load(path);
+  return read_cluster(document.has("layout") && document.has("cluster") ? document["cluster"]
+                                                                        : document);
+}
+
 Cluster shorthand_cluster(const std::string& given) {
   Json groups = Json::array();
   for (const std::string& text : split(lower_case(given), '+'))
@@ -175,11 +182,11 @@ Cluster read_cluster(const JsonNode& document) {
 Cluster load_cluster(const std::string& cluster) {
   std::error_code ignored;
   if (supplied_document(cluster) != nullptr || std::filesystem::is_regular_file(cluster, ignored))
-    return read_cluster(JsonNode::load(cluster));
+    return cluster_in_file(cluster);
   const std::string first = split(lower_case(cluster), '+')[0];
   if (std::ranges::count(first, ':') == 1 || cluster_presets().has(split(first, ':')[0]))
     return shorthand_cluster(cluster);
-  if (std::filesystem::exists(cluster, ignored)) return read_cluster(JsonNode::load(cluster));
+  if (std::filesystem::exists(cluster, ignored)) return cluster_in_file(cluster);
   throw InputError(fmt::format("cluster '{}': no such file", cluster),
                    "give GPU:COUNT (h100:8), cpu:RANKS, local, or a cluster file");
 }

@@ -110,6 +110,8 @@ void read_rules(const JsonNode& node, LayoutRules& rules) {
   read("uneven_widths", rules.uneven_widths);
   read("tied_in_pipeline", rules.tied_in_pipeline);
   read("short_pipelines", rules.short_pipelines);
+  read("carves_from_zero", rules.carves_from_zero);
+  read("one_expert_split", rules.one_expert_split);
   read.finish();
 }
 

@@ -156,6 +156,11 @@ TransformerSpec read_spec(Settings& settings) {
 
 }  // namespace
 
+TransformerSpec read_spec(const JsonNode& config) {
+  Settings settings(config);
+  return read_spec(settings);
+}
+
 Graph read_config(const JsonNode& config, const std::string& name) {
   Settings settings(config);
   const TransformerSpec spec = read_spec(settings);

@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 JsonNode presets() { return JsonNode::parse(model_presets_json(), "the model presets"); }
 
 Graph read_either(const JsonNode& document, const std::string& name) {
+  if (document.has("layout") && document.has("model")) return read_graph(document["model"]);
   if (!document.has("model_type")) {
     if (document.has("format") || document.has("dims") || document.has("ops") ||
         document.has("blocks")) {

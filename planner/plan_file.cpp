@@ -285,7 +285,7 @@ Plan read_plan(const JsonNode& document) {
   document.check_format("plan", kFormatVersion);
   const int version = document["format_version"].count(1, kFormatVersion);
   document.allow_keys({"format", "format_version", "layout", "workload", "strategies", "shardings",
-                       "regathered", "cluster", "model"});
+                       "regathered", "cluster", "model", "goal"});
   Graph graph = read_graph(document["model"]);
   Cluster cluster = running(read_cluster(document["cluster"]),
                             parse_software(document["workload"]["target"].text(),

@@ -162,6 +162,24 @@ std::string sequence_parallel_obstacle(const Graph& graph, const Workload& workl
                      workload.seq_len / layout.cp);
 }
 
+std::string mesh_obstacle(const Graph& graph, const Cluster& cluster, const Layout& layout) {
+  if (!cluster.target) return "";
+  const LayoutRules& rules = cluster.target->rules;
+  const int tp = layout.tp();
+  if (rules.carves_from_zero && layout.zero_shards % layout.cp != 0)
+    return fmt::format("weights are not shared out over the ranks of cp = {}", layout.cp);
+  if (!graph.has_experts()) return "";
+  if (rules.carves_from_zero && (layout.ep < tp || layout.zero_shards * tp % layout.ep != 0))
+    return fmt::format("ep = {} must be at least tp = {}, and divide tp times ZeRO's {} shards",
+                       layout.ep, tp, layout.zero_shards);
+  const int span = layout.ep * layout.expert_tp;
+  if (rules.one_expert_split &&
+      (std::min(layout.ep, layout.expert_tp) > 1 || (span != tp && span != layout.stage_size())))
+    return fmt::format("ep = {} and expert-tp = {}: one must be 1, and the other tp or tp × dp",
+                       layout.ep, layout.expert_tp);
+  return "";
+}
+
 bool target_takes_chunks(const Graph& graph, const Cluster& cluster, int chunks) {
   if (!cluster.target || cluster.target->rules.uneven_stages || chunks == 1) return true;
   return (total_layers(graph) - (cluster.target->traits.ends_take_layer_slot ? 0 : 2)) % chunks ==

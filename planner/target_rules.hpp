@@ -23,6 +23,9 @@ std::string target_obstacle(const Graph& graph, const Cluster& cluster, const Wo
 std::string sequence_parallel_obstacle(const Graph& graph, const Workload& workload,
                                        const Layout& layout, bool on);
 
+/// The same for how cp, ep and expert-tp lie among the other ranks, in a layout that is complete.
+std::string mesh_obstacle(const Graph& graph, const Cluster& cluster, const Layout& layout);
+
 /// Whether it can deal the layers out to so many chunks.
 bool target_takes_chunks(const Graph& graph, const Cluster& cluster, int chunks);
 

@@ -225,6 +225,9 @@ void forget_selectively(const Block& block, BlockLowering& lowering, const Sink&
         if (op.attends()) lowering.forget_stash(index);
         break;
       case SelectiveKind::Norms:
+        if (op.is_norm() && sink.graph.is_kept(op.output)) lowering.forget(index);
+        break;
+      case SelectiveKind::NormsAndActivations:
         if ((op.is_norm() || op.kind == OpKind::Activation) && sink.graph.is_kept(op.output))
           lowering.forget(index);
         break;

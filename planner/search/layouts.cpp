@@ -284,6 +284,12 @@ std::vector<Layout> replica_arrangements(const Layout& layout, const SearchReque
   return arranged;
 }
 
+bool target_takes_mesh(const Layout& layout, const SearchRequest& request) {
+  const Pins& pins = request.pins;
+  return pins.was_run || pins.ep || pins.expert_tp > 1 || pins.zero == 0 ||
+         mesh_obstacle(request.graph, request.cluster, layout).empty();
+}
+
 bool has_needless_cp(const Layout& layout, const SearchRequest& request) {
   const Pins& pins = request.pins;
   const int samples = request.workload.global_batch / layout.micro_batches;

@@ -20,6 +20,9 @@ std::vector<Layout> expert_meshes(const Layout& layout, const SearchRequest& req
 /// `layout` with each ZeRO stage and group, and each order of stages and replicas on the links.
 std::vector<Layout> replica_arrangements(const Layout& layout, const SearchRequest& request);
 
+/// False for a complete layout that the target's mesh rules out, unless the pins ask for it.
+bool target_takes_mesh(const Layout& layout, const SearchRequest& request);
+
 struct ScheduleChoice {
   Schedule schedule{};
   int virtual_stages = 1;

@@ -19,6 +19,7 @@ void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, c
 
   const double busiest_bytes = demand.scratch_bytes + demand.redone_bytes;
   for (Layout& each : replica_arrangements(grid, request_)) {
+    if (!target_takes_mesh(each, request_)) continue;
     const auto arranged = std::make_shared<const Arranged>(variant, states, std::move(each));
     const Layout& layout = arranged->layout;
     const StageProfile profile = profile_of(*arranged, hardware_.strongest());

@@ -119,6 +119,7 @@ class Lister {
       if (std::string own = expert_obstacle(request_.graph, pinned); !own.empty())
         obstacle_ = std::move(own);
       for (const Layout& layout : expert_meshes(grid, request_)) {
+        if (!target_takes_mesh(layout, request_)) continue;
         if (std::string own = serving_obstacle(request_.graph, layout); own.empty()) {
           layouts.push_back(layout);
         } else {
