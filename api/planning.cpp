@@ -43,8 +43,8 @@ Workload choose_workload(const PlanOptions& options, const Graph& graph, const C
                     options.global_batch.value_or(
                         static_cast<int>(std::min<std::int64_t>(batch, kMaxGlobalBatch))),
                     {},
-                    options.optimizer,
-                    options.tp_overlap,
+                    options.optimizer.value_or(Optimizer::AdamW),
+                    options.tp_overlap.value_or(false),
                     options.expert_imbalance.value_or(Workload{}.expert_imbalance),
                     options.expert_capacity};
   workload.set_precision(options.dtype.value_or(usual_dtype(cluster.device)));
@@ -106,7 +106,7 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
                         options.pins,
                         options.finalists};
   const Graph& graph = request.graph;
-  request.cluster = with_target(std::move(request.cluster), options.target, "--target");
+  request.cluster = with_target(std::move(request.cluster), options.target.value_or("native"), "--target");
   for (const std::string& note : graph.notes) reporter.note(note);
   request.workload = choose_workload(options, graph, request.cluster);
   const bool serves = options.task == "infer";
@@ -166,7 +166,8 @@ PlanOutcome find_plan(const SearchRequest& request, const Reporter& reporter) {
       SearchRequest eased = request;
       if (!smallest.prediction.fits)
         eased.goal.max_first_token_s = eased.goal.max_token_s = std::nullopt;
-      outcome.shortfall = {std::move(smallest), find_remedies(eased, reporter)};
+      std::vector<Remedy> remedies = find_remedies(eased, reporter);
+      outcome.shortfall = {std::move(smallest), std::move(remedies)};
     }
   }
   const Plan& plan = outcome.headline().plan;

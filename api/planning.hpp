@@ -17,8 +17,8 @@ struct PlanOptions {
   std::string model{};
   std::string cluster{};
 
-  std::string task = "train";
-  std::string target = "native";
+  std::optional<std::string> task{};
+  std::optional<std::string> target{};
   std::optional<DType> dtype{};
   std::optional<std::int64_t> seq_len{};
   std::optional<int> global_batch{};
@@ -27,8 +27,8 @@ struct PlanOptions {
   std::vector<std::string> strategies{};  // NAME=WORDS
   std::vector<std::string> shardings{};
   FineTuning fine_tuning{};
-  Optimizer optimizer = Optimizer::AdamW;
-  bool tp_overlap = false;
+  std::optional<Optimizer> optimizer{};
+  std::optional<bool> tp_overlap{};
   std::optional<double> expert_imbalance{};
   std::optional<double> expert_capacity{};
   // Of inference.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <set>
 
 #include "core/arithmetic.hpp"
@@ -91,6 +92,13 @@ std::optional<Finalist> fastest_fit(SearchRequest request) {
   Finalist smallest = smallest_plan(request);
   if (!request.goal.admits(smallest.prediction)) return std::nullopt;
   return smallest;
+}
+
+std::optional<SearchRequest> on_round_count(const SearchRequest& request) {
+  const auto devices = static_cast<unsigned>(request.cluster.devices);
+  const bool has_limits = request.goal.max_first_token_s || request.goal.max_token_s;
+  if (!has_limits || request.pins.any() || std::has_single_bit(devices)) return std::nullopt;
+  return on_devices(request, static_cast<int>(std::bit_floor(devices)), false);
 }
 
 FewestDevices fewest_devices(const SearchRequest& request, bool scales_batch,

@@ -18,6 +18,10 @@ Cluster resized(const Cluster& cluster, int devices);
 /// The fastest plan that fits, if any does.
 std::optional<Finalist> fastest_fit(SearchRequest request);
 
+/// A request to serve on the largest power of two of the devices, if they are no such number and
+/// nothing is pinned. tp can take all of those, which may keep limits that the whole lot misses.
+std::optional<SearchRequest> on_round_count(const SearchRequest& request);
+
 struct FewestDevices {
   std::optional<SearchRequest> request;  // on the smallest cluster where a plan fits
   int most_tried = 0;

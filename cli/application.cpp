@@ -15,18 +15,22 @@ enum class ExitStatus : std::uint8_t { Done, No, WrongInput };
 }  // namespace
 
 int run_command_line(const std::vector<std::string>& words, std::ostream& out, std::ostream& err) {
-  Console console(out, err, std::ranges::count(words, "--json") > 0);
+  const bool wants_json = std::ranges::count(words, "--json") > 0;
+  Console console(out, err, wants_json);
   const auto fail = [&](const std::string& message, ExitStatus status) {
     console.error(message);
     return static_cast<int>(status);
   };
   std::optional<Job> job;  // outlives the error message, as a launcher ends all once one has left
   try {
-    const std::optional<Arguments> arguments = parse_arguments(words, out);
+    std::optional<Arguments> arguments = parse_arguments(words, out);
+    if (arguments) arguments->shows_targets = !wants_json;
     ExitStatus status = ExitStatus::Done;
     const auto respond = [&](Job& ranks) {
       const Answer answer = execute(*arguments, console.reporter(), ranks);
-      console.result(*answer.document, answer.text);
+      console.result(*answer.document, answer.text, answer.text_is_file);
+      if (!answer.afterword.empty()) console.note(answer.afterword);
+      if (!answer.refusal.empty()) console.refusal(answer.refusal);
       if (!answer.is_yes) status = ExitStatus::No;
     };
     if (arguments && uses_ranks(*arguments)) {

@@ -3,9 +3,13 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
+#include <sstream>
 
+#include "api/data.hpp"
 #include "cli/flags.hpp"
 #include "cli/planning_flags.hpp"
+#include "cli/table.hpp"
+#include "exports/export_plan.hpp"
 
 namespace tp_plan {
 namespace {
@@ -75,16 +79,23 @@ void add_stragglers(CLI::App& command, StragglerOptions& options) {
 
 void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
   const auto add = [&](Command command, const std::string& summary,
-                       const std::string& example) -> CLI::App& {
+                       const Words& examples) -> CLI::App& {
     CLI::App& sub = *app.add_subcommand(std::string(name_of(command)), summary);
     sub.add_flag("--json")->description("Print one JSON document");
-    sub.footer(fmt::format("Example: tp-plan {} {}", name_of(command), example));
+    std::string footer = "Examples:";
+    for (const std::string& example : examples) footer += fmt::format("\n  tp-plan {} {}", name_of(command), example);
+    sub.footer(footer);
     sub.callback([&arguments, command] { arguments.command = command; });
     return sub;
   };
   const auto add_plan_file = [&](CLI::App& command) {
     return command.add_option("PLAN", arguments.plan_file, "A plan file")
         ->required()
+        ->type_name("");
+  };
+  const auto add_stats_file = [&](CLI::App& command) {
+    command.add_option("STATS", arguments.stats_files, "What `run -o` wrote for that plan")
+        ->expected(0, 1)
         ->type_name("");
   };
   const auto add_other_cluster = [&](CLI::App& command) {
@@ -94,18 +105,22 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
         ->type_name("CLUSTER");
   };
 
-  CLI::App& inspect = add(Command::Inspect, "Show a model as it was read", "llama-3-8b");
+  CLI::App& inspect = add(Command::Inspect, "Show a model as it was read", {"llama-3-8b", "path/to/config.json -o graph.json"});
   inspect.add_option("MODEL", arguments.planning.model, kModelHelp)->required()->type_name("");
   add_path(inspect, "-o,--output", arguments.output, "Write the model as a graph file");
 
   CLI::App& plan = add(Command::Plan, "Search for the fastest layout that fits",
-                       "llama-3-8b --cluster h100:8 -o plan.json");
+                       {"llama-3-8b --cluster h100:8",
+  "llama-3-70b --cluster h100:64 --target megatron --seq-len 8192 -o plan.json",
+  "llama-3-8b --cluster rtx-4090:4 --target torchtitan --lora-rank 16 -o plan.json",
+  "qwen2.5-72b --cluster h100:8 --task infer --target vllm --max-token-time 30ms",
+  "plan.json --tp 4 --why"});
   add_planning(plan, arguments.planning);
   add_path(plan, "-o,--output", arguments.output, "Write the best plan");
   add_questions(plan, arguments.questions);
 
   CLI::App& simulate = add(Command::Simulate, "Check a plan, and predict its time and memory",
-                           "plan.json --trace trace.json");
+                           {"plan.json --trace trace.json", "plan.json --slow-device 3=1.5"});
   add_plan_file(simulate);
   add_other_cluster(simulate);
   add_path(simulate, "--trace", arguments.trace, "Write a trace for ui.perfetto.dev");
@@ -113,26 +128,24 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
   add_stragglers(simulate, arguments.stragglers);
 
   CLI::App& verify =
-      add(Command::Verify, "Hold a plan's numbers against the unsharded model", "plan.json");
+      add(Command::Verify, "Hold a plan's numbers against the unsharded model", {"plan.json"});
   add_plan_file(verify);
   add_backend(verify, arguments.running);
 
   CLI::App& run = add(Command::Run, "Train or generate with a plan, and measure every step",
-                      "plan.json --steps 10 -o stats.json");
+                      {"plan.json --steps 10 -o stats.json", "plan.json --weights gpt2/ --tokens ids.json"});
   add_plan_file(run);
   add_running(run, arguments.running);
   add_path(run, "-o,--output", arguments.output, "Write the measurements");
 
   CLI::App& compare =
-      add(Command::Compare, "Show predicted against measured", "plan.json stats.json");
+      add(Command::Compare, "Show predicted against measured", {"plan.json stats.json", "runs.jsonl"});
   add_plan_file(compare)->description("A plan file; or alone, a file of measured runs (.jsonl)");
-  compare.add_option("STATS", arguments.stats_files, "What `run -o` wrote for that plan")
-      ->expected(0, 1)
-      ->type_name("");
+  add_stats_file(compare);
   add_other_cluster(compare);
 
   CLI::App& calibrate =
-      add(Command::Calibrate, "Fit a cluster to measurements", "cpu:2 stats.json -o cluster.json");
+      add(Command::Calibrate, "Fit a cluster to measurements", {"cpu:2 stats.json -o cluster.json", "h100:64 all_reduce.log runs.jsonl -o cluster.json"});
   calibrate.add_option("CLUSTER", arguments.planning.cluster, kClusterHelp)
       ->required()
       ->type_name("");
@@ -145,20 +158,61 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
       ->required(!takes_file);
 
   CLI::App& tune = add(Command::Tune, "Plan, run the best few, calibrate, and plan again",
-                       "gpt2-tiny --cluster local -o plan.json");
+                       {"gpt2-tiny --cluster local -o plan.json"});
   add_planning(tune, arguments.planning);
   add_count(tune, "--rounds", arguments.tuning.rounds, "At most this many rounds (3)");
   add_count(tune, "--steps", arguments.tuning.steps, "Steps that each plan runs in a round (5)");
   add_path(tune, "-o,--output", arguments.output,
            "Write the fastest plan, with the calibrated cluster");
 
-  add(Command::Presets, "List the models and the devices that have a name", "--json");
+  CLI::App& exports = add(Command::Export, "Turn a plan into a launch for other software",
+                          {"plan.json -o launch.sh", "plan.json --to torchtitan -o recipe.py"});
+  add_plan_file(exports);
+  add_choice(exports, "--to", export_target_names(), into(arguments.export_target), "By default the plan's own target");
+  add_path(exports, "-o,--output", arguments.output, "Write it here, and not to standard output");
+
+  CLI::App& report = add(Command::Report, "Write one HTML page about a plan",
+                         {"plan.json -o report.html", "plan.json stats.json -o report.html"});
+  add_plan_file(report);
+  add_stats_file(report);
+  add_path(report, "-o,--output", arguments.output, "The page")->required(!takes_file);
+
+  add(Command::Presets, "List the models and the devices that have a name", {"--json"});
+
+  CLI::App& schema = add(Command::Schema, "Print the JSON Schema of a file that you write", {"cluster -o cluster.schema.json"});
+  add_choice(schema, "KIND", JsonNode::parse(schemas_json(), "the schemas").keys(), into(arguments.schema),
+             "A run is one line of a file of measured runs")->required();
+  add_path(schema, "-o,--output", arguments.output, "Write it here, and not to standard output");
 
   for (CLI::App* command : {&verify, &run, &calibrate, &tune}) {
     add_number(*command, "--timeout", arguments.timeout_s, 0.1, 1e9,
                "End all ranks after this many seconds without progress (600)");
   }
 }
+
+/// A mistyped flag explains whatever else the parser found amiss.
+void refuse_unknown_flags(const CLI::App& command, const Words& words) {
+  Words known;
+  for (const CLI::Option* option : command.get_options()) {
+    for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
+  }
+  for (const std::string& word : words) {
+    const std::string flag = split(word, '=')[0];
+    if (flag == "--") return;
+    if (!flag.starts_with("--") || std::ranges::count(known, flag) > 0) continue;
+    const auto nearest = nearest_word(replace_all(flag, "_", "-"), known);
+    throw InputError(fmt::format("{}: is no flag of {}", flag, command.get_name()),
+                     fmt::format("{}ee `tp-plan {} --help`", nearest ? "did you mean '" + *nearest + "'? S" : "s",
+                                 command.get_name()));
+  }
+}
+
+constexpr const char* kOverview = R"(Examples:
+  tp-plan plan llama-3-70b --cluster h100:64 --target megatron -o plan.json
+  tp-plan export plan.json -o launch.sh
+  tp-plan report plan.json -o report.html
+
+`tp-plan COMMAND --help` lists a command's flags.)";
 
 }  // namespace
 
@@ -168,7 +222,7 @@ std::optional<Arguments> parse_arguments(const Words& words, std::ostream& out, 
   app.set_version_flag("--version", "tp-plan " TP_PLAN_VERSION);
   app.require_subcommand(1);
   define_commands(app, arguments, takes_file);
-  app.footer("`tp-plan presets` lists the models and the devices that have a name.");
+  app.footer(kOverview);
   const std::string first = words.empty() ? "--help" : words[0];
   if (!first.starts_with("-") && std::ranges::count(names_of<Command>(), first) == 0) {
     throw InputError(fmt::format("'{}' is no command", first), suggest(first, names_of<Command>()));
@@ -176,9 +230,12 @@ std::optional<Arguments> parse_arguments(const Words& words, std::ostream& out, 
   try {
     app.parse(words.empty() ? Words{first} : Words(words.rbegin(), words.rend()));
   } catch (const CLI::Success& request) {
-    app.exit(request, out, out);
+    std::ostringstream help;
+    app.exit(request, help, help);
+    out << fitted(help.str());
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
+    if (!first.starts_with("-")) refuse_unknown_flags(*app.get_subcommand(first), words);
     throw InputError(error.what(), fmt::format("see `tp-plan {}--help`",
                                                first.starts_with("-") ? "" : first + " "));
   }

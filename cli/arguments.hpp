@@ -22,11 +22,14 @@ enum class Command : std::uint8_t {
   Compare,
   Calibrate,
   Tune,
-  Presets
+  Export,
+  Report,
+  Presets,
+  Schema
 };
 constexpr auto enum_names(Command) {
   return name_list("inspect", "plan", "simulate", "verify", "run", "compare", "calibrate", "tune",
-                   "presets");
+                   "export", "report", "presets", "schema");
 }
 
 struct Arguments {
@@ -40,6 +43,9 @@ struct Arguments {
   std::vector<std::string> stats_files;
   std::optional<std::string> output;
   std::optional<std::string> trace;
+  std::string export_target;
+  std::string schema;
+  bool shows_targets = false;  // which takes a search for each, and so is only for people
   bool all_ranks = false;
   double timeout_s = kDefaultTimeout;
 };

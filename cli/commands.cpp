@@ -5,31 +5,27 @@
 #include <nlohmann/json.hpp>
 
 #include "api/calibration_document.hpp"
+#include "api/data.hpp"
 #include "api/documents.hpp"
 #include "api/local_cluster.hpp"
+#include "api/replanning.hpp"
 #include "api/site.hpp"
+#include "cli/export_command.hpp"
+#include "cli/search_commands.hpp"
+#include "cli/table.hpp"
 #include "cli/text.hpp"
 #include "core/files.hpp"
+#include "core/plain_text.hpp"
 #include "cost/cluster_file.hpp"
 #include "models/load_model.hpp"
 #include "planner/lowering/lower.hpp"
-#include "planner/plan_file.hpp"
+#include "report/page.hpp"
 #include "simulator/trace.hpp"
 
 namespace tp_plan {
 namespace {
 
 constexpr int kMostReplayedRanks = 1024;
-constexpr int kTunedFinalists = 3;
-
-Answer answer(Json document, std::string text, bool is_yes = true) {
-  return {is_yes, std::make_shared<const Json>(std::move(document)), std::move(text)};
-}
-
-Answer with_file(Answer answer, Json file) {
-  answer.file = std::make_shared<const Json>(std::move(file));
-  return answer;
-}
 
 /// Only `calibrate` may replace a file that it reads, its cluster, as that loses nothing.
 void check_outputs(const Arguments& arguments) {
@@ -67,28 +63,6 @@ Answer inspect(const Arguments& arguments) {
 Answer show_presets() {
   const Presets all = list_presets();
   return answer(presets_document(all), presets_text(all));
-}
-
-/// Only a plan that fits is written.
-Answer with_plan(const PlanOutcome& outcome, Json document, std::string text) {
-  Answer shown = answer(std::move(document), std::move(text), !outcome.shortfall);
-  return outcome.shortfall ? shown : with_file(shown, plan_json(outcome.headline().plan));
-}
-
-Answer show_plan(const Arguments& arguments, const PlanOutcome& outcome) {
-  return with_plan(outcome, plan_document(outcome), plan_text(outcome, arguments.planning));
-}
-
-Answer plan(const Arguments& arguments, const Reporter& reporter, Job& job) {
-  const PlanOptions& options = arguments.planning;
-  const Questions& questions = arguments.questions;
-  SearchRequest request = make_request(options, reporter, job);
-  request.wants_front = true;
-  if (!questions.any()) return show_plan(arguments, find_plan(request, reporter));
-  const Answers answers = answer_questions(
-      std::move(request), questions, !options.global_batch && options.task == "train", reporter);
-  return with_plan(answers.outcome, answers_document(questions, answers),
-                   answers_text(questions, answers, options));
 }
 
 Answer simulate(const Arguments& arguments, const Reporter& reporter, Job& job) {
@@ -162,38 +136,42 @@ Answer calibrate(const Arguments& arguments, const Reporter& reporter, Job& job)
                    cluster_json(calibration.after));
 }
 
-Answer tune(const Arguments& arguments, const Reporter& reporter, Job& job) {
-  SearchRequest request = make_request(arguments.planning, reporter, job);
-  check_uniform(request.cluster, "tune");
-  if (request.cluster.target)
-    throw InputError("--target: tune runs its plans, which only native can",
-                     "use `plan --target`, and `calibrate` with runs that you measured there");
-  const Site site = choose_site(std::nullopt, request.cluster.device.kind, job);
-  check_process_count(request.cluster.devices, job);
-  warn_of_other_gpu(request.cluster.device, site, reporter);
-  request.finalists = kTunedFinalists;
-  PlanOutcome first = find_plan(request, reporter);
-  if (first.shortfall) return show_plan(arguments, first);
-  if (std::exchange(request.goal.searches_batch, false)) {  // only plans of one batch can race
-    request.workload.global_batch = first.headline().plan.workload.global_batch;
-    first = find_plan(request, reporter);
+Answer report(const Arguments& arguments, const Reporter& reporter, Job& job) {
+  const Plan plan = load_plan(arguments.plan_file);
+  ReportSubject subject{plan, predict(lower(plan), plan.cluster), plan_title(plan), job_text(plan)};
+  subject.basis = basis_text(plan, subject.prediction);
+  if (!arguments.stats_files.empty()) {
+    const std::string& stats = arguments.stats_files[0];
+    subject.comparison = compare(for_native(plan, reporter), load_measurements(stats), stats);
   }
-  const Tuning tuning =
-      tune(std::move(request), std::move(first.search.ranked), arguments.tuning, site, reporter);
-  Answer shown = answer(tuning_document(tuning), tuning_text(tuning), tuning.keeps_limits);
-  return tuning.keeps_limits ? with_file(shown, plan_json(tuning.best.plan)) : shown;
+  subject.rivals = find_rivals(make_request(with_inherited({.model = arguments.plan_file}), {}, job), reporter);
+  Answer shown = answer(finalist_json({plan, subject.prediction}),
+                        fmt::format("A report on {}, {}\n", subject.title, describe_layout(plan)));
+  shown.file = report_page(subject);
+  return shown;
+}
+
+Answer show_schema(const Arguments& arguments) {
+  const Json schema = Json::parse(schemas_json())[arguments.schema];
+  Answer shown = with_file(answer(schema, ""), schema);
+  shown.text_is_file = !arguments.output;
+  if (shown.text_is_file) shown.text = shown.file;
+  return shown;
 }
 
 Answer dispatch(const Arguments& arguments, const Reporter& reporter, Job& job) {
   switch (arguments.command) {
     case Command::Inspect: return inspect(arguments);
-    case Command::Plan: return plan(arguments, reporter, job);
+    case Command::Plan: return plan_command(arguments, reporter, job);
     case Command::Simulate: return simulate(arguments, reporter, job);
     case Command::Verify: return verify(arguments, reporter, job);
     case Command::Run: return run(arguments, reporter, job);
     case Command::Compare: return compare(arguments, reporter, job);
     case Command::Calibrate: return calibrate(arguments, reporter, job);
-    case Command::Tune: return tune(arguments, reporter, job);
+    case Command::Tune: return tune_command(arguments, reporter, job);
+    case Command::Export: return export_command(arguments, reporter);
+    case Command::Report: return report(arguments, reporter, job);
+    case Command::Schema: return show_schema(arguments);
     case Command::Presets: return show_presets();
   }
   fail_invariant("a command without an action");
@@ -216,10 +194,13 @@ Answer execute(Arguments arguments, const Reporter& reporter, Job& job) {
     arguments.output = arguments.trace = std::nullopt;
   }
   Answer given = dispatch(arguments, reporter, job);
-  if (arguments.output && given.file) {
-    save_json(*arguments.output, *given.file);
-    given.text += fmt::format("\nWrote {}\n", *arguments.output);
+  if (!given.text_is_file) given.text = fitted(given.text);
+  if (arguments.output && !given.file.empty()) {
+    write_atomically(*arguments.output, given.file);
+    given.text += fmt::format("{}Wrote {}\n", given.text.empty() ? "" : "\n", plain_line(*arguments.output));
   }
+  // Commands to copy are never wrapped.
+  if (!given.text_is_file && !given.afterword.empty()) given.text += std::exchange(given.afterword, "") + "\n";
   return given;
 }
 

@@ -1,15 +1,49 @@
 #include "cli/console.hpp"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <utility>
+
+#include "core/plain_text.hpp"
 
 namespace tp_plan {
 namespace {
 
 constexpr const char* kEraseLine = "\r\033[K";
+constexpr const char* kBold = "1";
+constexpr const char* kRed = "1;31";
+constexpr const char* kGreen = "32";
+constexpr const char* kYellow = "33";
+
+bool wants_colour() {
+  // NOLINTBEGIN(concurrency-mt-unsafe): nothing sets the environment
+  const char* const refused = std::getenv("NO_COLOR");
+  const char* const terminal = std::getenv("TERM");
+  // NOLINTEND(concurrency-mt-unsafe)
+  return (refused == nullptr || *refused == 0) && (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+std::string styled(const std::string& text, const char* style, bool is_on = true) {
+  return is_on ? fmt::format("\033[{}m{}\033[0m", style, text) : text;
+}
+
+/// Marks the line that heads a table, and the best of a ranking.
+std::string coloured(const std::string& text) {
+  std::vector<std::string> lines = split(text, '\n');
+  for (std::size_t index = 0; index + 1 < lines.size(); ++index) {
+    std::string& line = lines[index];
+    if (line.starts_with("  best ")) {
+      line = styled(line, kGreen);
+    } else if (!line.empty() && line[0] != ' ' && (index == 0 || lines[index + 1].starts_with(' '))) {
+      line = styled(line, kBold);
+    }
+  }
+  return join(lines, "\n");
+}
 
 }  // namespace
 
@@ -17,28 +51,40 @@ Console::Console(std::ostream& out, std::ostream& err, bool wants_json)
     : out_(out),
       err_(err),
       wants_json_(wants_json),
-      is_terminal_(&err == &std::cerr && isatty(STDERR_FILENO) != 0) {}
+      is_terminal_(&err == &std::cerr && isatty(STDERR_FILENO) != 0),
+      colours_out_(&out == &std::cout && isatty(STDOUT_FILENO) != 0 && wants_colour()),
+      colours_err_(is_terminal_ && wants_colour()) {}
 
-void Console::result(const Json& document, const std::string& text) {
+void Console::result(const Json& document, const std::string& text, bool is_file) {
   if (muted_) return;
   clear_progress();
-  out_ << (wants_json_ ? json_text(document) : text) << std::flush;
+  if (wants_json_) {
+    out_ << json_text(document);
+  } else {
+    out_ << (colours_out_ && !is_file ? coloured(text) : text);
+  }
+  out_.flush();
 }
 
 void Console::error(const std::string& message) {
   if (!muted_) last_words(message);
 }
 
-void Console::last_words(const std::string& message) {
+void Console::refusal(const std::string& message) {
   clear_progress();
-  err_ << "error: " + message + '\n' << std::flush;  // in one piece, as other processes write too
+  // In one piece, as other processes write too.
+  err_ << styled("error:", kRed, colours_err_) + " " + plain_text(message) + '\n' << std::flush;
+}
+
+void Console::last_words(const std::string& message) {
+  refusal(message);
   if (wants_json_ && !muted_) out_ << json_text({{"error", message}}) << std::flush;
 }
 
 void Console::note(const std::string& message) {
   if (muted_ || !noted_.insert(message).second) return;
   clear_progress();
-  err_ << "note: " << message << '\n';
+  err_ << styled("note:", kYellow, colours_err_) << ' ' << plain_text(message) << '\n';
 }
 
 Reporter Console::reporter() {
@@ -49,7 +95,7 @@ Reporter Console::reporter() {
 void Console::progress(const std::string& message) {
   if (muted_) return;
   if (is_terminal_) {
-    err_ << kEraseLine << message << std::flush;
+    err_ << kEraseLine << plain_line(message) << std::flush;
     shows_progress_ = true;
     return;
   }
@@ -57,7 +103,7 @@ void Console::progress(const std::string& message) {
   const auto now = std::chrono::steady_clock::now();
   if (now - last_progress_ < std::chrono::seconds(2)) return;
   last_progress_ = now;
-  err_ << message << '\n';
+  err_ << plain_line(message) << '\n';
 }
 
 void Console::clear_progress() {

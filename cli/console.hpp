@@ -15,9 +15,11 @@ class Console {
  public:
   Console(std::ostream& out, std::ostream& err, bool wants_json);
 
-  /// Prints one of the two forms.
-  void result(const Json& document, const std::string& text);
+  /// Prints one of the two forms. On a terminal, text gets colour unless it `is_file`.
+  void result(const Json& document, const std::string& text, bool is_file);
   void error(const std::string& message);
+  /// An error that is part of a result.
+  void refusal(const std::string& message);
   void note(const std::string& message);
   [[nodiscard]] Reporter reporter();
 
@@ -34,6 +36,8 @@ class Console {
   std::ostream& err_;
   bool wants_json_;
   bool is_terminal_;
+  bool colours_out_;
+  bool colours_err_;
   bool muted_ = false;
   std::set<std::string> noted_;  // each note is shown once
   bool shows_progress_ = false;

@@ -254,6 +254,8 @@ std::string plan_title(const Plan& plan) {
          (plan.cluster.target ? " with " + plan.cluster.target->title : "");
 }
 
+std::string job_text(const Plan& plan) { return workload_text(plan) + "\n" + premises_text(plan); }
+
 std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& options) {
   const Plan& plan = outcome.headline().plan;
   std::vector<std::string> defaults;
@@ -273,7 +275,8 @@ std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& opt
                                    : ranking_text(outcome.search.ranked));
 }
 
-std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
+std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options,
+                      const std::vector<TargetOffer>& offers) {
   if (outcome.shortfall) return plan_summary_text(outcome, options);
   const Finalist& headline = outcome.headline();
   const Plan& plan = headline.plan;
@@ -286,7 +289,7 @@ std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
           : fmt::format("\nOf {}, bounds left {} to solve {}, and {} to simulate.\n",
                         counted(search.layouts, "layout"), search.solved, how,
                         counted(search.simulated, "plan"));
-  return plan_summary_text(outcome, options) + latency_front_text(search.front) +
+  return plan_summary_text(outcome, options) + offers_text(offers, plan.cluster.devices) + latency_front_text(search.front) +
          time_text(plan, headline.prediction) + memory_text(plan, headline.prediction) +
          capacity_text(outcome) + stages_text(plan, headline.prediction) + operators_text(plan) +
          effort + basis_text(plan, headline.prediction);
@@ -294,8 +297,7 @@ std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options) {
 
 std::string simulation_text(const Plan& plan, const Simulation& simulation,
                             const Slowdown& slowdown) {
-  const std::string text = fmt::format("{}, {}\n{}\n{}\n", plan_title(plan), describe_layout(plan),
-                                       workload_text(plan), premises_text(plan));
+  const std::string text = fmt::format("{}, {}\n{}\n", plan_title(plan), describe_layout(plan), job_text(plan));
   if (const auto& finding = simulation.finding) {
     return text +
            fmt::format("Failed the {} check: {}\n", name_of(finding->check), finding->message);

@@ -7,13 +7,12 @@
 #include "cli/table.hpp"
 #include "cli/text.hpp"
 #include "core/arithmetic.hpp"
+#include "core/plain_text.hpp"
 #include "core/units.hpp"
 #include "planner/confidence.hpp"
 
 namespace tp_plan {
 namespace {
-
-constexpr std::size_t kWidth = 100;
 
 struct Column {
   std::string title;
@@ -159,7 +158,7 @@ std::string plans_text(const std::vector<Finalist>& ranked, bool has_places) {
   std::vector<Column> all = layouts;
   all.insert(all.end(), figures.begin(), figures.end());
   const std::string whole = table_of(ranked, all, has_places);
-  return whole.find('\n') <= kWidth
+  return whole.find('\n') <= kTextWidth
              ? whole
              : table_of(ranked, layouts, true) + "\n" + table_of(ranked, figures, true);
 }
@@ -171,6 +170,26 @@ std::string ranking_text(const std::vector<Finalist>& ranked) {
       ranked, [](const Finalist& each) { return is_near_limit(each.plan, each.prediction); });
   return plans_text(ranked, true) +
          (any_is_near ? "  ! is near the memory limit, and may not fit\n" : "");
+}
+
+std::string offers_text(const std::vector<TargetOffer>& offers, int devices) {
+  if (offers.empty()) return "";
+  std::string text = "\nThe best that other software can do. To launch there, plan with --target and then export.\n";
+  for (const auto& [target, best, obstacle] : offers) {
+    text += fmt::format("  {:<10}  ", target);
+    if (!best) {
+      text += obstacle + "\n";
+      continue;
+    }
+    const Plan& plan = best->plan;
+    const auto& times = best->prediction.generation;
+    text += times ? fmt::format("{:>8} a token, {:>7} tokens/s", format_seconds(times->token_s),
+                                format_count(throughput(plan, best->prediction.step_time_s)))
+                  : fmt::format("{:>8}", format_seconds(best->prediction.step_time_s));
+    text += fmt::format("  {}{}\n", describe_layout(plan),
+                        plan.cluster.devices < devices ? " on " + plan.cluster.name : "");
+  }
+  return text;
 }
 
 std::string latency_front_text(const std::vector<Finalist>& front) {

@@ -4,22 +4,18 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
+
+#include "core/names.hpp"
+#include "core/plain_text.hpp"
 
 namespace tp_plan {
-namespace {
-
-/// Counts characters, not the bytes of UTF-8.
-std::size_t width_of(const std::string& text) {
-  return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; });
-}
-
-}  // namespace
 
 std::string Table::text() const {
   std::vector<std::size_t> widths(alignment_.size());
   for (const auto& row : rows_) {
     for (std::size_t column = 0; row.size() > 1 && column < row.size(); ++column) {
-      widths[column] = std::max(widths[column], width_of(row[column]));
+      widths[column] = std::max(widths[column], text_width(row[column]));
     }
   }
   std::string text;
@@ -27,12 +23,30 @@ std::string Table::text() const {
     std::string line;
     for (std::size_t column = 0; column < row.size(); ++column) {
       if (row.size() > 1 && widths[column] == 0) continue;
-      const std::string padding(row.size() > 1 ? widths[column] - width_of(row[column]) : 0, ' ');
+      const std::string padding(row.size() > 1 ? widths[column] - text_width(row[column]) : 0, ' ');
       line += "  " + (alignment_[column] == '>' ? padding + row[column] : row[column] + padding);
     }
     text += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
   }
   return text;
+}
+
+std::string fitted(const std::string& text) {
+  constexpr std::size_t kMostIndent = 60;
+  std::vector<std::string> lines;
+  for (const std::string& line : split(plain_text(text), '\n')) {
+    if (text_width(line) <= kTextWidth) {
+      lines.push_back(line);
+      continue;
+    }
+    const std::size_t gap = line.rfind("  ", kMostIndent);
+    const std::size_t start = gap == std::string::npos ? 0 : gap + 2;
+    std::string head = line.substr(0, start);
+    const std::size_t indent = text_width(head);
+    for (const std::string& part : wrapped(line.substr(start), kTextWidth - indent))
+      lines.push_back(std::exchange(head, std::string(indent, ' ')) + part);
+  }
+  return join(lines, "\n");
 }
 
 std::string percent(double share) { return fmt::format("{:.1f}%", 100 * share); }

@@ -22,6 +22,9 @@ class Table {
   std::vector<std::vector<std::string>> rows_;
 };
 
+/// Without control characters, and with long lines wrapped under their last column.
+std::string fitted(const std::string& text);
+
 std::string percent(double share);
 std::string signed_percent(double share);
 std::string bar(double share);

@@ -9,6 +9,7 @@
 #include "api/questions.hpp"
 #include "api/run_comparison.hpp"
 #include "api/stragglers.hpp"
+#include "api/target_offers.hpp"
 #include "api/tuning.hpp"
 #include "api/verification.hpp"
 
@@ -21,6 +22,8 @@ std::string presets_text(const Presets& presets);
 
 /// Such as "llama-3-8b on h100:8".
 std::string plan_title(const Plan& plan);
+/// The workload, and what is taken for granted.
+std::string job_text(const Plan& plan);
 /// What the predicted times rest on, and how far off they may be.
 std::string basis_text(const Plan& plan, const Prediction& prediction);
 std::string ranking_text(const std::vector<Finalist>& ranked);
@@ -35,7 +38,9 @@ std::string latency_front_text(const std::vector<Finalist>& front);
 std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& options);
 std::string answers_text(const Questions& questions, const Answers& answers,
                          const PlanOptions& options);
-std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options);
+std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options,
+                      const std::vector<TargetOffer>& offers = {});
+std::string offers_text(const std::vector<TargetOffer>& offers, int devices);
 std::string simulation_text(const Plan& plan, const Simulation& simulation,
                             const Slowdown& slowdown = {});
 

@@ -40,11 +40,15 @@ function(tp_plan_layer name)
   list(TRANSFORM LAYER_USES PREPEND tp_plan_)
   target_link_libraries(tp_plan_${name} PUBLIC ${LAYER_USES} ${LAYER_LINKS})
 
-  # data/NAME.json becomes the function NAME_json(), which the folder's data.hpp declares. So
-  # does a folder data/NAME, as an object with a member for each file.
+  # data/NAME.TYPE becomes the function NAME_TYPE(), which the folder's data.hpp declares. A
+  # folder data/NAME becomes NAME_json(), an object with a member for each file.
   file(GLOB data_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${name}/data/*)
   foreach(data_file ${data_files})
-    get_filename_component(stem ${data_file} NAME_WE)
+    get_filename_component(stem ${data_file} NAME)
+    if(IS_DIRECTORY ${data_file})
+      string(APPEND stem .json)
+    endif()
+    string(REPLACE . _ stem ${stem})
     tp_plan_read_data(${data_file} text)
     set(generated ${PROJECT_BINARY_DIR}/data/${stem}.cpp)
     configure_file(${PROJECT_SOURCE_DIR}/cmake/data.cpp.in ${generated} @ONLY)

@@ -205,8 +205,4 @@ std::string json_text(const Json& document) {
   return text + "\n";
 }
 
-void save_json(const std::filesystem::path& path, const Json& document) {
-  write_atomically(path, json_text(document));
-}
-
 }  // namespace tp_plan

@@ -77,6 +77,5 @@ class JsonNode {
 
 /// Indented, with short lists and objects on one line.
 std::string json_text(const Json& document);
-void save_json(const std::filesystem::path& path, const Json& document);
 
 }  // namespace tp_plan

@@ -68,14 +68,19 @@ std::vector<std::string> told_apart(const std::vector<std::string>& names) {
   return labels;
 }
 
-std::string suggest(std::string_view word, const std::vector<std::string>& known) {
-  if (known.empty()) return "none is defined";
+std::optional<std::string> nearest_word(std::string_view word, const std::vector<std::string>& known) {
+  if (known.empty()) return std::nullopt;
   const std::string typed = lower_case(word);
   const auto distance = [&](const std::string& name) { return edit_distance(typed, name); };
   const std::string& nearest = *std::ranges::min_element(known, {}, distance);
-  const bool is_near = distance(nearest) <= std::max<std::size_t>(2, typed.size() / 3);
-  return fmt::format("{}use one of: {}", is_near ? "did you mean '" + nearest + "'? Or " : "",
-                     join(known));
+  if (distance(nearest) > std::max<std::size_t>(2, typed.size() / 3)) return std::nullopt;
+  return nearest;
+}
+
+std::string suggest(std::string_view word, const std::vector<std::string>& known) {
+  if (known.empty()) return "none is defined";
+  const std::optional<std::string> nearest = nearest_word(word, known);
+  return fmt::format("{}use one of: {}", nearest ? "did you mean '" + *nearest + "'? Or " : "", join(known));
 }
 
 }  // namespace tp_plan

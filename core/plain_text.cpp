@@ -33,7 +33,7 @@ std::string plain_line(std::string_view text) {
   return plain;
 }
 
-std::string plain_lines(std::string_view text) {
+std::string plain_text(std::string_view text) {
   std::string plain;
   for (const std::string& line : split(text, '\n')) plain += plain_line(line) + '\n';
   plain.pop_back();
@@ -42,6 +42,25 @@ std::string plain_lines(std::string_view text) {
 
 std::size_t text_width(std::string_view text) {
   return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; });
+}
+
+std::vector<std::string> wrapped(std::string_view paragraph, std::size_t width) {
+  std::vector<std::string> lines;
+  for (const std::string& word : split(paragraph, ' ')) {
+    if (word.empty()) continue;
+    if (lines.empty() || text_width(lines.back()) + 1 + text_width(word) > width) {
+      lines.push_back(word);
+    } else {
+      lines.back() += " " + word;
+    }
+  }
+  return lines;
+}
+
+std::string shell_line(const std::vector<std::string>& words) {
+  std::string line;
+  for (const std::string& word : words) line += (line.empty() ? "" : " ") + shell_word(word);
+  return line;
 }
 
 std::string shell_word(std::string_view text) {

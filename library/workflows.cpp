@@ -90,8 +90,9 @@ class Invocation {
     job.together("to end", [&] { answer = execute(*arguments, reporter, job); });
     result.ok = answer.is_yes;
     result.json = json_text(*answer.document);
-    result.text = std::move(answer.text);
-    if (answer.file) result.file = json_text(*answer.file);
+    result.text = answer.text + answer.refusal;
+    result.file = std::move(answer.file);
+    if (!answer.afterword.empty()) result.notes.push_back(answer.afterword);
     return result;
   }
 
@@ -101,9 +102,9 @@ class Invocation {
 
 void require_file(const Result& result) {
   if (!result.file.empty()) return;
-  throw InputError(result.ok ? "this result has no file" : "this result has no plan, as none fits",
-                   result.ok ? "only inspect, plan, run, calibrate and tune make one"
-                             : "check `ok` first; its text says what would fit");
+  throw InputError(result.ok ? "this result has no file" : "this result has no plan or launch",
+                   result.ok ? "only a command that takes -o makes one"
+                             : "check `ok` first; its text says what would help");
 }
 
 }  // namespace
@@ -173,6 +174,17 @@ Result tune(const Source& model, const Source& cluster, const Options& options,
       .argument(model)
       .flag("cluster", cluster)
       .flags(options)(callbacks);
+}
+
+Result export_launch(const Source& plan, const Options& options, const Callbacks& callbacks) {
+  return Invocation(Command::Export).argument(plan).flags(options)(callbacks);
+}
+
+Result report(const Source& plan, const std::optional<Source>& stats, const Callbacks& callbacks) {
+  Invocation invocation(Command::Report);
+  invocation.argument(plan);
+  if (stats) invocation.argument(*stats);
+  return invocation(callbacks);
 }
 
 int command_line(const std::vector<std::string>& arguments) {

@@ -103,6 +103,13 @@ void define_module(nb::module_& module) {
         });
       },
       any, or_none, any);
+  module.def(
+      "report",
+      [](const Source& plan, const OptionalSource& stats, const nb::callable& progress) {
+        return unlocked(progress, [&](const Callbacks& callbacks) { return report(plan, stats, callbacks); });
+      },
+      any, or_none, any);
+  module.def("export", with_options<Source>(&export_launch));
   module.def("plan", with_options<Source, Source>(&plan));
   module.def("tune", with_options<Source, Source>(&tune));
   module.def("verify", with_options<Source>(&verify));

@@ -70,6 +70,7 @@ MemoryCurve::MemoryCurve(const Role& role, const BodyRanges& ranges)
       effect.peak = effect.net;
       effect.peak_bytes = growth_[body].back();
     }
+    most_growth_.push_back(effect.peak_bytes);
   }
   BytesByKind live{};
   for (const Buffer& buffer : role.buffers) {
@@ -98,6 +99,16 @@ MemoryCurve::MemoryCurve(const Role& role, const BodyRanges& ranges)
 
 std::int64_t MemoryCurve::live_bytes(int entry, std::int64_t position) const {
   return at_entry_[entry] + growth_[role_.schedule[entry].body][position];
+}
+
+std::int64_t MemoryCurve::most_bytes(int entry, double from, double to) const {
+  const int body = role_.schedule[entry].body;
+  if (from <= 0 && to >= 1) return at_entry_[entry] + most_growth_[body];
+  const std::vector<std::int64_t>& growth = growth_[body];
+  const auto at = [&](double share) {
+    return growth.begin() + static_cast<std::ptrdiff_t>(std::clamp(share, 0.0, 1.0) * (length(growth) - 1));
+  };
+  return at_entry_[entry] + *std::max_element(at(from), at(to) + 1);
 }
 
 StageMemory stage_memory(const Role& role, const BodyRanges& ranges, const Cluster& cluster) {

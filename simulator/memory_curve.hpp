@@ -16,11 +16,14 @@ class MemoryCurve {
 
   /// During the step at `position`, loops unrolled, of the schedule's entry.
   [[nodiscard]] std::int64_t live_bytes(int entry, std::int64_t position) const;
+  /// The most between two shares of the entry's steps.
+  [[nodiscard]] std::int64_t most_bytes(int entry, double from, double to) const;
   [[nodiscard]] const BytesByKind& peak() const { return peak_; }
 
  private:
   const Role& role_;
   std::vector<std::vector<std::int64_t>> growth_;  // in each body, since its start
+  std::vector<std::int64_t> most_growth_;
   std::vector<std::int64_t> at_entry_;
   BytesByKind peak_{};
 };

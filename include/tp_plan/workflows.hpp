@@ -20,7 +20,7 @@ struct TP_PLAN_API Result {
   std::string json;  // what the command prints with --json
   std::string text;  // and without
   std::vector<std::string> notes;
-  std::string file;  // what -o would write, if anything: a graph, a plan, stats or a cluster
+  std::string file;  // what -o would write, if anything
 
   /// Replaces the file whole or not at all.
   void save(const std::filesystem::path& path) const;
@@ -67,6 +67,9 @@ TP_PLAN_API Result calibrate(const Source& cluster, const std::vector<Source>& m
                              const Options& options = {}, const Callbacks& callbacks = {});
 TP_PLAN_API Result tune(const Source& model, const Source& cluster, const Options& options = {},
                         const Callbacks& callbacks = {});
+/// The command `export`, whose name C++ keeps for itself.
+TP_PLAN_API Result export_launch(const Source& plan, const Options& options = {}, const Callbacks& callbacks = {});
+TP_PLAN_API Result report(const Source& plan, const std::optional<Source>& stats = {}, const Callbacks& callbacks = {});
 
 /// The whole `tp-plan` command, for a program that has registered kernels of its own. It prints,
 /// and returns the exit status.

@@ -2,10 +2,16 @@
 
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
+
+#include "models/fine_tuning.hpp"
+
 namespace tp_plan {
 namespace {
 
 constexpr int kMostDoublings = 8;
+constexpr int kMostDevicesForAdapters = 8;
+constexpr int kUsualRank = 16;
 constexpr std::int64_t kShortestSequence = 64;
 
 /// Adds the remedy if something fits under the changed request.
@@ -38,6 +44,18 @@ void try_less_to_train(const SearchRequest& request, const Reporter& reporter,
          !try_remedy(shorter, fmt::format("--seq-len {}", shorter.workload.seq_len), reporter,
                      remedies)) {
   }
+}
+
+/// For one node, which is where people fine-tune.
+void try_adapters(const SearchRequest& request, const Reporter& reporter, std::vector<Remedy>& remedies) {
+  const Graph& graph = request.graph;
+  if (request.cluster.devices > kMostDevicesForAdapters || !graph.document->contains("config") ||
+      trained_parameter_count(graph) < parameter_count(graph) || !request.pins.strategies.empty() ||
+      !request.pins.shardings.empty())
+    return;
+  SearchRequest adapted = request;
+  adapted.graph = fine_tuned(graph, {.lora_rank = kUsualRank}, graph.name);
+  try_remedy(std::move(adapted), fmt::format("--lora-rank {}", kUsualRank), reporter, remedies);
 }
 
 void try_less_to_serve(const SearchRequest& request, const Reporter& reporter,
@@ -79,6 +97,7 @@ std::vector<Remedy> find_remedies(const SearchRequest& request, const Reporter& 
     try_less_to_serve(request, reporter, remedies);
   } else {
     try_less_to_train(request, reporter, remedies);
+    try_adapters(request, reporter, remedies);
   }
   // More ranks on one host would only share the same memory, and a mix has no next size.
   if (pins_matter || request.cluster.host_cores > 0 || !request.cluster.groups.empty() ||

@@ -19,7 +19,7 @@ struct Shortfall {
   std::vector<Remedy> remedies;
 };
 
-/// Tries fewer pins, another batch, shorter sequences, fp8 for inference, and more devices.
+/// Tries fewer pins, another batch, shorter sequences, LoRA, fp8 for inference, and more devices.
 std::vector<Remedy> find_remedies(const SearchRequest& request, const Reporter& reporter);
 
 }  // namespace tp_plan

@@ -5,14 +5,17 @@ Each function is the `tp-plan` command of its name, and takes that command's fla
 
 from tp_plan import _core
 from tp_plan._core import InputError, RunError
+from tp_plan._dtensor import parallelize
 from tp_plan._result import Result
 from tp_plan._workflows import (
     calibrate,
     compare,
     compare_runs,
+    export,
     inspect,
     plan,
     presets,
+    report,
     run,
     simulate,
     tune,
@@ -29,9 +32,12 @@ __all__ = [
     "calibrate",
     "compare",
     "compare_runs",
+    "export",
     "inspect",
+    "parallelize",
     "plan",
     "presets",
+    "report",
     "run",
     "simulate",
     "tune",

@@ -10,6 +10,7 @@ from tp_plan._core import InputError
 
 Path: TypeAlias = str | os.PathLike[str]
 Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "fp8"]
+ExportTarget: TypeAlias = Literal["megatron", "torchtitan", "deepspeed", "vllm", "dtensor"]
 Time: TypeAlias = str | float  # "30ms", or seconds
 
 

@@ -77,8 +77,7 @@ class Result(Mapping[str, Any]):
 def file_of(result: Result) -> str:
     if result._file:
         return result._file
-    if result._command in ("plan", "tune"):
-        raise _core.InputError("this result has no plan\n  check `ok` first; its text says why")
-    raise _core.InputError(
-        f"{result._command} makes no file\n  only inspect, plan, run, calibrate and tune do"
-    )
+    if result._command in ("plan", "tune", "export"):
+        missing = "launch" if result._command == "export" else "plan"
+        raise _core.InputError(f"this result has no {missing}\n  check `ok` first; its text says why")
+    raise _core.InputError(f"{result._command} makes no file\n  only a command that takes -o does")

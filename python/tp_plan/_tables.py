@@ -18,6 +18,8 @@ MAIN_TABLES = {
     "compare_runs": "runs",
     "calibrate": "changes",
     "tune": "trials",
+    "export": "settings",
+    "report": "stages",
 }
 _WITHOUT_PREFIX = ("layout", "prediction")
 
@@ -47,6 +49,8 @@ def tables_of(command: str, document: Mapping[str, Any]) -> dict[str, Table]:
         lists["candidates"] = [best, *lists.pop("alternatives")]
     elif command == "verify":
         lists["errors"] = [{"tensor": n, "error": e} for n, e in document["errors"].items()]
+    elif command == "export":
+        lists = {"settings": [{key: document.get(key) for key in ("target", "command")}]}
     elif command == "tune":
         rounds = enumerate(lists.pop("rounds", []), start=1)
         lists["trials"] = [{"round": n} | trial for n, trials in rounds for trial in trials]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tp_plan import _core
 from tp_plan._options import (
+    ExportTarget,
     LaunchOptions,
     PlanOptions,
     RunOptions,
@@ -102,3 +103,14 @@ def tune(model: Model, cluster: Source, **options: Unpack[TuneOptions]) -> Resul
     """Plans, runs the best few, calibrates on them, and plans again."""
     words = flags("tune", options, TuneOptions)
     return _call(_core.tune, source(model, "model"), source(cluster, "cluster"), words, _log.info)
+
+
+def export(plan: Source, to: ExportTarget | None = None) -> Result:
+    """Turns a plan into a launch, by default for its own target. `save` writes the file."""
+    words = [("to", to)] if to else []
+    return _call(_core.export, source(plan, "plan"), words, _log.info)
+
+
+def report(plan: Source, stats: Source | None = None) -> Result:
+    """Makes one HTML page about a plan, which `save` writes."""
+    return _call(_core.report, source(plan, "plan"), optional_source(stats, "stats"), _log.info)

@@ -1,0 +1,43 @@
+#include "api/target_offers.hpp"
+
+#include "api/sizing.hpp"
+#include "cost/targets.hpp"
+#include "exports/export_plan.hpp"
+#include "planner/search/pin_checks.hpp"
+
+namespace tp_plan {
+namespace {
+
+TargetOffer offer_of(const std::string& target, SearchRequest request) {
+  TargetOffer offer{target};
+  if (const auto obstacle = job_obstacle(request.graph, request.workload, target)) {
+    offer.obstacle = std::string("cannot express it: ") + obstacle->what();
+    return offer;
+  }
+  request.cluster = running(std::move(request.cluster), {.name = target});
+  try {
+    check_target_pins(request);
+    offer.best = fastest_fit(request);
+    if (const auto fewer = on_round_count(request); fewer && !offer.best) offer.best = fastest_fit(*fewer);
+    const bool has_limits = request.goal.max_first_token_s || request.goal.max_token_s;
+    if (!offer.best) offer.obstacle = has_limits ? "nothing fits and keeps the limits" : "nothing fits";
+  } catch (const InputError& error) {  // the pins do not suit it
+    offer.obstacle = split(error.what(), '\n')[0];
+  }
+  return offer;
+}
+
+}  // namespace
+
+std::vector<TargetOffer> common_target_offers(const SearchRequest& request, const Reporter& reporter) {
+  using Names = std::vector<std::string>;
+  std::vector<TargetOffer> offers;
+  for (const std::string& target :
+       request.workload.inference ? Names{"vllm", "trtllm"} : Names{"megatron", "torchtitan", "deepspeed"}) {
+    reporter.progress("planning for " + target);
+    offers.push_back(offer_of(target, request));
+  }
+  return offers;
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,146 @@
+#include "cli/export_command.hpp"
+
+#include <fmt/format.h>
+
+#include <filesystem>
+#include <sstream>
+
+#include "api/replanning.hpp"
+#include "cli/table.hpp"
+#include "core/plain_text.hpp"
+#include "core/target.hpp"
+#include "exports/export_plan.hpp"
+
+namespace tp_plan {
+namespace {
+
+using CommandWords = std::vector<std::string>;
+
+constexpr int kMostFixes = 4;
+
+/// A later value of a flag takes the place of an earlier one. Returns whether anything changed.
+bool add_fix(CommandWords& words, const CommandWords& fix) {
+  const CommandWords before = words;
+  for (std::size_t index = 0; index + 1 < fix.size(); index += 2) {
+    const bool repeats = fix[index] == "--strategy";
+    const auto known = std::ranges::find(words, fix[repeats ? index + 1 : index]);
+    if (known == words.end()) {
+      words.insert(words.end(), {fix[index], fix[index + 1]});
+    } else if (!repeats) {
+      known[1] = fix[index + 1];
+    }
+  }
+  return words != before;
+}
+
+/// Runs the words as `plan` would. Nothing is returned if they lead to a launch.
+std::optional<Obstacle> try_command(const CommandWords& words, const std::string& target) {
+  std::ostringstream unused;
+  const std::optional<Arguments> arguments = parse_arguments(words, unused);
+  if (!arguments) fail_invariant("a remedy asked for help");
+  try {
+    const SearchRequest request = make_request(with_inherited(arguments->planning));
+    if (auto obstacle = job_obstacle(request.graph, request.workload, target)) return obstacle;
+    std::optional<Finalist> best = fastest_fit(request);
+    if (const auto fewer = on_round_count(request); fewer && !best) best = fastest_fit(*fewer);
+    return best ? launch_obstacle(best->plan, target) : Obstacle("nothing fits, or keeps the limits");
+  } catch (const InputError& error) {
+    return Obstacle(split(error.what(), '\n')[0]);
+  }
+}
+
+struct Replanning {
+  std::string target;
+  CommandWords words;
+  std::optional<Obstacle> obstacle{};  // that is left
+};
+
+Replanning replan_for(const Plan& plan, const std::string& file, const std::string& target,
+                      const Reporter& reporter) {
+  reporter.progress("planning again for " + target);
+  const bool has_rules = is_planning_target(target);
+  Replanning again{target, {"plan", file.starts_with('-') ? "./" + file : file, "--target", has_rules ? target : "native"}};
+  if (has_rules && plan.cluster.device.kind == DeviceKind::Cpu)
+    add_fix(again.words, {"--cluster", fmt::format("h100:{}", plan.cluster.devices)});
+  if (auto obstacle = job_obstacle(plan.graph, plan.workload, target)) add_fix(again.words, obstacle->fix());
+  for (int round = 0; round <= kMostFixes; ++round) {
+    again.obstacle = try_command(again.words, target);
+    if (!again.obstacle || !add_fix(again.words, again.obstacle->fix())) break;
+  }
+  return again;
+}
+
+/// The target itself if any plan suits it, and else the first other one for the same task.
+Replanning find_replanning(const Plan& plan, const std::string& file, const std::string& target,
+                           const Reporter& reporter) {
+  Replanning own = replan_for(plan, file, target, reporter);
+  for (const std::string& other : export_target_names()) {
+    if (!own.obstacle) break;
+    if (other == target || job_obstacle(plan.graph, plan.workload, other)) continue;
+    Replanning again = replan_for(plan, file, other, reporter);
+    if (!again.obstacle) return again;
+  }
+  return own;
+}
+
+Answer refusal(const Plan& plan, const std::string& file, const std::string& target, const Obstacle& obstacle,
+               const Reporter& reporter) {
+  Replanning again = find_replanning(plan, file, target, reporter);
+  Json document = {{"target", target}, {"obstacle", obstacle.what()}, {"remedy", nullptr}};
+  std::string text = fmt::format("{} cannot express this plan: {}", target, obstacle.what());
+  if (again.obstacle) {
+    const std::string left = again.obstacle->what();
+    text += fmt::format("\n  No other plan of this job can be exported either{}. `tp-plan run` executes it.",
+                        left == obstacle.what() ? "" : ": " + left);
+  } else {
+    std::filesystem::path next = again.words[1];
+    next.replace_filename(fmt::format("{}-{}.json", next.stem().string(), again.target));
+    again.words.insert(again.words.end(), {"-o", next.string()});
+    const std::string command = "tp-plan " + shell_line(again.words);
+    document["remedy"] = command;
+    text += fmt::format("\n  {}\n    {}\n    {}",
+                        again.target == target ? "This finds the best plan that it can:"
+                                               : fmt::format("No plan of this job suits it, but {} can run one:", again.target),
+                        command, shell_line({"tp-plan", "export", next.string(), "--to", again.target}));
+  }
+  Answer shown = answer(std::move(document), "", false);
+  shown.refusal = std::move(text);
+  return shown;
+}
+
+std::string own_target(const Plan& plan, const std::string& file) {
+  const std::vector<std::string> known = export_target_names();
+  if (plan.cluster.target && std::ranges::count(known, plan.cluster.target->name) > 0)
+    return plan.cluster.target->name;
+  throw InputError(fmt::format("--to: is needed, as {} is a plan for {}", file, target_title(plan.cluster)),
+                   "use one of: " + join(known));
+}
+
+Answer show_launch(const Launch& launch, const std::string& target, bool is_saved) {
+  Json document = {{"target", target}, {"command", launch.command}, {"steps", launch.steps}};
+  document.update(*launch.settings);
+  document["text"] = launch.file;
+  Answer shown = answer(std::move(document), is_saved ? "" : launch.file);
+  shown.file = launch.file;
+  shown.text_is_file = !is_saved;
+  // A script or a recipe says itself how it is launched.
+  if (!is_saved && launch.steps.empty()) return shown;
+  for (const std::string& step : launch.steps) shown.afterword += fitted(step) + "\n";
+  shown.afterword += fmt::format("{}\n  {}", is_saved ? "Launch it with" : "Save it with -o, and launch it with", launch.command);
+  return shown;
+}
+
+}  // namespace
+
+Answer export_command(const Arguments& arguments, const Reporter& reporter) {
+  const Plan plan = load_plan(arguments.plan_file);
+  const std::string target =
+      arguments.export_target.empty() ? own_target(plan, arguments.plan_file) : arguments.export_target;
+  try {
+    return show_launch(export_plan(plan, target, arguments.output, reporter), target, arguments.output.has_value());
+  } catch (const Obstacle& obstacle) {
+    return refusal(plan, arguments.plan_file, target, obstacle, reporter);
+  }
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cli/answer.hpp"
+#include "cli/arguments.hpp"
+
+namespace tp_plan {
+
+/// The launch; or the obstacle, and a `plan` command that has been tried and found to avoid it.
+Answer export_command(const Arguments& arguments, const Reporter& reporter);
+
+}  // namespace tp_plan

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cli/answer.hpp"
+#include "cli/arguments.hpp"
+
+namespace tp_plan {
+
+Answer plan_command(const Arguments& arguments, const Reporter& reporter, Job& job);
+Answer tune_command(const Arguments& arguments, const Reporter& reporter, Job& job);
+
+}  // namespace tp_plan

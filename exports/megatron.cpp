@@ -1,0 +1,119 @@
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "core/target.hpp"
+#include "exports/exporters.hpp"
+#include "exports/megatron_model.hpp"
+#include "exports/plan_facts.hpp"
+
+namespace tp_plan {
+namespace {
+
+void check_megatron_job(const ModelFacts& model, const Workload& workload) {
+  Flags unused;
+  add_megatron_model(model, workload.seq_len, unused);
+  if (model.adapters || model.is_partly_frozen)
+    throw Obstacle("adapters or frozen parameters, where it trains every parameter");
+  if (workload.optimizer == Optimizer::Adam8Bit)
+    throw Obstacle("the optimizer is adam8bit", {"--optimizer", "adamw"});
+}
+
+/// Such as "Et*3|t*4|t*3L".
+std::string pipeline_layout(const Layout& layout) {
+  std::vector<std::string> chunks;
+  for (const int layers : decoder_layers(layout))
+    chunks.push_back(layers == 0 ? "" : fmt::format("t*{}", layers));
+  return "E" + join(chunks, "|") + "L";
+}
+
+void add_degrees(const Plan& plan, Flags& flags) {
+  const Layout& layout = plan.layout;
+  flags.add("--tensor-model-parallel-size", layout.tp());
+  flags.add_if(plan.sequence_parallel(), "--sequence-parallel");
+  flags.add_if(plan.sequence_parallel() && plan.workload.tp_overlap, "--tp-comm-overlap");
+  flags.add("--pipeline-model-parallel-size", layout.pp);
+  if (!has_even_chunks(layout)) {
+    flags.add("--pipeline-model-parallel-layout", pipeline_layout(layout));
+  } else if (layout.virtual_stages() > 1) {
+    flags.add("--num-layers-per-virtual-pipeline-stage", decoder_layers(layout)[0]);
+  }
+  if (has_pipelines_inside(layout)) {
+    if (layout.cp > 1 || plan.graph.has_experts())
+      throw Obstacle("each pipeline's ranks are consecutive, beside cp or experts");
+    flags.add("--use-tp-pp-dp-mapping");
+  }
+  flags.add("--context-parallel-size", layout.cp);
+  flags.add_if(layout.cp > 1, "--cp-comm-type",
+               layout.cp_exchange == ContextExchange::Ring ? "p2p" : "a2a");
+  if (!plan.graph.has_experts()) return;
+  flags.add("--expert-model-parallel-size", layout.ep);
+  flags.add("--expert-tensor-parallel-size", layout.expert_tp);
+  flags.add("--moe-token-dispatcher-type", "alltoall");
+  flags.add("--moe-grouped-gemm");
+  if (const auto capacity = plan.workload.expert_capacity)
+    flags.add("--moe-expert-capacity-factor", *capacity);
+}
+
+void add_zero(const Layout& layout, Flags& flags) {
+  if (layout.zero == 3) {
+    flags.add("--use-megatron-fsdp");
+    flags.add("--data-parallel-sharding-strategy", "optim_grads_params");
+    flags.add("--ckpt-format", "fsdp_dtensor");
+  }
+  flags.add_if(layout.zero > 0, "--use-distributed-optimizer");
+  flags.add_if(layout.replicas() > 1, "--overlap-grad-reduce");
+  flags.add_if(layout.zero > 0, "--overlap-param-gather");
+}
+
+/// Megatron's blocks: as many first layers of every chunk. 0 if the plan's are no such blocks.
+int recomputed_block(const Layout& layout) {
+  const std::vector<int> layers = decoder_layers(layout);
+  const int most = std::ranges::max(layout.chunks, {}, &Chunk::full).full;
+  for (int index = 0; index < length(layers); ++index) {
+    const Chunk& chunk = layout.chunks[index];
+    if (chunk.selective > 0 || chunk.full != std::min(most, layers[index])) return 0;
+  }
+  return most < std::ranges::max(layers) ? most : 0;
+}
+
+void add_recompute(const Plan& plan, Flags& flags) {
+  const int block = recomputed_block(plan.layout);
+  const Recompute level = block > 0 ? Recompute::Full : uniform_recompute(plan);
+  if (level == Recompute::None) return;
+  flags.add("--recompute-granularity", name_of(level));
+  if (level == Recompute::Selective) {
+    flags.add("--recompute-modules",
+              traits_of(plan.cluster).selective == SelectiveKind::Attention ? "core_attn" : "layernorm");
+    return;
+  }
+  flags.add("--recompute-method", block > 0 ? "block" : "uniform");
+  flags.add("--recompute-num-layers", std::max(block, 1));
+}
+
+Launch megatron_launch(const Export& job) {
+  const Plan& plan = job.plan;
+  const Workload& workload = plan.workload;
+  const Hosts hosts(plan.cluster, plan.cluster.devices);
+  Script script{.paragraphs = job.heading, .program = torchrun(hosts) + " pretrain_gpt.py"};
+  script.paragraphs.insert(
+      script.paragraphs.end(),
+      {"Run it in Megatron-LM's folder. " + hosts.instructions(),
+       "The flags from --mock-data on make a trial run: put your data, tokenizer and schedule there."});
+  // Its FSDP needs streams that run side by side.
+  if (plan.layout.zero < 3) script.environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1";
+  Flags& flags = script.flags;
+  add_degrees(plan, flags);
+  add_zero(plan.layout, flags);
+  add_recompute(plan, flags);
+  add_megatron_model(job.model, workload.seq_len, flags);
+  add_megatron_workload(plan, flags);
+  flags.add_if(workload.fp8, "--fp8-format", "hybrid");
+  add_megatron_trial(flags);
+  return script_launch(script, job.file);
+}
+
+}  // namespace
+
+Exporter megatron_exporter() { return {"megatron", "launch.sh", check_megatron_job, megatron_launch}; }
+
+}  // namespace tp_plan

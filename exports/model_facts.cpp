@@ -1,0 +1,114 @@
+#include "exports/model_facts.hpp"
+
+#include <algorithm>
+
+#include "exports/data.hpp"
+#include "exports/launch.hpp"
+#include "models/config/settings.hpp"
+#include "models/hugging_face.hpp"
+#include "planner/layout.hpp"
+
+namespace tp_plan {
+namespace {
+
+constexpr std::string_view kAdapterSuffix = ".lora_b";
+
+RopeKind rope_kind(const Json& scaling) {
+  if (scaling.contains("long_divisors")) return RopeKind::LongRope;
+  if (scaling.contains("divisors")) return RopeKind::Yarn;
+  if (scaling.contains("dynamic")) return RopeKind::Dynamic;
+  return scaling.contains("low_frequency_factor") ? RopeKind::Llama3 : RopeKind::Linear;
+}
+
+Rope read_rope(const JsonNode& config, const TransformerSpec& spec) {
+  Rope rope{.theta = spec.rotation["theta"].get<double>()};
+  if (!spec.rotation.contains("scaling")) return rope;
+  Settings settings(config);
+  rope.kind = rope_kind(spec.rotation["scaling"]);
+  rope.stated = settings.get("rope_scaling").value();
+  const auto longest = static_cast<double>(spec.max_positions);
+  const auto outer = settings.find("original_positions");
+  const double original =
+      outer ? outer->number(1, 1e12) : rope.stated_or("original_max_position_embeddings", longest);
+  rope.original_length = static_cast<std::int64_t>(original);
+  rope.factor = rope.stated_or("factor", longest / original);
+  return rope;
+}
+
+void add_once(std::vector<std::string>& words, const std::string& word) {
+  if (std::ranges::count(words, word) == 0) words.push_back(word);
+}
+
+std::optional<Adapters> read_adapters(const Graph& graph) {
+  std::optional<Adapters> adapters;
+  for (const Operator& op : graph.ops) {
+    const std::string& name = graph.tensors[op.output].name;
+    if (op.kind != OpKind::Linear || !name.ends_with(kAdapterSuffix)) continue;
+    if (!adapters) adapters.emplace();
+    adapters->rank = graph.shape_of(graph.tensors[op.inputs[1]].dims).back();
+    adapters->alpha = op.attributes.scale.value_or(1) * static_cast<double>(adapters->rank);
+    const std::string adapted = name.substr(0, name.size() - kAdapterSuffix.size());
+    add_once(adapters->operators, adapted);
+    for (const Operator& other : graph.ops) {
+      if (other.block != op.block || graph.tensors[other.output].name != adapted) continue;
+      const auto path = split(graph.checkpoint_view(other.inputs.back()).name, '.');
+      if (path.size() > 1) add_once(adapters->modules, path[path.size() - 2]);
+    }
+  }
+  return adapters;
+}
+
+std::int64_t adapter_parameters(const Graph& graph) {
+  std::int64_t count = 0;
+  for (const Tensor& tensor : graph.tensors) {
+    if (tensor.is_adapter)
+      count += element_count(graph.shape_of(tensor.dims)) * graph.layer_count(tensor.block);
+  }
+  return count;
+}
+
+std::string location_of(const Graph& graph, const Json& config) {
+  const auto stated = config.find("_name_or_path");
+  if (stated != config.end() && stated->is_string() && *stated != "")
+    return stated->get<std::string>();
+  return Json::parse(hub_names_json()).value(lower_case(graph.name), graph.name);
+}
+
+}  // namespace
+
+double Rope::stated_or(const char* key, double usual) const {
+  const auto found = stated.find(key);
+  return found != stated.end() && found->is_number() && *found > 0 ? found->get<double>() : usual;
+}
+
+bool Rope::truncates() const { return !stated.contains("truncate") || stated["truncate"] != false; }
+
+bool ModelFacts::has_experts() const {
+  return std::ranges::any_of(spec.layers, &LayerKind::has_experts);
+}
+
+std::string ModelFacts::activation() const { return spec.activation["function"]; }
+
+ModelFacts model_facts(const Graph& graph) {
+  const auto config = JsonNode(*graph.document, "the plan's model").find("config");
+  if (!config) throw Obstacle("the model is a graph of your own, and not from a config.json");
+  const Graph pristine = read_config(*config, graph.name);
+  const auto text_model = config->find("text_config");
+  const bool has_text_type = text_model && text_model->has("model_type");
+  ModelFacts facts{.spec = read_spec(*config),
+                   .type = lower_case((has_text_type ? *text_model : *config)["model_type"].text()),
+                   .location = location_of(graph, config->value()),
+                   .is_multimodal = config->has("vision_config"),
+                   .is_quantised = config->has("quantization_config"),
+                   .parameters = parameter_count(pristine),
+                   .adapters = read_adapters(graph)};
+  if (parameter_count(graph) - adapter_parameters(graph) != facts.parameters ||
+      total_layers(graph) != total_layers(pristine))
+    throw Obstacle("the model's graph has been edited, and its config.json no longer describes it");
+  if (facts.spec.rotation.is_object()) facts.rope = read_rope(*config, facts.spec);
+  facts.is_partly_frozen =
+      !facts.adapters && trained_parameter_count(graph) < trained_parameter_count(pristine);
+  return facts;
+}
+
+}  // namespace tp_plan

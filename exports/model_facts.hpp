@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/transformer.hpp"
+
+namespace tp_plan {
+
+enum class RopeKind : std::uint8_t { Plain, Linear, Llama3, Yarn, Dynamic, LongRope };
+constexpr auto enum_names(RopeKind) {
+  return name_list("plain", "linear", "llama3", "yarn", "dynamic", "longrope");
+}
+
+/// Rotary positions as a config states them, where a graph holds only their outcome.
+struct Rope {
+  RopeKind kind = RopeKind::Plain;
+  double theta = 0;
+  double factor = 1;
+  std::int64_t original_length = 0;
+  Json stated = Json::object();  // the config's `rope_scaling`
+
+  [[nodiscard]] double stated_or(const char* key, double usual) const;
+  [[nodiscard]] bool truncates() const;
+};
+
+struct Adapters {
+  std::int64_t rank = 0;
+  double alpha = 0;
+  std::vector<std::string> operators;  // such as "q"
+  std::vector<std::string> modules;    // as the checkpoint calls them, such as "q_proj"
+};
+
+/// A plan's model as other software describes one.
+struct ModelFacts {
+  TransformerSpec spec;
+  std::string type;      // of the text model
+  std::string location;  // on the Hugging Face hub if that is known, and else the model's name
+  bool is_multimodal = false;
+  bool is_quantised = false;
+  std::int64_t parameters = 0;  // without adapters
+  std::optional<Rope> rope{};
+  std::optional<Adapters> adapters{};
+  bool is_partly_frozen = false;  // for another reason than adapters
+
+  [[nodiscard]] bool has_experts() const;
+  [[nodiscard]] std::string activation() const;
+};
+
+/// An Obstacle if the graph was not made from a config.json, or has been edited since.
+ModelFacts model_facts(const Graph& graph);
+
+}  // namespace tp_plan

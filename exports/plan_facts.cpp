@@ -1,0 +1,84 @@
+#include "exports/plan_facts.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/arithmetic.hpp"
+#include "exports/launch.hpp"
+#include "planner/search/strategy_names.hpp"
+
+namespace tp_plan {
+namespace {
+
+/// Empty for an operator that may be split in any way.
+std::string_view usual_split(const Graph& graph, const Operator& op) {
+  const std::string& name = graph.tensors[op.output].name;
+  if (op.kind != OpKind::Linear) return "";
+  if (name == "attention_out" || name == "down") return "row";
+  return name == "q" || name == "k" || name == "v" || name == "gate" || name == "up" ? "column" : "";
+}
+
+}  // namespace
+
+std::vector<int> decoder_layers(const Layout& layout) {
+  std::vector<int> counts;
+  counts.reserve(layout.chunks.size());
+  for (const Chunk& chunk : layout.chunks) counts.push_back(chunk.layers);
+  --counts.front();
+  --counts.back();
+  return counts;
+}
+
+bool has_even_chunks(const Layout& layout) {
+  const std::vector<int> counts = decoder_layers(layout);
+  return std::ranges::count(counts, counts[0]) == length(counts);
+}
+
+Recompute uniform_recompute(const Plan& plan) {
+  const Recompute most = plan.layout.recompute();
+  for (const auto& chunk : segments_of(plan.graph, plan.layout.chunks)) {
+    for (const Segment& segment : chunk) {
+      if (segment.recompute == most || !can_recompute(plan.graph, segment.run.block)) continue;
+      throw Obstacle(fmt::format("recompute={} treats some layers otherwise than the rest",
+                                 recompute_text(plan.graph, plan.layout)),
+                     {"--recompute", std::string(name_of(most))});
+    }
+  }
+  return most;
+}
+
+bool has_pipelines_inside(const Layout& layout) {
+  return layout.pipelines_inside && layout.pp > 1 && layout.replicas() > 1;
+}
+
+void require_column_then_row(const Plan& plan) {
+  const Graph& graph = plan.graph;
+  for (int index = 0; plan.layout.tp() > 1 && index < length(graph.ops); ++index) {
+    const Operator& op = graph.ops[index];
+    const std::string_view usual = usual_split(graph, op);
+    const std::string own = strategy_name(plan, index);
+    // Where tp is above the KV heads, a second axis repeats the keys and values.
+    if (usual.empty() || own == usual) continue;
+    const std::string& name = graph.tensors[op.output].name;
+    if ((name == "k" || name == "v") && graph.shape_of(graph.tensors[op.inputs[1]].dims)[0] < plan.layout.tp())
+      continue;
+    throw Obstacle(fmt::format("{} has the strategy {}, where only {} can be had",
+                               graph.full_name(op.output), own, usual));
+  }
+}
+
+std::vector<std::string> column_then_row_pins(const Graph& graph) {
+  std::vector<std::string> flags;
+  std::set<std::string> named;
+  for (const Operator& op : graph.ops) {
+    const std::string& name = graph.tensors[op.output].name;
+    const std::string_view usual = usual_split(graph, op);
+    if (!usual.empty() && named.insert(name).second)
+      flags.insert(flags.end(), {"--strategy", fmt::format("{}={}", name, usual)});
+  }
+  return flags;
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "planner/plan.hpp"
+
+// A plan's choices as other software describes them.
+
+namespace tp_plan {
+
+/// Of each chunk, without the embedding and the head.
+std::vector<int> decoder_layers(const Layout& layout);
+bool has_even_chunks(const Layout& layout);
+
+/// What every layer recomputes. It is an Obstacle if they differ.
+Recompute uniform_recompute(const Plan& plan);
+
+/// Whether a pipeline's ranks lie between those of its replicas.
+bool has_pipelines_inside(const Layout& layout);
+
+/// Whether tp splits an operator as Megatron does, if it is one of attention or the MLP: by columns
+/// on the way in, and by rows on the way out. Otherwise it is an Obstacle.
+void require_column_then_row(const Plan& plan);
+
+/// The flags that pin those splits.
+std::vector<std::string> column_then_row_pins(const Graph& graph);
+
+}  // namespace tp_plan

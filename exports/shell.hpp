@@ -1,0 +1,66 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/cluster.hpp"
+#include "exports/launch.hpp"
+
+// Commands for a POSIX shell. Whatever comes from a user's file is quoted here.
+
+namespace tp_plan {
+
+class Flags {
+ public:
+  template <class... Values>
+  void add(const char* flag, const Values&... values) {
+    flags_.push_back({flag, fmt::format("{}", values)...});
+  }
+  template <class... Values>
+  void add_if(bool holds, const char* flag, const Values&... values) {
+    if (holds) add(flag, values...);
+  }
+
+  [[nodiscard]] std::vector<std::string> words() const;
+  /// Each flag on a line that continues the one before.
+  [[nodiscard]] std::string text() const;
+
+ private:
+  std::vector<std::vector<std::string>> flags_;
+};
+
+/// The machines that so many of a cluster's first devices are in.
+struct Hosts {
+  Hosts(const Cluster& cluster, int devices);
+
+  int count = 1;
+  int gpus = 1;       // of each
+  int last_gpus = 1;  // but the last
+
+  /// Where a command must be run; empty for one host.
+  [[nodiscard]] std::string instructions() const;
+};
+
+constexpr const char* kNodeRank = R"("${NODE_RANK:-0}")";
+constexpr const char* kMasterAddress = R"("${MASTER_ADDR:-localhost}")";
+
+std::string torchrun(const Hosts& hosts);
+
+/// A paragraph as comment lines of a script or of Python.
+std::string comment(const std::string& paragraph);
+
+struct Script {
+  std::vector<std::string> paragraphs;
+  std::map<std::string, std::string> environment{};
+  std::string program{};  // shell text, as is `tail`
+  Flags flags{};
+  std::string tail{};
+};
+
+/// A bash script that passes its own arguments on.
+Launch script_launch(const Script& script, const std::string& file);
+
+}  // namespace tp_plan

@@ -1,0 +1,139 @@
+"""Applies a plan to a model of transformers, with PyTorch's DTensor."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tp_plan._core import InputError
+from tp_plan._result import Result, file_of
+from tp_plan._sources import Source
+from tp_plan._workflows import export
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor.parallel import ParallelStyle
+
+Module = TypeVar("Module", bound="nn.Module")
+
+_NEWEST_VERSION = 1
+_STYLES = (
+    "ColwiseParallel",
+    "RowwiseParallel",
+    "SequenceParallel",
+    "PrepareModuleInput",
+    "PrepareModuleOutput",
+)
+_EXPORT_AGAIN = "write it again with `tp-plan export PLAN --to dtensor`"
+
+
+def _contents(plan: Source) -> Any:
+    if isinstance(plan, Mapping) and not isinstance(plan, Result):
+        return plan
+    try:
+        if isinstance(plan, Result):
+            return json.loads(file_of(plan))
+        with open(plan, "rb") as file:
+            return json.load(file)
+    except (OSError, ValueError) as error:
+        name = "the result" if isinstance(plan, Result) else os.fspath(plan)
+        raise InputError(f"{name}: cannot be read: {error}\n  {_EXPORT_AGAIN}") from None
+
+
+def _exported(plan: Source) -> Mapping[str, Any]:
+    document = _contents(plan)
+    if not isinstance(document, Mapping) or document.get("format") != "dtensor":
+        launch = export(plan, "dtensor")
+        if not launch.ok:
+            raise InputError(launch.text)
+        document = launch["config"]
+    for key in ("format_version", "model_type", "tp", "modules"):
+        if key not in document:
+            raise InputError(f"the DTensor plan: {key}: is missing\n  {_EXPORT_AGAIN}")
+    if document["format_version"] > _NEWEST_VERSION:
+        raise InputError("the DTensor plan: format_version: is from a later release\n  upgrade tp-plan")
+    return dict(document)
+
+
+def _placements(value: Any) -> Any:
+    from torch.distributed.tensor import Replicate, Shard
+
+    if isinstance(value, Mapping):
+        return {key: _placements(each) for key, each in value.items()}
+    if isinstance(value, str) and (shard := re.fullmatch(r"Shard\((-?\d+)\)", value)):
+        return Shard(int(shard[1]))
+    return Replicate() if value == "Replicate()" else value
+
+
+def _style(pattern: str, entry: Mapping[str, Any]) -> ParallelStyle:
+    from torch.distributed.tensor import parallel
+
+    keywords = _placements(entry)
+    name = keywords.pop("style", None)
+    if name not in _STYLES:
+        raise InputError(
+            f"the DTensor plan: {pattern}.style: cannot be {name!r}\n  use one of: {', '.join(_STYLES)}"
+        )
+    style: ParallelStyle = getattr(parallel, name)(**keywords)
+    return style
+
+
+def _check_model(model: nn.Module, document: Mapping[str, Any]) -> None:
+    """PyTorch only warns of a name that matches nothing, and would cut through a head."""
+    config: Any = model.config
+    remedy = "plan for this model: tp_plan.plan(model.config, ...)"
+    if config.model_type != document["model_type"]:
+        raise InputError(f"the plan is for a {document['model_type']}, not a {config.model_type}\n  {remedy}")
+    if config.num_key_value_heads % document["tp"]:
+        raise InputError(
+            f"tp = {document['tp']} does not divide the model's {config.num_key_value_heads} KV heads\n  {remedy}"
+        )
+    names = [name for name, _ in model.named_modules()]
+    for pattern in document["modules"]:
+        if not fnmatch.filter(names, pattern):
+            raise InputError(f"the model has no module {pattern}\n  load it with AutoModelForCausalLM")
+
+
+def _tp_mesh(model: nn.Module, tp: int) -> DeviceMesh:
+    from torch import distributed
+    from torch.distributed.device_mesh import init_device_mesh
+
+    is_joined = distributed.is_initialized()
+    ranks = distributed.get_world_size() if is_joined else int(os.environ.get("WORLD_SIZE", 1))
+    if ranks % tp:
+        raise InputError(
+            f"the plan has tp = {tp}, which does not divide the number of processes, {ranks}\n"
+            f"  start them with torchrun --nproc_per_node {tp}"
+        )
+    device = next(model.parameters()).device.type
+    if is_joined and distributed.get_backend() == "nccl":
+        device = "cuda"
+    return init_device_mesh(device, (ranks // tp, tp), mesh_dim_names=("dp", "tp"))["tp"]
+
+
+def parallelize(model: Module, plan: Source, mesh: DeviceMesh | None = None) -> Module:
+    """Splits a loaded causal language model in place, as a plan or its DTensor export says.
+
+    Every process calls it. `mesh` is the one-dimensional mesh of tp; by default consecutive ranks.
+    """
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    document = _exported(plan)
+    _check_model(model, document)
+    tp = document["tp"]
+    if mesh is not None and (mesh.ndim != 1 or mesh.size() != tp):
+        raise InputError(f"the mesh has the shape {mesh.shape}\n  pass one axis of the plan's tp = {tp}")
+    if tp == 1:
+        return model
+    styles = {pattern: _style(pattern, entry) for pattern, entry in document["modules"].items()}
+    embedding, head = model.get_submodule("model.embed_tokens"), model.get_submodule("lm_head")
+    is_tied = embedding.weight is head.weight
+    parallelize_module(model, mesh or _tp_mesh(model, tp), styles)
+    if is_tied:  # each style has made a parameter of its own
+        head.weight = embedding.weight
+    return model

@@ -1,0 +1,105 @@
+#include "report/page.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "api/difference.hpp"
+#include "api/documents.hpp"
+#include "core/arithmetic.hpp"
+#include "core/plain_text.hpp"
+#include "planner/plan_file.hpp"
+#include "report/block_graphs.hpp"
+#include "report/data.hpp"
+#include "report/step_record.hpp"
+
+namespace tp_plan {
+namespace {
+
+constexpr int kMostRivals = 16;
+
+Json candidate_json(const Finalist& candidate, bool is_chosen) {
+  Json entry = finalist_json(candidate);
+  entry["prediction"].erase("stages");
+  entry["layout"] = describe_layout(candidate.plan);
+  entry["bytes"] = candidate.prediction.fullest_stage().device_bytes;
+  entry["chosen"] = is_chosen;
+  return entry;
+}
+
+Json terms_json(const std::vector<Term<double>>& terms) {
+  Json list = Json::array();
+  for (const auto& [name, own, rival] : terms) list.push_back({{"name", name}, {"own", own}, {"rival", rival}});
+  return list;
+}
+
+/// The candidates, and where the best of the others differs from the plan.
+void add_rivals(const ReportSubject& subject, Json& data) {
+  const Plan& plan = subject.plan;
+  Json candidates = Json::array();
+  int place = 0;
+  for (const Finalist& rival : subject.rivals) {
+    const bool is_plan = describe_layout(rival.plan) == describe_layout(plan);
+    candidates.push_back(candidate_json(is_plan ? Finalist{plan, subject.prediction} : rival, is_plan));
+    if (is_plan) place = static_cast<int>(candidates.size());
+    if (is_plan || data.contains("rival")) continue;
+    data["rival"] = candidates.back();
+    data["rival"]["terms"] = terms_json(difference_between(subject.prediction, rival).time);
+  }
+  if (place == 0) candidates.push_back(candidate_json({plan, subject.prediction}, true));
+  data["place"] = place;
+  data["candidates"] = std::move(candidates);
+}
+
+Json shares_json(const std::vector<TimeShare>& shares) {
+  Json list = Json::array();
+  for (const TimeShare& share : shares)
+    list.push_back({{"name", share.name}, {"seconds", share.seconds}, {"communicates", share.communicates}});
+  return list;
+}
+
+Json page_data(const ReportSubject& subject) {
+  const Plan& plan = subject.plan;
+  Json data = finalist_json({plan, subject.prediction});
+  data.update({{"title", plain_line(subject.title)},
+               {"job", plain_text(subject.job)},
+               {"basis", subject.basis},
+               {"description", describe_layout(plan)},
+               {"unit", plan.graph.uses_dim(kSeqDim) ? "tokens" : "samples"},
+               {"shares", shares_json(subject.prediction.shares)}});
+  if (const auto& times = subject.prediction.generation) {
+    data["prefill_shares"] = shares_json(times->prefill_shares);
+    data["token_shares"] = shares_json(times->token_shares);
+  }
+  add_rivals(subject, data);
+  data["step"] = step_record(plan);
+  data["graphs"] = block_graphs(plan);
+  if (subject.comparison) data["comparison"] = comparison_document(*subject.comparison);
+  return data;
+}
+
+}  // namespace
+
+std::vector<Finalist> find_rivals(SearchRequest request, const Reporter& reporter) {
+  request.finalists = kMostRivals;
+  try {
+    return search(request, reporter).ranked;
+  } catch (const InputError& error) {
+    reporter.note("the report has no other candidates: " + split(error.what(), '\n')[0]);
+    return {};
+  }
+}
+
+std::string report_page(const ReportSubject& subject) {
+  std::string script;
+  for (const std::string_view part : {elements_js(), summary_js(), candidates_js(), timeline_js(), memory_js(),
+                                      blocks_js(), measured_js()})
+    script += part;
+  // Names reach the page only as JSON, in which no tag can open or close. They go in last, so that
+  // none is taken for a marker.
+  const std::string data =
+      replace_all(page_data(subject).dump(-1, ' ', false, Json::error_handler_t::replace), "<", "\\u003c");
+  std::string page = replace_all(std::string(page_html()), "/* STYLE */", style_css());
+  page = replace_all(std::move(page), "/* SCRIPT */", script);
+  return replace_all(std::move(page), "/* DATA */", data);
+}
+
+}  // namespace tp_plan
