@@ -5,6 +5,7 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 MEASUREMENTS ?= ../shared/measurements
 PYTHON_ENV := $(CURDIR)/build/python
+TARGET_ENVS ?= $(CURDIR)/build/targets
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.hpp' '*.cu' '*.cuh')
 
 PACKAGES := g++ cmake ninja-build libboost-dev libbenchmark-dev libcli11-dev libfmt-dev \
@@ -16,8 +17,8 @@ PACKAGES += $(if $(HAS_CUDA),python3-pip libboost-context-dev)
 WITH_PYTHON := -DTP_PLAN_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON_ENV)/bin/python
 BUNDLE := bundle/dependencies.tar.gz
 
-.PHONY: build demo test install python python-test package-test parity bench accuracy presets \
-        slow-link bundle gpu-check lint format prerequisites configure clean
+.PHONY: build demo test install python python-test package-test parity export-check bench \
+        accuracy presets slow-link bundle gpu-check lint format prerequisites configure clean
 
 build: configure
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan
@@ -41,6 +42,7 @@ python: build $(PYTHON_ENV)/ready
 	cmake --install $(BUILD) --component python --prefix build/site >/dev/null
 
 python-test: python
+	@scripts/install-packages chromium
 	PYTHONPATH=$(CURDIR)/build/site $(PYTHON_ENV)/bin/python -m pytest tests/python
 
 # Builds the project twice more: for a wheel, and for an install from this repository's git URL.
@@ -51,6 +53,11 @@ package-test: prerequisites
 # Downloads PyTorch and the GPT-2 checkpoint.
 parity: build $(PYTHON_ENV)/ready
 	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(PYTHON_ENV)/bin/python -m pytest tests/pytorch
+
+# Holds the exports against their targets' own checks. The installs are large.
+export-check: build $(TARGET_ENVS)/ready
+	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(TARGET_ENVS)/train/bin/python -m pytest tests/targets/train
+	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(TARGET_ENVS)/serve/bin/python -m pytest tests/targets/serve
 
 bench: build
 	python3 benchmarks/search_cost.py $(BUILD)/tp-plan
@@ -107,6 +114,10 @@ configure: prerequisites
 
 $(PYTHON_ENV)/ready: scripts/python-env
 	@scripts/python-env $(PYTHON_ENV)
+	@touch $@
+
+$(TARGET_ENVS)/ready: scripts/target-envs
+	@scripts/target-envs $(TARGET_ENVS)
 	@touch $@
 
 clean:

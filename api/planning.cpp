@@ -106,7 +106,8 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
                         options.pins,
                         options.finalists};
   const Graph& graph = request.graph;
-  request.cluster = with_target(std::move(request.cluster), options.target.value_or("native"), "--target");
+  request.cluster =
+      with_target(std::move(request.cluster), options.target.value_or("native"), "--target");
   for (const std::string& note : graph.notes) reporter.note(note);
   request.workload = choose_workload(options, graph, request.cluster);
   const bool serves = options.task == "infer";

@@ -24,7 +24,8 @@ void inherit_goal(const JsonNode& document, const Workload& workload, PlanOption
   inherit(options.objective, (*goal)["objective"].choice<Objective>());
   if (const auto limit = goal->find("max_first_token_s"))
     inherit(options.max_first_token_s, limit->number(1e-12, 1e12));
-  if (const auto limit = goal->find("max_token_s")) inherit(options.max_token_s, limit->number(1e-12, 1e12));
+  if (const auto limit = goal->find("max_token_s"))
+    inherit(options.max_token_s, limit->number(1e-12, 1e12));
 }
 
 void inherit_workload(const JsonNode& document, const Plan& plan, PlanOptions& options) {
@@ -75,12 +76,14 @@ Json plan_file_json(const Plan& plan, const PlanOptions& options) {
 
 PlanOptions with_inherited(PlanOptions options) {
   std::error_code ignored;
-  if (supplied_document(options.model) != nullptr || std::filesystem::is_regular_file(options.model, ignored)) {
+  if (supplied_document(options.model) != nullptr ||
+      std::filesystem::is_regular_file(options.model, ignored)) {
     const JsonNode document = JsonNode::load(options.model);
     if (document.has("layout") && document.has("model")) inherit_from_plan(document, options);
   }
   if (options.cluster.empty())
-    throw InputError("--cluster is required, unless MODEL is a plan file", "add one, such as --cluster h100:8");
+    throw InputError("--cluster is required, unless MODEL is a plan file",
+                     "add one, such as --cluster h100:8");
   return options;
 }
 

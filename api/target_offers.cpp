@@ -1,5 +1,6 @@
 #include "api/target_offers.hpp"
 
+#include "api/launchable.hpp"
 #include "api/sizing.hpp"
 #include "cost/targets.hpp"
 #include "exports/export_plan.hpp"
@@ -18,9 +19,13 @@ TargetOffer offer_of(const std::string& target, SearchRequest request) {
   try {
     check_target_pins(request);
     offer.best = fastest_fit(request);
-    if (const auto fewer = on_round_count(request); fewer && !offer.best) offer.best = fastest_fit(*fewer);
+    if (const auto fewer = on_round_count(request); fewer && !offer.best)
+      offer.best = fastest_fit(*fewer);
+    if (auto narrowing = offer.best ? narrowed_for_export(request, *offer.best) : std::nullopt)
+      offer.best = std::move(narrowing->best);
     const bool has_limits = request.goal.max_first_token_s || request.goal.max_token_s;
-    if (!offer.best) offer.obstacle = has_limits ? "nothing fits and keeps the limits" : "nothing fits";
+    if (!offer.best)
+      offer.obstacle = has_limits ? "nothing fits and keeps the limits" : "nothing fits";
   } catch (const InputError& error) {  // the pins do not suit it
     offer.obstacle = split(error.what(), '\n')[0];
   }
@@ -29,11 +34,13 @@ TargetOffer offer_of(const std::string& target, SearchRequest request) {
 
 }  // namespace
 
-std::vector<TargetOffer> common_target_offers(const SearchRequest& request, const Reporter& reporter) {
+std::vector<TargetOffer> common_target_offers(const SearchRequest& request,
+                                              const Reporter& reporter) {
   using Names = std::vector<std::string>;
   std::vector<TargetOffer> offers;
-  for (const std::string& target :
-       request.workload.inference ? Names{"vllm", "trtllm"} : Names{"megatron", "torchtitan", "deepspeed"}) {
+  for (const std::string& target : request.workload.inference
+                                       ? Names{"vllm", "trtllm"}
+                                       : Names{"megatron", "torchtitan", "deepspeed"}) {
     reporter.progress("planning for " + target);
     offers.push_back(offer_of(target, request));
   }

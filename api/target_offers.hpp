@@ -16,6 +16,7 @@ struct TargetOffer {
 };
 
 /// Of the targets that most people launch this task on, under the request's pins.
-std::vector<TargetOffer> common_target_offers(const SearchRequest& request, const Reporter& reporter);
+std::vector<TargetOffer> common_target_offers(const SearchRequest& request,
+                                              const Reporter& reporter);
 
 }  // namespace tp_plan

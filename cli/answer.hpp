@@ -16,7 +16,7 @@ struct Answer {
   std::string file{};         // for -o
   bool text_is_file = false;  // so that it must be printed as it is
   std::string afterword{};    // comes last and unwrapped; after such a text, as a note
-  std::string refusal{};  // in place of a text that would be taken for a file
+  std::string refusal{};      // in place of a text that would be taken for a file
 };
 
 inline Answer answer(Json document, std::string text, bool is_yes = true) {

@@ -83,7 +83,8 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
     CLI::App& sub = *app.add_subcommand(std::string(name_of(command)), summary);
     sub.add_flag("--json")->description("Print one JSON document");
     std::string footer = "Examples:";
-    for (const std::string& example : examples) footer += fmt::format("\n  tp-plan {} {}", name_of(command), example);
+    for (const std::string& example : examples)
+      footer += fmt::format("\n  tp-plan {} {}", name_of(command), example);
     sub.footer(footer);
     sub.callback([&arguments, command] { arguments.command = command; });
     return sub;
@@ -105,16 +106,18 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
         ->type_name("CLUSTER");
   };
 
-  CLI::App& inspect = add(Command::Inspect, "Show a model as it was read", {"llama-3-8b", "path/to/config.json -o graph.json"});
+  CLI::App& inspect = add(Command::Inspect, "Show a model as it was read",
+                          {"llama-3-8b", "path/to/config.json -o graph.json"});
   inspect.add_option("MODEL", arguments.planning.model, kModelHelp)->required()->type_name("");
   add_path(inspect, "-o,--output", arguments.output, "Write the model as a graph file");
 
-  CLI::App& plan = add(Command::Plan, "Search for the fastest layout that fits",
-                       {"llama-3-8b --cluster h100:8",
-  "llama-3-70b --cluster h100:64 --target megatron --seq-len 8192 -o plan.json",
-  "llama-3-8b --cluster rtx-4090:4 --target torchtitan --lora-rank 16 -o plan.json",
-  "qwen2.5-72b --cluster h100:8 --task infer --target vllm --max-token-time 30ms",
-  "plan.json --tp 4 --why"});
+  CLI::App& plan =
+      add(Command::Plan, "Search for the fastest layout that fits",
+          {"llama-3-8b --cluster h100:8",
+           "llama-3-70b --cluster h100:64 --target megatron --seq-len 8192 -o plan.json",
+           "llama-3-8b --cluster rtx-4090:4 --target torchtitan --lora-rank 16 -o plan.json",
+           "qwen2.5-72b --cluster h100:8 --task infer --target vllm --max-token-time 30ms",
+           "plan.json --tp 4 --why"});
   add_planning(plan, arguments.planning);
   add_path(plan, "-o,--output", arguments.output, "Write the best plan");
   add_questions(plan, arguments.questions);
@@ -132,20 +135,22 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
   add_plan_file(verify);
   add_backend(verify, arguments.running);
 
-  CLI::App& run = add(Command::Run, "Train or generate with a plan, and measure every step",
-                      {"plan.json --steps 10 -o stats.json", "plan.json --weights gpt2/ --tokens ids.json"});
+  CLI::App& run =
+      add(Command::Run, "Train or generate with a plan, and measure every step",
+          {"plan.json --steps 10 -o stats.json", "plan.json --weights gpt2/ --tokens ids.json"});
   add_plan_file(run);
   add_running(run, arguments.running);
   add_path(run, "-o,--output", arguments.output, "Write the measurements");
 
-  CLI::App& compare =
-      add(Command::Compare, "Show predicted against measured", {"plan.json stats.json", "runs.jsonl"});
+  CLI::App& compare = add(Command::Compare, "Show predicted against measured",
+                          {"plan.json stats.json", "runs.jsonl"});
   add_plan_file(compare)->description("A plan file; or alone, a file of measured runs (.jsonl)");
   add_stats_file(compare);
   add_other_cluster(compare);
 
-  CLI::App& calibrate =
-      add(Command::Calibrate, "Fit a cluster to measurements", {"cpu:2 stats.json -o cluster.json", "h100:64 all_reduce.log runs.jsonl -o cluster.json"});
+  CLI::App& calibrate = add(
+      Command::Calibrate, "Fit a cluster to measurements",
+      {"cpu:2 stats.json -o cluster.json", "h100:64 all_reduce.log runs.jsonl -o cluster.json"});
   calibrate.add_option("CLUSTER", arguments.planning.cluster, kClusterHelp)
       ->required()
       ->type_name("");
@@ -168,7 +173,8 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
   CLI::App& exports = add(Command::Export, "Turn a plan into a launch for other software",
                           {"plan.json -o launch.sh", "plan.json --to torchtitan -o recipe.py"});
   add_plan_file(exports);
-  add_choice(exports, "--to", export_target_names(), into(arguments.export_target), "By default the plan's own target");
+  add_choice(exports, "--to", export_target_names(), into(arguments.export_target),
+             "By default the plan's own target");
   add_path(exports, "-o,--output", arguments.output, "Write it here, and not to standard output");
 
   CLI::App& report = add(Command::Report, "Write one HTML page about a plan",
@@ -179,9 +185,11 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
 
   add(Command::Presets, "List the models and the devices that have a name", {"--json"});
 
-  CLI::App& schema = add(Command::Schema, "Print the JSON Schema of a file that you write", {"cluster -o cluster.schema.json"});
-  add_choice(schema, "KIND", JsonNode::parse(schemas_json(), "the schemas").keys(), into(arguments.schema),
-             "A run is one line of a file of measured runs")->required();
+  CLI::App& schema = add(Command::Schema, "Print the JSON Schema of a file that you write",
+                         {"cluster -o cluster.schema.json"});
+  add_choice(schema, "KIND", JsonNode::parse(schemas_json(), "the schemas").keys(),
+             into(arguments.schema), "A run is one line of a file of measured runs")
+      ->required();
   add_path(schema, "-o,--output", arguments.output, "Write it here, and not to standard output");
 
   for (CLI::App* command : {&verify, &run, &calibrate, &tune}) {
@@ -201,9 +209,10 @@ void refuse_unknown_flags(const CLI::App& command, const Words& words) {
     if (flag == "--") return;
     if (!flag.starts_with("--") || std::ranges::count(known, flag) > 0) continue;
     const auto nearest = nearest_word(replace_all(flag, "_", "-"), known);
-    throw InputError(fmt::format("{}: is no flag of {}", flag, command.get_name()),
-                     fmt::format("{}ee `tp-plan {} --help`", nearest ? "did you mean '" + *nearest + "'? S" : "s",
-                                 command.get_name()));
+    throw InputError(
+        fmt::format("{}: is no flag of {}", flag, command.get_name()),
+        fmt::format("{}ee `tp-plan {} --help`",
+                    nearest ? "did you mean '" + *nearest + "'? S" : "s", command.get_name()));
   }
 }
 

@@ -144,7 +144,8 @@ Answer report(const Arguments& arguments, const Reporter& reporter, Job& job) {
     const std::string& stats = arguments.stats_files[0];
     subject.comparison = compare(for_native(plan, reporter), load_measurements(stats), stats);
   }
-  subject.rivals = find_rivals(make_request(with_inherited({.model = arguments.plan_file}), {}, job), reporter);
+  subject.rivals =
+      find_rivals(make_request(with_inherited({.model = arguments.plan_file}), {}, job), reporter);
   Answer shown = answer(finalist_json({plan, subject.prediction}),
                         fmt::format("A report on {}, {}\n", subject.title, describe_layout(plan)));
   shown.file = report_page(subject);
@@ -197,10 +198,12 @@ Answer execute(Arguments arguments, const Reporter& reporter, Job& job) {
   if (!given.text_is_file) given.text = fitted(given.text);
   if (arguments.output && !given.file.empty()) {
     write_atomically(*arguments.output, given.file);
-    given.text += fmt::format("{}Wrote {}\n", given.text.empty() ? "" : "\n", plain_line(*arguments.output));
+    given.text +=
+        fmt::format("{}Wrote {}\n", given.text.empty() ? "" : "\n", plain_line(*arguments.output));
   }
   // Commands to copy are never wrapped.
-  if (!given.text_is_file && !given.afterword.empty()) given.text += std::exchange(given.afterword, "") + "\n";
+  if (!given.text_is_file && !given.afterword.empty())
+    given.text += std::exchange(given.afterword, "") + "\n";
   return given;
 }
 

@@ -24,7 +24,8 @@ bool wants_colour() {
   const char* const refused = std::getenv("NO_COLOR");
   const char* const terminal = std::getenv("TERM");
   // NOLINTEND(concurrency-mt-unsafe)
-  return (refused == nullptr || *refused == 0) && (terminal == nullptr || std::string_view(terminal) != "dumb");
+  return (refused == nullptr || *refused == 0) &&
+         (terminal == nullptr || std::string_view(terminal) != "dumb");
 }
 
 std::string styled(const std::string& text, const char* style, bool is_on = true) {
@@ -38,7 +39,8 @@ std::string coloured(const std::string& text) {
     std::string& line = lines[index];
     if (line.starts_with("  best ")) {
       line = styled(line, kGreen);
-    } else if (!line.empty() && line[0] != ' ' && (index == 0 || lines[index + 1].starts_with(' '))) {
+    } else if (!line.empty() && line[0] != ' ' &&
+               (index == 0 || lines[index + 1].starts_with(' '))) {
       line = styled(line, kBold);
     }
   }

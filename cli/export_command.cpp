@@ -43,7 +43,8 @@ std::optional<Obstacle> try_command(const CommandWords& words, const std::string
     if (auto obstacle = job_obstacle(request.graph, request.workload, target)) return obstacle;
     std::optional<Finalist> best = fastest_fit(request);
     if (const auto fewer = on_round_count(request); fewer && !best) best = fastest_fit(*fewer);
-    return best ? launch_obstacle(best->plan, target) : Obstacle("nothing fits, or keeps the limits");
+    return best ? launch_obstacle(best->plan, target)
+                : Obstacle("nothing fits, or keeps the limits");
   } catch (const InputError& error) {
     return Obstacle(split(error.what(), '\n')[0]);
   }
@@ -59,10 +60,13 @@ Replanning replan_for(const Plan& plan, const std::string& file, const std::stri
                       const Reporter& reporter) {
   reporter.progress("planning again for " + target);
   const bool has_rules = is_planning_target(target);
-  Replanning again{target, {"plan", file.starts_with('-') ? "./" + file : file, "--target", has_rules ? target : "native"}};
+  Replanning again{target,
+                   {"plan", file.starts_with('-') ? "./" + file : file, "--target",
+                    has_rules ? target : "native"}};
   if (has_rules && plan.cluster.device.kind == DeviceKind::Cpu)
     add_fix(again.words, {"--cluster", fmt::format("h100:{}", plan.cluster.devices)});
-  if (auto obstacle = job_obstacle(plan.graph, plan.workload, target)) add_fix(again.words, obstacle->fix());
+  if (auto obstacle = job_obstacle(plan.graph, plan.workload, target))
+    add_fix(again.words, obstacle->fix());
   for (int round = 0; round <= kMostFixes; ++round) {
     again.obstacle = try_command(again.words, target);
     if (!again.obstacle || !add_fix(again.words, again.obstacle->fix())) break;
@@ -83,25 +87,28 @@ Replanning find_replanning(const Plan& plan, const std::string& file, const std:
   return own;
 }
 
-Answer refusal(const Plan& plan, const std::string& file, const std::string& target, const Obstacle& obstacle,
-               const Reporter& reporter) {
+Answer refusal(const Plan& plan, const std::string& file, const std::string& target,
+               const Obstacle& obstacle, const Reporter& reporter) {
   Replanning again = find_replanning(plan, file, target, reporter);
   Json document = {{"target", target}, {"obstacle", obstacle.what()}, {"remedy", nullptr}};
   std::string text = fmt::format("{} cannot express this plan: {}", target, obstacle.what());
   if (again.obstacle) {
     const std::string left = again.obstacle->what();
-    text += fmt::format("\n  No other plan of this job can be exported either{}. `tp-plan run` executes it.",
-                        left == obstacle.what() ? "" : ": " + left);
+    text += fmt::format(
+        "\n  No other plan of this job can be exported either{}. `tp-plan run` executes it.",
+        left == obstacle.what() ? "" : ": " + left);
   } else {
     std::filesystem::path next = again.words[1];
     next.replace_filename(fmt::format("{}-{}.json", next.stem().string(), again.target));
     again.words.insert(again.words.end(), {"-o", next.string()});
     const std::string command = "tp-plan " + shell_line(again.words);
     document["remedy"] = command;
-    text += fmt::format("\n  {}\n    {}\n    {}",
-                        again.target == target ? "This finds the best plan that it can:"
-                                               : fmt::format("No plan of this job suits it, but {} can run one:", again.target),
-                        command, shell_line({"tp-plan", "export", next.string(), "--to", again.target}));
+    text += fmt::format(
+        "\n  {}\n    {}\n    {}",
+        again.target == target
+            ? "This finds the best plan that it can:"
+            : fmt::format("No plan of this job suits it, but {} can run one:", again.target),
+        command, shell_line({"tp-plan", "export", next.string(), "--to", again.target}));
   }
   Answer shown = answer(std::move(document), "", false);
   shown.refusal = std::move(text);
@@ -112,8 +119,9 @@ std::string own_target(const Plan& plan, const std::string& file) {
   const std::vector<std::string> known = export_target_names();
   if (plan.cluster.target && std::ranges::count(known, plan.cluster.target->name) > 0)
     return plan.cluster.target->name;
-  throw InputError(fmt::format("--to: is needed, as {} is a plan for {}", file, target_title(plan.cluster)),
-                   "use one of: " + join(known));
+  throw InputError(
+      fmt::format("--to: is needed, as {} is a plan for {}", file, target_title(plan.cluster)),
+      "use one of: " + join(known));
 }
 
 Answer show_launch(const Launch& launch, const std::string& target, bool is_saved) {
@@ -126,7 +134,9 @@ Answer show_launch(const Launch& launch, const std::string& target, bool is_save
   // A script or a recipe says itself how it is launched.
   if (!is_saved && launch.steps.empty()) return shown;
   for (const std::string& step : launch.steps) shown.afterword += fitted(step) + "\n";
-  shown.afterword += fmt::format("{}\n  {}", is_saved ? "Launch it with" : "Save it with -o, and launch it with", launch.command);
+  shown.afterword +=
+      fmt::format("{}\n  {}", is_saved ? "Launch it with" : "Save it with -o, and launch it with",
+                  launch.command);
   return shown;
 }
 
@@ -134,10 +144,11 @@ Answer show_launch(const Launch& launch, const std::string& target, bool is_save
 
 Answer export_command(const Arguments& arguments, const Reporter& reporter) {
   const Plan plan = load_plan(arguments.plan_file);
-  const std::string target =
-      arguments.export_target.empty() ? own_target(plan, arguments.plan_file) : arguments.export_target;
+  const std::string target = arguments.export_target.empty() ? own_target(plan, arguments.plan_file)
+                                                             : arguments.export_target;
   try {
-    return show_launch(export_plan(plan, target, arguments.output, reporter), target, arguments.output.has_value());
+    return show_launch(export_plan(plan, target, arguments.output, reporter), target,
+                       arguments.output.has_value());
   } catch (const Obstacle& obstacle) {
     return refusal(plan, arguments.plan_file, target, obstacle, reporter);
   }

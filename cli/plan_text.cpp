@@ -210,16 +210,16 @@ std::string shortfall_text(const Shortfall& shortfall) {
     return text + (closest.fits
                        ? "\nOnly looser limits, a smaller model or faster devices would do.\n"
                        : "\nOnly a smaller model, or devices with more memory, would fit.\n");
-  Table table("<<>>");
-  if (closest.generation) table.add({"", "", "memory", "first token, later ones"});
+  Table table("<>><");
+  if (closest.generation) table.add({"", "memory", "first token, later ones", ""});
   for (const auto& [change, best] : shortfall.remedies) {
     table.add(
-        {change, describe_layout(best.plan),
-         format_bytes(best.prediction.fullest_stage().device_bytes),
+        {change, format_bytes(best.prediction.fullest_stage().device_bytes),
          best.prediction.generation
              ? fmt::format("{}, {}", format_seconds(best.prediction.generation->first_token_s),
                            format_seconds(best.prediction.generation->token_s))
-             : format_seconds(best.prediction.step_time_s) + " a step"});
+             : format_seconds(best.prediction.step_time_s) + " a step",
+         describe_layout(best.plan)});
   }
   return text + (closest.fits ? "\nWhat would keep them\n" : "\nWhat would fit\n") + table.text();
 }
@@ -289,15 +289,17 @@ std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options,
           : fmt::format("\nOf {}, bounds left {} to solve {}, and {} to simulate.\n",
                         counted(search.layouts, "layout"), search.solved, how,
                         counted(search.simulated, "plan"));
-  return plan_summary_text(outcome, options) + offers_text(offers, plan.cluster.devices) + latency_front_text(search.front) +
-         time_text(plan, headline.prediction) + memory_text(plan, headline.prediction) +
-         capacity_text(outcome) + stages_text(plan, headline.prediction) + operators_text(plan) +
-         effort + basis_text(plan, headline.prediction);
+  return plan_summary_text(outcome, options) + offers_text(offers, plan.cluster.devices) +
+         latency_front_text(search.front) + time_text(plan, headline.prediction) +
+         memory_text(plan, headline.prediction) + capacity_text(outcome) +
+         stages_text(plan, headline.prediction) + operators_text(plan) + effort +
+         basis_text(plan, headline.prediction);
 }
 
 std::string simulation_text(const Plan& plan, const Simulation& simulation,
                             const Slowdown& slowdown) {
-  const std::string text = fmt::format("{}, {}\n{}\n", plan_title(plan), describe_layout(plan), job_text(plan));
+  const std::string text =
+      fmt::format("{}, {}\n{}\n", plan_title(plan), describe_layout(plan), job_text(plan));
   if (const auto& finding = simulation.finding) {
     return text +
            fmt::format("Failed the {} check: {}\n", name_of(finding->check), finding->message);

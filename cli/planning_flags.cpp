@@ -77,14 +77,19 @@ void add_inference(CLI::App& command, PlanOptions& options) {
 }  // namespace
 
 void add_planning(CLI::App& command, PlanOptions& options) {
-  command.add_option("MODEL", options.model, std::string(kModelHelp) + ". A plan file stands for its model, cluster, target and workload")
-      ->required()->type_name("");
+  command
+      .add_option("MODEL", options.model,
+                  std::string(kModelHelp) +
+                      ". A plan file stands for its model, cluster, target and workload")
+      ->required()
+      ->type_name("");
   command.add_option("--cluster", options.cluster, kClusterHelp)->type_name("CLUSTER");
   add_choice(command, "--task", {"train", "infer"}, into(options.task), "By default train");
   command
-      .add_option_function<std::string>("--target", into(options.target),
-                  fmt::format("The software that will run it: {}. NAME@YEAR is an older generation",
-                              join(target_names())))
+      .add_option_function<std::string>(
+          "--target", into(options.target),
+          fmt::format("The software that will run it: {}. NAME@YEAR is an older generation",
+                      join(target_names())))
       ->type_name("NAME");
   add_number(command, "--seq-len", options.seq_len, std::int64_t{1}, kMaxSeqLen,
              "Tokens in a sequence");

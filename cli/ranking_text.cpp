@@ -174,7 +174,9 @@ std::string ranking_text(const std::vector<Finalist>& ranked) {
 
 std::string offers_text(const std::vector<TargetOffer>& offers, int devices) {
   if (offers.empty()) return "";
-  std::string text = "\nThe best that other software can do. To launch there, plan with --target and then export.\n";
+  std::string text =
+      "\nThe best that other software can do. To launch there, plan with --target and then "
+      "export.\n";
   for (const auto& [target, best, obstacle] : offers) {
     text += fmt::format("  {:<10}  ", target);
     if (!best) {

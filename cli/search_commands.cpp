@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "api/documents.hpp"
+#include "api/launchable.hpp"
 #include "api/local_cluster.hpp"
 #include "api/replanning.hpp"
 #include "api/site.hpp"
@@ -17,9 +18,11 @@ namespace {
 constexpr int kTunedFinalists = 3;
 
 /// Only a plan that fits is written.
-Answer with_plan(const PlanOptions& options, const PlanOutcome& outcome, Json document, std::string text) {
+Answer with_plan(const PlanOptions& options, const PlanOutcome& outcome, Json document,
+                 std::string text) {
   Answer shown = answer(std::move(document), std::move(text), !outcome.shortfall);
-  return outcome.shortfall ? shown : with_file(shown, plan_file_json(outcome.headline().plan, options));
+  return outcome.shortfall ? shown
+                           : with_file(shown, plan_file_json(outcome.headline().plan, options));
 }
 
 Answer show_plan(const PlanOptions& options, const PlanOutcome& outcome,
@@ -27,13 +30,25 @@ Answer show_plan(const PlanOptions& options, const PlanOutcome& outcome,
   return with_plan(options, outcome, plan_document(outcome), plan_text(outcome, options, offers));
 }
 
-PlanOutcome plan_within_limits(SearchRequest& request, const Reporter& reporter) {
+/// May change the request, and says so.
+PlanOutcome plan_to_launch(SearchRequest& request, const Reporter& reporter) {
   const std::optional<SearchRequest> fewer = on_round_count(request);
   if (fewer && !fastest_fit(request) && fastest_fit(*fewer)) {
-    reporter.note(fmt::format("no layout of all {} devices keeps the limits, so this plan leaves {} idle",
-                              request.cluster.devices, request.cluster.devices - fewer->cluster.devices));
+    reporter.note(
+        fmt::format("no layout of all {} devices keeps the limits, so this plan leaves {} idle",
+                    request.cluster.devices, request.cluster.devices - fewer->cluster.devices));
     request = *fewer;
   }
+  PlanOutcome outcome = find_plan(request, reporter);
+  const auto narrowing =
+      outcome.shortfall ? std::nullopt : narrowed_for_export(request, outcome.headline());
+  if (!narrowing) return outcome;
+  reporter.note(
+      fmt::format("this search has {}, so that its plan can be exported. Pins would bring back a "
+                  "faster one ({}, {}), but {}",
+                  shell_line(narrowing->flags), describe_layout(outcome.headline().plan),
+                  format_seconds(outcome.headline().prediction.step_time_s), narrowing->obstacle));
+  request = narrowing->request;
   return find_plan(request, reporter);
 }
 
@@ -42,8 +57,9 @@ std::string next_step(const Plan& plan, const std::string& file, const Reporter&
   const std::string target = plan.cluster.target ? plan.cluster.target->name : "";
   if (std::ranges::count(export_target_names(), target) == 0) return "";
   if (const auto obstacle = launch_obstacle(plan, target)) {
-    reporter.note(fmt::format("`export` will refuse this plan: {}{}", obstacle->what(),
-                              obstacle->fix().empty() ? "" : "; " + shell_line(obstacle->fix()) + " avoids that"));
+    reporter.note(fmt::format(
+        "`export` will refuse this plan: {}{}", obstacle->what(),
+        obstacle->fix().empty() ? "" : "; " + shell_line(obstacle->fix()) + " avoids that"));
     return "";
   }
   return "Next: " + shell_line({"tp-plan", "export", file});
@@ -57,19 +73,21 @@ Answer plan_command(const Arguments& arguments, const Reporter& reporter, Job& j
   SearchRequest request = make_request(options, reporter, job);
   request.wants_front = true;
   if (questions.any()) {
-    const Answers answers = answer_questions(std::move(request), questions,
-                                             !options.global_batch && options.task != "infer", reporter);
+    const Answers answers = answer_questions(
+        std::move(request), questions, !options.global_batch && options.task != "infer", reporter);
     return with_plan(options, answers.outcome, answers_document(questions, answers),
                      answers_text(questions, answers, options));
   }
-  const PlanOutcome outcome = plan_within_limits(request, reporter);
+  const PlanOutcome outcome = plan_to_launch(request, reporter);
   if (outcome.shortfall) return show_plan(options, outcome);
-  const bool shows_targets = arguments.shows_targets && !arguments.planning.target && !request.cluster.target &&
-                             request.cluster.device.kind == DeviceKind::Gpu &&
-                             request.graph.document->contains("config");
-  Answer shown = show_plan(options, outcome,
-                           shows_targets ? common_target_offers(request, reporter) : std::vector<TargetOffer>{});
-  if (arguments.output) shown.afterword = next_step(outcome.headline().plan, *arguments.output, reporter);
+  const bool shows_targets =
+      arguments.shows_targets && !arguments.planning.target && !request.cluster.target &&
+      request.cluster.device.kind == DeviceKind::Gpu && request.graph.document->contains("config");
+  Answer shown = show_plan(
+      options, outcome,
+      shows_targets ? common_target_offers(request, reporter) : std::vector<TargetOffer>{});
+  if (arguments.output)
+    shown.afterword = next_step(outcome.headline().plan, *arguments.output, reporter);
   return shown;
 }
 

@@ -68,7 +68,8 @@ std::vector<std::string> told_apart(const std::vector<std::string>& names) {
   return labels;
 }
 
-std::optional<std::string> nearest_word(std::string_view word, const std::vector<std::string>& known) {
+std::optional<std::string> nearest_word(std::string_view word,
+                                        const std::vector<std::string>& known) {
   if (known.empty()) return std::nullopt;
   const std::string typed = lower_case(word);
   const auto distance = [&](const std::string& name) { return edit_distance(typed, name); };
@@ -80,7 +81,8 @@ std::optional<std::string> nearest_word(std::string_view word, const std::vector
 std::string suggest(std::string_view word, const std::vector<std::string>& known) {
   if (known.empty()) return "none is defined";
   const std::optional<std::string> nearest = nearest_word(word, known);
-  return fmt::format("{}use one of: {}", nearest ? "did you mean '" + *nearest + "'? Or " : "", join(known));
+  return fmt::format("{}use one of: {}", nearest ? "did you mean '" + *nearest + "'? Or " : "",
+                     join(known));
 }
 
 }  // namespace tp_plan

@@ -54,7 +54,8 @@ std::string replace_all(std::string text, std::string_view pattern, std::string_
 std::vector<std::string> told_apart(const std::vector<std::string>& names);
 
 /// The known word that a slip of the hand would explain.
-std::optional<std::string> nearest_word(std::string_view word, const std::vector<std::string>& known);
+std::optional<std::string> nearest_word(std::string_view word,
+                                        const std::vector<std::string>& known);
 
 /// A remedy for an unknown word: the nearest known one, if any is near, and the choices.
 std::string suggest(std::string_view word, const std::vector<std::string>& known);

@@ -18,7 +18,8 @@ std::size_t control_bytes(std::string_view text) {
   if (is_within("\xC2\x80", "\xC2\x9F")) return 2;
   // Separators of lines, and the marks that change the direction of writing.
   // NOLINTNEXTLINE(misc-misleading-bidirectional)
-  return is_within("\xE2\x80\xA8", "\xE2\x80\xAE") || is_within("\xE2\x81\xA6", "\xE2\x81\xA9") ? 3 : 0;
+  return is_within("\xE2\x80\xA8", "\xE2\x80\xAE") || is_within("\xE2\x81\xA6", "\xE2\x81\xA9") ? 3
+                                                                                                : 0;
 }
 
 }  // namespace
@@ -65,7 +66,8 @@ std::string shell_line(const std::vector<std::string>& words) {
 
 std::string shell_word(std::string_view text) {
   const auto is_harmless = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || std::string_view("_-+=.,/:@%").find(static_cast<char>(letter)) != std::string_view::npos;
+    return std::isalnum(letter) != 0 ||
+           std::string_view("_-+=.,/:@%").find(static_cast<char>(letter)) != std::string_view::npos;
   };
   if (!text.empty() && std::ranges::all_of(text, is_harmless)) return std::string(text);
   return "'" + replace_all(plain_line(text), "'", R"('\'')") + "'";

@@ -66,7 +66,7 @@ struct LayoutRules {
   bool tp_above_kv_heads = false;
   bool uneven_widths = false;
   bool tied_in_pipeline = true;
-  bool short_pipelines = true;  // of fewer micro-batches than stages
+  bool short_pipelines = true;    // of fewer micro-batches than stages
   bool carves_from_zero = false;  // cp and ep come out of the ranks that share out the weights
   bool one_expert_split = false;  // by ep or by expert-tp, over the ranks of tp or of a stage
 };

@@ -14,7 +14,8 @@ namespace tp_plan {
 namespace {
 
 void check_deepspeed_job(const ModelFacts& /*model*/, const Workload& workload) {
-  if (workload.tp_overlap) throw Obstacle("tp's collectives run beside their products", {"--tp-overlap", "off"});
+  if (workload.tp_overlap)
+    throw Obstacle("tp's collectives run beside their products", {"--tp-overlap", "off"});
   if (workload.fp8) throw Obstacle("the dtype is fp8", {"--dtype", "bf16"});
   if (workload.optimizer == Optimizer::Adam8Bit)
     throw Obstacle("the optimizer is adam8bit", {"--optimizer", "adamw"});
@@ -44,15 +45,17 @@ std::string megatron_deepspeed_command(const Export& job, const Hosts& hosts) {
   flags.add("--pipeline-model-parallel-size", layout.pp);
   flags.add_if(layout.pp == 1, "--no-pipeline-parallel");
   try {
-    if (layout.cp > 1) throw Obstacle("it has no cp there");
-    if (!has_even_chunks(layout)) throw Obstacle("its stages are all of one length");
-    if (has_pipelines_inside(layout)) throw Obstacle("each stage's ranks are consecutive");
-    if (job.model.adapters || job.model.is_partly_frozen) throw Obstacle("it trains every parameter");
     add_megatron_deepspeed_model(job.model, plan.workload.seq_len, flags);
+    if (job.model.adapters || job.model.is_partly_frozen)
+      throw Obstacle("some parameters are frozen");
+    if (layout.cp > 1) throw Obstacle("the plan has cp too");
+    if (!has_even_chunks(layout)) throw Obstacle("the stages differ in length");
+    if (has_pipelines_inside(layout)) throw Obstacle("each pipeline's ranks are consecutive");
   } catch (const Obstacle& obstacle) {
-    throw Obstacle(fmt::format("{} takes Megatron-DeepSpeed's model code, but {}",
-                               layout.pp > 1 ? "a pipeline" : "sequence parallelism", obstacle.what()),
-                   {"--pp", "1", "--sequence-parallel", "off"});
+    throw Obstacle(
+        fmt::format("{} takes the model code of Megatron-DeepSpeed, which is of no use if {}",
+                    layout.pp > 1 ? "a pipeline" : "sequence parallelism", obstacle.what()),
+        {"--pp", "1", "--sequence-parallel", "off"});
   }
   const Recompute level = uniform_recompute(plan);
   flags.add_if(level == Recompute::Full, "--checkpoint-activations");
@@ -77,9 +80,11 @@ void add_automatic_experts(const Export& job, Json& config) {
   const std::string preset = type == "qwen2_moe" ? "qwen3_moe" : type;
   const std::vector<std::string> presets = {"mixtral", "qwen3_moe", "deepseek_v2", "deepseek_v3"};
   if (std::ranges::count(presets, preset) == 0)
-    throw Obstacle(fmt::format("ep = {}, where it knows the experts only of {}", layout.ep, join(presets)),
-                   {"--ep", "1", "--tp", "1"});
-  config["expert_parallel"] = {{"enabled", true}, {"autoep_size", layout.ep}, {"preset_model", preset}};
+    throw Obstacle(
+        fmt::format("ep = {}, where it knows the experts only of {}", layout.ep, join(presets)),
+        {"--ep", "1", "--tp", "1"});
+  config["expert_parallel"] = {
+      {"enabled", true}, {"autoep_size", layout.ep}, {"preset_model", preset}};
 }
 
 /// Returns what the user's script must do itself.
@@ -90,13 +95,15 @@ std::vector<std::string> add_automatic_splits(const Export& job, Json& config) {
       "train.py stands for your own script, which gives this config and a transformers model to "
       "deepspeed.initialize or to a Trainer. The predicted times are those of Megatron-DeepSpeed."};
   if (layout.tp() > 1) {
-    if (job.model.type == "gpt2") throw Obstacle("its automatic tp does not know GPT-2", {"--tp", "1"});
+    if (job.model.type == "gpt2")
+      throw Obstacle("its automatic tp does not know GPT-2", {"--tp", "1"});
     if (layout.cp > 1) throw Obstacle("tp beside cp", {"--cp", "1"});
     config["tensor_parallel"]["autotp_size"] = layout.tp();
   }
   if (layout.cp > 1) {
     config.update({{"sequence_parallel_size", layout.cp}, {"data_parallel_size", layout.dp}});
-    steps.emplace_back("Split the sequences with UlyssesSPAttentionHF and UlyssesSPDataLoaderAdapter.");
+    steps.emplace_back(
+        "Split the sequences with UlyssesSPAttentionHF and UlyssesSPDataLoaderAdapter.");
   }
   if (job.model.has_experts()) add_automatic_experts(job, config);
   // Selective recomputation is that of attention, which a fused kernel does anyway.
@@ -119,7 +126,8 @@ Launch deepspeed_launch(const Export& job) {
     launch.steps = {"Run it in Megatron-DeepSpeed's folder, with DATA set to your indexed data."};
   } else {
     launch.steps = add_automatic_splits(job, config);
-    launch.command = fmt::format("{} train.py --deepspeed {}", torchrun(hosts), shell_word(job.file));
+    launch.command =
+        fmt::format("{} train.py --deepspeed {}", torchrun(hosts), shell_word(job.file));
   }
   if (hosts.count > 1) launch.steps.push_back(hosts.instructions());
   launch.file = json_text(config);

@@ -20,10 +20,12 @@ constexpr const char* kTokens = "Shard(1)";
 
 void check_dtensor_job(const ModelFacts& model, const Workload& /*workload*/) {
   // These have a module for each matrix, and take the number of heads from a tensor's shape.
-  const std::vector<std::string> types = {"llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"};
+  const std::vector<std::string> types = {"llama", "mistral", "qwen2",
+                                          "qwen3", "gemma2",  "gemma3_text"};
   if (std::ranges::count(types, model.type) == 0 || model.is_multimodal)
-    throw Obstacle(fmt::format("the model is {} {}, and PyTorch's styles suit only the modules of {}",
-                               model.is_multimodal ? "a multimodal" : "a", model.type, join(types)));
+    throw Obstacle(
+        fmt::format("the model is {} {}, and PyTorch's styles suit only the modules of {}",
+                    model.is_multimodal ? "a multimodal" : "a", model.type, join(types)));
   if (model.adapters) throw Obstacle("adapters, for which PyTorch has no style");
 }
 
@@ -35,11 +37,14 @@ void check_dtensor_layout(const Plan& plan, const TransformerSpec& spec) {
   std::vector<std::string> fix = {"--tp", std::to_string(tp), "--pp", "1", "--cp", "1"};
   if (tp > 1) std::ranges::copy(column_then_row_pins(plan.graph), std::back_inserter(fix));
   try {
-    if (layout.pp > 1) throw Obstacle(fmt::format("pp = {}, where it only splits modules", layout.pp));
-    if (layout.cp > 1) throw Obstacle(fmt::format("cp = {}, where it only splits modules", layout.cp));
+    if (layout.pp > 1)
+      throw Obstacle(fmt::format("pp = {}, where it only splits modules", layout.pp));
+    if (layout.cp > 1)
+      throw Obstacle(fmt::format("cp = {}, where it only splits modules", layout.cp));
     if (tp != layout.tp())
-      throw Obstacle(fmt::format("tp = {} does not divide both the {} KV heads and the MLP's {} features",
-                                 layout.tp(), spec.kv_heads, spec.ffn));
+      throw Obstacle(
+          fmt::format("tp = {} does not divide both the {} KV heads and the MLP's {} features",
+                      layout.tp(), spec.kv_heads, spec.ffn));
     require_column_then_row(plan);
   } catch (const Obstacle& obstacle) {
     throw Obstacle(obstacle.what(), std::move(fix));
@@ -172,6 +177,8 @@ Launch dtensor_launch(const Export& job) {
 
 }  // namespace
 
-Exporter dtensor_exporter() { return {"dtensor", "dtensor.json", check_dtensor_job, dtensor_launch}; }
+Exporter dtensor_exporter() {
+  return {"dtensor", "dtensor.json", check_dtensor_job, dtensor_launch};
+}
 
 }  // namespace tp_plan

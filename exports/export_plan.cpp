@@ -24,16 +24,19 @@ void check_task(const Workload& workload, const std::string& target) {
   if (!is_planning_target(target)) return;
   const std::vector<std::string> tasks = prior_target({.name = target}).rules.tasks;
   if (std::ranges::count(tasks, workload.inference ? "infer" : "train") > 0) return;
-  throw Obstacle(workload.inference ? "the task is inference" : "the task is training", {"--task", tasks[0]});
+  throw Obstacle(workload.inference ? "the task is inference" : "the task is training",
+                 {"--task", tasks[0]});
 }
 
 std::string prediction_line(const Prediction& prediction) {
   const auto& times = prediction.generation;
-  return fmt::format("Predicted: {}, and {} of {} on the fullest GPU.",
-                     times ? fmt::format("{} to the first tokens, {} for each later one",
-                                         format_seconds(times->first_token_s), format_seconds(times->token_s))
-                           : format_seconds(prediction.step_time_s) + " a step",
-                     format_bytes(prediction.fullest_stage().device_bytes), format_bytes(prediction.capacity_bytes));
+  return fmt::format(
+      "Predicted: {}, and {} of {} on the fullest GPU.",
+      times ? fmt::format("{} to the first tokens, {} for each later one",
+                          format_seconds(times->first_token_s), format_seconds(times->token_s))
+            : format_seconds(prediction.step_time_s) + " a step",
+      format_bytes(prediction.fullest_stage().device_bytes),
+      format_bytes(prediction.capacity_bytes));
 }
 
 void add_prediction(Export& job, const Reporter& reporter) {
@@ -42,10 +45,13 @@ void add_prediction(Export& job, const Reporter& reporter) {
   const StageMemory& stage = prediction.fullest_stage();
   if (!prediction.fits)
     throw Obstacle(fmt::format("this layout needs {} there, and a GPU has {}",
-                               format_bytes(stage.device_bytes), format_bytes(prediction.capacity_bytes)));
-  if (is_near_limit(plan, prediction)) reporter.note("this plan is near the memory limit, and may not fit");
+                               format_bytes(stage.device_bytes),
+                               format_bytes(prediction.capacity_bytes)));
+  if (is_near_limit(plan, prediction))
+    reporter.note("this plan is near the memory limit, and may not fit");
   job.heading.push_back(prediction_line(prediction));
-  job.reserved_share = static_cast<double>(stage.reserved_bytes) / static_cast<double>(prediction.capacity_bytes);
+  job.reserved_share =
+      static_cast<double>(stage.reserved_bytes) / static_cast<double>(prediction.capacity_bytes);
 }
 
 }  // namespace
@@ -56,9 +62,12 @@ std::vector<std::string> export_target_names() {
   return names;
 }
 
-bool is_planning_target(const std::string& name) { return std::ranges::count(target_names(), name) > 0; }
+bool is_planning_target(const std::string& name) {
+  return std::ranges::count(target_names(), name) > 0;
+}
 
-std::optional<Obstacle> job_obstacle(const Graph& graph, const Workload& workload, const std::string& target) {
+std::optional<Obstacle> job_obstacle(const Graph& graph, const Workload& workload,
+                                     const std::string& target) {
   const std::optional<Exporter> exporter = find_exporter(target);
   try {
     check_task(workload, target);
@@ -70,16 +79,20 @@ std::optional<Obstacle> job_obstacle(const Graph& graph, const Workload& workloa
 }
 
 std::optional<Obstacle> launch_obstacle(const Plan& plan, const std::string& target) {
+  const std::optional<Exporter> exporter = find_exporter(target);
+  if (!exporter) return std::nullopt;
+  if (auto obstacle = job_obstacle(plan.graph, plan.workload, target)) return obstacle;
   try {
-    export_plan(plan, target);
+    if (is_planning_target(target)) require_target_rules(plan);
+    exporter->write({plan, model_facts(plan.graph), {}, std::string(exporter->usual_file)});
   } catch (const Obstacle& obstacle) {
     return obstacle;
   }
   return std::nullopt;
 }
 
-Launch export_plan(const Plan& plan, const std::string& target, const std::optional<std::string>& file,
-                   const Reporter& reporter) {
+Launch export_plan(const Plan& plan, const std::string& target,
+                   const std::optional<std::string>& file, const Reporter& reporter) {
   const std::optional<Exporter> exporter = find_exporter(target);
   if (!exporter) fail_invariant("a target without an export");
   check_task(plan.workload, target);
@@ -91,16 +104,19 @@ Launch export_plan(const Plan& plan, const std::string& target, const std::optio
   if (has_rules) require_target_rules(moved);
   Export job{moved,
              model,
-             {fmt::format("{} on {} with {}: {}", plan.graph.name, plan.cluster.name, target, describe_layout(moved))},
+             {fmt::format("{} on {} with {}: {}", plan.graph.name, plan.cluster.name, target,
+                          describe_layout(moved))},
              file.value_or(std::string(exporter->usual_file))};
   const bool is_on_gpus = plan.cluster.device.kind == DeviceKind::Gpu;
   if (has_rules && is_on_gpus) add_prediction(job, reporter);
   Launch launch = exporter->write(job);
   if (has_rules && !is_on_gpus) {
-    reporter.note("this plan is for CPU ranks: each becomes a GPU, where its time and memory are unknown");
+    reporter.note(
+        "this plan is for CPU ranks: each becomes a GPU, where its time and memory are unknown");
   } else if (has_rules && !is_own) {
-    reporter.note(fmt::format("this plan is for {}; {} can run its layout, but `plan --target {}` may find a faster one",
-                              target_title(plan.cluster), target, target));
+    reporter.note(fmt::format(
+        "this plan is for {}; {} can run its layout, but `plan --target {}` may find a faster one",
+        target_title(plan.cluster), target, target));
   } else if (is_own && plan.cluster.target->title != target) {
     reporter.note(fmt::format("this plan is for {}, but the settings are those of today's {}",
                               plan.cluster.target->title, target));

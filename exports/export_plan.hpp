@@ -19,7 +19,7 @@ bool is_planning_target(const std::string& name);
 std::optional<Obstacle> job_obstacle(const Graph& graph, const Workload& workload,
                                      const std::string& target);
 
-/// What `export_plan` would throw.
+/// Of a plan that fits, and was made for that target if `plan --target` takes it.
 std::optional<Obstacle> launch_obstacle(const Plan& plan, const std::string& target);
 
 /// Throws an Obstacle. A plan for other software is first held against the target's rules and

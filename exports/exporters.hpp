@@ -15,7 +15,7 @@ struct Export {
   const ModelFacts& model;
   std::vector<std::string> heading;  // paragraphs that say what this is
   std::string file;                  // where it will be saved
-  double reserved_share = 0;  // of the fullest device, as predicted
+  double reserved_share = 0;         // of the fullest device, as predicted
 };
 
 /// Both functions throw an Obstacle.

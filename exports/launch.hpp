@@ -11,9 +11,9 @@ namespace tp_plan {
 
 /// What starts a plan on other software.
 struct Launch {
-  std::string file;                      // a script, a recipe or a config
-  std::string command;                   // that starts it, once it has been saved
-  std::vector<std::string> steps;        // that are left to the user, unless the file says so itself
+  std::string file;                // a script, a recipe or a config
+  std::string command;             // that starts it, once it has been saved
+  std::vector<std::string> steps;  // that are left to the user, unless the file says so itself
   std::shared_ptr<const Json> settings;  // for programs: arguments and environment, or a config
 };
 

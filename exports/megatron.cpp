@@ -82,8 +82,9 @@ void add_recompute(const Plan& plan, Flags& flags) {
   if (level == Recompute::None) return;
   flags.add("--recompute-granularity", name_of(level));
   if (level == Recompute::Selective) {
-    flags.add("--recompute-modules",
-              traits_of(plan.cluster).selective == SelectiveKind::Attention ? "core_attn" : "layernorm");
+    flags.add("--recompute-modules", traits_of(plan.cluster).selective == SelectiveKind::Attention
+                                         ? "core_attn"
+                                         : "layernorm");
     return;
   }
   flags.add("--recompute-method", block > 0 ? "block" : "uniform");
@@ -95,10 +96,10 @@ Launch megatron_launch(const Export& job) {
   const Workload& workload = plan.workload;
   const Hosts hosts(plan.cluster, plan.cluster.devices);
   Script script{.paragraphs = job.heading, .program = torchrun(hosts) + " pretrain_gpt.py"};
-  script.paragraphs.insert(
-      script.paragraphs.end(),
-      {"Run it in Megatron-LM's folder. " + hosts.instructions(),
-       "The flags from --mock-data on make a trial run: put your data, tokenizer and schedule there."});
+  script.paragraphs.insert(script.paragraphs.end(),
+                           {"Run it in Megatron-LM's folder. " + hosts.instructions(),
+                            "The flags from --mock-data on make a trial run: put your data, "
+                            "tokenizer and schedule there."});
   // Its FSDP needs streams that run side by side.
   if (plan.layout.zero < 3) script.environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1";
   Flags& flags = script.flags;
@@ -114,6 +115,8 @@ Launch megatron_launch(const Export& job) {
 
 }  // namespace
 
-Exporter megatron_exporter() { return {"megatron", "launch.sh", check_megatron_job, megatron_launch}; }
+Exporter megatron_exporter() {
+  return {"megatron", "launch.sh", check_megatron_job, megatron_launch};
+}
 
 }  // namespace tp_plan

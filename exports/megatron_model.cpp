@@ -41,7 +41,8 @@ void refuse_unknown_parts(const ModelFacts& model) {
             spec.head_norms == HeadNorms::PlainWhereRotary,
         "chunked attention between layers without positions"},
        {spec.scores.contains("scale_by_layer") ||
-            (!spec.latent && std::abs(spec.scores.value("scale", usual_scale) - usual_scale) > 1e-9),
+            (!spec.latent &&
+             std::abs(spec.scores.value("scale", usual_scale) - usual_scale) > 1e-9),
         "a scale of its own on attention's scores"},
        {spec.clip_qkv > 0, "clipped queries, keys and values"},
        {spec.scales_embedding || spec.norms_embedding || spec.embedding_size != spec.hidden,
@@ -88,7 +89,8 @@ void add_activation(const ModelFacts& model, Flags& flags) {
   } else if (!gated && function == "squared_relu") {
     flags.add("--squared-relu");
   } else if (gated || (function != "gelu" && function != "gelu_tanh")) {
-    throw Obstacle(fmt::format("the model has {}{} as its activation", gated ? "gated " : "", function));
+    throw Obstacle(
+        fmt::format("the model has {}{} as its activation", gated ? "gated " : "", function));
   }
 }
 
@@ -155,7 +157,8 @@ void add_rope(const Rope& rope, const TransformerSpec& spec, Flags& flags) {
   flags.add_if(!spec.latent && spec.rotation.contains("interleaved"), "--rotary-interleaved");
   if (is_yarn) add_yarn(rope, spec.latent.has_value(), flags);
   if (rope.kind == RopeKind::Linear) {
-    refuse_any({{rope.factor != std::floor(rope.factor), "a rotary factor that is no whole number"}});
+    refuse_any(
+        {{rope.factor != std::floor(rope.factor), "a rotary factor that is no whole number"}});
     flags.add("--rotary-seq-len-interpolation-factor", static_cast<std::int64_t>(rope.factor));
   }
   if (rope.kind != RopeKind::Llama3) return;
@@ -201,7 +204,8 @@ void add_megatron_model(const ModelFacts& model, std::int64_t seq_len, Flags& fl
   flags.add("--normalization", spec.norm.kind == OpKind::RmsNorm ? "RMSNorm" : "LayerNorm");
   flags.add("--norm-epsilon", spec.norm.epsilon);
   flags.add_if(spec.norm.weight_offset != 0, "--apply-layernorm-1p");
-  flags.add_if(spec.norm_places == NormPlaces::Stream, "--apply-residual-connection-post-layernorm");
+  flags.add_if(spec.norm_places == NormPlaces::Stream,
+               "--apply-residual-connection-post-layernorm");
   add_activation(model, flags);
   add_attention(spec, flags);
   if (model.rope) {
@@ -215,15 +219,15 @@ void add_megatron_model(const ModelFacts& model, std::int64_t seq_len, Flags& fl
 void add_megatron_deepspeed_model(const ModelFacts& model, std::int64_t seq_len, Flags& flags) {
   const TransformerSpec& spec = model.spec;
   refuse_unknown_parts(model);
-  refuse_any({{model.has_experts(), "experts"},
-              {spec.latent || spec.has_sinks || has_local_layers(spec) ||
-                   spec.head_norms != HeadNorms::None ||
-                   spec.attention_bias != spec.attention_out_bias,
-               "another attention than GPT-2's or Llama's"},
-              {model.rope && (model.rope->kind != RopeKind::Plain || spec.rotation.size() > 1),
-               "scaled or partial rotary positions"},
-              {spec.norm.weight_offset != 0 || spec.norm_places != NormPlaces::Before,
-               "other norms than GPT-2's or Llama's"}});
+  refuse_any(
+      {{model.has_experts(), "experts"},
+       {spec.latent || spec.has_sinks || has_local_layers(spec) ||
+            spec.head_norms != HeadNorms::None || spec.attention_bias != spec.attention_out_bias,
+        "another attention than GPT-2's or Llama's"},
+       {model.rope && (model.rope->kind != RopeKind::Plain || spec.rotation.size() > 1),
+        "scaled or partial rotary positions"},
+       {spec.norm.weight_offset != 0 || spec.norm_places != NormPlaces::Before,
+        "other norms than GPT-2's or Llama's"}});
   add_sizes(spec, seq_len, flags);
   flags.add("--num-key-value-heads", spec.kv_heads);
   flags.add("--normalization", spec.norm.kind == OpKind::RmsNorm ? "rmsnorm" : "layernorm");

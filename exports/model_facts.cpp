@@ -5,6 +5,7 @@
 #include "exports/data.hpp"
 #include "exports/launch.hpp"
 #include "models/config/settings.hpp"
+#include "models/graph_reader.hpp"
 #include "models/hugging_face.hpp"
 #include "planner/layout.hpp"
 
@@ -89,9 +90,11 @@ bool ModelFacts::has_experts() const {
 
 std::string ModelFacts::activation() const { return spec.activation["function"]; }
 
-ModelFacts model_facts(const Graph& graph) {
-  const auto config = JsonNode(*graph.document, "the plan's model").find("config");
+ModelFacts model_facts(const Graph& planned) {
+  const JsonNode document(*planned.document, "the plan's model");
+  const auto config = document.find("config");
   if (!config) throw Obstacle("the model is a graph of your own, and not from a config.json");
+  const Graph graph = read_graph(document);  // without a target's padding of the vocabulary
   const Graph pristine = read_config(*config, graph.name);
   const auto text_model = config->find("text_config");
   const bool has_text_type = text_model && text_model->has("model_type");

@@ -49,6 +49,6 @@ struct ModelFacts {
 };
 
 /// An Obstacle if the graph was not made from a config.json, or has been edited since.
-ModelFacts model_facts(const Graph& graph);
+ModelFacts model_facts(const Graph& planned);
 
 }  // namespace tp_plan

@@ -17,7 +17,8 @@ std::string_view usual_split(const Graph& graph, const Operator& op) {
   const std::string& name = graph.tensors[op.output].name;
   if (op.kind != OpKind::Linear) return "";
   if (name == "attention_out" || name == "down") return "row";
-  return name == "q" || name == "k" || name == "v" || name == "gate" || name == "up" ? "column" : "";
+  return name == "q" || name == "k" || name == "v" || name == "gate" || name == "up" ? "column"
+                                                                                     : "";
 }
 
 }  // namespace
@@ -62,7 +63,8 @@ void require_column_then_row(const Plan& plan) {
     // Where tp is above the KV heads, a second axis repeats the keys and values.
     if (usual.empty() || own == usual) continue;
     const std::string& name = graph.tensors[op.output].name;
-    if ((name == "k" || name == "v") && graph.shape_of(graph.tensors[op.inputs[1]].dims)[0] < plan.layout.tp())
+    if ((name == "k" || name == "v") &&
+        graph.shape_of(graph.tensors[op.inputs[1]].dims)[0] < plan.layout.tp())
       continue;
     throw Obstacle(fmt::format("{} has the strategy {}, where only {} can be had",
                                graph.full_name(op.output), own, usual));

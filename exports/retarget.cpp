@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
+
 #include "cost/targets.hpp"
 #include "exports/launch.hpp"
 #include "exports/plan_facts.hpp"
@@ -20,7 +22,8 @@ void require_choices(const Plan& plan) {
   const auto require = [&](bool matters, std::vector<std::string> LayoutRules::* list,
                            const char* choice, std::string_view word) {
     if (!matters || target_allows(cluster, list, word)) return;
-    throw Obstacle(fmt::format("{} is {}, where it has only {}", choice, word, join(cluster.target->rules.*list)));
+    throw Obstacle(fmt::format("{} is {}, where it has only {}", choice, word,
+                               join(cluster.target->rules.*list)));
   };
   require(layout.pp > 1, &LayoutRules::schedules, "the schedule", name_of(layout.schedule));
   require(layout.zero > 0, &LayoutRules::zero, "ZeRO's stage", std::to_string(layout.zero));
@@ -30,7 +33,8 @@ void require_choices(const Plan& plan) {
   if (!rules.hybrid_zero && layout.zero > 0 && layout.zero_shards != layout.replicas())
     throw Obstacle(fmt::format("ZeRO shares state out over {} of the {} replicas, and not over all",
                                layout.zero_shards, layout.replicas()));
-  if (const auto fault = sequence_parallel_obstacle(plan.graph, plan.workload, layout, plan.sequence_parallel());
+  if (const auto fault =
+          sequence_parallel_obstacle(plan.graph, plan.workload, layout, plan.sequence_parallel());
       !fault.empty())
     throw Obstacle(fault);
 }
@@ -40,11 +44,12 @@ Plan usual_splits(const Plan& plan) {
   const Layout& layout = plan.layout;
   // Without the padding of another target's vocabulary.
   Graph graph = read_graph({*plan.graph.document, plan.graph.name});
-  SearchRequest request{plan.workload.inference ? for_inference(std::move(graph), "the plan") : std::move(graph),
-                        plan.cluster,
-                        plan.workload,
-                        {.dp = layout.dp, .tp = layout.tp(), .pp = layout.pp},
-                        1};
+  SearchRequest request{
+      plan.workload.inference ? for_inference(std::move(graph), "the plan") : std::move(graph),
+      plan.cluster,
+      plan.workload,
+      {.dp = layout.dp, .tp = layout.tp(), .pp = layout.pp},
+      1};
   Pins& pins = request.pins;
   if (plan.graph.has_experts()) {
     pins.ep = layout.ep;
@@ -71,8 +76,9 @@ Plan usual_splits(const Plan& plan) {
 }  // namespace
 
 void require_target_rules(const Plan& plan) {
-  for (const std::string& fault : {target_obstacle(plan.graph, plan.cluster, plan.workload, plan.layout),
-                                   mesh_obstacle(plan.graph, plan.cluster, plan.layout)}) {
+  for (const std::string& fault :
+       {target_obstacle(plan.graph, plan.cluster, plan.workload, plan.layout),
+        mesh_obstacle(plan.graph, plan.cluster, plan.layout)}) {
     if (!fault.empty()) throw Obstacle(fault);
   }
   if (!plan.workload.inference) require_choices(plan);

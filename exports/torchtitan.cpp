@@ -28,7 +28,8 @@ struct Flavour {
 std::optional<Flavour> find_flavour(const ModelFacts& model, std::int64_t seq_len) {
   const RopeKind rope = model.rope ? model.rope->kind : RopeKind::Dynamic;
   if (rope == RopeKind::Linear || rope > RopeKind::Yarn) return std::nullopt;
-  for (const auto& [family, entry] : JsonNode::parse(torchtitan_flavours_json(), "flavours").members()) {
+  for (const auto& [family, entry] :
+       JsonNode::parse(torchtitan_flavours_json(), "flavours").members()) {
     if (std::ranges::count(entry["model_types"].value(), Json(model.type)) == 0 ||
         entry["longest_sequence"].value() < seq_len)
       continue;
@@ -41,9 +42,13 @@ std::optional<Flavour> find_flavour(const ModelFacts& model, std::int64_t seq_le
 
 /// It joins the projections that share an input, and so their adapters.
 std::vector<std::string> adapted_modules(const ModelFacts& model, const Adapters& adapters) {
-  const std::map<std::string, std::string> modules = {
-      {"q", "wqkv"}, {"k", "wqkv"}, {"v", "wqkv"}, {"attention_out", "wo"},
-      {"gate", "feed_forward.w13"}, {"up", "feed_forward.w13"}, {"down", "feed_forward.w2"}};
+  const std::map<std::string, std::string> modules = {{"q", "wqkv"},
+                                                      {"k", "wqkv"},
+                                                      {"v", "wqkv"},
+                                                      {"attention_out", "wo"},
+                                                      {"gate", "feed_forward.w13"},
+                                                      {"up", "feed_forward.w13"},
+                                                      {"down", "feed_forward.w2"}};
   std::set<std::string> names;
   for (const std::string& name : adapters.operators) {
     if (!modules.contains(name) || model.spec.latent)
@@ -55,19 +60,23 @@ std::vector<std::string> adapted_modules(const ModelFacts& model, const Adapters
 
 void check_torchtitan_job(const ModelFacts& model, const Workload& workload) {
   if (workload.fp8 || workload.dtype == DType::Fp16)
-    throw Obstacle(fmt::format("the dtype is {}", name_of(workload.precision())), {"--dtype", "bf16"});
+    throw Obstacle(fmt::format("the dtype is {}", name_of(workload.precision())),
+                   {"--dtype", "bf16"});
   if (workload.optimizer != Optimizer::AdamW)
-    throw Obstacle(fmt::format("the optimizer is {}", name_of(workload.optimizer)), {"--optimizer", "adamw"});
+    throw Obstacle(fmt::format("the optimizer is {}", name_of(workload.optimizer)),
+                   {"--optimizer", "adamw"});
   if (workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
   if (model.is_partly_frozen) throw Obstacle("frozen parameters without adapters");
   if (find_flavour(model, workload.seq_len)) {
     if (model.adapters) adapted_modules(model, *model.adapters);
     return;
   }
-  const std::vector<std::string> types = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"};
+  const std::vector<std::string> types = {"llama", "mistral", "mixtral",
+                                          "qwen2", "qwen3",   "qwen3_moe"};
   if (std::ranges::count(types, model.type) == 0 || model.is_multimodal)
-    throw Obstacle(fmt::format(
-        "the model is none of its own at this length, and its backend for transformers takes only {}", join(types)));
+    throw Obstacle(
+        fmt::format("it has no recipe for this {} at this length, and other sizes only of {}",
+                    model.type, join(types)));
   if (model.spec.attention_out_bias || model.spec.mlp_bias)
     throw Obstacle("the model has biases, which its backend for transformers would drop");
   if (model.adapters) throw Obstacle("adapters, on a model that is none of its own");
@@ -76,7 +85,9 @@ void check_torchtitan_job(const ModelFacts& model, const Workload& workload) {
 class RecipeWriter {
  public:
   explicit RecipeWriter(const Export& job)
-      : plan_(job.plan), layout_(plan_.layout), model_(job.model),
+      : plan_(job.plan),
+        layout_(plan_.layout),
+        model_(job.model),
         flavour_(find_flavour(model_, plan_.workload.seq_len)) {}
 
   std::string write() {
@@ -120,7 +131,8 @@ class RecipeWriter {
       std::vector<std::string> names;
       if (chunk == 0) names.emplace_back(R"("tok_embeddings")");
       if (layers[chunk] > 0)
-        names.push_back(fmt::format(R"(*(f"layers.{{n}}" for n in range({}, {})))", first, first + layers[chunk]));
+        names.push_back(fmt::format(R"(*(f"layers.{{n}}" for n in range({}, {})))", first,
+                                    first + layers[chunk]));
       if (chunk + 1 == length(layers)) names.emplace_back(R"("norm", "lm_head")");
       if (!flavour_) names.emplace_back(R"("rotary_emb")");
       parts.push_back("[" + join(names) + "]");
@@ -146,13 +158,15 @@ class RecipeWriter {
                        "pipeline_parallel_module_fqns_per_model_part=" + model_parts()});
     if (layout_.cp > 1)
       settings.push_back("context_parallel_load_balancer=" +
-                         use("distributed.context_parallel", "HeadTailCPLoadBalancer") + ".Config()");
+                         use("distributed.context_parallel", "HeadTailCPLoadBalancer") +
+                         ".Config()");
     return python_call(use("config.parallelism", "ParallelismConfig"), settings);
   }
 
   /// A flavour stands for one release of a model, and others differ in their positions.
   void add_rope(const Rope& rope) {
-    out_.add(fmt::format("for _, rope, _, _ in model.traverse({}.Config):", use("models.common.rope", "RoPE")));
+    out_.add(fmt::format("for _, rope, _, _ in model.traverse({}.Config):",
+                         use("models.common.rope", "RoPE")));
     const auto set = [&](const char* field, const auto& value) {
       out_.add(fmt::format("    rope.{} = {}", field, value));
     };
@@ -179,49 +193,70 @@ class RecipeWriter {
                          use("models." + flavour.family, "build_model_config"), flavour.name,
                          plan_.workload.seq_len, layout_.cp > 1 ? R"(, attn_backend="flex")" : ""));
     if (model_.rope) add_rope(*model_.rope);
-    out_.add(fmt::format("loss = {}.Config(global_vocab_size={}(model))", use("components.loss", "CrossEntropyLoss"),
+    out_.add(fmt::format("loss = {}.Config(global_vocab_size={}(model))",
+                         use("components.loss", "CrossEntropyLoss"),
                          use("models.common.config_utils", "decoder_vocab_size")));
-    out_.add(fmt::format("loss = {}.Config(loss_fn=loss)", use("components.loss", "ChunkedLossWrapper")));
+    out_.add(fmt::format("loss = {}.Config(loss_fn=loss)",
+                         use("components.loss", "ChunkedLossWrapper")));
   }
 
   void add_transformers_model() {
     if (layout_.cp > 1) throw Obstacle("cp, on a model that is none of its own", {"--cp", "1"});
-    if (overlaps_tp()) throw Obstacle("tp's overlap, on a model that is none of its own", {"--tp-overlap", "off"});
+    if (overlaps_tp())
+      throw Obstacle("tp's overlap, on a model that is none of its own", {"--tp-overlap", "off"});
     out_.add(fmt::format(R"(model = {}("full", seq_len={}, hf_model=assets))",
-                         use("experiments.transformers_modeling_backend", "build_model_config"), plan_.workload.seq_len));
-    out_.add(fmt::format("loss = {}.Config(global_vocab_size=model.vocab_size)", use("components.loss", "CrossEntropyLoss")));
+                         use("experiments.transformers_modeling_backend", "build_model_config"),
+                         plan_.workload.seq_len));
+    out_.add(fmt::format("loss = {}.Config(global_vocab_size=model.vocab_size)",
+                         use("components.loss", "CrossEntropyLoss")));
   }
 
   std::string recomputation() {
     const Recompute level = uniform_recompute(plan_);
     if (level == Recompute::None) return "None";
-    return use("distributed.activation_remat",
-               level == Recompute::Full ? "FullActivationRematConfig" : "DefaultActivationRematConfig") + "()";
+    return use("distributed.activation_remat", level == Recompute::Full
+                                                   ? "FullActivationRematConfig"
+                                                   : "DefaultActivationRematConfig") +
+           "()";
   }
 
   std::string trainer() {
     const Workload& workload = plan_.workload;
     const std::int64_t tokens = plan_.micro_batch() * workload.seq_len;
     std::vector<std::string> settings = {
-        "model=model", "hf_assets_path=assets", "parallelism=parallelism", "loss=loss",
+        "model=model",
+        "hf_assets_path=assets",
+        "parallelism=parallelism",
+        "loss=loss",
         "activation_remat=" + recomputation(),
-        "training=" + python_call(use("config", "TrainingConfig"),
-            {fmt::format("max_context_length={}", workload.seq_len),
-             fmt::format("num_tokens_per_microbatch_per_dp_rank={}", tokens),
-             fmt::format("num_tokens_per_train_step={}", workload.global_batch * workload.seq_len),
-             fmt::format(R"(mixed_precision_param="{}")", workload.dtype == DType::Bf16 ? "bfloat16" : "float32"),
-             // The predictions are for eager kernels, and a graph's pool takes memory besides.
-             "disable_cuda_graphs=True", "steps=20"}),
-        "optim=" + python_call(use("components.optim", "Optim") + ".Config",
-            {fmt::format(R"(optimizer={}.Config(optimizers=[{}.Config(pattern=".*", lr=1e-4)]))",
-                         use("components.optim", "OptimizersContainer"), use("components.optim", "AdamW"))}),
-        "dataloader=" + python_call(use("components.data", "GrainDataLoader") + ".Config",
-            {fmt::format(R"(dataset={}(dataset={}["c4"]))", use("components.data", "ConcatThenSplitPackingConfig"),
-                         use("components.data.text_datasets", "DATASETS")),
-             fmt::format("max_num_documents={}", std::max(kFewestDocuments, tokens / kTokensPerDocument))})};
+        "training=" +
+            python_call(
+                use("config", "TrainingConfig"),
+                {fmt::format("max_context_length={}", workload.seq_len),
+                 fmt::format("num_tokens_per_microbatch_per_dp_rank={}", tokens),
+                 fmt::format("num_tokens_per_train_step={}",
+                             workload.global_batch * workload.seq_len),
+                 fmt::format(R"(mixed_precision_param="{}")",
+                             workload.dtype == DType::Bf16 ? "bfloat16" : "float32"),
+                 // The predictions are for eager kernels, and a graph's pool takes memory besides.
+                 "disable_cuda_graphs=True", "steps=20"}),
+        "optim=" +
+            python_call(use("components.optim", "Optim") + ".Config",
+                        {fmt::format(
+                            R"(optimizer={}.Config(optimizers=[{}.Config(pattern=".*", lr=1e-4)]))",
+                            use("components.optim", "OptimizersContainer"),
+                            use("components.optim", "AdamW"))}),
+        "dataloader=" +
+            python_call(use("components.data", "GrainDataLoader") + ".Config",
+                        {fmt::format(R"(dataset={}(dataset={}["c4"]))",
+                                     use("components.data", "ConcatThenSplitPackingConfig"),
+                                     use("components.data.text_datasets", "DATASETS")),
+                         fmt::format("max_num_documents={}",
+                                     std::max(kFewestDocuments, tokens / kTokensPerDocument))})};
     if (model_.adapters)
-      settings.push_back(fmt::format("checkpointer={}.Config(initial_load_path=assets, initial_load_in_hf=True)",
-                                     use("components.checkpointer", "CheckpointManager")));
+      settings.push_back(
+          fmt::format("checkpointer={}.Config(initial_load_path=assets, initial_load_in_hf=True)",
+                      use("components.checkpointer", "CheckpointManager")));
     return python_call(use("trainer", "Trainer") + ".Config", settings);
   }
 
@@ -237,7 +272,9 @@ class RecipeWriter {
                        {"inner_attention_map={" + join(kernels) + "}"});
   }
 
-  [[nodiscard]] bool overlaps_tp() const { return plan_.workload.tp_overlap && plan_.sequence_parallel(); }
+  [[nodiscard]] bool overlaps_tp() const {
+    return plan_.workload.tp_overlap && plan_.sequence_parallel();
+  }
 
   std::vector<std::string> transforms() {
     std::vector<std::string> all;
@@ -246,9 +283,10 @@ class RecipeWriter {
       all.push_back(use("config.transform", "AsyncTensorParallelTransform") +
                     "(enable_sequence_parallel=True, disable_inplace_wgrad_accum=True)");
     if (const auto& adapters = model_.adapters)
-      all.push_back(python_call(use("config.transform", "LoRATransform"),
-                                {fmt::format("rank={}", adapters->rank), fmt::format("alpha={}", adapters->alpha),
-                                 "target_modules=[" + join(adapted_modules(model_, *adapters)) + "]"}));
+      all.push_back(python_call(
+          use("config.transform", "LoRATransform"),
+          {fmt::format("rank={}", adapters->rank), fmt::format("alpha={}", adapters->alpha),
+           "target_modules=[" + join(adapted_modules(model_, *adapters)) + "]"}));
     return all;
   }
 
@@ -266,23 +304,30 @@ Launch torchtitan_launch(const Export& job) {
                      "name it like recipe.py, with no other dot");
   const Hosts hosts(job.plan.cluster, job.plan.cluster.devices);
   const std::string path = file.has_parent_path()
-      ? fmt::format(R"(PYTHONPATH={}"${{PYTHONPATH:+:$PYTHONPATH}}" )", shell_word(file.parent_path().string())) : "";
-  const std::string command = fmt::format("{}{} -m torchtitan.train --module {} --config recipe", path,
-                                          torchrun(hosts), shell_word(file.stem().string()));
+                               ? fmt::format(R"(PYTHONPATH={}"${{PYTHONPATH:+:$PYTHONPATH}}" )",
+                                             shell_word(file.parent_path().string()))
+                               : "";
+  const std::string command = fmt::format("{}{} -m torchtitan.train --module {} --config recipe",
+                                          path, torchrun(hosts), shell_word(file.stem().string()));
   std::string text;
   for (const std::string& paragraph : job.heading) text += comment(paragraph);
-  text += comment(fmt::format(
-      "HF_ASSETS names the model's folder from Hugging Face, for its {}. The data, the steps and the "
-      "learning rate make a trial run: put in your own.",
-      job.model.adapters ? "tokenizer and weights" : "config and tokenizer; the weights start at random"));
+  text += comment(
+      fmt::format("HF_ASSETS names the model's folder from Hugging Face, for its {}. The data, the "
+                  "steps and the "
+                  "learning rate make a trial run: put in your own.",
+                  job.model.adapters ? "tokenizer and weights"
+                                     : "config and tokenizer; the weights start at random"));
   text += "\n" + RecipeWriter(job).write() + "\n\n";
-  text += comment(fmt::format("Launch this, saved as {}, with the line below. {}", file.string(), hosts.instructions()));
+  text += comment(fmt::format("Launch this, saved as {}, with the line below. {}", file.string(),
+                              hosts.instructions()));
   text += "# " + plain_line(command) + "\n";
   return {std::move(text), command, {}, std::make_shared<const Json>(Json::object())};
 }
 
 }  // namespace
 
-Exporter torchtitan_exporter() { return {"torchtitan", "recipe.py", check_torchtitan_job, torchtitan_launch}; }
+Exporter torchtitan_exporter() {
+  return {"torchtitan", "recipe.py", check_torchtitan_job, torchtitan_launch};
+}
 
 }  // namespace tp_plan

@@ -20,8 +20,9 @@ constexpr double kMostUtilisation = 0.98;
 void check_vllm_job(const ModelFacts& model, const Workload& workload) {
   const DType cache = inference_of(workload).kv_dtype;
   if (cache != DType::Fp8 && cache != workload.dtype)
-    throw Obstacle(fmt::format("the KV cache is in {}, which is neither fp8 nor the dtype", name_of(cache)),
-                   {"--kv-dtype", std::string(name_of(workload.dtype))});
+    throw Obstacle(
+        fmt::format("the KV cache is in {}, which is neither fp8 nor the dtype", name_of(cache)),
+        {"--kv-dtype", std::string(name_of(workload.dtype))});
   if (model.adapters && model.adapters->rank > kLoraRanks.back())
     throw Obstacle(fmt::format("adapters have a rank above {}", kLoraRanks.back()));
   if (workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
@@ -52,7 +53,8 @@ void add_limits(const Export& job, Script& script) {
     script.environment["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1";
   flags.add("--max-num-seqs", plan.replica_batch());
   flags.add("--max-num-batched-tokens",
-            std::max<std::int64_t>(plan.layout.prefill_batch * inference.input_len, plan.replica_batch()));
+            std::max<std::int64_t>(plan.layout.prefill_batch * inference.input_len,
+                                   plan.replica_batch()));
   flags.add("--gpu-memory-utilization", memory_utilisation(job));
   flags.add_if(job.model.is_multimodal, "--language-model-only");
   if (!job.model.adapters) return;
@@ -72,21 +74,25 @@ void add_stages(const Layout& layout, Script& script) {
 Launch vllm_launch(const Export& job) {
   const Layout& layout = job.plan.layout;
   // One server's experts always span all its replicas.
-  const bool is_apart = job.model.has_experts() && layout.ep * layout.expert_tp < layout.stage_size();
+  const bool is_apart =
+      job.model.has_experts() && layout.ep * layout.expert_tp < layout.stage_size();
   const int servers = is_apart ? layout.dp : 1;
   const Hosts hosts(job.plan.cluster, layout.devices() / servers);
   if (hosts.last_gpus != hosts.gpus)
     throw Obstacle(fmt::format("a server's {} GPUs do not fill whole nodes of {}",
                                layout.devices() / servers, hosts.gpus));
   const std::string& model = job.model.location;
-  Script script{.paragraphs = job.heading,
-                .program = "vllm serve " + shell_word(model.starts_with('-') ? "./" + model : model)};
+  Script script{
+      .paragraphs = job.heading,
+      .program = "vllm serve " + shell_word(model.starts_with('-') ? "./" + model : model)};
   script.paragraphs.push_back(
       "Put your own checkpoint's name or folder after `serve`. The times hold up to --max-num-seqs "
-      "and --max-model-len. " + hosts.instructions());
+      "and --max-model-len. " +
+      hosts.instructions());
   if (servers > 1)
     script.paragraphs.push_back(fmt::format(
-        "This is one of {} servers: give each its own GPUs (CUDA_VISIBLE_DEVICES) and --port.", servers));
+        "This is one of {} servers: give each its own GPUs (CUDA_VISIBLE_DEVICES) and --port.",
+        servers));
   script.flags.add("--tensor-parallel-size", layout.tp());
   add_stages(layout, script);
   script.flags.add("--data-parallel-size", layout.dp / servers);
@@ -94,8 +100,9 @@ Launch vllm_launch(const Export& job) {
   add_limits(job, script);
   if (hosts.count > 1) {
     script.flags.add("--nnodes", hosts.count);
-    script.tail = fmt::format("--node-rank {0} --master-addr {1} \\\n  $([ {0} = 0 ] || echo --headless) ",
-                              kNodeRank, kMasterAddress);
+    script.tail =
+        fmt::format("--node-rank {0} --master-addr {1} \\\n  $([ {0} = 0 ] || echo --headless) ",
+                    kNodeRank, kMasterAddress);
   }
   return script_launch(script, job.file);
 }

@@ -106,7 +106,8 @@ void define_module(nb::module_& module) {
   module.def(
       "report",
       [](const Source& plan, const OptionalSource& stats, const nb::callable& progress) {
-        return unlocked(progress, [&](const Callbacks& callbacks) { return report(plan, stats, callbacks); });
+        return unlocked(progress,
+                        [&](const Callbacks& callbacks) { return report(plan, stats, callbacks); });
       },
       any, or_none, any);
   module.def("export", with_options<Source>(&export_launch));

@@ -26,7 +26,8 @@ void add_collectives(const std::vector<Exchange>& exchanges, const std::string& 
 Json node_json(const Graph& graph, const Block& block, int position, const OperatorLine& line) {
   Json inputs = Json::array();  // positions in the block, and -1 for the block's own input
   for (const int tensor : graph.ops[block.ops[position]].inputs) {
-    const auto producer = std::ranges::find(block.ops, tensor, [&](int op) { return graph.ops[op].output; });
+    const auto producer =
+        std::ranges::find(block.ops, tensor, [&](int op) { return graph.ops[op].output; });
     if (producer != block.ops.end()) inputs.push_back(producer - block.ops.begin());
     if (tensor == block.input) inputs.push_back(-1);
   }
@@ -48,11 +49,13 @@ Json block_graphs(const Plan& plan) {
     const BlockLines& lines = explanation.blocks[index];
     Json nodes = Json::array();
     for (int position = 0; position < length(lines.operators); ++position)
-      nodes.push_back(node_json(graph, graph.blocks[order[index]], position, lines.operators[position]));
+      nodes.push_back(
+          node_json(graph, graph.blocks[order[index]], position, lines.operators[position]));
     blocks.push_back({{"name", lines.name}, {"layers", lines.layers}, {"operators", nodes}});
   }
   std::vector<std::string> axes;
-  for (const MeshAxis& axis : plan.layout.mesh().axes) axes.push_back(fmt::format("{}={}", axis.name, axis.size));
+  for (const MeshAxis& axis : plan.layout.mesh().axes)
+    axes.push_back(fmt::format("{}={}", axis.name, axis.size));
   Json once = Json::array();
   add_collectives(explanation.once_a_step, "", once);
   return {{"mesh", join(axes, " ")}, {"blocks", blocks}, {"once_a_step", once}};

@@ -27,7 +27,8 @@ Json candidate_json(const Finalist& candidate, bool is_chosen) {
 
 Json terms_json(const std::vector<Term<double>>& terms) {
   Json list = Json::array();
-  for (const auto& [name, own, rival] : terms) list.push_back({{"name", name}, {"own", own}, {"rival", rival}});
+  for (const auto& [name, own, rival] : terms)
+    list.push_back({{"name", name}, {"own", own}, {"rival", rival}});
   return list;
 }
 
@@ -38,7 +39,8 @@ void add_rivals(const ReportSubject& subject, Json& data) {
   int place = 0;
   for (const Finalist& rival : subject.rivals) {
     const bool is_plan = describe_layout(rival.plan) == describe_layout(plan);
-    candidates.push_back(candidate_json(is_plan ? Finalist{plan, subject.prediction} : rival, is_plan));
+    candidates.push_back(
+        candidate_json(is_plan ? Finalist{plan, subject.prediction} : rival, is_plan));
     if (is_plan) place = static_cast<int>(candidates.size());
     if (is_plan || data.contains("rival")) continue;
     data["rival"] = candidates.back();
@@ -52,7 +54,8 @@ void add_rivals(const ReportSubject& subject, Json& data) {
 Json shares_json(const std::vector<TimeShare>& shares) {
   Json list = Json::array();
   for (const TimeShare& share : shares)
-    list.push_back({{"name", share.name}, {"seconds", share.seconds}, {"communicates", share.communicates}});
+    list.push_back(
+        {{"name", share.name}, {"seconds", share.seconds}, {"communicates", share.communicates}});
   return list;
 }
 
@@ -90,13 +93,13 @@ std::vector<Finalist> find_rivals(SearchRequest request, const Reporter& reporte
 
 std::string report_page(const ReportSubject& subject) {
   std::string script;
-  for (const std::string_view part : {elements_js(), summary_js(), candidates_js(), timeline_js(), memory_js(),
-                                      blocks_js(), measured_js()})
+  for (const std::string_view part : {elements_js(), summary_js(), candidates_js(), timeline_js(),
+                                      memory_js(), blocks_js(), measured_js()})
     script += part;
   // Names reach the page only as JSON, in which no tag can open or close. They go in last, so that
   // none is taken for a marker.
-  const std::string data =
-      replace_all(page_data(subject).dump(-1, ' ', false, Json::error_handler_t::replace), "<", "\\u003c");
+  const std::string data = replace_all(
+      page_data(subject).dump(-1, ' ', false, Json::error_handler_t::replace), "<", "\\u003c");
   std::string page = replace_all(std::string(page_html()), "/* STYLE */", style_css());
   page = replace_all(std::move(page), "/* SCRIPT */", script);
   return replace_all(std::move(page), "/* DATA */", data);

@@ -28,7 +28,8 @@ bool is_drawn(Phase phase) {
          phase >= Phase::WeightGradient;
 }
 
-/// Slices as five numbers each: the ticks since the last one began, its own, a name and two details.
+/// Slices as five numbers each: the ticks since the last one began, its own, a name and two
+/// details.
 class Track {
  public:
   explicit Track(std::size_t most) : most_(most) {}
@@ -36,7 +37,8 @@ class Track {
   void add(std::int64_t start, std::int64_t end, std::array<int, 3> details) {
     is_cut_ = numbers_.size() >= most_ * (2 + details.size());
     if (is_cut_) return;
-    numbers_.insert(numbers_.end(), {start - last_start_, end - start, details[0], details[1], details[2]});
+    numbers_.insert(numbers_.end(),
+                    {start - last_start_, end - start, details[0], details[1], details[2]});
     last_start_ = start;
   }
   [[nodiscard]] Json json() const { return {{"slices", numbers_}, {"is_cut", is_cut_}}; }
@@ -62,8 +64,9 @@ class StepRecorder {
     const std::size_t count = program.roles.size();
     stages_.reserve(count);
     for (const Role& role : program.roles)
-      stages_.push_back({MemoryCurve(role, live_ranges(role, program.mesh)), Track(kMostPasses / count),
-                         Track(kMostKernels / count), Track(kMostKernels / count / 2)});
+      stages_.push_back({MemoryCurve(role, live_ranges(role, program.mesh)),
+                         Track(kMostPasses / count), Track(kMostKernels / count),
+                         Track(kMostKernels / count / 2)});
   }
 
   void hear(const ReplayEvent& event) {
@@ -76,12 +79,15 @@ class StepRecorder {
     const std::int64_t end = ticks(event.end_s);
     if (end == start || !is_drawn(body.phase)) return;
     if (event.step == nullptr) {
-      const std::string_view name = body.pass == Pass::Training ? name_of(body.phase) : name_of(body.pass);
+      const std::string_view name =
+          body.pass == Pass::Training ? name_of(body.phase) : name_of(body.pass);
       stage.passes.add(start, end, {name_index(std::string(name)), entry.micro_batch, body.chunk});
     } else {
       (event.step->communicates() ? stage.communication : stage.compute)
-          .add(start, end, {name_index(fmt::format("{} {}", action_name(event.step->action), event.step->label)),
-                            entry.micro_batch, event.layer});
+          .add(
+              start, end,
+              {name_index(fmt::format("{} {}", action_name(event.step->action), event.step->label)),
+               entry.micro_batch, event.layer});
     }
   }
 
@@ -103,9 +109,13 @@ class StepRecorder {
   }
 
  private:
-  [[nodiscard]] std::int64_t ticks(double seconds) const { return std::llround(seconds / step_s_ * kTicks); }
+  [[nodiscard]] std::int64_t ticks(double seconds) const {
+    return std::llround(seconds / step_s_ * kTicks);
+  }
 
-  int name_index(const std::string& name) { return names_.try_emplace(name, length(names_)).first->second; }
+  int name_index(const std::string& name) {
+    return names_.try_emplace(name, length(names_)).first->second;
+  }
 
   /// Within a pass, its steps are taken to last equally long.
   void sample_memory(const ReplayEvent& event, StageRecord& stage) const {
@@ -115,7 +125,8 @@ class StepRecorder {
     const int last = std::min(static_cast<int>(to), kMemorySamples - 1);
     for (int sample = std::min(static_cast<int>(from), last); sample <= last; ++sample) {
       std::int64_t& bytes = stage.live_bytes[sample];
-      bytes = std::max(bytes, stage.curve.most_bytes(event.entry, (sample - from) / span, (sample + 1 - from) / span));
+      bytes = std::max(bytes, stage.curve.most_bytes(event.entry, (sample - from) / span,
+                                                     (sample + 1 - from) / span));
     }
   }
 
@@ -132,7 +143,8 @@ Json step_record(const Plan& plan) {
   const Replay played = replay(program, plan.cluster, {.detailed_micro_batches = 0});
   StepRecorder recorder(program, std::ranges::max(played.ranks, {}, &RankTimes::end_s).end_s);
   replay(program, plan.cluster,
-         {.observer = [&](const ReplayEvent& event) { recorder.hear(event); }, .detailed_micro_batches = 1});
+         {.observer = [&](const ReplayEvent& event) { recorder.hear(event); },
+          .detailed_micro_batches = 1});
   return recorder.json();
 }
 

@@ -106,7 +106,8 @@ std::int64_t MemoryCurve::most_bytes(int entry, double from, double to) const {
   if (from <= 0 && to >= 1) return at_entry_[entry] + most_growth_[body];
   const std::vector<std::int64_t>& growth = growth_[body];
   const auto at = [&](double share) {
-    return growth.begin() + static_cast<std::ptrdiff_t>(std::clamp(share, 0.0, 1.0) * (length(growth) - 1));
+    return growth.begin() +
+           static_cast<std::ptrdiff_t>(std::clamp(share, 0.0, 1.0) * (length(growth) - 1));
   };
   return at_entry_[entry] + *std::max_element(at(from), at(to) + 1);
 }

@@ -68,8 +68,10 @@ TP_PLAN_API Result calibrate(const Source& cluster, const std::vector<Source>& m
 TP_PLAN_API Result tune(const Source& model, const Source& cluster, const Options& options = {},
                         const Callbacks& callbacks = {});
 /// The command `export`, whose name C++ keeps for itself.
-TP_PLAN_API Result export_launch(const Source& plan, const Options& options = {}, const Callbacks& callbacks = {});
-TP_PLAN_API Result report(const Source& plan, const std::optional<Source>& stats = {}, const Callbacks& callbacks = {});
+TP_PLAN_API Result export_launch(const Source& plan, const Options& options = {},
+                                 const Callbacks& callbacks = {});
+TP_PLAN_API Result report(const Source& plan, const std::optional<Source>& stats = {},
+                          const Callbacks& callbacks = {});
 
 /// The whole `tp-plan` command, for a program that has registered kernels of its own. It prints,
 /// and returns the exit status.

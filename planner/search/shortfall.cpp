@@ -47,7 +47,8 @@ void try_less_to_train(const SearchRequest& request, const Reporter& reporter,
 }
 
 /// For one node, which is where people fine-tune.
-void try_adapters(const SearchRequest& request, const Reporter& reporter, std::vector<Remedy>& remedies) {
+void try_adapters(const SearchRequest& request, const Reporter& reporter,
+                  std::vector<Remedy>& remedies) {
   const Graph& graph = request.graph;
   if (request.cluster.devices > kMostDevicesForAdapters || !graph.document->contains("config") ||
       trained_parameter_count(graph) < parameter_count(graph) || !request.pins.strategies.empty() ||

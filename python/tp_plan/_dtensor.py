@@ -56,7 +56,9 @@ def _exported(plan: Source) -> Mapping[str, Any]:
         if key not in document:
             raise InputError(f"the DTensor plan: {key}: is missing\n  {_EXPORT_AGAIN}")
     if document["format_version"] > _NEWEST_VERSION:
-        raise InputError("the DTensor plan: format_version: is from a later release\n  upgrade tp-plan")
+        raise InputError(
+            "the DTensor plan: format_version: is from a later release\n  upgrade tp-plan"
+        )
     return dict(document)
 
 
@@ -88,7 +90,9 @@ def _check_model(model: nn.Module, document: Mapping[str, Any]) -> None:
     config: Any = model.config
     remedy = "plan for this model: tp_plan.plan(model.config, ...)"
     if config.model_type != document["model_type"]:
-        raise InputError(f"the plan is for a {document['model_type']}, not a {config.model_type}\n  {remedy}")
+        raise InputError(
+            f"the plan is for a {document['model_type']}, not a {config.model_type}\n  {remedy}"
+        )
     if config.num_key_value_heads % document["tp"]:
         raise InputError(
             f"tp = {document['tp']} does not divide the model's {config.num_key_value_heads} KV heads\n  {remedy}"
@@ -96,7 +100,9 @@ def _check_model(model: nn.Module, document: Mapping[str, Any]) -> None:
     names = [name for name, _ in model.named_modules()]
     for pattern in document["modules"]:
         if not fnmatch.filter(names, pattern):
-            raise InputError(f"the model has no module {pattern}\n  load it with AutoModelForCausalLM")
+            raise InputError(
+                f"the model has no module {pattern}\n  load it with AutoModelForCausalLM"
+            )
 
 
 def _tp_mesh(model: nn.Module, tp: int) -> DeviceMesh:
@@ -127,7 +133,9 @@ def parallelize(model: Module, plan: Source, mesh: DeviceMesh | None = None) -> 
     _check_model(model, document)
     tp = document["tp"]
     if mesh is not None and (mesh.ndim != 1 or mesh.size() != tp):
-        raise InputError(f"the mesh has the shape {mesh.shape}\n  pass one axis of the plan's tp = {tp}")
+        raise InputError(
+            f"the mesh has the shape {mesh.shape}\n  pass one axis of the plan's tp = {tp}"
+        )
     if tp == 1:
         return model
     styles = {pattern: _style(pattern, entry) for pattern, entry in document["modules"].items()}

@@ -79,5 +79,7 @@ def file_of(result: Result) -> str:
         return result._file
     if result._command in ("plan", "tune", "export"):
         missing = "launch" if result._command == "export" else "plan"
-        raise _core.InputError(f"this result has no {missing}\n  check `ok` first; its text says why")
+        raise _core.InputError(
+            f"this result has no {missing}\n  check `ok` first; its text says why"
+        )
     raise _core.InputError(f"{result._command} makes no file\n  only a command that takes -o does")

@@ -26,7 +26,7 @@ def tiny():
 def test_a_function_gives_what_its_command_prints_and_writes(tmp_path):
     words = ["plan", "llama-3-8b", "--cluster", "h100:8", "--tp", "2", "--sequence-parallel", "off"]
     plan = tp_plan.plan("llama-3-8b", "h100:8", tp=numpy.int64(2), sequence_parallel=False, pp=None)
-    assert plan.text == command(*words).stdout
+    assert plan.text == command(*words, "--target", "native").stdout
     assert dict(plan) == json.loads(command(*words, "--json", "-o", tmp_path / "a.json").stdout)
     plan.save(tmp_path / "b.json")
     assert (tmp_path / "a.json").read_text() == (tmp_path / "b.json").read_text()

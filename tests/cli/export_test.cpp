@@ -1,0 +1,160 @@
+#include <filesystem>
+
+#include "core/files.hpp"
+#include "support/command.hpp"
+
+namespace tp_plan::testing {
+namespace {
+
+std::string planned(const Scratch& scratch, const std::string& flags,
+                    const std::string& name = "plan.json") {
+  Words words = split("plan " + flags, ' ');
+  words.insert(words.end(), {"-o", scratch.path(name)});
+  json_of(words);
+  return scratch.path(name);
+}
+
+/// The flags of a script, each with its value, between spaces.
+std::string flags_of(const Json& launch) {
+  return " " + join(launch["arguments"].get<Words>(), " ") + " ";
+}
+
+/// Follows the advice of a refusal, and returns the launch that it leads to.
+Json after_remedy(const std::string& plan, const std::string& target, const Words& obstacle) {
+  const Json refusal = json_of({"export", plan, "--to", target}, 1);
+  check_holds(refusal["obstacle"], obstacle);
+  Words words = split(refusal["remedy"].get<std::string>(), ' ');
+  words.erase(words.begin());
+  json_of(words);
+  const std::string stem = std::filesystem::path(words.back()).stem().string();
+  return json_of({"export", words.back(), "--to", split(stem, '-').back()});
+}
+
+TEST_CASE("a Megatron command states all that its defaults would change") {
+  const Scratch scratch;
+  const Json launch = json_of(
+      {"export", planned(scratch,
+                         "llama-3.1-70b --cluster h100:64 --target megatron --tp 4 --pp 4 "
+                         "--virtual-stages 2 --sequence-parallel on --zero 1 --recompute full")});
+  check_holds(flags_of(launch),
+              {" --tensor-model-parallel-size 4 ", " --pipeline-model-parallel-size 4 ",
+               " --sequence-parallel ", " --num-layers-per-virtual-pipeline-stage 10 ",
+               " --use-distributed-optimizer ",
+               " --recompute-granularity full --recompute-method uniform --recompute-num-layers 1 ",
+               " --disable-bias-linear ", " --attention-dropout 0 --hidden-dropout 0 ",
+               " --untie-embeddings-and-output-weights ", " --normalization RMSNorm ", " --swiglu ",
+               " --group-query-attention --num-query-groups 8 ", " --rotary-base 500000 ",
+               " --use-rope-scaling ", " --vocab-size 128256 "});
+  CHECK(launch["environment"]["CUDA_DEVICE_MAX_CONNECTIONS"] == "1");
+  check_holds(launch["text"], {"torchrun --nproc_per_node 8 --nnodes 8 ", "Predicted: "});
+}
+
+TEST_CASE("Megatron's FSDP keeps its connections, and uneven stages get a layout") {
+  const Scratch scratch;
+  CHECK(json_of({"export",
+                 planned(scratch,
+                         "llama-3-8b --cluster h100:8 --target megatron --zero 3")})["environment"]
+            .empty());
+  const Json launch = json_of(
+      {"export",
+       planned(scratch, "llama-3-8b --cluster h100:12 --target megatron --pp 3 --schedule 1f1b")});
+  check_holds(launch["text"],
+              {"--pipeline-model-parallel-layout 'Et*11|t*11|t*10L'", "== 1 ? 4 : 8"});
+}
+
+TEST_CASE("a plan for other software is exported if the target can run its layout") {
+  const Scratch scratch;
+  const std::string plan = planned(scratch,
+                                   "llama-3-8b --cluster h100:16 --tp 4 --pp 2 --schedule 1f1b "
+                                   "--zero 1 --recompute none --micro-batch 1");
+  const Reply reply = command({"export", plan, "--to", "megatron"});
+  CHECK(reply.status == 0);
+  check_holds(reply.out, {"--tensor-model-parallel-size 4"});
+  check_holds(reply.err, {"this plan is for native"});
+  CHECK(command({"export", plan}).status == 2);
+}
+
+TEST_CASE("a refusal names the choice, and a command that leads to a launch") {
+  const Scratch scratch;
+  const auto remedied = [&](const std::string& flags, const std::string& target,
+                            const Words& obstacle) {
+    return after_remedy(planned(scratch, flags), target, obstacle);
+  };
+  const std::string llama = "llama-3-8b --cluster h100:8 --seq-len 2048 ";
+  const Json launch =
+      remedied(llama + "--pp 2 --schedule zero-bubble", "megatron", {"zero-bubble"});
+  check_holds(flags_of(launch), {" --seq-length 2048 "});
+  remedied(llama + "--tp 1 --pp 1 --zero 1", "torchtitan", {"ZeRO's stage is 1"});
+  remedied(llama + "--tp 2 --pp 1 --zero 1 --strategy down=column", "megatron",
+           {"decoder.down", "column"});
+  remedied(llama + "--dtype fp8", "deepspeed", {"fp8"});
+  remedied(llama + "--pp 2", "dtensor", {"pp = 2"});
+  remedied(llama + "--tp 2", "vllm", {"training"});
+  remedied("llama-3.2-1b --cluster h100:4 --pp 2 --schedule 1f1b", "torchtitan", {"tied"});
+  CHECK(remedied(llama + "--lora-rank 8 --tp 1 --pp 1", "megatron", {"adapters"})["target"] ==
+        "torchtitan");
+
+  const Reply reply = command({"export", planned(scratch, llama + "--pp 2"), "--to", "dtensor",
+                               "-o", scratch.path("out.json")});
+  CHECK(reply.out.empty());
+  CHECK(!std::filesystem::exists(scratch.path("out.json")));
+  check_holds(reply.err, {"dtensor cannot express this plan", "tp-plan plan ", " --target "});
+}
+
+TEST_CASE("a graph of one's own has no launch elsewhere") {
+  const Scratch scratch;
+  const Json refusal =
+      json_of({"export", planned(scratch, source_path("examples/mlp.json") + " --cluster h100:2"),
+               "--to", "megatron"},
+              1);
+  check_holds(refusal["obstacle"], {"config.json"});
+  CHECK(refusal["remedy"].is_null());
+}
+
+TEST_CASE("a search for a target keeps to what can be exported, unless pins say otherwise") {
+  const Scratch scratch;
+  const std::string job = "mixtral-8x7b --cluster h100:32 --target deepspeed";
+  const Json config = json_of({"export", planned(scratch, job)})["config"];
+  CHECK(config["train_batch_size"] == 256);
+  const Reply pinned =
+      command(split("plan " + job + " --pp 4 -o " + scratch.path("pinned.json"), ' '));
+  CHECK(pinned.status == 0);
+  check_holds(pinned.err, {"`export` will refuse", "--pp 1"});
+}
+
+TEST_CASE("serving on six GPUs within a limit takes two commands") {
+  const Scratch scratch;
+  const std::string job = "qwen2.5-72b --cluster h100:6 --task infer --max-token-time 30ms";
+  const Reply reply =
+      command(split("plan " + job + " --target vllm -o " + scratch.path("vllm.json"), ' '));
+  check_holds(reply.err, {"leaves 2 idle"});
+  check_holds(reply.out, {"Next: tp-plan export "});
+  const Json launch = json_of({"export", scratch.path("vllm.json")});
+  check_holds(launch["text"], {"vllm serve Qwen/Qwen2.5-72B "});
+  check_holds(flags_of(launch), {" --tensor-parallel-size 4 ", " --max-model-len 1280 "});
+  // The limit is in the plan file, so a new search keeps it.
+  CHECK(after_remedy(planned(scratch, job), "vllm", {"64 heads"})["text"] == launch["text"]);
+}
+
+TEST_CASE("names from files stay plain text") {
+  const Scratch scratch;
+  const std::string name = "x'\n$(touch it)\"\"\"</script><b>\033[31m";
+  json_of({"inspect", "llama-tiny", "-o", scratch.path("graph.json")});
+  Json config = Json::parse(read_text(scratch.path("graph.json")));
+  config["name"] = name;
+  const std::string model = scratch.file("named.json", config.dump());
+  const std::string serves =
+      planned(scratch, model + " --cluster h100:1 --task infer --target vllm", "serves.json");
+  check_holds(command({"export", serves}).out, {R"(vllm serve 'x'\'' $(touch it)"""</script><b> [31m' \)"});
+  const std::string trains = planned(scratch, model + " --cluster h100:2 --target torchtitan");
+  const std::string recipe = command({"export", trains}).out;
+  CHECK(recipe.find("\n$(") == std::string::npos);
+  CHECK(command({"simulate", trains}).out.find('\033') == std::string::npos);
+  json_of({"report", trains, "-o", scratch.path("page.html")});
+  const std::string page = read_text(scratch.path("page.html"));
+  CHECK(page.find("</script><b>") == std::string::npos);
+  check_holds(page, {R"(\u003c/script>\u003cb>)"});
+}
+
+}  // namespace
+}  // namespace tp_plan::testing
