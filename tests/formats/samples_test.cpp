@@ -1,3 +1,4 @@
+#include "api/replanning.hpp"
 #include "api/planning.hpp"
 #include "core/measurements.hpp"
 #include "cost/cluster_file.hpp"
@@ -56,6 +57,13 @@ TEST_CASE(
 
 TEST_CASE("a version 2 cluster opens whole") {
   check_whole("cluster", cluster_json(load_cluster(sample("cluster", "v4"))), "v4");
+}
+
+TEST_CASE("a plan's goal opens whole, and serves a new search") {
+  const std::string plan = sample("plan-with-goal", "v4");
+  const PlanOptions options = with_inherited({.model = plan});
+  CHECK(options.max_token_s == 0.005);
+  check_whole("plan-with-goal", plan_file_json(load_plan(plan), options), "v4");
 }
 
 TEST_CASE("a plan for inference and its stats open whole, and mean the same") {
