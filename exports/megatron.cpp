@@ -96,10 +96,11 @@ Launch megatron_launch(const Export& job) {
   const Workload& workload = plan.workload;
   const Hosts hosts(plan.cluster, plan.cluster.devices);
   Script script{.paragraphs = job.heading, .program = torchrun(hosts) + " pretrain_gpt.py"};
-  script.paragraphs.insert(script.paragraphs.end(),
-                           {"Run it in Megatron-LM's folder. " + hosts.instructions(),
-                            "The flags from --mock-data on make a trial run: put your data, "
-                            "tokenizer and schedule there."});
+  script.paragraphs.insert(
+      script.paragraphs.end(),
+      {"Run it in Megatron-LM's folder, with Transformer Engine installed. " + hosts.instructions(),
+       "The flags from --mock-data on make a trial run: put your data, "
+       "tokenizer and schedule there."});
   // Its FSDP needs streams that run side by side.
   if (plan.layout.zero < 3) script.environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1";
   Flags& flags = script.flags;

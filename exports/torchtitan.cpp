@@ -102,6 +102,11 @@ class RecipeWriter {
       add_transformers_model();
     }
     out_.add("config = " + trainer());
+    if (layout_.cp > 1) {  // only now, as the config's checks want attention to match
+      out_.add(fmt::format("config.parallelism.context_parallel_degree = {}", layout_.cp));
+      out_.add(fmt::format("config.parallelism.context_parallel_load_balancer = {}.Config()",
+                           use("distributed.context_parallel", "HeadTailCPLoadBalancer")));
+    }
     const std::vector<std::string> changes = transforms();
     out_.add(changes.empty() ? "return config"
                              : "return " + python_call(use("config.transform", "apply_transforms"),
@@ -147,7 +152,6 @@ class RecipeWriter {
         fmt::format("data_parallel_shard_degree={}", shards),
         fmt::format("tensor_parallel_degree={}", layout_.tp()),
         fmt::format("pipeline_parallel_degree={}", layout_.pp),
-        fmt::format("context_parallel_degree={}", layout_.cp),
         fmt::format("expert_parallel_degree={}", layout_.ep),
         fmt::format("enable_sequence_parallel={}", plan_.sequence_parallel() ? "True" : "False"),
         fmt::format(R"(fsdp_reshard_after_forward="{}")", layout_.zero == 3 ? "default" : "never")};
@@ -156,10 +160,6 @@ class RecipeWriter {
                       {fmt::format(R"(pipeline_parallel_schedule="{}")", schedule()),
                        fmt::format("num_pp_microbatches={}", layout_.micro_batches),
                        "pipeline_parallel_module_fqns_per_model_part=" + model_parts()});
-    if (layout_.cp > 1)
-      settings.push_back("context_parallel_load_balancer=" +
-                         use("distributed.context_parallel", "HeadTailCPLoadBalancer") +
-                         ".Config()");
     return python_call(use("config.parallelism", "ParallelismConfig"), settings);
   }
 
@@ -265,7 +265,11 @@ class RecipeWriter {
       return fmt::format("{}: {}", use("models.common.attention.attention", kernel),
                          use("models.common.attention.cp_attention", "AllGatherKV" + kernel));
     };
-    std::vector<std::string> kernels = {pair("FlexInnerAttention")};
+    std::vector<std::string> kernels = {
+        model_.spec.latent
+            ? fmt::format("{}: {}", use("models.common.attention.mla", "MLAAttention"),
+                          use("models.common.attention.cp_mla", "AllGatherKVMLAFlexAttention"))
+            : pair("FlexInnerAttention")};
     if (std::ranges::any_of(model_.spec.layers, &LayerKind::is_local))
       kernels.push_back(pair("SlidingWindowFlexInnerAttention"));
     return python_call(use("config.transform", "ContextParallelTransform"),

@@ -20,7 +20,8 @@ Json candidate_json(const Finalist& candidate, bool is_chosen) {
   Json entry = finalist_json(candidate);
   entry["prediction"].erase("stages");
   entry["layout"] = describe_layout(candidate.plan);
-  entry["bytes"] = candidate.prediction.fullest_stage().device_bytes;
+  const StageMemory& stage = candidate.prediction.fullest_stage();
+  entry["bytes"] = stage.device_bytes - stage.cached_bytes;
   entry["chosen"] = is_chosen;
   return entry;
 }

@@ -9,8 +9,9 @@ function candidatesChart() {
   const fullest = largest(candidates.map((each) => each.bytes));
   const showsLimit = fullest > capacity / 4;
   const to = (showsLimit ? Math.max(capacity, fullest) : fullest) * 1.06;
+  const from = Math.min(...candidates.map((each) => each.bytes)) * 0.85;
   const { node, x, y } = chart(320,
-    { from: 0, to, format: bytes, unit: byteUnit(to), title: "memory of the fullest device" },
+    { from, to, format: bytes, unit: byteUnit(to), title: "memory that the fullest device needs, without its allocator's cache" },
     { from: Math.max(0, fastest - margin), to: slowest + margin, format: seconds, title: serves ? "time for a batch" : "step time" });
   if (showsLimit) {
     node.append(svg("line", { x1: x(capacity), x2: x(capacity), y1: 24, y2: 278, stroke: colour("red"), "stroke-dasharray": "5 4" }),
@@ -36,6 +37,7 @@ function candidatesTable() {
     (row) => report.candidates[row].chosen);
 }
 
+if (!serves) report.candidates.sort((a, b) => a.prediction.step_time_s - b.prediction.step_time_s);
 section("candidates", "Candidates",
   remark("The best plans that fit, one for each kind of layout. Lower is faster; further left leaves more memory free."),
   candidatesChart(), candidatesTable());

@@ -18,7 +18,8 @@ const html = (tag, attributes = {}, ...children) => filled(document.createElemen
 // The parser knows the namespace, so the page need not hold its address.
 const SVG = new DOMParser().parseFromString("<svg></svg>", "text/html").querySelector("svg").namespaceURI;
 const svg = (tag, attributes = {}, ...children) => filled(document.createElementNS(SVG, tag), attributes, children);
-const remark = (text) => html("p", { class: "faint" }, text);
+const remark = (text) =>
+  html("p", { class: "faint" }, text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part)));
 
 function section(id, title, ...children) {
   const node = html("section", { id }, html("h2", {}, title), ...children);

@@ -57,7 +57,7 @@ TEST_CASE("malformed models and clusters") {
   check_wrong({"inspect", scratch.file("m.json", "[]")}, {"m.json", "an object"});
   check_wrong({"inspect", scratch.file("m.json", R"({"hidden_size": 8})")}, {"model_type"});
   check_wrong({"inspect", scratch.path()}, {"config.json: no such file"});
-  check_wrong({"inspect", kPlan}, {"format", "plan file"});
+  check_wrong({"inspect", source_path("tests/formats/v1/stats.json")}, {"format", "stats file"});
   check_wrong(
       {"plan", "gpt2", "--cluster", scratch.file("c.json", R"({"preset": "h100", "devcies": 8})")},
       {"c.json: devcies", "'devices'"});

@@ -145,7 +145,8 @@ TEST_CASE("names from files stay plain text") {
   const std::string model = scratch.file("named.json", config.dump());
   const std::string serves =
       planned(scratch, model + " --cluster h100:1 --task infer --target vllm", "serves.json");
-  check_holds(command({"export", serves}).out, {R"(vllm serve 'x'\'' $(touch it)"""</script><b> [31m' \)"});
+  check_holds(command({"export", serves}).out,
+              {R"x(vllm serve 'x'\'' $(touch it)"""</script><b> [31m' \)x"});
   const std::string trains = planned(scratch, model + " --cluster h100:2 --target torchtitan");
   const std::string recipe = command({"export", trains}).out;
   CHECK(recipe.find("\n$(") == std::string::npos);

@@ -182,7 +182,7 @@ TEST_CASE(
 TEST_CASE("a run that ran out of memory makes the like of it a refusal") {
   const Scratch scratch;
   Json run = Json::parse(R"({"model": "llama-3-8b", "cluster": {"gpu": "h100", "gpus": 8},
-      "workload": {"seq_len": 5120, "global_batch": 64}, "software": {"target": "megatron"},
+      "workload": {"seq_len": 4608, "global_batch": 64}, "software": {"target": "megatron"},
       "layout": {"dp": 8, "micro_batch": 1, "zero": 1, "recompute": "selective"},
       "measured": {"status": "oom"}})");
   const std::string path = scratch.file("runs.jsonl", lines_of({run}));

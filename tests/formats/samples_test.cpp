@@ -1,5 +1,5 @@
-#include "api/replanning.hpp"
 #include "api/planning.hpp"
+#include "api/replanning.hpp"
 #include "core/measurements.hpp"
 #include "cost/cluster_file.hpp"
 #include "models/load_model.hpp"

@@ -14,8 +14,8 @@ Result tiny_plan() {
 
 TEST_CASE("a function gives what its command prints and writes") {
   const Scratch scratch;
-  const Words words = {"plan", "llama-3-8b", "--cluster",           "h100:8",
-                       "--tp", "2",          "--sequence-parallel", "off"};
+  const Words words = {"plan", "llama-3-8b",          "--cluster", "h100:8",   "--tp",
+                       "2",    "--sequence-parallel", "off",       "--target", "native"};
   const Result result = plan("llama-3-8b", "h100:8", {{"tp", 2}, {"sequence_parallel", false}});
   CHECK(result.ok);
   CHECK(result.text == command(words).out);
@@ -45,7 +45,7 @@ TEST_CASE("results pass from one workflow to the next without files") {
 TEST_CASE("a no is a result, and a mistake an exception") {
   const Result none = plan("llama-3-70b", "h100:1");
   CHECK_FALSE(none.ok);
-  check_refused([&] { verify(none); }, {"none fits"});
+  check_refused([&] { verify(none); }, {"no plan"});
   check_refused([] { presets().save("never.json"); }, {"no file"});
   check_refused([] { plan("llama-3-8b", "h100:8", {{"seq_length", 8}}); }, {"--seq-length"});
   check_refused([] { plan("llama-3-8b", "h100:8", {{"help", true}}); }, {"--help"});

@@ -275,7 +275,7 @@ TEST_CASE("when nothing fits, the answer says by how much and what would") {
     changes.push_back(remedy.change);
     CHECK(remedy.best.prediction.fits);
   }
-  CHECK(changes == Words{"2 devices"});
+  CHECK(changes == Words{"--lora-rank 16", "2 devices"});
 }
 
 }  // namespace

@@ -24,6 +24,16 @@ class Exported:
         for degree in ("dp", "tp", "pp", "cp"):
             self.devices *= self.layout[degree]
 
+    def save_config(self):
+        """Returns a folder with the config.json that the model's own would have."""
+        from transformers.models.auto.modeling_auto import (
+            MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as names,
+        )
+
+        config = self.config | {"architectures": [names[self.config["model_type"]]]}
+        (self.path.parent / "config.json").write_text(json.dumps(config))
+        return str(self.path.parent)
+
     def run_script(self, program, **variables):
         """The arguments and the environment with which bash starts the script's program."""
         double = self.path.parent / program

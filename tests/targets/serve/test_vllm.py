@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import vllm.platforms
 from vllm.platforms.cpu import CpuPlatform
@@ -12,14 +10,14 @@ from vllm.distributed.utils import get_pp_indices  # noqa: E402
 from vllm.entrypoints.cli.serve import ServeSubcommand  # noqa: E402
 from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
 
-JOBS = {
-    "qwen2.5-72b --cluster h100:6 --max-token-time 30ms": "Qwen2ForCausalLM",
-    "llama-3-70b --cluster h100:6 --pp 3 --batch 32 --kv-dtype fp8": "LlamaForCausalLM",
-    "llama-3.1-405b --cluster h100:16 --tp 8 --batch 8 --dtype fp8": "LlamaForCausalLM",
-    "llama-3-8b --cluster a100:4 --dp 4 --batch 64 --lora-rank 12": "LlamaForCausalLM",
-    "mixtral-8x7b --cluster h100:8 --tp 2 --pp 1 --ep 8 --batch 64": "MixtralForCausalLM",
-    "qwen3-30b-a3b --cluster h100:4 --tp 2 --pp 1 --ep 2 --batch 16": "Qwen3MoeForCausalLM",
-}
+JOBS = [
+    "qwen2.5-72b --cluster h100:6 --max-token-time 30ms",
+    "llama-3-70b --cluster h100:6 --pp 3 --batch 32 --kv-dtype fp8",
+    "llama-3.1-405b --cluster h100:16 --tp 8 --batch 8 --dtype fp8",
+    "llama-3-8b --cluster a100:4 --dp 4 --batch 64 --lora-rank 12",
+    "mixtral-8x7b --cluster h100:8 --tp 2 --pp 1 --ep 8 --batch 64",
+    "qwen3-30b-a3b --cluster h100:4 --tp 2 --pp 1 --ep 2 --batch 16",
+]
 
 
 def parse(words):
@@ -31,7 +29,7 @@ def parse(words):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_vllm_takes_the_command(export, monkeypatch, tmp_path, job):
+def test_vllm_takes_the_command(export, monkeypatch, job):
     exported = export("vllm", job + " --task infer", "serve.sh")
     words, environment = exported.run_script("vllm")
     arguments, layout = parse(words), exported.layout
@@ -41,10 +39,8 @@ def test_vllm_takes_the_command(export, monkeypatch, tmp_path, job):
     assert arguments.max_num_seqs * layout["dp"] >= exported.workload["batch"]
     assert not arguments.headless
 
-    config = exported.config | {"architectures": [JOBS[job]]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
     model = ModelConfig(
-        str(tmp_path),
+        exported.save_config(),
         skip_tokenizer_init=True,
         dtype=arguments.dtype,
         max_model_len=arguments.max_model_len,
@@ -60,7 +56,7 @@ def test_vllm_takes_the_command(export, monkeypatch, tmp_path, job):
 
     if layout["pp"] > 1:
         monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", environment["VLLM_PP_LAYER_PARTITION"])
-        first, end = get_pp_indices(config["num_hidden_layers"], 0, layout["pp"])
+        first, end = get_pp_indices(exported.config["num_hidden_layers"], 0, layout["pp"])
         assert end - first == layout["chunks"][0]["layers"] - 1
 
 

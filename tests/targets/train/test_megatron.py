@@ -31,8 +31,10 @@ def checked_arguments(exported, monkeypatch):
     monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
     for name, value in (environment | {"WORLD_SIZE": str(exported.devices)}).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", *torchrun.training_script_args])
-    # The one question that it asks of a GPU.
+    # That fusion needs Transformer Engine, which needs a GPU.
+    flags = [*torchrun.training_script_args, "--no-rope-fusion"]
+    monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", *flags])
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(arguments, "get_device_arch_version", lambda: 9)
     return arguments.validate_args(arguments.parse_args())
 

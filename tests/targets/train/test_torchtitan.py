@@ -1,4 +1,3 @@
-import json
 import shlex
 import sys
 
@@ -27,8 +26,7 @@ JOBS = [
 @pytest.mark.parametrize("job", JOBS)
 def test_torchtitan_takes_the_recipe(export, monkeypatch, tmp_path, job):
     exported = export("torchtitan", job, "my_recipe.py")
-    (tmp_path / "config.json").write_text(json.dumps(exported.config))
-    monkeypatch.setenv("HF_ASSETS", str(tmp_path))
+    monkeypatch.setenv("HF_ASSETS", exported.save_config())
     monkeypatch.syspath_prepend(tmp_path)
     sys.modules.pop("my_recipe", None)
     words = shlex.split(exported.launch["command"])
