@@ -23,6 +23,8 @@ TargetOffer offer_of(const std::string& target, SearchRequest request) {
       offer.best = fastest_fit(*fewer);
     if (auto narrowing = offer.best ? narrowed_for_export(request, *offer.best) : std::nullopt)
       offer.best = std::move(narrowing->best);
+    if (const auto left = offer.best ? launch_obstacle(offer.best->plan, target) : std::nullopt)
+      offer.obstacle = left->what();
     const bool has_limits = request.goal.max_first_token_s || request.goal.max_token_s;
     if (!offer.best)
       offer.obstacle = has_limits ? "nothing fits and keeps the limits" : "nothing fits";

@@ -71,12 +71,19 @@ void run_custom_kernel(const KernelCall& call, Device& device) {
     inputs.push_back(block_of<InputBlock>(shard, read.emplace_back(to_host(shard, device))));
   for (const Shard& shard : call.outputs)
     outputs.push_back(block_of<OutputBlock>(shard, written.emplace_back(shard.box.size())));
-  if (options.backward) {
-    const InputBlock output_gradient = inputs.back();
-    inputs.pop_back();
-    kernel->backward(inputs, output_gradient, outputs);
-  } else {
-    kernel->forward(inputs, outputs[0]);
+  try {
+    if (options.backward) {
+      const InputBlock output_gradient = inputs.back();
+      inputs.pop_back();
+      kernel->backward(inputs, output_gradient, outputs);
+    } else {
+      kernel->forward(inputs, outputs[0]);
+    }
+  } catch (const std::exception&) {
+    throw;
+  } catch (...) {  // which would end the process from a rank's thread
+    throw RunError(
+        fmt::format("the kernel '{}' threw something that is no exception", options.kernel));
   }
   for (int i = 0; i < length(written); ++i) to_device(written[i], call.outputs[i], device);
 }

@@ -54,6 +54,7 @@ struct Replanning {
   std::string target;
   CommandWords words;
   std::optional<Obstacle> obstacle{};  // that is left
+  std::string passed_over{};  // what is left with the target that was asked for, if this is another
 };
 
 Replanning replan_for(const Plan& plan, const std::string& file, const std::string& target,
@@ -80,8 +81,10 @@ Replanning find_replanning(const Plan& plan, const std::string& file, const std:
   Replanning own = replan_for(plan, file, target, reporter);
   for (const std::string& other : export_target_names()) {
     if (!own.obstacle) break;
-    if (other == target || job_obstacle(plan.graph, plan.workload, other)) continue;
+    const auto obstacle = job_obstacle(plan.graph, plan.workload, other);
+    if (other == target || (obstacle && obstacle->fix().empty())) continue;
     Replanning again = replan_for(plan, file, other, reporter);
+    again.passed_over = own.obstacle->what();
     if (!again.obstacle) return again;
   }
   return own;
@@ -106,8 +109,11 @@ Answer refusal(const Plan& plan, const std::string& file, const std::string& tar
     text += fmt::format(
         "\n  {}\n    {}\n    {}",
         again.target == target
-            ? "This finds the best plan that it can:"
-            : fmt::format("No plan of this job suits it, but {} can run one:", again.target),
+            ? "This searches the layout anew, for the best plan that it can:"
+            : fmt::format(
+                  "No plan of this job suits it{}, but {} can run one:",
+                  again.passed_over == obstacle.what() ? "" : " (" + again.passed_over + ")",
+                  again.target),
         command, shell_line({"tp-plan", "export", next.string(), "--to", again.target}));
   }
   Answer shown = answer(std::move(document), "", false);

@@ -174,9 +174,7 @@ std::string ranking_text(const std::vector<Finalist>& ranked) {
 
 std::string offers_text(const std::vector<TargetOffer>& offers, int devices) {
   if (offers.empty()) return "";
-  std::string text =
-      "\nThe best that other software can do. To launch there, plan with --target and then "
-      "export.\n";
+  std::string text = "\nThe best that other software can do, which --target plans in full\n";
   for (const auto& [target, best, obstacle] : offers) {
     text += fmt::format("  {:<10}  ", target);
     if (!best) {
@@ -188,8 +186,9 @@ std::string offers_text(const std::vector<TargetOffer>& offers, int devices) {
     text += times ? fmt::format("{:>8} a token, {:>7} tokens/s", format_seconds(times->token_s),
                                 format_count(throughput(plan, best->prediction.step_time_s)))
                   : fmt::format("{:>8}", format_seconds(best->prediction.step_time_s));
-    text += fmt::format("  {}{}\n", describe_layout(plan),
-                        plan.cluster.devices < devices ? " on " + plan.cluster.name : "");
+    text += fmt::format("  {}{}{}\n", describe_layout(plan),
+                        plan.cluster.devices < devices ? " on " + plan.cluster.name : "",
+                        obstacle.empty() ? "" : "; no export, as " + obstacle);
   }
   return text;
 }

@@ -44,8 +44,8 @@ PlanOutcome plan_to_launch(SearchRequest& request, const Reporter& reporter) {
       outcome.shortfall ? std::nullopt : narrowed_for_export(request, outcome.headline());
   if (!narrowing) return outcome;
   reporter.note(
-      fmt::format("this search has {}, so that its plan can be exported. Pins would bring back a "
-                  "faster one ({}, {}), but {}",
+      fmt::format("this search has {}, as the fastest plan ({}, {}) cannot be exported: {}. Pin "
+                  "its layout to have it anyway",
                   shell_line(narrowing->flags), describe_layout(outcome.headline().plan),
                   format_seconds(outcome.headline().prediction.step_time_s), narrowing->obstacle));
   request = narrowing->request;

@@ -32,7 +32,7 @@ std::string Table::text() const {
 }
 
 std::string fitted(const std::string& text) {
-  constexpr std::size_t kMostIndent = 60;
+  constexpr std::size_t kMostIndent = 80;
   std::vector<std::string> lines;
   for (const std::string& line : split(plain_text(text), '\n')) {
     if (text_width(line) <= kTextWidth) {

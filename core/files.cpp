@@ -125,6 +125,7 @@ std::string read_text(const fs::path& path) {
 }
 
 void check_writable(const fs::path& path) {
+  if (path.empty()) throw InputError("the name of the file to write is empty", "give one");
   if (is_stream(path)) return;
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) {

@@ -93,11 +93,12 @@ std::vector<std::string> add_automatic_splits(const Export& job, Json& config) {
   const Layout& layout = plan.layout;
   std::vector<std::string> steps = {
       "train.py stands for your own script, which gives this config and a transformers model to "
-      "deepspeed.initialize or to a Trainer. The predicted times are those of Megatron-DeepSpeed."};
+      "deepspeed.initialize or to a Trainer. The plan's times are those of Megatron-DeepSpeed.",
+      workload_step(plan)};
   if (layout.tp() > 1) {
     if (job.model.type == "gpt2")
       throw Obstacle("its automatic tp does not know GPT-2", {"--tp", "1"});
-    if (layout.cp > 1) throw Obstacle("tp beside cp", {"--cp", "1"});
+    if (layout.cp > 1) throw Obstacle("its automatic tp does not go with cp", {"--cp", "1"});
     config["tensor_parallel"]["autotp_size"] = layout.tp();
   }
   if (layout.cp > 1) {

@@ -24,8 +24,8 @@ void check_dtensor_job(const ModelFacts& model, const Workload& /*workload*/) {
                                           "qwen3", "gemma2",  "gemma3_text"};
   if (std::ranges::count(types, model.type) == 0 || model.is_multimodal)
     throw Obstacle(
-        fmt::format("the model is {} {}, and PyTorch's styles suit only the modules of {}",
-                    model.is_multimodal ? "a multimodal" : "a", model.type, join(types)));
+        fmt::format("the model's type is {}{}, and PyTorch's styles suit only the modules of {}",
+                    model.is_multimodal ? "multimodal " : "", model.type, join(types)));
   if (model.adapters) throw Obstacle("adapters, for which PyTorch has no style");
 }
 
@@ -166,6 +166,7 @@ Launch dtensor_launch(const Export& job) {
                              "tp_plan.parallelize(model, {}).",
                              python_string(job.file))},
                 std::make_shared<const Json>(Json{{"config", config}})};
+  launch.steps.push_back(workload_step(plan));
   if (layout.dp > 1 && !plan.workload.inference)
     launch.steps.push_back(fmt::format("That splits the modules. Add {} over the {} replicas.",
                                        layout.zero > 0 ? "fully_shard" : "replicate", layout.dp));

@@ -24,8 +24,7 @@ void check_task(const Workload& workload, const std::string& target) {
   if (!is_planning_target(target)) return;
   const std::vector<std::string> tasks = prior_target({.name = target}).rules.tasks;
   if (std::ranges::count(tasks, workload.inference ? "infer" : "train") > 0) return;
-  throw Obstacle(workload.inference ? "the task is inference" : "the task is training",
-                 {"--task", tasks[0]});
+  throw Obstacle(workload.inference ? "the task is inference" : "the task is training");
 }
 
 std::string prediction_line(const Prediction& prediction) {

@@ -7,6 +7,7 @@
 #include "models/config/settings.hpp"
 #include "models/graph_reader.hpp"
 #include "models/hugging_face.hpp"
+#include "models/load_model.hpp"
 #include "planner/layout.hpp"
 
 namespace tp_plan {
@@ -72,7 +73,10 @@ std::string location_of(const Graph& graph, const Json& config) {
   const auto stated = config.find("_name_or_path");
   if (stated != config.end() && stated->is_string() && *stated != "")
     return stated->get<std::string>();
-  return Json::parse(hub_names_json()).value(lower_case(graph.name), graph.name);
+  const Json names = Json::parse(hub_names_json());
+  const bool is_preset =
+      names.contains(graph.name) && (*load_model_preset(graph.name).document)["config"] == config;
+  return is_preset ? names[graph.name].get<std::string>() : graph.name;
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ struct Adapters {
 struct ModelFacts {
   TransformerSpec spec;
   std::string type;      // of the text model
-  std::string location;  // on the Hugging Face hub if that is known, and else the model's name
+  std::string location;  // its folder, or its name on the Hugging Face hub, or else its name
   bool is_multimodal = false;
   bool is_quantised = false;
   std::int64_t parameters = 0;  // without adapters

@@ -50,6 +50,16 @@ Recompute uniform_recompute(const Plan& plan) {
   return most;
 }
 
+std::string workload_step(const Plan& plan) {
+  const Workload& workload = plan.workload;
+  if (workload.inference)
+    return fmt::format("The plan is for {}, with {} sequences of {} tokens on a replica.",
+                       name_of(workload.precision()), plan.replica_batch(), workload.seq_len + 1);
+  return fmt::format("The plan is for {} in {}, with micro-batches of {} × {} tokens.",
+                     name_of(workload.optimizer), name_of(workload.precision()), plan.micro_batch(),
+                     workload.seq_len);
+}
+
 bool has_pipelines_inside(const Layout& layout) {
   return layout.pipelines_inside && layout.pp > 1 && layout.replicas() > 1;
 }

@@ -16,6 +16,9 @@ bool has_even_chunks(const Layout& layout);
 /// What every layer recomputes. It is an Obstacle if they differ.
 Recompute uniform_recompute(const Plan& plan);
 
+/// What a script of the user's must keep to, as a sentence.
+std::string workload_step(const Plan& plan);
+
 /// Whether a pipeline's ranks lie between those of its replicas.
 bool has_pipelines_inside(const Layout& layout);
 

@@ -39,14 +39,20 @@ std::string Flags::text() const {
 Hosts::Hosts(const Cluster& cluster, int devices)
     : count(static_cast<int>(ceil_div(devices, host_size(cluster)))),
       gpus(std::min(devices, host_size(cluster))),
-      last_gpus(devices - ((count - 1) * gpus)) {}
+      last_gpus(devices - ((count - 1) * gpus)) {
+  int first = 0;
+  for (const NodeGroup& group : cluster.groups) {
+    kinds.push_back(fmt::format("{} from node {} on", group.device.name, first / gpus));
+    first += group.devices;
+  }
+}
 
 std::string Hosts::instructions() const {
   if (count == 1) return "";
   return fmt::format(
       "Start it on each of the {} nodes, with NODE_RANK set to 0 to {} and MASTER_ADDR to the "
-      "address of node 0.",
-      count, count - 1);
+      "address of node 0.{}",
+      count, count - 1, kinds.empty() ? "" : " The GPUs must be " + join(kinds, ", and ") + ".");
 }
 
 std::string torchrun(const Hosts& hosts) {

@@ -74,9 +74,18 @@ void check_torchtitan_job(const ModelFacts& model, const Workload& workload) {
   const std::vector<std::string> types = {"llama", "mistral", "mixtral",
                                           "qwen2", "qwen3",   "qwen3_moe"};
   if (std::ranges::count(types, model.type) == 0 || model.is_multimodal)
+    throw Obstacle(fmt::format(
+        "the model is none of its own sizes or too long for them, and its type, {}, is none of {}",
+        model.type, join(types)));
+  if (model.spec.tied)
+    throw Obstacle("the embeddings are tied, which its backend for transformers would undo");
+  if (const auto window = model.spec.local_scores.value("window", workload.seq_len);
+      window < workload.seq_len && std::ranges::any_of(model.spec.layers, &LayerKind::is_local))
     throw Obstacle(
-        fmt::format("it has no recipe for this {} at this length, and other sizes only of {}",
-                    model.type, join(types)));
+        fmt::format(
+            "attention has a window of {} tokens, which its backend for transformers would drop",
+            window),
+        {"--seq-len", std::to_string(window)});
   if (model.spec.attention_out_bias || model.spec.mlp_bias)
     throw Obstacle("the model has biases, which its backend for transformers would drop");
   if (model.adapters) throw Obstacle("adapters, on a model that is none of its own");
@@ -92,9 +101,11 @@ class RecipeWriter {
 
   std::string write() {
     if (has_pipelines_inside(layout_)) throw Obstacle("each pipeline's ranks are consecutive");
-    const std::string folder = std::filesystem::path(model_.location).filename().string();
-    out_.add(fmt::format(R"(assets = {}.get("HF_ASSETS", {}))", out_.use("os", "environ"),
-                         python_string("./assets/hf/" + folder)));
+    const std::filesystem::path location = model_.location;
+    const std::string folder =
+        location.is_absolute() ? model_.location : "assets/hf/" + location.filename().string();
+    out_.add(fmt::format(R"(assets = {}({}.get("HF_ASSETS", {})))", out_.use("os.path", "abspath"),
+                         out_.use("os", "environ"), python_string(folder)));
     out_.add("parallelism = " + parallelism());
     if (flavour_) {
       add_own_model(*flavour_);
@@ -188,11 +199,24 @@ class RecipeWriter {
     set("truncate", rope.truncates() ? "True" : "False");
   }
 
+  /// Its sizes of DeepSeek do not all route as the releases do.
+  void add_router(const Json& routing) {
+    const bool is_sigmoid = routing.value("scoring", "softmax") == "sigmoid";
+    out_.add(fmt::format("for _, router, _, _ in model.traverse({}.Config):",
+                         use("models.common.moe.moe", "TokenChoiceTopKRouter")));
+    out_.add(fmt::format("    router.score_func = {}.Config()",
+                         use("models.common", is_sigmoid ? "Sigmoid" : "Softmax")));
+    out_.add(fmt::format("    router.route_norm = {}",
+                         routing["normalised"] == true ? "True" : "False"));
+    out_.add(fmt::format("    router.route_scale = {}", routing.value("scale", 1.0)));
+  }
+
   void add_own_model(const Flavour& flavour) {
     out_.add(fmt::format(R"(model = {}("{}", seq_len={}, parallelism=parallelism{}))",
                          use("models." + flavour.family, "build_model_config"), flavour.name,
                          plan_.workload.seq_len, layout_.cp > 1 ? R"(, attn_backend="flex")" : ""));
     if (model_.rope) add_rope(*model_.rope);
+    if (model_.spec.latent) add_router(model_.spec.experts.routing);
     out_.add(fmt::format("loss = {}.Config(global_vocab_size={}(model))",
                          use("components.loss", "CrossEntropyLoss"),
                          use("models.common.config_utils", "decoder_vocab_size")));
@@ -204,9 +228,18 @@ class RecipeWriter {
     if (layout_.cp > 1) throw Obstacle("cp, on a model that is none of its own", {"--cp", "1"});
     if (overlaps_tp())
       throw Obstacle("tp's overlap, on a model that is none of its own", {"--tp-overlap", "off"});
-    out_.add(fmt::format(R"(model = {}("full", seq_len={}, hf_model=assets))",
-                         use("experiments.transformers_modeling_backend", "build_model_config"),
-                         plan_.workload.seq_len));
+    if (layout_.tp() > 1 && !plan_.sequence_parallel())
+      throw Obstacle("tp without sequence parallelism, on a model that is none of its own",
+                     {"--sequence-parallel", "on"});
+    const std::string backend = "experiments.transformers_modeling_backend";
+    // Its micro-batch is one row of tokens, in which the mask must keep the sequences apart.
+    out_.add(fmt::format(
+        R"(model = {}.Config(model_config={}(attn_mask_type="block_causal")))",
+        use(backend, "HFTransformerModel"),
+        use(backend, model_.has_experts() ? "TitanMoeModelConfig" : "TitanModelConfig")));
+    out_.add(fmt::format(
+        "model.load_hf_config(hf_model_id=assets, max_context_length={}, deterministic=False)",
+        plan_.workload.seq_len));
     out_.add(fmt::format("loss = {}.Config(global_vocab_size=model.vocab_size)",
                          use("components.loss", "CrossEntropyLoss")));
   }

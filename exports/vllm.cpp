@@ -73,9 +73,10 @@ void add_stages(const Layout& layout, Script& script) {
 
 Launch vllm_launch(const Export& job) {
   const Layout& layout = job.plan.layout;
-  // One server's experts always span all its replicas.
-  const bool is_apart =
-      job.model.has_experts() && layout.ep * layout.expert_tp < layout.stage_size();
+  // One server's experts always span all its replicas, and its nodes are all equally full.
+  const Hosts all(job.plan.cluster, layout.devices());
+  const bool is_apart = job.model.has_experts() ? layout.ep * layout.expert_tp < layout.stage_size()
+                                                : all.last_gpus != all.gpus;
   const int servers = is_apart ? layout.dp : 1;
   const Hosts hosts(job.plan.cluster, layout.devices() / servers);
   if (hosts.last_gpus != hosts.gpus)

@@ -233,6 +233,11 @@ OperationStatistics Coordinator::execute(const Operation& operation, NamedTensor
 
 OperationStatistics Coordinator::backward(const Operation& operation, const NamedTensors& tensors,
                                           NamedTensors& gradients) {
+  const bool is_loss = operation.kind() == "cross_entropy" || operation.kind() == "mean_square";
+  if (is_loss && gradients.contains(operation.id()))
+    throw InputError(
+        fmt::format("operation '{}': is a loss, whose gradient is always 1", operation.id()),
+        "leave it out of the gradients, and scale those of the inputs");
   Execution::Outcome outcome = state_->run(*operation.lowered_, tensors, &gradients);
   for (DistributedTensor& gradient : outcome.outputs) {
     const auto earlier = gradients.find(gradient.name);

@@ -80,6 +80,12 @@ void Execution::check(const DistributedTensor& tensor, const Distribution& expec
         fmt::format("{}: '{}' is {}, but must be {}", doing, expected.name,
                     distribution_text(tensor), distribution_text(expected)),
         "make an operation for this tensor, or bring it there by Combination::repartition");
+  const auto is_same = [](const Partition& one, const Partition& other) {
+    return one.rank == other.rank && one.offset == other.offset && one.shape == other.shape;
+  };
+  if (!std::ranges::equal(tensor.partitions, expected.partitions, is_same))
+    throw InputError(fmt::format("{}: '{}' is cut for another grid of ranks", doing, expected.name),
+                     "take its `whole` from the coordinator that made it, and partition that");
   const std::vector<int> own = local_ranks();
   for (const Partition& partition : expected.partitions) {
     if (!std::ranges::binary_search(own, partition.rank)) continue;

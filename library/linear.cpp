@@ -20,10 +20,18 @@ ParallelLinear::ParallelLinear(Coordinator& coordinator, std::string name, Split
       name_(std::move(name)),
       split_(split),
       output_(std::move(output)) {
-  const auto keep = [&](const std::string& key, const DenseTensor& tensor, Split how) {
+  const auto keep = [&](const std::string& key, const DenseTensor& tensor,
+                        const Partitioning& how) {
     tensors_[key] = coordinator.partition({key, tensor.dims, tensor.values}, how);
   };
-  keep(name_ + ".weight", weight, split);
+  // After attention, the input is cut by heads, and not within them.
+  const auto is_of_heads = [](const Extent& dim) {
+    return dim.name == "heads" || dim.name == "kv_heads";
+  };
+  const bool reads_heads = split == Split::Row && !weight.dims.empty() &&
+                           !is_of_heads(weight.dims[0]) &&
+                           std::ranges::any_of(weight.dims, is_of_heads);
+  keep(name_ + ".weight", weight, reads_heads ? Split::AttentionHead : split);
   if (bias) keep(name_ + ".bias", *bias, split == Split::Column ? split : Split::Replicated);
   for (const auto& [key, parameter] : tensors_) gradients_[key] = coordinator.zeros(parameter);
 }

@@ -95,7 +95,7 @@ class OperatorLowering {
     std::erase_if(all, [&](const Strategy& strategy) { return !has_its_ids(strategy); });
     if (all.empty())
       refuse("its ids are not on the ranks that need them",
-             "replicate them, or cut them as the work is cut");
+             "`partition` them as Replicated, or as the work is cut");
     return all;
   }
 

@@ -9,12 +9,17 @@
 namespace tp_plan {
 namespace {
 
+constexpr double kNoTimeout = 1e9;
+
 /// MPI starts only once, so it lasts until the process ends. One that fails must not wait for the
 /// others in MPI_Finalize: if it just leaves, the launcher ends them.
 void keep_until_exit(const std::shared_ptr<Job>& job) {
   on_exit(
       [](int status, void* kept) {
-        if (status == 0) delete static_cast<std::shared_ptr<Job>*>(kept);
+        if (status != 0) return;
+        auto* const ending = static_cast<std::shared_ptr<Job>*>(kept);
+        (*ending)->set_timeout(kNoTimeout);  // another process may have work of its own left
+        delete ending;
       },
       new std::shared_ptr<Job>(job));
 }

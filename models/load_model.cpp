@@ -29,10 +29,16 @@ Graph read_either(const JsonNode& document, const std::string& name) {
 }
 
 Graph load_file(const fs::path& path) {
-  const fs::path named = path.filename() == "config.json"
-                             ? fs::absolute(path).lexically_normal().parent_path().filename()
-                             : path.stem();
-  return read_either(JsonNode::load(path), named.string());
+  const fs::path folder = fs::absolute(path).lexically_normal().parent_path();
+  const fs::path named = path.filename() == "config.json" ? folder.filename() : path.stem();
+  const JsonNode document = JsonNode::load(path);
+  if (path.filename() != "config.json" || !document.has("model_type"))
+    return read_either(document, named.string());
+  // As transformers does. The stated one is where a fine-tuned model came from, and not where it
+  // is.
+  Json config = document.value();
+  config["_name_or_path"] = folder.string();
+  return read_either({std::move(config), document.source()}, named.string());
 }
 
 }  // namespace

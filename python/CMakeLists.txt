@@ -8,7 +8,8 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(_core PRIVATE tp_plan_library)
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+# A RUNPATH would hide a conda environment's newer C++ runtime, which its other packages then lack.
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--disable-new-dtags)
 target_compile_definitions(_core PRIVATE TP_PLAN_VERSION="${PROJECT_VERSION}")
 # Ranks set OpenBLAS to one thread, which must not be the copy that NumPy uses.
 set_target_properties(_core PROPERTIES TP_PLAN_OPENBLAS own INSTALL_RPATH $ORIGIN)
@@ -30,5 +31,6 @@ foreach(package libboost1.74-dev libcli11-dev libfmt-dev libopenblas-pthread-dev
   install(FILES /usr/share/doc/${package}/copyright RENAME ${package} OPTIONAL
     DESTINATION tp_plan/licenses COMPONENT python EXCLUDE_FROM_ALL)
 endforeach()
-install(FILES ${nanobind_ROOT}/../LICENSE RENAME nanobind OPTIONAL
+file(GLOB_RECURSE nanobind_licence ${nanobind_ROOT}/../../nanobind-*.dist-info/LICENSE)
+install(FILES ${nanobind_licence} RENAME nanobind
   DESTINATION tp_plan/licenses COMPONENT python EXCLUDE_FROM_ALL)

@@ -4,6 +4,7 @@
 
 #include "api/difference.hpp"
 #include "api/documents.hpp"
+#include "api/launchable.hpp"
 #include "core/arithmetic.hpp"
 #include "core/plain_text.hpp"
 #include "planner/plan_file.hpp"
@@ -85,7 +86,9 @@ Json page_data(const ReportSubject& subject) {
 std::vector<Finalist> find_rivals(SearchRequest request, const Reporter& reporter) {
   request.finalists = kMostRivals;
   try {
-    return search(request, reporter).ranked;
+    std::vector<Finalist> ranked = search(request, reporter).ranked;
+    const auto narrowing = ranked.empty() ? std::nullopt : narrowed_for_export(request, ranked[0]);
+    return narrowing ? search(narrowing->request, reporter).ranked : ranked;
   } catch (const InputError& error) {
     reporter.note("the report has no other candidates: " + split(error.what(), '\n')[0]);
     return {};

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "core/caller.hpp"
 #include "simulator/memory_curve.hpp"
 #include "simulator/replay.hpp"
 
@@ -26,6 +27,7 @@ class TraceWriter {
   }
 
   void add(const ReplayEvent& event) {
+    check_interrupt();
     const Role& role = program_.role_of(event.rank);
     const ScheduleEntry& entry = role.schedule[event.entry];
     if (event.step == nullptr) {

@@ -52,7 +52,8 @@ class ColumnParallelLinear : public ParallelLinear {
                        std::move(output)) {}
 };
 
-/// Each rank has some of the input features. By default the output is summed on every rank.
+/// Each rank has some of the input features, or of their `heads` or `kv_heads`. By default the
+/// output is summed on every rank.
 class RowParallelLinear : public ParallelLinear {
  public:
   RowParallelLinear(Coordinator& coordinator, std::string name, const DenseTensor& weight,

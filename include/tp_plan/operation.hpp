@@ -53,7 +53,7 @@ struct Combination {
 struct Communication {
   std::string kind;        // such as "all_reduce" or "all_gather"
   int ranks = 0;           // that take part in one
-  std::int64_t bytes = 0;  // that each of them sends
+  std::int64_t bytes = 0;  // the most that one of them sends or receives
 };
 
 /// What one direction of an operation takes.
@@ -68,6 +68,10 @@ struct LoweredOperation;
 /// An immutable value that is cheap to copy. Only a Coordinator makes one.
 class TP_PLAN_API Operation {
  public:
+  // A move copies, and so leaves none empty.
+  Operation(const Operation&) = default;
+  Operation& operator=(const Operation&) = default;
+
   [[nodiscard]] const std::string& id() const;
   [[nodiscard]] const std::string& kind() const;
   /// Such as "column", "head" or "2d". It is empty for a combination, and on one rank.

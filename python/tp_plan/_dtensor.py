@@ -79,7 +79,8 @@ def _style(pattern: str, entry: Mapping[str, Any]) -> ParallelStyle:
     name = keywords.pop("style", None)
     if name not in _STYLES:
         raise InputError(
-            f"the DTensor plan: {pattern}.style: cannot be {name!r}\n  use one of: {', '.join(_STYLES)}"
+            f"the DTensor plan: {pattern}.style: cannot be {name!r}\n"
+            f"  use one of: {', '.join(_STYLES)}"
         )
     style: ParallelStyle = getattr(parallel, name)(**keywords)
     return style
@@ -95,7 +96,8 @@ def _check_model(model: nn.Module, document: Mapping[str, Any]) -> None:
         )
     if config.num_key_value_heads % document["tp"]:
         raise InputError(
-            f"tp = {document['tp']} does not divide the model's {config.num_key_value_heads} KV heads\n  {remedy}"
+            f"tp = {document['tp']} does not divide the model's "
+            f"{config.num_key_value_heads} KV heads\n  {remedy}"
         )
     names = [name for name, _ in model.named_modules()]
     for pattern in document["modules"]:
@@ -122,6 +124,22 @@ def _tp_mesh(model: nn.Module, tp: int) -> DeviceMesh:
     return init_device_mesh(device, (ranks // tp, tp), mesh_dim_names=("dp", "tp"))["tp"]
 
 
+def _replicate_the_rest(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Optimizers and clipping cannot mix DTensors with plain tensors."""
+    from torch.distributed.tensor import DTensor, distribute_module
+
+    def enter(_: nn.Module, inputs: Any, mesh: DeviceMesh) -> Any:
+        first = inputs[0]
+        return first if isinstance(first, DTensor) else DTensor.from_local(first, mesh)
+
+    def leave(_: nn.Module, output: Any, __: DeviceMesh) -> Any:
+        return output.to_local() if output.placements[0].is_replicate() else output
+
+    for module in model.modules():
+        if any(not isinstance(each, DTensor) for each in module.parameters(recurse=False)):
+            distribute_module(module, mesh, input_fn=enter, output_fn=leave)
+
+
 def parallelize(model: Module, plan: Source, mesh: DeviceMesh | None = None) -> Module:
     """Splits a loaded causal language model in place, as a plan or its DTensor export says.
 
@@ -141,7 +159,9 @@ def parallelize(model: Module, plan: Source, mesh: DeviceMesh | None = None) -> 
     styles = {pattern: _style(pattern, entry) for pattern, entry in document["modules"].items()}
     embedding, head = model.get_submodule("model.embed_tokens"), model.get_submodule("lm_head")
     is_tied = embedding.weight is head.weight
-    parallelize_module(model, mesh or _tp_mesh(model, tp), styles)
+    mesh = mesh or _tp_mesh(model, tp)
+    parallelize_module(model, mesh, styles)
+    _replicate_the_rest(model, mesh)
     if is_tied:  # each style has made a parameter of its own
         head.weight = embedding.weight
     return model

@@ -95,7 +95,7 @@ class RunOptions(VerifyOptions, total=False):
     dump: Path | None
 
 
-_KEYWORDS = {"cluster", "tokens"}.union(
+_KEYWORDS = {"cluster", "tokens", "to"}.union(
     *(kind.__annotations__ for kind in (PlanOptions, TuneOptions, SimulateOptions, RunOptions))
 )
 

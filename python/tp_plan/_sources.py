@@ -37,7 +37,10 @@ def _plain(value: object) -> object:
 
 
 def _text(value: object) -> str:
-    return json.dumps(value, default=_plain)
+    try:
+        return json.dumps(value, default=_plain, allow_nan=False)
+    except ValueError as error:
+        raise _core.InputError(f"{error}\n  give finite numbers only") from None
 
 
 def _model_name(model: Mapping[str, Any]) -> str:
@@ -58,6 +61,8 @@ def source(value: object, what: str) -> _core.Source:
     if what == "tokens":
         return _core.Source.from_text(_text(value), what)
     if what in ("runs", "measurements") and isinstance(value, list | tuple):
+        if any(isinstance(run, Result) or not isinstance(run, Mapping) for run in value):
+            raise TypeError(f"a list in {what} must hold runs as dicts; pass files one by one")
         return _core.Source.from_text("".join(_text(run) + "\n" for run in value), "runs")
     remedy = "pass its .config" if hasattr(value, "config") else "pass a name, a path or a dict"
     raise TypeError(f"{what} cannot be a {type(value).__name__}; {remedy}")

@@ -32,6 +32,8 @@ def _call(workflow: Callable[..., _core.Result], *arguments: object) -> Result:
         result = Result(workflow.__name__, workflow(*arguments))
     except _core.InputError as error:
         raise in_keywords(error) from None
+    except UnicodeDecodeError as error:  # the message quotes a file that is no text
+        raise _core.InputError(error.object.decode(errors="replace")) from None
     for note in result.notes:
         _log.warning(note)
     return result

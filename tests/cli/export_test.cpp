@@ -89,7 +89,10 @@ TEST_CASE("a refusal names the choice, and a command that leads to a launch") {
            {"decoder.down", "column"});
   remedied(llama + "--dtype fp8", "deepspeed", {"fp8"});
   remedied(llama + "--pp 2", "dtensor", {"pp = 2"});
-  remedied(llama + "--tp 2", "vllm", {"training"});
+  CHECK(remedied(llama + "--tp 2", "vllm", {"training"})["target"] == "megatron");
+  CHECK(remedied("gpt-j-6b --cluster h100:8 --tp-overlap on", "megatron",
+                 {"side by side"})["target"] == "deepspeed");
+  remedied("mistral-7b-v0.1 --cluster h100:8 --seq-len 8192", "torchtitan", {"window of 4096"});
   remedied("llama-3.2-1b --cluster h100:4 --pp 2 --schedule 1f1b", "torchtitan", {"tied"});
   CHECK(remedied(llama + "--lora-rank 8 --tp 1 --pp 1", "megatron", {"adapters"})["target"] ==
         "torchtitan");
@@ -134,6 +137,18 @@ TEST_CASE("serving on six GPUs within a limit takes two commands") {
   check_holds(flags_of(launch), {" --tensor-parallel-size 4 ", " --max-model-len 1280 "});
   // The limit is in the plan file, so a new search keeps it.
   CHECK(after_remedy(planned(scratch, job), "vllm", {"64 heads"})["text"] == launch["text"]);
+}
+
+TEST_CASE("a server gets the folder that was planned, and replicas on ragged nodes stand apart") {
+  const Scratch scratch;
+  const std::string config =
+      scratch.file("config.json", R"({"model_type": "llama", "_name_or_path": "its/base"})");
+  const Json launch = json_of(
+      {"export",
+       planned(scratch,
+               config + " --cluster h100:12 --task infer --target vllm --dp 12 --batch 12")});
+  check_holds(launch["text"], {"vllm serve " + std::filesystem::path(config).parent_path().string(),
+                               "one of 12 servers"});
 }
 
 TEST_CASE("names from files stay plain text") {

@@ -122,6 +122,23 @@ TEST_CASE("a layer without a bias adds up its gradients, and follows its input's
         Values{10, 3, 5, 2, 4, 6});
 }
 
+TEST_CASE("the projection after attention is cut by heads, and only sums its result") {
+  Coordinator two(ProcessGroup::threads(2));
+  RowParallelLinear layer(two, "out",
+                          {"w", {{"hidden", 3}, {"heads", 2}, {"size", 2}}, Values(12, 1)});
+  const DenseTensor x = {"x", {{"batch", 1}, {"heads", 2}, {"size", 2}}, {1, 2, 3, 4}};
+  CHECK(two.whole(layer.forward(two.partition(x, Split::AttentionHead))).values == Values(3, 10));
+  CHECK(layer.operation().forward().communication.size() == 1);
+}
+
+TEST_CASE("a tensor from another grid is refused") {
+  const Coordinator wide(ProcessGroup::threads(6), {.grid = {2, 3}});
+  Coordinator tall(ProcessGroup::threads(6), {.grid = {3, 2}});
+  const DistributedTensor tensor =
+      wide.partition({"t", {{"a", 6}, {"b", 6}}, Values(36)}, Split::Block2d);
+  check_refused([&] { tall.whole(tensor); }, {"'t'", "another grid"});
+}
+
 TEST_CASE("a wrong request or tensor is refused, and the coordinator goes on") {
   Coordinator three(ProcessGroup::threads(3));
   const OperationCase& linear = operation_cases()[0];

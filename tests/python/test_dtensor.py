@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 from torch import distributed, multiprocessing
-from torch.distributed.tensor import DTensor
 
 import tp_plan
 
@@ -49,8 +48,11 @@ def hold_against_unsharded(config, plan):
     expected.loss.backward()
     actual.loss.backward()
     for (name, own), other in zip(split.named_parameters(), whole.parameters(), strict=True):
-        gradient = own.grad.full_tensor() if isinstance(own.grad, DTensor) else own.grad
-        torch.testing.assert_close(gradient, other.grad, rtol=1e-4, atol=1e-5, msg=name)
+        torch.testing.assert_close(
+            own.grad.full_tensor(), other.grad, rtol=1e-4, atol=1e-5, msg=name
+        )
+    norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 1) for each in (split, whole)]
+    torch.testing.assert_close(norms[0].full_tensor(), norms[1], rtol=1e-4, atol=0)
 
 
 def rank_main(rank, store, jobs):

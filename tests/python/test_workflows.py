@@ -146,3 +146,13 @@ def test_notes_go_to_the_log_and_nothing_is_printed(caplog, capfd):
     assert "trained" in plan.notes[0]
     assert plan.notes[0] in caplog.text
     assert capfd.readouterr() == ("", "")
+
+
+def test_the_package_may_be_imported_before_pytorch():
+    subprocess.run([sys.executable, "-c", "import tp_plan, torch"], check=True)
+
+
+def test_a_file_that_is_no_text_is_bad_input(tmp_path):
+    (tmp_path / "model.bin").write_bytes(bytes(range(128, 256)))
+    with pytest.raises(tp_plan.InputError, match=r"model\.bin"):
+        tp_plan.inspect(tmp_path / "model.bin")

@@ -19,14 +19,15 @@ JOBS = [
     "llama-2-7b --cluster h100:8 --pp 2",
     "mistral-7b-v0.1 --cluster h100:8 --tp 2",
     "qwen2.5-7b --cluster h100:8",
-    "mixtral-8x7b --cluster h100:64",
+    "mixtral-8x7b --cluster h100:64 --ep 8",
 ]
 
 
 @pytest.mark.parametrize("job", JOBS)
 def test_torchtitan_takes_the_recipe(export, monkeypatch, tmp_path, job):
     exported = export("torchtitan", job, "my_recipe.py")
-    monkeypatch.setenv("HF_ASSETS", exported.save_config())
+    monkeypatch.chdir(exported.save_config())
+    monkeypatch.setenv("HF_ASSETS", ".")
     monkeypatch.syspath_prepend(tmp_path)
     sys.modules.pop("my_recipe", None)
     words = shlex.split(exported.launch["command"])
@@ -44,6 +45,7 @@ def test_torchtitan_takes_the_recipe(export, monkeypatch, tmp_path, job):
 
     with torch.device("meta"):
         model = config.model.build()
+    assert getattr(config.model, "is_moe", None) in (None, "mixtral" in job)
     own = [each for name, each in model.named_parameters() if "lora" not in name]
     assert sum(each.numel() for each in own) == exported.parameters
     assert all(each.requires_grad != ("--lora-rank" in job) for each in own)
