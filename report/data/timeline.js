@@ -1,8 +1,14 @@
 // The step on each stage, drawn on a canvas, as there may be a hundred thousand passes.
 
 const PASS_COLOURS = {
-  forward: "blue", backward: "orange", weight_gradient: "green", reduce: "purple", update: "teal",
-  prepare: "grey", prefill: "blue", decode: "orange",
+  forward: "blue",
+  backward: "orange",
+  weight_gradient: "green",
+  reduce: "purple",
+  update: "teal",
+  prepare: "grey",
+  prefill: "blue",
+  decode: "orange",
 };
 const [GUTTER, AXIS] = [132, 22];
 
@@ -11,7 +17,14 @@ function readTrack(label, { slices }, detail, colourOf) {
   for (let at = 0, start = 0; at < slices.length; at += 5) {
     start += slices[at];
     const name = report.step.names[slices[at + 2]];
-    items.push({ start, end: start + slices[at + 1], name, microBatch: slices[at + 3], detail: slices[at + 4], colour: colourOf(name) });
+    items.push({
+      start,
+      end: start + slices[at + 1],
+      name,
+      microBatch: slices[at + 3],
+      detail: slices[at + 4],
+      colour: colourOf(name),
+    });
   }
   items.sort((a, b) => a.start - b.start);
   let reach = 0; // two streams may share a track, so ends need not ascend
@@ -20,12 +33,15 @@ function readTrack(label, { slices }, detail, colourOf) {
 }
 
 function readTracks(withKernels) {
-  const kernelColour = (name) => (name.includes("matmul") ? "blue" : name.includes("attention") ? "teal" : "grey");
+  const kernelColour = (name) =>
+    name.includes("matmul") ? "blue" : name.includes("attention") ? "teal" : "grey";
   return report.step.stages.flatMap((stage, index) => [
     readTrack(`stage ${index}`, stage.passes, "chunk", (name) => PASS_COLOURS[name]),
     ...(withKernels
-      ? [readTrack("  kernels", stage.compute, "layer", kernelColour),
-         readTrack("  communication", stage.communication, "layer", () => "red")].filter((track) => track.items.length > 0)
+      ? [
+          readTrack("  kernels", stage.compute, "layer", kernelColour),
+          readTrack("  communication", stage.communication, "layer", () => "red"),
+        ].filter((track) => track.items.length > 0)
       : []),
   ]);
 }
@@ -42,7 +58,11 @@ function firstReaching(items, time) {
 
 class Timeline {
   constructor() {
-    this.canvas = html("canvas", { tabindex: 0, role: "img", "aria-label": "The timeline of a step" });
+    this.canvas = html("canvas", {
+      tabindex: 0,
+      role: "img",
+      "aria-label": "The timeline of a step",
+    });
     this.readout = html("div", { class: "readout" });
     this.from = 0;
     this.span = report.step.ticks;
@@ -81,7 +101,8 @@ class Timeline {
     on("dblclick", (event) => this.zoom(4, this.timeAt(event.offsetX)));
     on("pointerdown", (event) => this.canvas.setPointerCapture(event.pointerId));
     on("pointermove", (event) => {
-      if (event.buttons) this.view(this.from - (event.movementX / this.plotWidth()) * this.span, this.span);
+      if (event.buttons)
+        this.view(this.from - (event.movementX / this.plotWidth()) * this.span, this.span);
       else this.describe(event);
     });
     on("keydown", (event) => {
@@ -98,10 +119,11 @@ class Timeline {
     const track = this.tracks[Math.floor((event.offsetY - AXIS) / this.rowHeight)];
     const time = this.timeAt(event.offsetX);
     const item = track?.items[firstReaching(track.items, time)];
-    this.readout.textContent = item && item.start <= time
-      ? `${item.name} · micro-batch ${item.microBatch} · ${track.detail} ${item.detail} · ` +
-        `${seconds(this.secondsOf(item.end - item.start))} from ${seconds(this.secondsOf(item.start))}`
-      : "";
+    this.readout.textContent =
+      item && item.start <= time
+        ? `${item.name} · micro-batch ${item.microBatch} · ${track.detail} ${item.detail} · ` +
+          `${seconds(this.secondsOf(item.end - item.start))} from ${seconds(this.secondsOf(item.start))}`
+        : "";
   }
 
   drawAxis(pen, inks, height) {
@@ -130,11 +152,15 @@ class Timeline {
       const width = Math.min(right, GUTTER + (item.end - this.from) * scale) - left;
       if (width <= 0) continue;
       pen.fillStyle = inks[item.colour];
-      pen.globalAlpha = track.detail === "chunk" && Math.floor(item.detail / report.layout.pp) % 2 ? 0.7 : 1;
+      pen.globalAlpha =
+        track.detail === "chunk" && Math.floor(item.detail / report.layout.pp) % 2 ? 0.7 : 1;
       pen.fillRect(left, top, width > 3 ? width - 1 : width, height);
       pen.globalAlpha = 1;
       if (width < 14 || height < 12) continue;
-      const texts = track.detail === "chunk" ? [`${item.name} ${item.microBatch}`, `${item.microBatch}`] : [item.name];
+      const texts =
+        track.detail === "chunk"
+          ? [`${item.name} ${item.microBatch}`, `${item.microBatch}`]
+          : [item.name];
       const text = texts.find((each) => pen.measureText(each).width < width - 6);
       pen.fillStyle = inks.card;
       if (text) pen.fillText(text, left + 3, top + height / 2 + 1);
@@ -146,12 +172,20 @@ class Timeline {
     const { canvas, tracks } = this;
     const height = AXIS + tracks.length * this.rowHeight;
     canvas.style.height = `${height}px`;
-    [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, height * devicePixelRatio];
+    [canvas.width, canvas.height] = [
+      canvas.clientWidth * devicePixelRatio,
+      height * devicePixelRatio,
+    ];
     const pen = canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     [pen.font, pen.textBaseline] = ["12px system-ui, sans-serif", "middle"];
     const style = getComputedStyle(canvas);
-    const inks = Object.fromEntries([...PALETTE, "card", "faint", "rule"].map((name) => [name, style.getPropertyValue(`--${name}`)]));
+    const inks = Object.fromEntries(
+      [...PALETTE, "card", "faint", "rule"].map((name) => [
+        name,
+        style.getPropertyValue(`--${name}`),
+      ]),
+    );
     this.drawAxis(pen, inks, height);
     tracks.forEach((track, row) => this.drawTrack(pen, inks, track, AXIS + row * this.rowHeight));
   }
@@ -159,22 +193,39 @@ class Timeline {
 
 function timelineSection() {
   const timeline = new Timeline();
-  const button = (label, action) => Object.assign(html("button", { type: "button" }, label), { onclick: action });
+  const button = (label, action) =>
+    Object.assign(html("button", { type: "button" }, label), { onclick: action });
   const kernels = Object.assign(html("input", { type: "checkbox" }), {
     checked: report.layout.pp <= 2,
     onchange: () => timeline.show(readTracks(kernels.checked)),
   });
   const isCut = (track) => report.step.stages.some((stage) => stage[track].is_cut);
   const passes = Object.keys(PASS_COLOURS).filter((name) => report.step.names.includes(name));
-  section("timeline", report.layout.pp > 1 ? "Pipeline timeline" : "Timeline",
-    remark((serves ? "The prompts and the first decode steps" : "One step") +
-      ", on one device of each stage. Gaps are sending and waiting. Scroll to zoom, and drag to move." +
-      (isCut("passes") ? " The step has too many passes to show, and later ones are left out." : "") +
-      (isCut("compute") ? " Only the first of the kernels are shown." : "")),
-    html("div", { class: "controls" }, button("Zoom in", () => timeline.zoom(2)), button("Zoom out", () => timeline.zoom(0.5)),
-      button("Whole step", () => timeline.zoom(0)), html("label", {}, kernels, " kernels of the first micro-batch")),
-    timeline.canvas, timeline.readout,
-    legend(passes.map((name) => ({ label: name.replace("_", " "), colour: colour(PASS_COLOURS[name]) }))));
+  section(
+    "timeline",
+    report.layout.pp > 1 ? "Pipeline timeline" : "Timeline",
+    remark(
+      (serves ? "The prompts and the first decode steps" : "One step") +
+        ", on one device of each stage. Gaps are sending and waiting. Scroll to zoom, and drag to move." +
+        (isCut("passes")
+          ? " The step has too many passes to show, and later ones are left out."
+          : "") +
+        (isCut("compute") ? " Only the first of the kernels are shown." : ""),
+    ),
+    html(
+      "div",
+      { class: "controls" },
+      button("Zoom in", () => timeline.zoom(2)),
+      button("Zoom out", () => timeline.zoom(0.5)),
+      button("Whole step", () => timeline.zoom(0)),
+      html("label", {}, kernels, " kernels of the first micro-batch"),
+    ),
+    timeline.canvas,
+    timeline.readout,
+    legend(
+      passes.map((name) => ({ label: name.replace("_", " "), colour: colour(PASS_COLOURS[name]) })),
+    ),
+  );
   kernels.onchange();
 }
 

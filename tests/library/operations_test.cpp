@@ -136,7 +136,7 @@ TEST_CASE("a tensor from another grid is refused") {
   Coordinator tall(ProcessGroup::threads(6), {.grid = {3, 2}});
   const DistributedTensor tensor =
       wide.partition({"t", {{"a", 6}, {"b", 6}}, Values(36)}, Split::Block2d);
-  check_refused([&] { tall.whole(tensor); }, {"'t'", "another grid"});
+  check_refused([&] { std::ignore = tall.whole(tensor); }, {"'t'", "another grid"});
 }
 
 TEST_CASE("a wrong request or tensor is refused, and the coordinator goes on") {
