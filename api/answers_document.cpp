@@ -30,9 +30,9 @@ Json sweep_point_json(const SweepPoint& point, const std::optional<Budget>& budg
 }
 
 template <class Amount>
-Json terms_json(const std::vector<Term<Amount>>& terms, const std::string& unit) {
+Json terms_json(const std::vector<Contrast<Amount>>& terms, const std::string& unit) {
   Json list = Json::array();
-  for (const Term<Amount>& term : terms)
+  for (const Contrast<Amount>& term : terms)
     list.push_back(
         {{"name", term.name}, {"pinned_" + unit, term.pinned}, {"best_" + unit, term.best}});
   return list;

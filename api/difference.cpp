@@ -8,11 +8,11 @@ namespace {
 
 /// Adds to one side of the term with that name.
 template <class Amount>
-void add_to_term(std::vector<Term<Amount>>& terms, std::string_view name, bool is_pinned,
+void add_to_term(std::vector<Contrast<Amount>>& terms, std::string_view name, bool is_pinned,
                  Amount amount) {
   if (amount == 0) return;
-  const auto known = std::ranges::find(terms, name, &Term<Amount>::name);
-  Term<Amount>& term = known != terms.end() ? *known : terms.emplace_back(std::string(name));
+  const auto known = std::ranges::find(terms, name, &Contrast<Amount>::name);
+  Contrast<Amount>& term = known != terms.end() ? *known : terms.emplace_back(std::string(name));
   (is_pinned ? term.pinned : term.best) += amount;
 }
 
@@ -42,8 +42,8 @@ void add_terms(const Prediction& prediction, bool is_pinned, Difference& differe
 }
 
 template <class Amount>
-void sort_by_excess(std::vector<Term<Amount>>& terms) {
-  std::ranges::stable_sort(terms, std::greater<>(), &Term<Amount>::excess);
+void sort_by_excess(std::vector<Contrast<Amount>>& terms) {
+  std::ranges::stable_sort(terms, std::greater<>(), &Contrast<Amount>::excess);
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace tp_plan {
 
 /// One part of a step's time or a device's memory, in the pinned plan and in the best.
 template <class Amount>
-struct Term {
+struct Contrast {
   std::string name;
   Amount pinned{};
   Amount best{};
@@ -21,9 +21,9 @@ struct Term {
 /// Where two plans differ. In each list, the term that costs the pinned plan most comes first.
 struct Difference {
   Finalist best;
-  std::vector<Term<double>> time;           // adds up to the step times
-  std::vector<Term<double>> communication;  // each kind's whole time, whether hidden or not
-  std::vector<Term<std::int64_t>> memory;   // adds up to the fullest stages' device bytes
+  std::vector<Contrast<double>> time;           // adds up to the step times
+  std::vector<Contrast<double>> communication;  // each kind's whole time, whether hidden or not
+  std::vector<Contrast<std::int64_t>> memory;   // adds up to the fullest stages' device bytes
 };
 
 Difference difference_between(const Prediction& pinned, Finalist best);

@@ -111,7 +111,7 @@ std::string front_text(const std::vector<Finalist>& front) {
 }
 
 template <class Amount, class Format>
-Row term_row(const Term<Amount>& term, const Format& format, const std::string& indent = "") {
+Row term_row(const Contrast<Amount>& term, const Format& format, const std::string& indent = "") {
   const std::string sign = term.excess() < 0 ? "-" : "+";
   const bool is_rounding = static_cast<double>(std::abs(term.excess())) <=
                            1e-9 * static_cast<double>(std::abs(term.pinned));
@@ -120,12 +120,12 @@ Row term_row(const Term<Amount>& term, const Format& format, const std::string& 
 }
 
 template <class Amount, class Format>
-Table terms_table(const std::string& title, const std::vector<Term<Amount>>& terms,
+Table terms_table(const std::string& title, const std::vector<Contrast<Amount>>& terms,
                   const Format& format) {
   Table table("<>>>");
   table.add({title, "yours", "best", "difference"});
-  Term<Amount> total{"in all"};
-  for (const Term<Amount>& term : terms) {
+  Contrast<Amount> total{"in all"};
+  for (const Contrast<Amount>& term : terms) {
     table.add(term_row(term, format, "  "));
     total.pinned += term.pinned;
     total.best += term.best;
@@ -156,7 +156,7 @@ std::string why_text(const Finalist& pinned, const std::optional<Difference>& di
     return "\nYour pins lose nothing: without them, the search finds nothing faster.\n";
   Table time = terms_table("Time", difference->time, format_seconds);
   if (!difference->communication.empty()) time.add_line("Communication, hidden or exposed");
-  for (const Term<double>& term : difference->communication)
+  for (const Contrast<double>& term : difference->communication)
     time.add(term_row(term, format_seconds, "  "));
   const std::string memory = terms_table("Memory", difference->memory, format_bytes).text();
   return fmt::format(

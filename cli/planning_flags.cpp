@@ -15,21 +15,20 @@ void add_fine_tuning(CLI::App& command, PlanOptions& options) {
         ->delimiter(',')
         ->allow_extra_args(false);
   };
-  for (CLI::Option* option : {add_choice(
-                                  command, "--optimizer", names_of<Optimizer>(),
-                                  [&](const std::string& word) {
-                                    options.optimizer = enum_from<Optimizer>(word).value();
-                                  },
-                                  "By default adamw; adam8bit is priced, but does not run"),
-                              add_names("--freeze", tuning.frozen,
-                                        "Parameters, operators or blocks that are not trained"),
-                              add_count(command, "--lora-rank", tuning.lora_rank,
-                                        "Freeze the model, and train adapters of this rank"),
-                              add_number(command, "--lora-alpha", tuning.lora_alpha, 1e-2, 1e6,
-                                         "Scale adapters by this over the rank (the rank)"),
-                              add_names("--lora-on", tuning.lora_on,
-                                        "Linear operators that get adapters (all but routers and "
-                                        "the head). Routed experts cannot")}) {
+  for (CLI::Option* option :
+       {add_choice(
+            command, "--optimizer", names_of<Optimizer>(),
+            [&](const std::string& word) { options.optimizer = enum_from<Optimizer>(word); },
+            "By default adamw; adam8bit is priced, but does not run"),
+        add_names("--freeze", tuning.frozen,
+                  "Parameters, operators or blocks that are not trained"),
+        add_count(command, "--lora-rank", tuning.lora_rank,
+                  "Freeze the model, and train adapters of this rank"),
+        add_number(command, "--lora-alpha", tuning.lora_alpha, 1e-2, 1e6,
+                   "Scale adapters by this over the rank (the rank)"),
+        add_names("--lora-on", tuning.lora_on,
+                  "Linear operators that get adapters (all but routers and "
+                  "the head). Routed experts cannot")}) {
     option->group("Fine-tuning");
   }
 }

@@ -27,7 +27,7 @@ Json candidate_json(const Finalist& candidate, bool is_chosen) {
   return entry;
 }
 
-Json terms_json(const std::vector<Term<double>>& terms) {
+Json terms_json(const std::vector<Contrast<double>>& terms) {
   Json list = Json::array();
   for (const auto& [name, own, rival] : terms)
     list.push_back({{"name", name}, {"own", own}, {"rival", rival}});
