@@ -10,6 +10,7 @@ cd "$work"
 main_job() {
   "$1/bin/tp-plan" plan llama-3-8b --cluster h100:8 --tp 2 -o plan.json >/dev/null
   "$1/bin/tp-plan" verify plan.json
+  "$1/bin/tp-plan" report plan.json -o report.html >/dev/null
   "$1/bin/python" - <<'PYTHON'
 import tp_plan
 plan = tp_plan.plan("llama-tiny", "cpu:2", seq_len=32, tp=2)
