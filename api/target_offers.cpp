@@ -1,5 +1,7 @@
 #include "api/target_offers.hpp"
 
+#include <fmt/format.h>
+
 #include "api/launchable.hpp"
 #include "api/sizing.hpp"
 #include "cost/targets.hpp"
@@ -9,10 +11,18 @@
 namespace tp_plan {
 namespace {
 
+/// Beyond that, a search for each target would keep the answer waiting for seconds.
+constexpr int kMostOfferedDevices = 256;
+
 TargetOffer offer_of(const std::string& target, SearchRequest request) {
   TargetOffer offer{target};
   if (const auto obstacle = job_obstacle(request.graph, request.workload, target)) {
     offer.obstacle = std::string("cannot express it: ") + obstacle->what();
+    return offer;
+  }
+  if (request.cluster.devices > kMostOfferedDevices) {
+    offer.obstacle = fmt::format("above {} devices, only --target {} searches for it",
+                                 kMostOfferedDevices, target);
     return offer;
   }
   request.cluster = running(std::move(request.cluster), {.name = target});

@@ -35,6 +35,11 @@ TEST_CASE("a plan without a target shows its defaults, and what other software c
             .out.find("deepspeed") == std::string::npos);
 }
 
+TEST_CASE("a large cluster is not searched for other software unasked") {
+  check_holds(command({"plan", "gpt2", "--cluster", "h100:1024", "--dp", "1024"}).out,
+              {"only --target megatron searches"});
+}
+
 TEST_CASE("adapters are offered where a whole model does not fit on one node") {
   const Reply reply = command({"plan", "llama-3-8b", "--cluster", "rtx-4090:4"});
   CHECK(reply.status == 1);
