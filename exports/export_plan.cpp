@@ -27,6 +27,14 @@ void check_task(const Workload& workload, const std::string& target) {
   throw Obstacle(workload.inference ? "the task is inference" : "the task is training");
 }
 
+/// The model, once the target is known to take the job.
+ModelFacts checked_model(const Plan& plan, const Exporter& exporter) {
+  check_task(plan.workload, std::string(exporter.name));
+  ModelFacts model = model_facts(plan.graph);
+  exporter.check_job(model, plan.workload);
+  return model;
+}
+
 std::string prediction_line(const Prediction& prediction) {
   const auto& times = prediction.generation;
   return fmt::format(
@@ -80,10 +88,10 @@ std::optional<Obstacle> job_obstacle(const Graph& graph, const Workload& workloa
 std::optional<Obstacle> launch_obstacle(const Plan& plan, const std::string& target) {
   const std::optional<Exporter> exporter = find_exporter(target);
   if (!exporter) return std::nullopt;
-  if (auto obstacle = job_obstacle(plan.graph, plan.workload, target)) return obstacle;
   try {
+    const ModelFacts model = checked_model(plan, *exporter);
     if (is_planning_target(target)) require_target_rules(plan);
-    exporter->write({plan, model_facts(plan.graph), {}, std::string(exporter->usual_file)});
+    exporter->write({plan, model, {}, std::string(exporter->usual_file)});
   } catch (const Obstacle& obstacle) {
     return obstacle;
   }
@@ -94,9 +102,7 @@ Launch export_plan(const Plan& plan, const std::string& target,
                    const std::optional<std::string>& file, const Reporter& reporter) {
   const std::optional<Exporter> exporter = find_exporter(target);
   if (!exporter) fail_invariant("a target without an export");
-  check_task(plan.workload, target);
-  const ModelFacts model = model_facts(plan.graph);
-  exporter->check_job(model, plan.workload);
+  const ModelFacts model = checked_model(plan, *exporter);
   const bool has_rules = is_planning_target(target);
   const bool is_own = plan.cluster.target && plan.cluster.target->name == target;
   const Plan moved = has_rules && !is_own ? retargeted(plan, target) : plan;

@@ -5,13 +5,12 @@
 
 #include "core/arithmetic.hpp"
 #include "core/plain_text.hpp"
+#include "cost/network.hpp"
 
 namespace tp_plan {
 namespace {
 
-/// A larger NVLink domain is a rack of trays.
-constexpr int kMostGpusInHost = 16;
-constexpr int kGpusInTray = 4;
+constexpr int kGpusInTray = 4;  // of an NVLink domain that is larger than a host
 constexpr int kUsualHost = 8;
 
 int host_size(const Cluster& cluster) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "library/distributions.hpp"
+
 namespace tp_plan {
 namespace {
 
@@ -26,7 +28,7 @@ ParallelLinear::ParallelLinear(Coordinator& coordinator, std::string name, Split
   };
   // After attention, the input is cut by heads, and not within them.
   const auto is_of_heads = [](const Extent& dim) {
-    return dim.name == "heads" || dim.name == "kv_heads";
+    return std::ranges::count(dims_cut_by(Split::AttentionHead), dim.name) > 0;
   };
   const bool reads_heads = split == Split::Row && !weight.dims.empty() &&
                            !is_of_heads(weight.dims[0]) &&
