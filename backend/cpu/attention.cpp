@@ -44,25 +44,27 @@ class Tile {
     return result;
   }
 
-  /// Zeroes what a row does not see, and returns the first key that it does, and how many.
-  std::pair<std::int64_t, std::int64_t> mask(float* scores, std::int64_t row) const {
+  /// Fills what a row does not see, and says whether it sees anything.
+  bool mask(float* scores, std::int64_t row, float filler = 0) const {
     const std::int64_t end = options_.causal ? first_ + row + 1 - first_key_ : keys;
     const std::int64_t first = std::min(first_seen(row) - first_key_, end);
-    std::fill(scores, scores + first, 0.0F);
-    std::fill(scores + end, scores + keys, 0.0F);
-    return {first, end - first};
+    std::fill(scores, scores + first, filler);
+    std::fill(scores + end, scores + keys, filler);
+    return first < end;
   }
 
-  /// Turns a row's products into scores, and carries `gradients` of those back to the products.
-  void apply_rules(float* scores, std::int64_t row, float* gradients = nullptr) const {
+  /// Turns a row's products into scores, and carries `gradients` of those, less their `mean`, back
+  /// to the products. Says whether there are any rules.
+  bool apply_rules(float* scores, std::int64_t row, float* gradients = nullptr, float mean = 0) const {
+    if (!options_.rules.changes_scores()) return false;
     const RowScores rule(options_.rules, origin_, head_ / size_.group, head_ % size_.group,
                          origin_.query + first_ + row);
-
-    for (std::int64_t key = 0; options_.rules.changes_scores() && key < keys; ++key) {
+    for (std::int64_t key = 0; key < keys; ++key) {
       const ValueAndSlope score = rule(scores[key], origin_.key + first_key_ + key);
       scores[key] = score.value;
-      if (gradients != nullptr) gradients[key] *= score.slope;
+      if (gradients != nullptr) gradients[key] = (gradients[key] - mean) * score.slope;
     }
+    return true;
   }
 
   void drop_out(float* values, std::int64_t row) const {
@@ -107,36 +109,47 @@ class Tile {
   float scale;
 };
 
+/// Calls `visit(tile, room for so many tiles of scores)`. The heads of a group add to the same
+/// gradients, so they stay in one thread.
 template <class Visit>
-void for_each_tile(const KernelCall& call, const Visit& visit) {
+void for_each_tile(const KernelCall& call, Crew& crew, const Shard& workspace, int score_tiles,
+                   const Visit& visit) {
   const AttentionSize size =
       attention_size(call.inputs[0].box.extent, options_of<AttentionOptions>(call));
-  for (std::int64_t sample = 0; sample < size.batch; ++sample) {
-    for (std::int64_t head = 0; head < size.kv_heads * size.group; ++head) {
+  const std::int64_t scores = score_tiles * std::min(size.seq, kAttentionTile) * size.seq;
+  crew.share(size.batch * size.kv_heads, size.group * size.seq * size.seq,
+             [&](std::int64_t first_item, std::int64_t end) {
+    float* const room = first_item == 0 ? floats(workspace) : helper_scratch(scores);
+    const std::int64_t heads = size.kv_heads * size.group;
+    for (std::int64_t head = first_item * size.group; head < end * size.group; ++head) {
       for (std::int64_t first = 0; first < size.seq; first += kAttentionTile)
-        visit(Tile(call, sample, head, first));
+        visit(Tile(call, head / heads, head % heads, first), room);
     }
-  }
+  });
 }
 
 }  // namespace
 
 float softmax(float* scores, std::int64_t count) {
   const float most = maximum(scores, count);
-  store(scores, count, false, [=](std::int64_t i) { return exponential(scores[i] - most); });
-  const auto sum = static_cast<float>(total(count, [=](std::int64_t i) { return scores[i]; }));
+  const auto sum = static_cast<float>(
+      total(count, [=](std::int64_t i) { return scores[i] = exponential(scores[i] - most); }));
   store(scores, count, false, [=, share = 1 / sum](std::int64_t i) { return scores[i] * share; });
   return most + std::log(sum);
 }
 
-void attention(const KernelCall& call) {
-  for_each_tile(call, [&](const Tile& tile) {
-    const Matrix weights = tile.scores(floats(call.outputs[2]));
+void attention(const KernelCall& call, Crew& crew) {
+  for_each_tile(call, crew, call.outputs[2], 1, [&](const Tile& tile, float* room) {
+    const Matrix weights = tile.scores(room);
     const Matrix log_sums = tile.per_query(call.outputs[1]);
     for (std::int64_t row = 0; row < tile.rows; ++row) {
       tile.apply_rules(weights.row(row), row);
-      const auto [first, count] = tile.mask(weights.row(row), row);
-      *log_sums.row(row) = count > 0 ? softmax(weights.row(row) + first, count) : kNoKeys;
+      if (tile.mask(weights.row(row), row, -INFINITY)) {
+        *log_sums.row(row) = softmax(weights.row(row), tile.keys);
+      } else {
+        *log_sums.row(row) = kNoKeys;
+        tile.mask(weights.row(row), row);
+      }
       tile.drop_out(weights.row(row), row);
     }
     gemm({tile.rows, tile.value_size, tile.keys}, 1, weights, tile.per_key(call.inputs[2]),
@@ -163,14 +176,14 @@ void merge_attention(const KernelCall& call) {
   }
 }
 
-void attention_backward(const KernelCall& call) {
+void attention_backward(const KernelCall& call, Crew& crew) {
   const Shard& query_gradient = call.outputs[1];
   const Shard& key_gradient = call.outputs[2];
   const Shard& value_gradient = call.outputs[3];
   start_sum(key_gradient);
   start_sum(value_gradient);
-  for_each_tile(call, [&](const Tile& tile) {
-    const Matrix weights = tile.scores(floats(call.outputs[0]));
+  for_each_tile(call, crew, call.outputs[0], 2, [&](const Tile& tile, float* room) {
+    const Matrix weights = tile.scores(room);
     const Matrix gradients = weights.from_row(tile.rows);
     const Matrix out = tile.per_query(call.inputs[3]);
     const Matrix log_sums = tile.per_query(call.inputs[4]);
@@ -185,14 +198,14 @@ void attention_backward(const KernelCall& call) {
           static_cast<float>(total(tile.value_size, [y = out.row(row), dy = incoming.row(row)](
                                                         std::int64_t i) { return y[i] * dy[i]; }));
       tile.drop_out(gradient, row);
-      store(gradient, tile.keys, true, [=](std::int64_t) { return -mean; });
-      tile.apply_rules(weight, row, gradient);
-      const auto [first, count] = tile.mask(weight, row);
-      store(weight + first, count, false,
-            [scores = weight + first, log_sum = *log_sums.row(row)](std::int64_t i) {
-              return exponential(scores[i] - log_sum);
-            });
-      store(gradient, tile.keys, false, [=](std::int64_t i) { return weight[i] * gradient[i]; });
+      const float left = tile.apply_rules(weight, row, gradient, mean) ? 0 : mean;
+      // All keys, as a whole number of vectors is faster than the seen ones alone.
+      for_each_index(tile.keys, [=, log_sum = *log_sums.row(row)](std::int64_t i) {
+        weight[i] = exponential(weight[i] - log_sum);
+        gradient[i] = weight[i] * (gradient[i] - left);
+      });
+      tile.mask(weight, row);
+      tile.mask(gradient, row);
       tile.drop_out(weight, row);
     }
     gemm({tile.keys, tile.value_size, tile.rows}, 1, weights.transpose(), incoming,

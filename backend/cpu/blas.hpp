@@ -13,16 +13,23 @@ struct Matrix {
   [[nodiscard]] Matrix transpose() const { return {data, row_stride, !transposed}; }
   [[nodiscard]] float* row(std::int64_t index) const { return data + (index * row_stride); }
   [[nodiscard]] Matrix from_row(std::int64_t index) const { return {row(index), row_stride}; }
+  /// What is left without so many rows and columns, as it is read.
+  [[nodiscard]] Matrix without(std::int64_t rows, std::int64_t columns) const {
+    return {transposed ? row(columns) + rows : row(rows) + columns, row_stride, transposed};
+  }
 };
 
 struct ProductSize {
   std::int64_t m, n, k;
 };
 
-// CMake chooses the file in gemm/ that defines these.
-
 /// c = scale·a·b, or c += scale·a·b.
 void gemm(const ProductSize& size, float scale, Matrix a, Matrix b, Matrix c, bool accumulate);
+
+// CMake chooses the file in gemm/ that defines these.
+
+/// As `gemm`, which leaves to it all products of more than a few rows.
+void blas_gemm(const ProductSize& size, float scale, Matrix a, Matrix b, Matrix c, bool accumulate);
 
 /// Makes `gemm` safe to call from several ranks, each using its own thread only.
 void prepare_blas();

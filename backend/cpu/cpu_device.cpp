@@ -16,17 +16,17 @@ namespace tp_plan {
 
 namespace {
 
-void compute(const KernelCall& call) {
+void compute(const KernelCall& call, cpu::Crew& crew) {
   switch (call.kernel->kind) {
-    case KernelKind::Matmul: cpu::matmul(call); break;
+    case KernelKind::Matmul: cpu::matmul(call, crew); break;
     case KernelKind::TiledAttention:
-    case KernelKind::Attention: cpu::attention(call); break;
+    case KernelKind::Attention: cpu::attention(call, crew); break;
     case KernelKind::TiledAttentionBackward:
-    case KernelKind::AttentionBackward: cpu::attention_backward(call); break;
-    case KernelKind::Norm: cpu::norm(call); break;
+    case KernelKind::AttentionBackward: cpu::attention_backward(call, crew); break;
+    case KernelKind::Norm: cpu::norm(call, crew); break;
     case KernelKind::NormBackward: cpu::norm_backward(call); break;
-    case KernelKind::Activation: cpu::activation(call); break;
-    case KernelKind::ActivationBackward: cpu::activation_backward(call); break;
+    case KernelKind::Activation: cpu::activation(call, crew); break;
+    case KernelKind::ActivationBackward: cpu::activation_backward(call, crew); break;
     case KernelKind::Rotary: cpu::rotary(call); break;
     case KernelKind::Embedding: cpu::embedding(call); break;
     case KernelKind::EmbeddingBackward: cpu::embedding_backward(call); break;
@@ -38,13 +38,13 @@ void compute(const KernelCall& call) {
     case KernelKind::Unpack: cpu::unpack(call); break;
     case KernelKind::Zero: cpu::start_sum(call.outputs[0]); break;
     case KernelKind::Dropout: cpu::dropout(call); break;
-    case KernelKind::RowMax: cpu::row_max(call); break;
-    case KernelKind::RowSums: cpu::row_sums(call); break;
+    case KernelKind::RowMax: cpu::row_max(call, crew); break;
+    case KernelKind::RowSums: cpu::row_sums(call, crew); break;
     case KernelKind::CrossEntropy: cpu::cross_entropy(call); break;
-    case KernelKind::CrossEntropyBackward: cpu::cross_entropy_backward(call); break;
-    case KernelKind::SquareSum: cpu::square_sum(call); break;
+    case KernelKind::CrossEntropyBackward: cpu::cross_entropy_backward(call, crew); break;
+    case KernelKind::SquareSum: cpu::square_sum(call, crew); break;
     case KernelKind::Scale: cpu::scale(call); break;
-    case KernelKind::AdamW: cpu::adamw(call); break;
+    case KernelKind::AdamW: cpu::adamw(call, crew); break;
     case KernelKind::Route: cpu::route(call); break;
     case KernelKind::RouteBackward: cpu::route_backward(call); break;
     case KernelKind::Dispatch: cpu::dispatch(call); break;
@@ -56,8 +56,8 @@ void compute(const KernelCall& call) {
     case KernelKind::Join: cpu::join(call); break;
     case KernelKind::Slice: cpu::slice(call); break;
     case KernelKind::CacheWrite: cpu::cache_write(call); break;
-    case KernelKind::CachedAttention: cpu::cached_attention(call); break;
-    case KernelKind::ExpertMatmul: cpu::expert_matmul(call); break;
+    case KernelKind::CachedAttention: cpu::cached_attention(call, crew); break;
+    case KernelKind::ExpertMatmul: cpu::expert_matmul(call, crew); break;
     case KernelKind::LastToken: cpu::last_token(call); break;
     case KernelKind::RowBest: cpu::row_best(call); break;
     case KernelKind::Pick: cpu::pick(call); break;
@@ -128,7 +128,7 @@ std::vector<double> CpuDevice::take_timers() {
 
 void CpuDevice::launch(const KernelCall& call) {
   if (widened_.empty()) {
-    compute(call);
+    compute(call, crew_);
     return;
   }
   KernelCall wide = call;
@@ -142,7 +142,7 @@ void CpuDevice::launch(const KernelCall& call) {
   };
   for (Shard& input : wide.inputs) redirect(input, true);
   for (Shard& output : wide.outputs) redirect(output, output.accumulate);
-  compute(wide);
+  compute(wide, crew_);
   for (int i = 0; i < length(call.outputs); ++i) {
     const Shard& output = call.outputs[i];
     if (is_half(output.dtype()))

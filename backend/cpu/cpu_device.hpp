@@ -5,15 +5,16 @@
 #include <memory>
 
 #include "backend/busy_clock.hpp"
+#include "backend/cpu/crew.hpp"
 #include "backend/device.hpp"
 
 namespace tp_plan {
 
-/// One thread. It runs steps in the order of their issue, which respects every stream and event.
+/// It runs steps in the order of their issue, which respects every stream and event.
 /// Kernels compute in fp32: 16-bit operands are widened first, and results are rounded once.
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(const BusyClock& clock) : clock_(clock) {}
+  CpuDevice(const BusyClock& clock, int threads) : clock_(clock), crew_(threads) {}
 
   void make_current() override {}
   std::byte* prepare(const Program& program, int rank) override;
@@ -42,6 +43,7 @@ class CpuDevice final : public Device {
   };
 
   const BusyClock& clock_;
+  cpu::Crew crew_;
   std::unique_ptr<std::byte, Free> arena_;
   std::vector<float> widened_;
   std::vector<double> timers_;

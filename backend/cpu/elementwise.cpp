@@ -1,6 +1,5 @@
 #include "backend/batch.hpp"
 #include "backend/cpu/kernels.hpp"
-#include "backend/cpu/math.hpp"
 
 namespace tp_plan::cpu {
 namespace {

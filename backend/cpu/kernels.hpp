@@ -3,22 +3,25 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "backend/cpu/crew.hpp"
+#include "backend/cpu/loops.hpp"
 #include "backend/kernel_call.hpp"
 
-// The CPU's kernels, all in fp32. KernelKind lists their operands.
+// The CPU's kernels, all in fp32. KernelKind lists their operands. Those that take most of a
+// step share their work with the rank's crew.
 
 namespace tp_plan::cpu {
 
-void matmul(const KernelCall& call);
-void attention(const KernelCall& call);
-void attention_backward(const KernelCall& call);
+void matmul(const KernelCall& call, Crew& crew);
+void attention(const KernelCall& call, Crew& crew);
+void attention_backward(const KernelCall& call, Crew& crew);
 void merge_attention(const KernelCall& call);
 void sink(const KernelCall& call);
 void sink_backward(const KernelCall& call);
-void norm(const KernelCall& call);
+void norm(const KernelCall& call, Crew& crew);
 void norm_backward(const KernelCall& call);
-void activation(const KernelCall& call);
-void activation_backward(const KernelCall& call);
+void activation(const KernelCall& call, Crew& crew);
+void activation_backward(const KernelCall& call, Crew& crew);
 void rotary(const KernelCall& call);
 void embedding(const KernelCall& call);
 void embedding_backward(const KernelCall& call);
@@ -32,12 +35,12 @@ void pack(const KernelCall& call);
 void unpack(const KernelCall& call);
 void join(const KernelCall& call);
 void slice(const KernelCall& call);
-void row_max(const KernelCall& call);
-void row_sums(const KernelCall& call);
+void row_max(const KernelCall& call, Crew& crew);
+void row_sums(const KernelCall& call, Crew& crew);
 void cross_entropy(const KernelCall& call);
-void cross_entropy_backward(const KernelCall& call);
-void square_sum(const KernelCall& call);
-void adamw(const KernelCall& call);
+void cross_entropy_backward(const KernelCall& call, Crew& crew);
+void square_sum(const KernelCall& call, Crew& crew);
+void adamw(const KernelCall& call, Crew& crew);
 void sgd(const KernelCall& call);
 
 void route(const KernelCall& call);
@@ -46,8 +49,8 @@ void dispatch(const KernelCall& call);
 void combine(const KernelCall& call);
 
 void cache_write(const KernelCall& call);
-void cached_attention(const KernelCall& call);
-void expert_matmul(const KernelCall& call);
+void cached_attention(const KernelCall& call, Crew& crew);
+void expert_matmul(const KernelCall& call, Crew& crew);
 void last_token(const KernelCall& call);
 void row_best(const KernelCall& call);
 void pick(const KernelCall& call);
@@ -63,36 +66,9 @@ inline std::int32_t* integers(const Shard& shard) {
 }
 inline const std::int32_t* ids(const Shard& shard) { return integers(shard); }
 
-/// Sets or accumulates `count` results. The choice stays outside the loops, so that they vectorise.
-template <class Value>
-void store(float* out, std::int64_t count, bool accumulate, const Value& value) {
-  if (accumulate) {  // NOLINT(bugprone-branch-clone): it cannot see into OpenMP loops
-#pragma omp simd
-    for (std::int64_t i = 0; i < count; ++i) out[i] += value(i);
-  } else {
-#pragma omp simd
-    for (std::int64_t i = 0; i < count; ++i) out[i] = value(i);
-  }
-}
-
 template <class Value>
 void store(const Shard& out, const Value& value) {
   store(floats(out), out.box.size(), out.accumulate, value);
-}
-
-/// Sums in short fp32 runs and a double total, which keeps long sums accurate and fast.
-template <class Value>
-double total(std::int64_t count, const Value& value) {
-  constexpr std::int64_t kRun = 256;
-  double result = 0;
-  for (std::int64_t start = 0; start < count; start += kRun) {
-    const std::int64_t end = std::min(count, start + kRun);
-    float run = 0;
-#pragma omp simd reduction(+ : run)
-    for (std::int64_t i = start; i < end; ++i) run += value(i);
-    result += run;
-  }
-  return result;
 }
 
 /// Readies an output that a kernel will add terms to.

@@ -6,25 +6,17 @@
 #include "backend/slots.hpp"
 
 namespace tp_plan::cpu {
+namespace {
 
-void cache_write(const KernelCall& call) {
-  const CacheRows cache(call);
-  const Rows rows(call.inputs[0]);
-  for (std::int64_t row = 0; row < rows.count; ++row) {
-    const std::int64_t place = cache.place_of(row, ids(call.inputs[1]));
-    if (place >= 0)
-      std::copy_n(floats(call.inputs[0]) + (row * rows.width), rows.width,
-                  floats(call.outputs[0]) + (place * rows.width));
-  }
-}
-
-void cached_attention(const KernelCall& call) {
+/// For some KV heads, counted over all sequences.
+void attend_to_cache(const KernelCall& call, std::int64_t first, std::int64_t end) {
   const auto& options = options_of<AttentionOptions>(call);
   const auto [sequences, capacity, kv_heads, group, head_size, value_size] =
       cached_attention_size(call.inputs[0].box.extent, call.inputs[1].box.extent, options);
   const AttentionOrigin origin = attention_origin(call);
   const Slots slots(call, sequences);
-  for (std::int64_t item = 0; item < sequences * kv_heads; ++item) {
+  float* const room = first == 0 ? floats(call.outputs[2]) : helper_scratch(group * capacity);
+  for (std::int64_t item = first; item < end; ++item) {
     const std::int64_t query =
         ids(call.inputs[3])[slots.length_at(item / kv_heads, kCachedLength)] - 1;
     const std::int64_t keys = std::min(query + 1, capacity);
@@ -32,7 +24,7 @@ void cached_attention(const KernelCall& call) {
                                 ((slots.first * kv_heads) + item) * capacity](const Shard& cache) {
       return Matrix{floats(cache), cache.box.extent.back()}.from_row(first_row);
     };
-    const Matrix weights{floats(call.outputs[2]), keys};
+    const Matrix weights{room, keys};
     gemm({group, keys, head_size}, static_cast<float>(options.scale),
          {floats(call.inputs[0]) + (item * group * head_size), head_size},
          cached(call.inputs[1]).transpose(), weights, false);
@@ -50,6 +42,26 @@ void cached_attention(const KernelCall& call) {
     gemm({group, value_size, keys}, 1, weights, cached(call.inputs[2]),
          {floats(call.outputs[0]) + (item * group * value_size), value_size}, false);
   }
+}
+
+}  // namespace
+
+void cache_write(const KernelCall& call) {
+  const CacheRows cache(call);
+  const Rows rows(call.inputs[0]);
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    const std::int64_t place = cache.place_of(row, ids(call.inputs[1]));
+    if (place >= 0)
+      std::copy_n(floats(call.inputs[0]) + (row * rows.width), rows.width,
+                  floats(call.outputs[0]) + (place * rows.width));
+  }
+}
+
+void cached_attention(const KernelCall& call, Crew& crew) {
+  const AttentionSize size = cached_attention_size(
+      call.inputs[0].box.extent, call.inputs[1].box.extent, options_of<AttentionOptions>(call));
+  crew.share(size.batch * size.kv_heads, size.seq * (size.head_size + size.value_size),
+             [&](std::int64_t first, std::int64_t end) { attend_to_cache(call, first, end); });
 }
 
 }  // namespace tp_plan::cpu

@@ -17,16 +17,16 @@ std::int64_t local_column(const Shard& logits, std::int32_t label) {
 
 }  // namespace
 
-void row_max(const KernelCall& call) {
+void row_max(const KernelCall& call, Crew& crew) {
   const Rows rows(call.inputs[0]);
-  for (std::int64_t row = 0; row < rows.count; ++row) {
+  crew.for_each(rows.count, rows.width, [&](std::int64_t row) {
     floats(call.outputs[0])[row] = maximum(floats(call.inputs[0]) + (row * rows.width), rows.width);
-  }
+  });
 }
 
-void row_sums(const KernelCall& call) {
+void row_sums(const KernelCall& call, Crew& crew) {
   const Rows rows(call.inputs[0]);
-  for (std::int64_t row = 0; row < rows.count; ++row) {
+  crew.for_each(rows.count, rows.width, [&](std::int64_t row) {
     const float* const logits = floats(call.inputs[0]) + (row * rows.width);
     const float most = floats(call.inputs[2])[row];
     const std::int64_t column = local_column(call.inputs[0], ids(call.inputs[1])[row]);
@@ -34,7 +34,7 @@ void row_sums(const KernelCall& call) {
     sums[0] = static_cast<float>(
         total(rows.width, [=](std::int64_t i) { return exponential(logits[i] - most); }));
     sums[1] = column < 0 ? 0 : logits[column] - most;
-  }
+  });
 }
 
 void cross_entropy(const KernelCall& call) {
@@ -50,10 +50,10 @@ void cross_entropy(const KernelCall& call) {
   *start_sum(call.outputs[0]) += static_cast<float>(loss * call.context->label_scale);
 }
 
-void cross_entropy_backward(const KernelCall& call) {
+void cross_entropy_backward(const KernelCall& call, Crew& crew) {
   const Rows rows(call.inputs[0]);
   const Shard& out = call.outputs[0];
-  for (std::int64_t row = 0; row < rows.count; ++row) {
+  crew.for_each(rows.count, rows.width, [&](std::int64_t row) {
     const float* const logits = floats(call.inputs[0]) + (row * rows.width);
     const float* const normaliser = floats(call.inputs[2]) + (2 * row);
     const std::int32_t label = ids(call.inputs[1])[row];
@@ -66,7 +66,7 @@ void cross_entropy_backward(const KernelCall& call) {
           });
     if (const std::int64_t column = local_column(call.inputs[0], label); column >= 0)
       gradient[column] -= weight;
-  }
+  });
 }
 
 }  // namespace tp_plan::cpu

@@ -1,13 +1,15 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
-#include <limits>
 #include <numbers>
+
+// Functions in a form that vectorises, as libm's does not.
 
 namespace tp_plan::cpu {
 
-/// e^x to about one unit in the last place, in a form that vectorises, as libm's does not.
+/// e^x to about one unit in the last place.
 /// Writes x as n·ln 2 + r, sums the series of e^r, and builds 2^n from its bits.
 [[gnu::always_inline]] inline float exponential(float x) {
   constexpr float kLeast = -87;
@@ -31,11 +33,33 @@ namespace tp_plan::cpu {
   return x < kLeast ? 0.0F : series * power;
 }
 
-inline float maximum(const float* values, std::int64_t count) {
-  float most = -std::numeric_limits<float>::infinity();
-#pragma omp simd reduction(max : most)
-  for (std::int64_t i = 0; i < count; ++i) most = values[i] > most ? values[i] : most;
-  return most;
+/// erfc, as e^(-x²) times a polynomial in 1 / (1 + x / 2), fitted to 5e-8 of it for x up to 10.
+[[gnu::always_inline]] inline float complementary_error(float x) {
+  const float t = 1 / (1 + (std::abs(x) / 2));
+  const float u = t - 0.5F;
+  float series = -0.0601087077F;
+  series = (series * u) + 0.0490112697F;
+  series = (series * u) + 0.0954708217F;
+  series = (series * u) - 0.103142509F;
+  series = (series * u) - 0.171870973F;
+  series = (series * u) + 0.145749419F;
+  series = (series * u) + 0.558939141F;
+  series = (series * u) + 0.687160843F;
+  series = (series * u) + 0.510791372F;
+  const float tail = exponential(-x * x) * t * series;
+  return x < 0 ? 2 - tail : tail;
+}
+
+/// Near zero the form with e^x cancels, and the series takes over.
+[[gnu::always_inline]] inline float hyperbolic_tangent(float x) {
+  const float square = x * x;
+  float series = -1382.0F / 155925;
+  series = (series * square) + (62.0F / 2835);
+  series = (series * square) - (17.0F / 315);
+  series = (series * square) + (2.0F / 15);
+  series = (series * square) - (1.0F / 3);
+  const float far = std::copysign(1 - (2 / (exponential(2 * std::abs(x)) + 1)), x);
+  return std::abs(x) < 0.375F ? x + (x * square * series) : far;
 }
 
 }  // namespace tp_plan::cpu

@@ -14,11 +14,11 @@ float mean_of(std::int64_t count, const Value& value) {
 
 }  // namespace
 
-void norm(const KernelCall& call) {
+void norm(const KernelCall& call, Crew& crew) {
   const auto options = options_of<NormOptions>(call);
   const Rows rows(call.inputs[0]);
   const float* const weight = floats(call.inputs[1]);
-  for (std::int64_t row = 0; row < rows.count; ++row) {
+  crew.for_each(rows.count, rows.width, [&](std::int64_t row) {
     const float* const x = floats(call.inputs[0]) + (row * rows.width);
     float* const y = floats(call.outputs[0]) + (row * rows.width);
     const float mean =
@@ -34,7 +34,7 @@ void norm(const KernelCall& call) {
             [bias = floats(call.inputs[2])](std::int64_t i) { return bias[i]; });
     floats(call.outputs[1])[2 * row] = mean;
     floats(call.outputs[1])[(2 * row) + 1] = inverse;
-  }
+  });
 }
 
 void norm_backward(const KernelCall& call) {

@@ -1,36 +1,45 @@
 #include <cmath>
+#include <numeric>
 
 #include "backend/cpu/kernels.hpp"
+#include "core/arithmetic.hpp"
 
 namespace tp_plan::cpu {
 
-void square_sum(const KernelCall& call) {
+void square_sum(const KernelCall& call, Crew& crew) {
   float* const out = start_sum(call.outputs[0]);
   if (!contributes(call)) return;
-  const double squares =
-      total(call.inputs[0].box.size(),
-            [a = floats(call.inputs[0])](std::int64_t i) { return a[i] * a[i]; });
+  // Fixed parts, so that the sum does not depend on the threads.
+  std::array<double, 32> parts{};
+  const std::int64_t count = call.inputs[0].box.size();
+  const std::int64_t each = ceil_div(count, std::ssize(parts));
+  crew.for_each(std::ssize(parts), each, [&](std::int64_t part) {
+    const std::int64_t first = std::min(count, part * each);
+    parts[part] = total(std::min(each, count - first),
+                        [a = floats(call.inputs[0]) + first](std::int64_t i) { return a[i] * a[i]; });
+  });
+  const double squares = std::accumulate(parts.begin(), parts.end(), 0.0);
   *out += static_cast<float>(squares * options_of<ScaleOptions>(call).scale);
 }
 
-void adamw(const KernelCall& call) {
+void adamw(const KernelCall& call, Crew& crew) {
   const AdamWStep step(*call.context);
   const float factor = step.gradient_factor(std::sqrt(*floats(call.inputs[0])));
-  float* const gradients = floats(call.outputs[0]);
-  float* const first = floats(call.outputs[1]);
-  float* const second = floats(call.outputs[2]);
-  float* const weights = floats(call.outputs[3]);
-  const std::int64_t count = call.outputs[0].box.size();
-#pragma omp simd
-  for (std::int64_t i = 0; i < count; ++i) {
-    const float gradient = gradients[i] * factor;
-    gradients[i] = 0;
-    first[i] += step.first_share * (gradient - first[i]);
-    second[i] += step.second_share * ((gradient * gradient) - second[i]);
-    weights[i] = (weights[i] * step.decay) -
-                 (step.rate * first[i] / ((std::sqrt(second[i]) * step.unbias) + step.epsilon));
-  }
-  if (call.outputs.size() > 4) std::copy_n(weights, count, floats(call.outputs[4]));
+  crew.share(call.outputs[0].box.size(), 4, [&](std::int64_t start, std::int64_t end) {
+    float* const gradients = floats(call.outputs[0]) + start;
+    float* const first = floats(call.outputs[1]) + start;
+    float* const second = floats(call.outputs[2]) + start;
+    float* const weights = floats(call.outputs[3]) + start;
+    for_each_index(end - start, [=](std::int64_t i) {
+      const float gradient = gradients[i] * factor;
+      gradients[i] = 0;
+      first[i] += step.first_share * (gradient - first[i]);
+      second[i] += step.second_share * ((gradient * gradient) - second[i]);
+      weights[i] = (weights[i] * step.decay) -
+                   (step.rate * first[i] / ((std::sqrt(second[i]) * step.unbias) + step.epsilon));
+    });
+    if (call.outputs.size() > 4) std::copy_n(weights, end - start, floats(call.outputs[4]) + start);
+  });
 }
 
 void sgd(const KernelCall& call) {

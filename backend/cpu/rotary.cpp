@@ -22,20 +22,24 @@ class Angles {
   void turn_head(const float* x, float* out, std::int64_t size, bool accumulate) const {
     const std::int64_t pairs = std::ssize(cosines_);
     const std::int64_t end = options_.first_feature + (2 * pairs);
+    if (2 * pairs < size) {
     store(out, options_.first_feature, accumulate, [=](std::int64_t i) { return x[i]; });
     store(out + end, size - end, accumulate, [=](std::int64_t i) { return x[end + i]; });
+    }
+    const float* const cosines = cosines_.data();
+    const float* const sines = sines_.data();
     x += options_.first_feature;
     out += options_.first_feature;
     if (options_.interleaved) {
-      store(out, 2 * pairs, accumulate, [&](std::int64_t i) {
-        return (x[i] * cosines_[i / 2]) + ((i % 2 == 0 ? -x[i + 1] : x[i - 1]) * sines_[i / 2]);
+      store(out, 2 * pairs, accumulate, [=](std::int64_t i) {
+        return (x[i] * cosines[i / 2]) + ((i % 2 == 0 ? -x[i + 1] : x[i - 1]) * sines[i / 2]);
       });
       return;
     }
     store(out, pairs, accumulate,
-          [&](std::int64_t i) { return (x[i] * cosines_[i]) - (x[pairs + i] * sines_[i]); });
+          [=](std::int64_t i) { return (x[i] * cosines[i]) - (x[pairs + i] * sines[i]); });
     store(out + pairs, pairs, accumulate,
-          [&](std::int64_t i) { return (x[pairs + i] * cosines_[i]) + (x[i] * sines_[i]); });
+          [=](std::int64_t i) { return (x[pairs + i] * cosines[i]) + (x[i] * sines[i]); });
   }
 
  private:

@@ -1,17 +1,16 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <deque>
 #include <map>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "backend/busy_clock.hpp"
 #include "backend/device.hpp"
+#include "backend/threads/spin.hpp"
 #include "core/program.hpp"
 
 namespace tp_plan {
@@ -57,22 +56,13 @@ class MeetingPlace {
   void wait_until(int rank, const Condition& condition) {
     if (condition()) return;
     Seat& own = seats_[rank];
-    // With a core for each rank, spinning spares the slow wake-up from sleep.
-    if (spins_) {
-      own.clock.without_counting([&] {
-        const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
-        while (!condition() && std::chrono::steady_clock::now() < deadline)
-          std::this_thread::yield();
-      });
-    }
+    if (spins_) own.clock.without_counting([&] { spin_until(condition); });
     std::unique_lock lock(own.mutex);
     own.wakeup.wait(lock, [&] { return condition() || abandoned_; });
     if (abandoned_) throw RankAbandoned();
   }
 
  private:
-  static constexpr std::chrono::milliseconds kLongestSpin{5};
-
   std::deque<Seat> seats_;
   std::deque<Team> teams_;
   std::map<Group, std::vector<Team*>> teams_by_rank_;
