@@ -18,7 +18,7 @@ WITH_PYTHON := -DTP_PLAN_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON_ENV)/bin/python
 BUNDLE := bundle/dependencies.tar.gz
 
 .PHONY: build demo test install python python-test package-test parity export-check bench \
-        accuracy presets slow-link bundle gpu-check lint format prerequisites configure clean
+        versus-pytorch accuracy presets slow-link bundle gpu-check lint format prerequisites configure clean
 
 build: configure
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan
@@ -63,6 +63,10 @@ bench: build
 	python3 benchmarks/search_cost.py $(BUILD)/tp-plan
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan-benchmarks
 	$(BUILD)/tp-plan-benchmarks
+
+versus-pytorch: build $(PYTHON_ENV)/ready
+	@scripts/install-packages time
+	$(PYTHON_ENV)/bin/python benchmarks/versus_pytorch.py $(BUILD)/tp-plan
 
 accuracy: build
 	python3 benchmarks/calibration_accuracy.py $(BUILD)/tp-plan

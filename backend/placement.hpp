@@ -15,7 +15,7 @@ struct Site {
   Gpus* gpus = nullptr;        // null for CPUs
   int first_gpu = 0;           // of this process
   bool may_share_gpu = false;  // among the ranks, if GPUs are too few; that checks only numbers
-  int rank_threads = 0;  // of a CPU rank; 0 shares out the cores
+  int rank_threads = 0;        // of a CPU rank; 0 shares out the cores
 };
 
 /// The processes of a host take its GPUs in order.
@@ -26,7 +26,7 @@ struct RankPlacement {
   int first = 0;
   int count = 1;
   bool share_gpu = false;  // else they take consecutive GPUs, if any
-  int threads = 1;  // of each CPU rank
+  int threads = 1;         // of each CPU rank
 };
 
 /// Refuses a Program for which the site has the wrong number of processes, too few GPUs or too

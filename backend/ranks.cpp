@@ -34,9 +34,10 @@ void Ranks::open(const Program& program, const RankPlacement& placement) {
   if (gpus == nullptr) cpu::prepare_blas();
   for (int i = 0; i < placement.count; ++i) {
     const int gpu = site_.first_gpu + (placement.share_gpu ? 0 : i);
-    ranks_.push_back(
-        {gpus == nullptr ? std::make_unique<CpuDevice>(place_->seat(i).clock, placement.threads) : gpus->device(gpu),
-         nullptr, nullptr});
+    ranks_.push_back({gpus == nullptr
+                          ? std::make_unique<CpuDevice>(place_->seat(i).clock, placement.threads)
+                          : gpus->device(gpu),
+                      nullptr, nullptr});
   }
   // Memory comes first, so that a rank without enough fails before any waits for it.
   load(program);

@@ -55,7 +55,8 @@ class Tile {
 
   /// Turns a row's products into scores, and carries `gradients` of those, less their `mean`, back
   /// to the products. Says whether there are any rules.
-  bool apply_rules(float* scores, std::int64_t row, float* gradients = nullptr, float mean = 0) const {
+  bool apply_rules(float* scores, std::int64_t row, float* gradients = nullptr,
+                   float mean = 0) const {
     if (!options_.rules.changes_scores()) return false;
     const RowScores rule(options_.rules, origin_, head_ / size_.group, head_ % size_.group,
                          origin_.query + first_ + row);
@@ -119,13 +120,13 @@ void for_each_tile(const KernelCall& call, Crew& crew, const Shard& workspace, i
   const std::int64_t scores = score_tiles * std::min(size.seq, kAttentionTile) * size.seq;
   crew.share(size.batch * size.kv_heads, size.group * size.seq * size.seq,
              [&](std::int64_t first_item, std::int64_t end) {
-    float* const room = first_item == 0 ? floats(workspace) : helper_scratch(scores);
-    const std::int64_t heads = size.kv_heads * size.group;
-    for (std::int64_t head = first_item * size.group; head < end * size.group; ++head) {
-      for (std::int64_t first = 0; first < size.seq; first += kAttentionTile)
-        visit(Tile(call, head / heads, head % heads, first), room);
-    }
-  });
+               float* const room = first_item == 0 ? floats(workspace) : helper_scratch(scores);
+               const std::int64_t heads = size.kv_heads * size.group;
+               for (std::int64_t head = first_item * size.group; head < end * size.group; ++head) {
+                 for (std::int64_t first = 0; first < size.seq; first += kAttentionTile)
+                   visit(Tile(call, head / heads, head % heads, first), room);
+               }
+             });
 }
 
 }  // namespace

@@ -24,7 +24,8 @@ void embedding(const KernelCall& call) {
   for (std::int64_t token = 0; token < tokens; ++token) {
     float* const out = floats(call.outputs[0]) + (token * width);
     if (const float* row = table_row(call.inputs[1], ids(call.inputs[0])[token] + options.offset)) {
-      store(out, width, false, [row, scale = options.scale](std::int64_t i) { return scale * row[i]; });
+      store(out, width, false,
+            [row, scale = options.scale](std::int64_t i) { return scale * row[i]; });
     } else {
       std::fill_n(out, width, 0.0F);
     }
@@ -40,9 +41,10 @@ void embedding_backward(const KernelCall& call) {
     const std::int64_t id = ids(call.inputs[0])[token] + options.offset;
     float* const row = table_row(call.outputs[0], id);
     if (row == nullptr || id == options.padding_id) continue;
-    store(row, width, true, [scale = options.scale, dy = floats(call.inputs[1]) + (token * width)](std::int64_t i) {
-      return scale * dy[i];
-    });
+    store(row, width, true,
+          [scale = options.scale, dy = floats(call.inputs[1]) + (token * width)](std::int64_t i) {
+            return scale * dy[i];
+          });
   }
 }
 

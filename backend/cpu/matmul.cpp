@@ -18,7 +18,8 @@ struct BiasedProduct {
     gemm(size, scale, a, b, c, accumulate || bias != nullptr);
   }
 
-  /// Each thread takes a part of the longer side, so that the operand which all read is the smaller.
+  /// Each thread takes a part of the longer side, so that the operand which all read is the
+  /// smaller.
   void compute(Crew& crew) const {
     constexpr std::int64_t kStrip = 16;  // a cache line
     const bool by_rows = size.m > size.n;
@@ -27,8 +28,12 @@ struct BiasedProduct {
     crew.share(ceil_div(side, kStrip), cost, [&](std::int64_t first, std::int64_t end) {
       const std::int64_t rows = by_rows ? first * kStrip : 0;
       const std::int64_t columns = by_rows ? 0 : first * kStrip;
-      BiasedProduct part{size, scale, a.without(rows, 0), b.without(0, columns),
-                         c.without(rows, columns), bias == nullptr ? nullptr : bias + columns,
+      BiasedProduct part{size,
+                         scale,
+                         a.without(rows, 0),
+                         b.without(0, columns),
+                         c.without(rows, columns),
+                         bias == nullptr ? nullptr : bias + columns,
                          accumulate};
       (by_rows ? part.size.m : part.size.n) = std::min(side, end * kStrip) - (first * kStrip);
       part.compute();
@@ -44,11 +49,13 @@ void matmul(const KernelCall& call, Crew& crew) {
   const auto [batch, m, n, k] = matmul_size(call.inputs[0].box.extent, out.box.extent, options);
   for (std::int64_t item = 0; item < batch; ++item) {
     const BiasedProduct product{
-        {m, n, k}, static_cast<float>(options.scale),
+        {m, n, k},
+        static_cast<float>(options.scale),
         {floats(call.inputs[0]) + (item * m * k), options.transpose_a ? m : k, options.transpose_a},
         {floats(call.inputs[1]) + (item * k * n), options.transpose_b ? k : n, options.transpose_b},
         {floats(out) + (item * m * n), n},
-        call.inputs.size() > 2 ? floats(call.inputs[2]) : nullptr, out.accumulate};
+        call.inputs.size() > 2 ? floats(call.inputs[2]) : nullptr,
+        out.accumulate};
     product.compute(crew);
   }
 }
@@ -61,10 +68,13 @@ void expert_matmul(const KernelCall& call, Crew& crew) {
     const std::int64_t rows = ids(call.inputs[2])[expert];
     if (rows == 0) continue;
     const BiasedProduct product{
-        {rows, n, k}, 1, {floats(call.inputs[0]) + (first * k), k},
+        {rows, n, k},
+        1,
+        {floats(call.inputs[0]) + (first * k), k},
         {floats(call.inputs[1]) + (expert * n * k), k, true},
         {floats(call.outputs[0]) + (first * n), n},
-        call.inputs.size() > 3 ? floats(call.inputs[3]) + (expert * n) : nullptr, false};
+        call.inputs.size() > 3 ? floats(call.inputs[3]) + (expert * n) : nullptr,
+        false};
     product.compute(crew);
     first += rows;
   }

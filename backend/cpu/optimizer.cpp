@@ -15,8 +15,9 @@ void square_sum(const KernelCall& call, Crew& crew) {
   const std::int64_t each = ceil_div(count, std::ssize(parts));
   crew.for_each(std::ssize(parts), each, [&](std::int64_t part) {
     const std::int64_t first = std::min(count, part * each);
-    parts[part] = total(std::min(each, count - first),
-                        [a = floats(call.inputs[0]) + first](std::int64_t i) { return a[i] * a[i]; });
+    parts[part] =
+        total(std::min(each, count - first),
+              [a = floats(call.inputs[0]) + first](std::int64_t i) { return a[i] * a[i]; });
   });
   const double squares = std::accumulate(parts.begin(), parts.end(), 0.0);
   *out += static_cast<float>(squares * options_of<ScaleOptions>(call).scale);

@@ -23,7 +23,8 @@ void row_best(const KernelCall& call) {
   for (std::int64_t row = 0; row < rows.count; ++row) {
     const float* const logits = floats(call.inputs[0]) + (row * rows.width);
     // Among logits that are all NaN, none equals the maximum.
-    const float* const best = std::find(logits, logits + rows.width - 1, maximum(logits, rows.width));
+    const float* const best =
+        std::find(logits, logits + rows.width - 1, maximum(logits, rows.width));
     float* const out = floats(call.outputs[0]) + (row * kPickFields);
     out[kPickedLogit] = *best;
     out[kPickedId] = static_cast<float>(call.inputs[0].box.offset.back() + (best - logits));

@@ -23,8 +23,8 @@ class Angles {
     const std::int64_t pairs = std::ssize(cosines_);
     const std::int64_t end = options_.first_feature + (2 * pairs);
     if (2 * pairs < size) {
-    store(out, options_.first_feature, accumulate, [=](std::int64_t i) { return x[i]; });
-    store(out + end, size - end, accumulate, [=](std::int64_t i) { return x[end + i]; });
+      store(out, options_.first_feature, accumulate, [=](std::int64_t i) { return x[i]; });
+      store(out + end, size - end, accumulate, [=](std::int64_t i) { return x[end + i]; });
     }
     const float* const cosines = cosines_.data();
     const float* const sines = sines_.data();

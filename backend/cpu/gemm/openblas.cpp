@@ -57,7 +57,8 @@ void prepare_blas() {
   openblas_set_num_threads(1);
 }
 
-void blas_gemm(const ProductSize& size, float scale, Matrix a, Matrix b, Matrix c, bool accumulate) {
+void blas_gemm(const ProductSize& size, float scale, Matrix a, Matrix b, Matrix c,
+               bool accumulate) {
   const BlasTurn turn;
   cblas_sgemm(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
               b.transposed ? CblasTrans : CblasNoTrans, extent(size.m), extent(size.n),

@@ -4,7 +4,8 @@ namespace tp_plan::cpu {
 
 void prepare_blas() {}
 
-void blas_gemm(const ProductSize& size, float scale, Matrix a, Matrix b, Matrix c, bool accumulate) {
+void blas_gemm(const ProductSize& size, float scale, Matrix a, Matrix b, Matrix c,
+               bool accumulate) {
   plain_gemm(size, scale, a, b, c, accumulate);
 }
 
