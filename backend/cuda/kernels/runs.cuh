@@ -111,8 +111,9 @@ __device__ __forceinline__ void store(Span<T> to, std::int64_t first, int count,
     auto* const destination = reinterpret_cast<uint4*>(to.part(first, kRun).data);
 #pragma unroll
     for (int i = 0; i < run.kAccesses; ++i) {
-      destination[i] = {run.words[4 * i], run.words[(4 * i) + 1], run.words[(4 * i) + 2],
-                        run.words[(4 * i) + 3]};
+      // An ordinary store. In some kernels, nvcc splits an assignment into four.
+      __stwb(destination + i, uint4{run.words[4 * i], run.words[(4 * i) + 1],
+                                    run.words[(4 * i) + 2], run.words[(4 * i) + 3]});
     }
     return;
   }

@@ -1,4 +1,5 @@
 #include "backend/generator.hpp"
+#include "backend/trainer.hpp"
 #include "cuda/machine.hpp"
 #include "doubles/control.hpp"
 #include "planner/lowering/lower.hpp"
@@ -21,6 +22,28 @@ doubles::Counts calls_of(std::int64_t output_len) {
           .products = after.products - before.products,
           .collectives = after.collectives - before.collectives,
           .graph_launches = after.graph_launches - before.graph_launches};
+}
+
+/// Of a training step on one GPU, with fused attention.
+doubles::Counts training_calls(const Graph& graph) {
+  const Plan plan = for_gpus(HandPlan(graph, {}, 1, 8).plan, DType::Bf16);
+  Trainer trainer(lower(plan), {}, cuda_site(1));
+  trainer.step();
+  return doubles::counts();
+}
+
+TEST_CASE("a Llama layer takes the launches that the manual states") {
+  const auto llama = [](int layers) {
+    return config_from(R"({"model_type": "llama", "hidden_size": 16, "num_attention_heads": 2,
+        "intermediate_size": 24, "vocab_size": 31, "num_hidden_layers": )" +
+                       std::to_string(layers) + "}");
+  };
+  const doubles::Counts two = training_calls(llama(2));
+  const doubles::Counts three = training_calls(llama(3));
+  check_machine();
+  CHECK(three.products - two.products == 3 * 7);
+  CHECK(three.fused_attentions - two.fused_attentions == 2);
+  CHECK(three.kernels - two.kernels == 16);
 }
 
 TEST_CASE("a decode step, with its experts and collectives, is one graph launch on each rank") {
