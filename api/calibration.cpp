@@ -15,6 +15,7 @@
 #include "api/table_evidence.hpp"
 #include "core/arithmetic.hpp"
 #include "core/files.hpp"
+#include "core/host.hpp"
 #include "cost/price.hpp"
 #include "planner/calibration/fit.hpp"
 #include "planner/calibration/preset_fit.hpp"
@@ -98,6 +99,17 @@ void check_ran_on(const Cluster& cluster, const std::string& path, const Measure
   }
 }
 
+void warn_of_other_threads(const Cluster& cluster, const std::string& path, const Measurements& run,
+                           FitReport& report) {
+  if (cluster.host_cores == 0 || run.host_cores == 0) return;
+  const int measured = threads_per_rank(run.ranks(), run.host_cores);
+  const int planned = threads_per_rank(cluster.devices, cluster.host_cores);
+  if (measured == planned) return;
+  report.warnings.push_back(fmt::format(
+      "{}: threads a rank were {}, but on {} they are {}, so its times mislead; run a plan for {}",
+      path, measured, cluster.name, planned, cluster.name));
+}
+
 }  // namespace
 
 void check_uniform(const Cluster& cluster, const std::string& command) {
@@ -118,6 +130,7 @@ Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& fi
   std::vector<Measurements> runs;
   for (auto& [path, run] : evidence.stats) {
     check_ran_on(cluster, path, run);
+    warn_of_other_threads(cluster, path, run, report);
     runs.push_back(std::move(run));
   }
   Cluster prior = cluster;

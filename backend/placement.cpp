@@ -28,12 +28,6 @@ void check_host_memory(const Program& program, const Job& job) {
                   ranks, format_bytes(bytes), format_bytes(host_memory_bytes())));
 }
 
-/// A launcher may have bound this process to fewer than its share.
-int cores_each(int ranks, const Job& job) {
-  constexpr int kMost = 32;
-  return std::clamp(std::min(job.cores() / ranks, host_core_count()), 1, kMost);
-}
-
 void check_gpu_memory(const Program& program, const RankPlacement& placement, const Site& site) {
   const std::int64_t nccl_bytes = std::ssize(collective_groups(program)) * kCommunicatorBytes;
   std::int64_t bytes = 0;
@@ -94,7 +88,9 @@ RankPlacement place_ranks(const Program& program, const Site& site) {
   }
   if (site.gpus == nullptr) {
     check_host_memory(program, *site.job);
-    placement.threads = site.rank_threads > 0 ? site.rank_threads : cores_each(ranks, *site.job);
+    // A launcher may have bound this process to fewer cores than its share.
+    const int share = std::min(threads_per_rank(ranks, site.job->cores()), host_core_count());
+    placement.threads = site.rank_threads > 0 ? site.rank_threads : share;
     return placement;
   }
   if (launched) check_own_gpu(site);

@@ -39,6 +39,11 @@ int host_core_count() {
   return static_cast<int>(std::max<std::int64_t>(cores, 1));
 }
 
+int threads_per_rank(int ranks, int cores) {
+  constexpr int kMostThreads = 32;
+  return std::clamp(cores / ranks, 1, kMostThreads);
+}
+
 std::int64_t host_memory_bytes() {
   const std::int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   std::int64_t limit = 0;

@@ -14,6 +14,9 @@ std::vector<int> allowed_cores();
 /// The cores that this process may use, within its container's limit.
 int host_core_count();
 
+/// The threads of each CPU rank, where so many ranks share so many cores.
+int threads_per_rank(int ranks, int cores);
+
 /// The memory that this process may use, within its container's limit.
 std::int64_t host_memory_bytes();
 
