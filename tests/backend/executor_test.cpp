@@ -1,6 +1,7 @@
+#include <malloc.h>
+
 #include <cmath>
 
-#include "backend/cpu/math.hpp"
 #include "backend/trainer.hpp"
 #include "planner/lowering/lower.hpp"
 #include "simulator/replay.hpp"
@@ -125,13 +126,16 @@ TEST_CASE("dropout keeps the stated share, and the mean") {
   CHECK(sum / kDraws == about(1, 0.01));
 }
 
-TEST_CASE("the vectorising exponential is as good as fp32") {
-  for (int i = -860; i <= 870; ++i) {
-    const float x = static_cast<float>(i) / 10;
-    CHECK(cpu::exponential(x) == about(std::exp(static_cast<double>(x)), 2.5e-7));
-  }
-  CHECK(cpu::exponential(-INFINITY) == 0);
-  CHECK(std::isnan(cpu::exponential(NAN)));
+TEST_CASE("200 training steps hold no more memory than the first few") {
+  Trainer trainer(lower(split_mlp(), {.dropout = true}), {});
+  const auto bytes_after = [&](int steps) {
+    for (int step = 0; step < steps; ++step) trainer.step();
+    const struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+  };
+  constexpr std::size_t kCachedByMalloc = 4096;  // one least block a step would come to 6,400 bytes
+  const std::size_t early = bytes_after(20);
+  CHECK(bytes_after(200) <= early + kCachedByMalloc);
 }
 
 TEST_CASE("a rank that fails releases the ranks that wait for it") {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/cpu/gemm/plain.hpp"
+#include "support/vector_units.hpp"
 
 namespace tp_plan::cpu {
 namespace {
@@ -45,10 +46,31 @@ TEST_CASE("the plain product matches this build's, across the edges of its tiles
       WholeNumbers actual(size.m, size.n, false);
       WholeNumbers expected = actual;
       plain_gemm(size, 0.25F, a.matrix(), b.matrix(), actual.matrix(), accumulate);
-      gemm(size, 0.25F, a.matrix(), b.matrix(), expected.matrix(), accumulate);
+      blas_gemm(size, 0.25F, a.matrix(), b.matrix(), expected.matrix(), accumulate);
       CHECK(actual.values == expected.values);
     }
   }
+}
+
+TEST_CASE("products of a few rows match the plain one, on every vector unit") {
+  testing::on_each_vector_unit([] {
+    for (const ProductSize size :
+         {ProductSize{1, 1, 1}, {1, 37, 83}, {2, 3, 16}, {7, 18, 35}, {16, 9, 50}, {2, 3, 0}}) {
+      for (const bool transposed : {false, true}) {
+        CAPTURE(size.k);
+        CAPTURE(transposed);
+        WholeNumbers a(size.m, size.k, false);
+        WholeNumbers b(size.k, size.n, transposed);
+        WholeNumbers actual(size.m, size.n, false);
+        WholeNumbers expected = actual;
+        for (const bool accumulate : {false, true}) {
+          gemm(size, 0.25F, a.matrix(), b.matrix(), actual.matrix(), accumulate);
+          plain_gemm(size, 0.25F, a.matrix(), b.matrix(), expected.matrix(), accumulate);
+          CHECK(actual.values == expected.values);
+        }
+      }
+    }
+  });
 }
 
 TEST_CASE("the plain product keeps a long sum accurate") {
