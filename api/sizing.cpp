@@ -13,11 +13,10 @@ namespace {
 
 constexpr int kMostDevicesTried = 16384;
 
-/// That of the level called "node", or else the innermost; 1 if one link joins any number.
+/// 1 if one link joins any number.
 int node_size(const Cluster& cluster) {
   if (cluster.links.empty()) return 1;
-  const auto named = std::ranges::find(cluster.links, "node", &Link::name);
-  const int devices = (named == cluster.links.end() ? cluster.links[0] : *named).devices;
+  const int devices = cluster.links[node_level(cluster)].devices;
   return devices == kMaxDevices ? 1 : devices;
 }
 

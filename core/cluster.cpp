@@ -173,4 +173,9 @@ Cluster strongest_of(const Cluster& cluster) {
   return Envelope(groups_between(cluster, 0, kMaxDevices), true).of(cluster);
 }
 
+int node_level(const std::vector<Link>& links) {
+  const auto named = std::ranges::find(links, "node", &Link::name);
+  return named == links.end() ? 0 : static_cast<int>(named - links.begin());
+}
+
 }  // namespace tp_plan

@@ -123,6 +123,10 @@ Cluster part_of(const Cluster& cluster, int first_rank, int last_rank);
 /// Likewise, with the best of each figure over all groups.
 Cluster strongest_of(const Cluster& cluster);
 
+/// The index of the level that joins a host's GPUs: that called "node", or else the innermost.
+int node_level(const std::vector<Link>& links);
+inline int node_level(const Cluster& cluster) { return node_level(cluster.links); }
+
 /// How many ranks take turns on each core.
 inline double ranks_per_core(int ranks, int host_cores) {
   return host_cores == 0 ? 1 : std::max(1.0, static_cast<double>(ranks) / host_cores);

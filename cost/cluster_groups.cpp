@@ -30,13 +30,11 @@ void check_joinable(const Cluster& part, const Cluster& first, const JsonNode& n
             "give all groups levels of the same names and sizes; only their speeds may differ");
 }
 
-/// A node's GPUs share its links, so they must be of one kind. It is the level called "node", or
-/// else the innermost.
+/// A node's GPUs share its links, so they must be of one kind.
 void check_whole_nodes(const Cluster& cluster, const JsonNode& list) {
   const std::vector<Link>& links = cluster.groups[0].links;
   if (links.empty()) list.fail("have no links", R"(add "links", to each group or beside them)");
-  const auto named = std::ranges::find(links, "node", &Link::name);
-  const Link& node = named == links.end() ? links[0] : *named;
+  const Link& node = links[node_level(links)];
   if (node.devices == kMaxDevices) return;
   int end = 0;
   for (int index = 0; index + 1 < length(cluster.groups); ++index) {

@@ -15,8 +15,7 @@ constexpr int kUsualHost = 8;
 
 int host_size(const Cluster& cluster) {
   if (cluster.device.kind == DeviceKind::Cpu || cluster.links.empty()) return kUsualHost;
-  const auto named = std::ranges::find(cluster.links, "node", &Link::name);
-  const Link& link = named == cluster.links.end() ? cluster.links[0] : *named;
+  const Link& link = cluster.links[node_level(cluster)];
   if (link.devices <= kMostGpusInHost) return link.devices;
   return link.devices == kMaxDevices ? kUsualHost : kGpusInTray;
 }

@@ -53,11 +53,6 @@ bool Timing::is_large() const {
   return seconds >= 50e-6;
 }
 
-int node_level(const Cluster& cluster) {
-  const auto named = std::ranges::find(cluster.links, "node", &Link::name);
-  return named == cluster.links.end() ? 0 : static_cast<int>(named - cluster.links.begin());
-}
-
 std::vector<Timing> placed_on(const Cluster& cluster, const std::vector<Timing>& timings,
                               LeftOut& left_out) {
   std::vector<Timing> placed;

@@ -42,9 +42,6 @@ struct TimedCluster {
   std::vector<Timing> timings{};
 };
 
-/// The index of the level that joins a host's GPUs: that called "node", or else the innermost.
-int node_level(const Cluster& cluster);
-
 /// Those of the timings that the cluster can price, with their groups laid over its links.
 std::vector<Timing> placed_on(const Cluster& cluster, const std::vector<Timing>& timings,
                               LeftOut& left_out);
