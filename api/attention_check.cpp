@@ -63,7 +63,7 @@ std::string fault_of(Plan plan, const Site& site) {
     try {
       fused = results(AttentionMethod::Fused);
     } catch (const RunError& error) {
-      fault = split(error.what(), '\n')[0];
+      fault = problem_of(error);
       return;
     }
     const Verification check =

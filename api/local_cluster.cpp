@@ -104,7 +104,7 @@ Cluster local_cluster(Job& job, const Reporter& reporter) {
   try {
     site = gpu_site(open_cuda_module(), job);
   } catch (const RunError& error) {
-    obstacle = split(error.what(), '\n')[0];
+    obstacle = problem_of(error);
   }
   obstacle = std::ranges::max(job.exchange(obstacle, "to look for GPUs"));
   if (obstacle.empty()) return local_gpus(*site, reporter);

@@ -48,7 +48,7 @@ SweepPoint try_size(const SearchRequest& request, const Reporter& reporter) {
     point.best = fastest_fit(request);
     if (!point.best) point.obstacle = "nothing fits";
   } catch (const InputError& error) {  // the pins or the batch do not suit this count
-    point.obstacle = split(error.what(), '\n')[0];
+    point.obstacle = problem_of(error);
   }
   return point;
 }

@@ -39,7 +39,7 @@ TargetOffer offer_of(const std::string& target, SearchRequest request) {
     if (!offer.best)
       offer.obstacle = has_limits ? "nothing fits and keeps the limits" : "nothing fits";
   } catch (const InputError& error) {  // the pins do not suit it
-    offer.obstacle = split(error.what(), '\n')[0];
+    offer.obstacle = problem_of(error);
   }
   return offer;
 }

@@ -46,7 +46,7 @@ std::optional<Obstacle> try_command(const CommandWords& words, const std::string
     return best ? launch_obstacle(best->plan, target)
                 : Obstacle("nothing fits, or keeps the limits");
   } catch (const InputError& error) {
-    return Obstacle(split(error.what(), '\n')[0]);
+    return Obstacle(problem_of(error));
   }
 }
 

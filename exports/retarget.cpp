@@ -69,7 +69,7 @@ Plan usual_splits(const Plan& plan) {
     SearchResult found = search(request);
     return found.ranked.empty() ? smallest_plan(request).plan : std::move(found.ranked[0].plan);
   } catch (const InputError& error) {
-    throw Obstacle(split(error.what(), '\n')[0]);
+    throw Obstacle(problem_of(error));
   }
 }
 

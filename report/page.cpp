@@ -90,7 +90,7 @@ std::vector<Finalist> find_rivals(SearchRequest request, const Reporter& reporte
     const auto narrowing = ranked.empty() ? std::nullopt : narrowed_for_export(request, ranked[0]);
     return narrowing ? search(narrowing->request, reporter).ranked : ranked;
   } catch (const InputError& error) {
-    reporter.note("the report has no other candidates: " + split(error.what(), '\n')[0]);
+    reporter.note("the report has no other candidates: " + problem_of(error));
     return {};
   }
 }
