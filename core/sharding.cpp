@@ -77,15 +77,6 @@ std::string placement_word(Placement placement, const std::vector<std::string>& 
                                            : std::string(name_of(placement.spread));
 }
 
-std::optional<Placement> placement_from(const std::string& word,
-                                        const std::vector<std::string>& dim_names) {
-  const auto dim = std::ranges::find(dim_names, word);
-  if (dim != dim_names.end()) return split_on(static_cast<int>(dim - dim_names.begin()));
-  const auto spread = enum_from<Spread>(word);
-  if (!spread || spread == Spread::Split) return std::nullopt;
-  return Placement{*spread};
-}
-
 Box local_box(const TensorLayout& layout, const Mesh& mesh, int rank) {
   if (layout.on_experts) return local_box(on_own_mesh(layout), mesh.of_experts(), rank);
   Box box;

@@ -51,8 +51,6 @@ std::string describe(const Sharding& sharding, const std::vector<std::string>& d
 
 /// A placement as one word: its spread, or the name of the dimension that it splits.
 std::string placement_word(Placement placement, const std::vector<std::string>& dim_names);
-std::optional<Placement> placement_from(const std::string& word,
-                                        const std::vector<std::string>& dim_names);
 
 /// A distributed tensor. Each rank stores its box densely, in row-major order.
 struct TensorLayout {

@@ -106,8 +106,7 @@ Group across_roles(const Group& group, const Program& program) {
   return part;
 }
 
-}  // namespace
-
+/// Of each role that has a rank.
 std::vector<RankSpan> role_spans(const Program& program) {
   std::vector<RankSpan> spans;
   const int ranks = program.ranks();
@@ -118,6 +117,8 @@ std::vector<RankSpan> role_spans(const Program& program) {
   }
   return spans;
 }
+
+}  // namespace
 
 RankClasses::RankClasses(const Program& program, bool all_ranks, const Stragglers& stragglers)
     : program_(program) {

@@ -13,9 +13,6 @@ struct RankSpan {
   int last = 0;
 };
 
-/// Of each role that has a rank.
-std::vector<RankSpan> role_spans(const Program& program);
-
 /// Sets of ranks that pass every step at the same time, so that one can be replayed for all. They
 /// are the roles, split as far as it matters how a rank is joined to the stragglers.
 class RankClasses {
