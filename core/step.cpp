@@ -45,31 +45,15 @@ Transfer pass_on(RankStride ring, BufferRef from, BufferRef into, std::int64_t b
 }
 
 std::vector<Access> accesses_of(const Action& action, const Mesh& mesh) {
+  const auto* kernel = std::get_if<Kernel>(&action);
   std::vector<Access> accesses;
-  const auto read_counts = [&](const Routing* routing) {
-    if (routing != nullptr)
-      accesses.push_back({routing->counts, routing->counts_bytes(), true, false});
-  };
-  if (const auto* kernel = std::get_if<Kernel>(&action)) {
-    const auto bytes = [&](const Operand& operand) {
-      return largest_shard_bytes(operand.layout, mesh) * (operand.later_half_below ? 2 : 1);
-    };
-    accesses.reserve(kernel->inputs.size() + kernel->outputs.size() + 1);
-    read_counts(kernel->routing.get());
-    for (const Operand& input : kernel->inputs)
-      accesses.push_back({input.ref, bytes(input), true, false});
-    for (const Operand& output : kernel->outputs)
-      accesses.push_back({output.ref, bytes(output), output.accumulate, true});
-  } else if (const auto* collective = std::get_if<Collective>(&action)) {
-    accesses.reserve(3);
-    read_counts(collective->routing.get());
-    accesses.push_back({collective->source, collective->source_bytes(), true, false});
-    accesses.push_back({collective->destination, collective->destination_bytes(), false, true});
-  } else {
-    const auto& [send, receive, usage] = std::get<Transfer>(action);
-    if (send) accesses.push_back({send->buffer, send->bytes, true, false});
-    if (receive) accesses.push_back({receive->buffer, receive->bytes, false, true});
-  }
+  accesses.reserve(kernel != nullptr ? kernel->inputs.size() + kernel->outputs.size() + 1 : 3);
+  for_each_access(
+      action,
+      [&](const Operand& operand) {
+        return largest_shard_bytes(operand.layout, mesh) * (operand.later_half_below ? 2 : 1);
+      },
+      [&](const Access& access) { accesses.push_back(access); });
   return accesses;
 }
 

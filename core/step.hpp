@@ -184,8 +184,37 @@ struct Access {
   bool writes = false;
 };
 
-/// Every buffer that the action touches: inputs first, then outputs.
+/// Visits every buffer that the action touches: inputs first, then outputs.
+template <class OperandBytes, class Visit>
+void for_each_access(const Action& action, const OperandBytes& bytes, const Visit& visit) {
+  const auto read_counts = [&](const Routing* routing) {
+    if (routing != nullptr) visit(Access{routing->counts, routing->counts_bytes(), true, false});
+  };
+  if (const auto* kernel = std::get_if<Kernel>(&action)) {
+    read_counts(kernel->routing.get());
+    for (const Operand& input : kernel->inputs) visit(Access{input.ref, bytes(input), true, false});
+    for (const Operand& output : kernel->outputs)
+      visit(Access{output.ref, bytes(output), output.accumulate, true});
+  } else if (const auto* collective = std::get_if<Collective>(&action)) {
+    read_counts(collective->routing.get());
+    visit(Access{collective->source, collective->source_bytes(), true, false});
+    visit(Access{collective->destination, collective->destination_bytes(), false, true});
+  } else {
+    const auto& [send, receive, usage] = std::get<Transfer>(action);
+    if (send) visit(Access{send->buffer, send->bytes, true, false});
+    if (receive) visit(Access{receive->buffer, receive->bytes, false, true});
+  }
+}
+
 std::vector<Access> accesses_of(const Action& action, const Mesh& mesh);
+
+/// Calls `visit(ref, reads)` for the same buffers. It is much cheaper, as it finds no sizes.
+template <class Visit>
+void for_each_buffer(const Action& action, const Visit& visit) {
+  for_each_access(
+      action, [](const Operand&) { return std::int64_t{0}; },
+      [&](const Access& access) { visit(access.ref, access.reads); });
+}
 
 /// Whether the order of two steps matters.
 bool conflict(const std::vector<Access>& first, const std::vector<Access>& second);

@@ -36,7 +36,7 @@ BoundProgram ProgramWriter::finish(std::vector<Binding> inputs, std::vector<Bind
   role_.output.reset();
   role_.bodies = {{Phase::Forward, {std::move(loop_)}}};
   role_.schedule = {{}};
-  place_in_arena(role_, mesh, 1);
+  place_in_arena(role_, 1);
   needs.memory_bytes = role_.arena_bytes();
   Program program{mesh, {std::move(role_)}, mesh.size()};
   needs.predicted_s = predict(program, cluster).step_time_s;

@@ -64,9 +64,8 @@ class StepRecorder {
     const std::size_t count = program.roles.size();
     stages_.reserve(count);
     for (const Role& role : program.roles)
-      stages_.push_back({MemoryCurve(role, live_ranges(role, program.mesh)),
-                         Track(kMostPasses / count), Track(kMostKernels / count),
-                         Track(kMostKernels / count / 2)});
+      stages_.push_back({MemoryCurve(role, live_ranges(role)), Track(kMostPasses / count),
+                         Track(kMostKernels / count), Track(kMostKernels / count / 2)});
   }
 
   void hear(const ReplayEvent& event) {

@@ -33,7 +33,14 @@ std::vector<std::pair<int, int>> concurrent_steps(const Loop& loop) {
   return pairs;
 }
 
-std::vector<LiveRange> live_ranges(const Role& role, const Body& body, const Mesh& mesh) {
+std::vector<LiveRange> live_ranges(const Role& role, const Body& body) {
+  constexpr std::size_t kBuffersEach = 3;
+  struct BufferUse {
+    int step;
+    BufferRef ref;
+    bool reads;
+  };
+  std::vector<BufferUse> uses;
   std::vector<LiveRange> ranges;
   // Each buffer gets its stretch of `range_of` when it is first used.
   std::vector<int> stretches(role.buffers.size(), -1);
@@ -43,16 +50,17 @@ std::vector<LiveRange> live_ranges(const Role& role, const Body& body, const Mes
     std::vector<int> settled(loop.steps.size());
     std::iota(settled.begin(), settled.end(), 1);
     for (const auto& [earlier, later] : concurrent_steps(loop)) settled[earlier] = later + 1;
-    std::vector<std::pair<int, Access>> uses;
+    uses.clear();
+    uses.reserve(kBuffersEach * loop.steps.size());
     for (int step = 0; step < length(loop.steps); ++step) {
-      for (const Access& access : accesses_of(loop.steps[step].action, mesh)) {
-        if (role.buffers[access.ref.buffer].region != Region::Persistent)
-          uses.emplace_back(step, access);
-      }
+      for_each_buffer(loop.steps[step].action, [&](const BufferRef& ref, bool reads) {
+        if (role.buffers[ref.buffer].region != Region::Persistent)
+          uses.push_back({step, ref, reads});
+      });
     }
     for (int round = 0; round < loop.count; ++round, start += length(loop.steps)) {
-      for (const auto& [step, access] : uses) {
-        const BufferCopy copy = role.resolve(access.ref, loop.layer_at(round), 0);
+      for (const auto& [step, ref, reads] : uses) {
+        const BufferCopy copy = role.resolve(ref, loop.layer_at(round), 0);
         int& stretch = stretches[copy.buffer];
         if (stretch < 0) {
           stretch = length(range_of);
@@ -61,7 +69,7 @@ std::vector<LiveRange> live_ranges(const Role& role, const Body& body, const Mes
         int& index = range_of[stretch + copy.copy];
         if (index < 0) {
           index = length(ranges);
-          ranges.push_back({copy, start + step, 0, &loop.steps[step], access.reads});
+          ranges.push_back({copy, start + step, 0, &loop.steps[step], reads});
         }
         ranges[index].end = std::max(ranges[index].end, start + settled[step]);
       }
@@ -70,11 +78,23 @@ std::vector<LiveRange> live_ranges(const Role& role, const Body& body, const Mes
   return ranges;
 }
 
-BodyRanges live_ranges(const Role& role, const Mesh& mesh) {
+BodyRanges live_ranges(const Role& role) {
   BodyRanges ranges;
   ranges.reserve(role.bodies.size());
-  for (const Body& body : role.bodies) ranges.push_back(live_ranges(role, body, mesh));
+  for (const Body& body : role.bodies) ranges.push_back(live_ranges(role, body));
   return ranges;
+}
+
+std::int64_t scratch_extent(const Role& role, const Loop& loop) {
+  std::int64_t extent = 0;
+  for (const Step& step : loop.steps) {
+    for_each_buffer(step.action, [&](const BufferRef& ref, bool) {
+      const Buffer& buffer = role.buffers[ref.buffer];
+      if (buffer.region == Region::Scratch)
+        extent = std::max(extent, buffer.offsets[0] + buffer.bytes);
+    });
+  }
+  return extent;
 }
 
 std::vector<FrameLife> frame_lives(const std::vector<ScheduleEntry>& schedule,

@@ -21,11 +21,14 @@ struct LiveRange {
 };
 
 /// The buffers of a body that are not persistent, in order of first use.
-std::vector<LiveRange> live_ranges(const Role& role, const Body& body, const Mesh& mesh);
+std::vector<LiveRange> live_ranges(const Role& role, const Body& body);
 
 /// Those of each body of a role.
 using BodyRanges = std::vector<std::vector<LiveRange>>;
-BodyRanges live_ranges(const Role& role, const Mesh& mesh);
+BodyRanges live_ranges(const Role& role);
+
+/// The end of the highest scratch buffer that the loop's first layer uses.
+std::int64_t scratch_extent(const Role& role, const Loop& loop);
 
 /// When a micro-batch's frame is in use, in entries of the schedule.
 struct FrameLife {

@@ -153,7 +153,7 @@ Simulation simulate(const Program& program, const Cluster& cluster, bool all_ran
   const StepPrices of_roles(program, cluster, false, {});
   for (int index = 0; index < length(program.roles); ++index) {
     const Role& role = program.roles[index];
-    const BodyRanges ranges = live_ranges(role, program.mesh);
+    const BodyRanges ranges = live_ranges(role);
     if (auto finding = check_buffers(role, ranges, program)) return {std::move(finding), {}};
     prediction.stages.push_back(
         stage_memory(role, ranges, of_roles.part(index * program.ranks_per_role)));

@@ -22,8 +22,7 @@ class TraceWriter {
  public:
   TraceWriter(const Program& program, const Cluster& cluster)
       : program_(program), cluster_(cluster) {
-    for (const Role& role : program.roles)
-      curves_.emplace_back(role, live_ranges(role, program.mesh));
+    for (const Role& role : program.roles) curves_.emplace_back(role, live_ranges(role));
   }
 
   void add(const ReplayEvent& event) {

@@ -99,7 +99,7 @@ std::vector<double> RunProblem::memory_errors(const Entry& entry, const Cluster&
   std::vector<StageMemory> stages;
   stages.reserve(program.roles.size());
   for (const Role& role : program.roles)
-    stages.push_back(stage_memory(role, live_ranges(role, program.mesh), cluster));
+    stages.push_back(stage_memory(role, live_ranges(role), cluster));
   const StageMemory fullest = std::ranges::min(stages, {}, &StageMemory::spare_bytes);
   const double over = std::log(static_cast<double>(fullest.needed_bytes()) /
                                static_cast<double>(fullest.capacity_bytes));

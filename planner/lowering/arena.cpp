@@ -53,12 +53,15 @@ class FirstFit {
 
 /// A buffer that a body finds written must outlast the body that wrote it.
 void assign_frames(Role& role, const BodyRanges& bodies) {
+  for (const LiveRange& range : std::views::join(bodies)) {
+    if (range.read_first) role.buffers[range.copy.buffer].region = Region::Frame;
+  }
   std::vector<std::vector<int>> users(role.buffers.size());
   for (int body = 0; body < length(bodies); ++body) {
     for (const LiveRange& range : bodies[body]) {
+      if (role.buffers[range.copy.buffer].region != Region::Frame) continue;
       std::vector<int>& own = users[range.copy.buffer];
       if (own.empty() || own.back() != body) own.push_back(body);
-      if (range.read_first) role.buffers[range.copy.buffer].region = Region::Frame;
     }
   }
   std::map<std::vector<int>, int> frames;
@@ -120,8 +123,8 @@ void place_scratch(Role& role, const BodyRanges& bodies) {
 
 }  // namespace
 
-void place_in_arena(Role& role, const Mesh& mesh, int micro_batches) {
-  const BodyRanges bodies = live_ranges(role, mesh);
+void place_in_arena(Role& role, int micro_batches) {
+  const BodyRanges bodies = live_ranges(role);
   assign_frames(role, bodies);
   for (Buffer& buffer : role.buffers) {
     if (buffer.region == Region::Scratch) continue;

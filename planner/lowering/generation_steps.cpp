@@ -256,7 +256,7 @@ Program lower_generation(const Plan& plan, const LoweringOptions& options) {
     StageLowering(plans, options, stage, chunks, role).run();
     role.schedule =
         generation_schedule(role.bodies, generation, prefill_micro_batches(plan), layout.pp);
-    place_in_arena(role, mesh, program.micro_batches);
+    place_in_arena(role, program.micro_batches);
   }
   return program;
 }

@@ -43,7 +43,7 @@ Role lower_stage(const Plan& plan, const LoweringOptions& options, int stage,
     for (Loop& loop : body.loops)
       place_on_streams(loop, sink.mesh, plan.cluster.overlaps_communication());
   }
-  place_in_arena(role, sink.mesh, layout.micro_batches);
+  place_in_arena(role, layout.micro_batches);
   return role;
 }
 

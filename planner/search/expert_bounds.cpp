@@ -37,7 +37,7 @@ void add_layer_bytes(const Plan& plan, int index, const Strategy& strategy, Expe
   if (plan.graph.tensors[op.output].has_gradient()) lower_experts_backward(call, sink);
 
   std::vector<double> live(body.loops[0].steps.size());
-  for (const LiveRange& range : live_ranges(role, body, sink.mesh)) {
+  for (const LiveRange& range : live_ranges(role, body)) {
     for (std::int64_t step = range.first; step < range.end; ++step)
       live[step] += static_cast<double>(role.buffers[range.copy.buffer].bytes);
   }

@@ -9,29 +9,27 @@
 #include "planner/lowering/optimizer_steps.hpp"
 #include "planner/lowering/stage_state.hpp"
 #include "planner/lowering/streams.hpp"
+#include "simulator/liveness.hpp"
 #include "simulator/timeline.hpp"
 
 namespace tp_plan {
 namespace {
 
-void add_memory(const Loop& loop, Phase phase, const Program& program, std::vector<bool>& counted,
-                LayerWork& work) {
-  const Role& role = program.roles[0];
+/// A buffer counts for the layer that reads it last.
+void add_frame_bytes(const Loop& loop, Phase phase, const Role& role, std::vector<bool>& counted,
+                     LayerWork& work) {
   for (const Step& step : loop.steps) {
-    for (const Access& access : accesses_of(step.action, program.mesh)) {
-      const Buffer& buffer = role.buffers[access.ref.buffer];
-      const auto bytes = static_cast<double>(buffer.bytes);
-      if (buffer.region == Region::Scratch)
-        work.scratch = std::max(work.scratch, static_cast<double>(buffer.offsets[0]) + bytes);
-      // A buffer counts for the layer that reads it last.
-      if (buffer.region != Region::Frame || !access.reads) continue;
+    for_each_buffer(step.action, [&](const BufferRef& ref, bool reads) {
+      const Buffer& buffer = role.buffers[ref.buffer];
+      if (buffer.region != Region::Frame || !reads) return;
       const std::vector<int>& users = role.frames[buffer.frame].bodies;
-      if (role.bodies[users.back()].phase != phase || counted[access.ref.buffer]) continue;
-      counted[access.ref.buffer] = true;
+      if (role.bodies[users.back()].phase != phase || counted[ref.buffer]) return;
+      counted[ref.buffer] = true;
       const bool from_forward = role.bodies[users.front()].phase == Phase::Forward;
       double& for_weights = from_forward ? work.until_weights : work.from_backward;
-      (phase == Phase::Backward ? work.until_backward : for_weights) += bytes;
-    }
+      (phase == Phase::Backward ? work.until_backward : for_weights) +=
+          static_cast<double>(buffer.bytes);
+    });
   }
 }
 
@@ -69,9 +67,10 @@ std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_bac
   own.layout.chunks = {{count, recompute == Recompute::Full ? count : 0,
                         recompute == Recompute::Selective ? count : 0}};
   const Program program = lower(own, {.reduce_in_backward = false, .labels_operators = false});
+  const Role& role = program.roles[0];
   std::vector<LayerWork> known(graph.blocks.size());
-  std::vector<bool> counted(program.roles[0].buffers.size());
-  for (const Body& body : program.roles[0].bodies) {
+  std::vector<bool> counted(role.buffers.size());
+  for (const Body& body : role.bodies) {
     if (body.phase == Phase::Prepare || body.phase >= Phase::Reduce) continue;
     for (const Loop& loop : body.loops) {
       if (loop.block.empty()) continue;  // a target's stall, which belongs to no layer
@@ -81,7 +80,8 @@ std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_bac
       double& gradients_s = body.phase == Phase::Backward ? work.backward_s : work.weights_s;
       (body.phase == Phase::Forward ? work.forward_s : gradients_s) = times.seconds;
       work.communication_s += times.seconds - times.compute_s;
-      add_memory(loop, body.phase, program, counted, work);
+      work.scratch = std::max(work.scratch, static_cast<double>(scratch_extent(role, loop)));
+      add_frame_bytes(loop, body.phase, role, counted, work);
     }
   }
   return known;

@@ -9,6 +9,7 @@
 #include "planner/kv_cache.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/lowering/recording_sink.hpp"
+#include "simulator/liveness.hpp"
 #include "simulator/timeline.hpp"
 
 namespace tp_plan {
@@ -19,18 +20,6 @@ Plan at_size(const Plan& plan, Layout layout, int size) {
   workload.global_batch = layout.dp * size;
   layout.prefill_batch = size;
   return with_layout(plan, plan.cluster, workload, std::move(layout));
-}
-
-double scratch_of(const Loop& loop, const Program& program) {
-  std::int64_t bytes = 0;
-  for (const Step& step : loop.steps) {
-    for (const Access& access : accesses_of(step.action, program.mesh)) {
-      const Buffer& buffer = program.roles[0].buffers[access.ref.buffer];
-      if (buffer.region == Region::Scratch)
-        bytes = std::max(bytes, buffer.offsets[0] + buffer.bytes);
-    }
-  }
-  return static_cast<double>(bytes);
 }
 
 }  // namespace
@@ -75,7 +64,8 @@ const std::map<Pass, PassCosts>& LayerCosts::measured(int size) {
       const auto block = std::ranges::find(graph.blocks, loop.block, &Block::name);
       (block == graph.blocks.end() ? costs.other_s : costs.seconds[block - graph.blocks.begin()]) +=
           round_times(loop, program.mesh, one_of_each_.cluster).seconds;
-      costs.scratch_bytes = std::max(costs.scratch_bytes, scratch_of(loop, program));
+      costs.scratch_bytes = std::max(costs.scratch_bytes,
+                                     static_cast<double>(scratch_extent(program.roles[0], loop)));
     }
   }
   return entry->second;
