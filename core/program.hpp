@@ -3,10 +3,10 @@
 #include <compare>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include <set>
 #include "core/generation.hpp"
 #include "core/model_io.hpp"
 #include "core/step.hpp"

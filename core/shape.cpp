@@ -1,14 +1,9 @@
 #include "core/shape.hpp"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 
 namespace tp_plan {
-
-std::int64_t element_count(const Shape& shape) {
-  return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
-}
 
 std::int64_t dot(const Shape& index, const Shape& strides) {
   return std::inner_product(index.begin(), index.end(), strides.begin(), std::int64_t{0});

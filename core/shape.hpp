@@ -9,7 +9,12 @@ namespace tp_plan {
 constexpr int kMaxRank = 8;
 using Shape = InlineVector<std::int64_t, kMaxRank>;
 
-std::int64_t element_count(const Shape& shape);
+inline std::int64_t element_count(const Shape& shape) {
+  std::int64_t count = 1;
+  for (const std::int64_t size : shape) count *= size;
+  return count;
+}
+
 std::int64_t dot(const Shape& index, const Shape& strides);
 
 /// Row-major, in elements.

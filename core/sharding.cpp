@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-
 #include <cmath>
+
 #include "core/arithmetic.hpp"
 
 namespace tp_plan {
@@ -39,22 +39,6 @@ Sharding with_placement(Sharding sharding, AxisSet axes, Placement placement) {
     if (has_axis(axes, axis)) sharding[axis] = placement;
   }
   return sharding;
-}
-
-Sharding as_stored(const Sharding& sharding) {
-  return with_placement(sharding, axes_with(sharding, {Spread::Replicated}), {Spread::Identical});
-}
-
-Sharding gradient_sharding(const Sharding& sharding) {
-  Sharding gradient = sharding;
-  for (Placement& placement : gradient) {
-    if (placement.spread == Spread::Replicated) {
-      placement.spread = Spread::Partial;
-    } else if (placement.spread == Spread::Partial) {
-      placement.spread = Spread::Identical;
-    }
-  }
-  return gradient;
 }
 
 std::string describe(const Sharding& sharding, const std::vector<std::string>& dim_names,
@@ -96,9 +80,9 @@ Shape largest_shard(const TensorLayout& layout, const Mesh& mesh) {
   Shape extent = layout.shape;
   for (int axis = 0; axis < layout.sharding.size(); ++axis) {
     const auto [spread, dim] = layout.sharding[axis];
-    if (spread == Spread::Split)
-      extent[dim] = ceil_div(
-          extent[dim], layout.on_experts ? mesh.expert_axis_size(axis) : mesh.axes[axis].size);
+    if (spread != Spread::Split) continue;
+    const int shards = layout.on_experts ? mesh.expert_axis_size(axis) : mesh.axes[axis].size;
+    if (shards > 1) extent[dim] = ceil_div(extent[dim], shards);
   }
   return extent;
 }

@@ -2,7 +2,6 @@
 
 #include <compare>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,10 +39,24 @@ AxisSet axes_with(const Sharding& sharding, Placement placement);
 Sharding with_placement(Sharding sharding, AxisSet axes, Placement placement);
 
 /// Forgets the difference between the two kinds of copy, which only gradients can tell.
-Sharding as_stored(const Sharding& sharding);
+inline Sharding as_stored(Sharding sharding) {
+  for (Placement& placement : sharding) {
+    if (placement == Placement{Spread::Replicated}) placement = {Spread::Identical};
+  }
+  return sharding;
+}
 
 /// How the gradient of a tensor is stored. Every gradient sum in a Program follows from this.
-Sharding gradient_sharding(const Sharding& sharding);
+inline Sharding gradient_sharding(Sharding sharding) {
+  for (Placement& placement : sharding) {
+    if (placement.spread == Spread::Replicated) {
+      placement.spread = Spread::Partial;
+    } else if (placement.spread == Spread::Partial) {
+      placement.spread = Spread::Identical;
+    }
+  }
+  return sharding;
+}
 
 /// Such as "[seq:tp, batch:dp, hidden]" or "[seq, batch:dp, hidden] partial(tp)".
 std::string describe(const Sharding& sharding, const std::vector<std::string>& dim_names,
