@@ -15,7 +15,7 @@ double read_token_count(const std::string& text) {
   double number = 0;
   const char* const end = text.data() + text.size();
   const auto [rest, error] = std::from_chars(text.data(), end, number);
-  const auto scale = scales.find(lower_case(std::string_view(rest, end)));
+  const auto scale = scales.find(folded(std::string_view(rest, end)));
   if (error == std::errc() && scale != scales.end()) {
     const double tokens = std::round(number * scale->second);
     if (tokens >= 1 && tokens <= kMostTokens) return tokens;

@@ -16,6 +16,7 @@
 #include "core/arithmetic.hpp"
 #include "core/files.hpp"
 #include "core/host.hpp"
+#include "cost/cluster_presets.hpp"
 #include "cost/price.hpp"
 #include "planner/calibration/fit.hpp"
 #include "planner/calibration/preset_fit.hpp"
@@ -36,28 +37,38 @@ struct Evidence {
   std::vector<RunLine> whole_runs;
 };
 
-void read_evidence(const std::string& path, Evidence& evidence, FitReport& report) {
-  const std::string text = read_text(path);
-  const std::vector<std::string> lines = plain_lines(text);
-  if (auto output = read_saved_output(path, lines)) {
-    output->file = length(report.files);
-    evidence.outputs.push_back(*output);
-    report.files.push_back(
-        {path, output->tests.empty() ? EvidenceKind::Topology : EvidenceKind::NcclTests, ""});
-  } else if (is_timing_table(lines)) {
-    const std::vector<Timing> rows = read_timing_table(path, lines, report.left_out);
-    evidence.timings.insert(evidence.timings.end(), rows.begin(), rows.end());
-    report.files.push_back({path, EvidenceKind::Table, fmt::format("{} timings", rows.size())});
-  } else if (holds_measured_runs(text)) {
-    const std::vector<RunLine> runs = load_run_lines(path);
+void read_json_evidence(const std::string& path, const std::string& text, Evidence& evidence,
+                        FitReport& report, const Reporter& reporter) {
+  if (holds_measured_runs(text)) {
+    const std::vector<RunLine> runs = read_run_lines(path, text, reporter);
     evidence.whole_runs.insert(evidence.whole_runs.end(), runs.begin(), runs.end());
     report.files.push_back(
         {path, EvidenceKind::Runs,
          fmt::format("{} measured run{}", runs.size(), runs.size() == 1 ? "" : "s")});
   } else {
-    evidence.stats.emplace_back(path, load_measurements(path));
+    evidence.stats.emplace_back(path, read_measurements(JsonNode::parse(text, path)));
     report.files.push_back({path, EvidenceKind::Stats, "the stats of a run"});
   }
+}
+
+void read_evidence(const std::string& path, Evidence& evidence, FitReport& report,
+                   const Reporter& reporter) {
+  const std::string text = read_text(path);
+  if (without_leading_filler(text).starts_with('{') || is_list_of_objects(text)) {
+    read_json_evidence(path, text, evidence, report, reporter);
+    return;
+  }
+  const std::vector<std::string> lines = plain_lines(path, text);
+  if (is_timing_table(lines)) {
+    const std::vector<Timing> rows = read_timing_table(path, lines, report.left_out);
+    evidence.timings.insert(evidence.timings.end(), rows.begin(), rows.end());
+    report.files.push_back({path, EvidenceKind::Table, fmt::format("{} timings", rows.size())});
+    return;
+  }
+  SavedOutput& output = evidence.outputs.emplace_back(read_saved_output(path, lines));
+  output.file = length(report.files);
+  report.files.push_back(
+      {path, output.tests.empty() ? EvidenceKind::Topology : EvidenceKind::NcclTests, ""});
 }
 
 double model_error(const Cluster& cluster, const std::vector<Measurements>& runs,
@@ -126,7 +137,7 @@ Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& fi
   Calibration result{cluster, cluster};
   FitReport& report = result.report;
   Evidence evidence;
-  for (const std::string& path : files) read_evidence(path, evidence, report);
+  for (const std::string& path : files) read_evidence(path, evidence, report, reporter);
   std::vector<Measurements> runs;
   for (auto& [path, run] : evidence.stats) {
     check_ran_on(cluster, path, run);
@@ -136,7 +147,7 @@ Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& fi
   Cluster prior = cluster;
   if (files.empty()) {
     const Site site = choose_site(std::nullopt, cluster.device.kind, job);
-    if (site.gpus == nullptr) prior.host_cores = job.cores();
+    if (site.gpus == nullptr) share_cores(prior, job.cores());
     warn_of_other_gpu(cluster.device, site, reporter);
     runs = measure_in_turn(benchmark_plans(prior), kBenchmarkSteps, site, reporter);
   }
@@ -170,7 +181,7 @@ PresetCalibration calibrate_presets(const std::vector<std::string>& files,
   PresetCalibration result;
   FitReport& report = result.report;
   Evidence evidence;
-  for (const std::string& path : files) read_evidence(path, evidence, report);
+  for (const std::string& path : files) read_evidence(path, evidence, report, reporter);
   if (!evidence.whole_runs.empty()) {
     const auto is_of_runs = [](const FileReading& file) { return file.kind == EvidenceKind::Runs; };
     if (!std::ranges::all_of(report.files, is_of_runs))

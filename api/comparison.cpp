@@ -84,12 +84,7 @@ Comparison compare(const Plan& plan, const Measurements& measurements, const std
 }
 
 Measurements load_measurements(const std::string& path) {
-  const JsonNode document = JsonNode::load(path);
-  if (!document.has("format")) {
-    document.fail("format: is missing, so this is no stats file",
-                  "write one with `tp-plan run PLAN -o STATS`");
-  }
-  return read_measurements(document);
+  return read_measurements(JsonNode::load(path));
 }
 
 }  // namespace tp_plan

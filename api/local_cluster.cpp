@@ -13,6 +13,7 @@
 #include "core/host.hpp"
 #include "core/host_links.hpp"
 #include "cost/cluster_file.hpp"
+#include "cost/cluster_presets.hpp"
 #include "cost/data.hpp"
 
 namespace tp_plan {
@@ -86,7 +87,7 @@ void add_network(Cluster& cluster, int per_host, const Reporter& reporter) {
 /// Unless a file says otherwise, CPU ranks share what the job really has.
 void fit_to_job(Cluster& cluster, const Job& job) {
   if (job.processes() == nullptr) return;
-  cluster.host_cores = job.cores();
+  share_cores(cluster, job.cores());
   cluster.device.memory_bytes = host_memory_bytes() / length(job.neighbours());
 }
 

@@ -2,52 +2,16 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
 #include <numeric>
 #include <set>
 
 #include <ranges>
 #include "api/memory_front.hpp"
+#include "api/sweep_counts.hpp"
 #include "core/arithmetic.hpp"
 
 namespace tp_plan {
 namespace {
-
-constexpr std::size_t kMostSweepPoints = 64;
-
-int read_sweep_count(const std::string& word, const std::string& given, const Cluster& cluster) {
-  int count = 0;
-  const auto [rest, error] = std::from_chars(word.data(), word.data() + word.size(), count);
-  if (error != std::errc() || rest != word.data() + word.size() || count < 1) {
-    throw InputError(fmt::format("--sweep {}: '{}' is no device count", given, word),
-                     "list counts, as in 8,24,64, or double them, as in 8..512");
-  }
-  if (count <= largest_size(cluster)) return count;
-  throw InputError(
-      fmt::format("--sweep {}: {} does not extend to {} devices", given, cluster.name, count),
-      fmt::format("give at most {}, or describe a larger cluster", largest_size(cluster)));
-}
-
-std::vector<int> read_sweep(const std::string& given, const Cluster& cluster) {
-  std::set<int> counts;
-  for (const std::string& item : split(given, ',')) {
-    const std::size_t dots = item.find("..");
-    const int first = read_sweep_count(item.substr(0, dots), given, cluster);
-    const int last =
-        dots == std::string::npos ? first : read_sweep_count(item.substr(dots + 2), given, cluster);
-    if (last < first) {
-      throw InputError(fmt::format("--sweep {}: {} runs backward", given, item),
-                       fmt::format("write {}..{}", last, first));
-    }
-    for (int count = first; count < last; count *= 2) counts.insert(count);
-    counts.insert(last);
-  }
-  if (counts.size() > kMostSweepPoints) {
-    throw InputError(fmt::format("--sweep: has {} counts", counts.size()),
-                     fmt::format("give at most {}", kMostSweepPoints));
-  }
-  return {counts.begin(), counts.end()};
-}
 
 /// Enough for the largest count, and a multiple of all counts unless that would be far more.
 int batch_for_sweep(const SearchRequest& request, std::vector<int> counts) {
@@ -92,7 +56,7 @@ Answers answer_questions(SearchRequest request, const Questions& questions, bool
     answers.budget = Budget{read_token_count(*questions.token_budget), questions.price};
   std::vector<int> counts;
   if (questions.sweep) {
-    counts = read_sweep(*questions.sweep, request.cluster);
+    counts = read_sweep(*questions.sweep, request.cluster.name, largest_size(request.cluster));
     if (batch_is_default) request.workload.global_batch = batch_for_sweep(request, counts);
   }
   if (questions.fewest_devices) {

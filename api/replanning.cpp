@@ -18,9 +18,9 @@ void inherit(std::optional<Value>& option, const Given& value) {
 
 void inherit_goal(const JsonNode& document, const Workload& workload, PlanOptions& options) {
   const auto goal = document.find("goal");
+  if (goal) goal->allow_keys({"objective", "searches_batch", "max_first_token_s", "max_token_s"});
   if (!goal || !(*goal)["searches_batch"].boolean()) inherit(options.batch, workload.global_batch);
   if (!goal) return;
-  goal->allow_keys({"objective", "searches_batch", "max_first_token_s", "max_token_s"});
   inherit(options.objective, (*goal)["objective"].choice<Objective>());
   if (const auto limit = goal->find("max_first_token_s"))
     inherit(options.max_first_token_s, limit->number(1e-12, 1e12));

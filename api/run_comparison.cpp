@@ -11,6 +11,7 @@
 #include "api/documents.hpp"
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
+#include "core/files.hpp"
 #include "core/parallel.hpp"
 
 namespace tp_plan {
@@ -81,7 +82,7 @@ Json group_json(const RunGroup& group) {
 
 RunComparison compare_runs(const std::string& path, const std::optional<Cluster>& own,
                            const Reporter& reporter) {
-  const std::vector<RunLine> lines = load_run_lines(path);
+  const std::vector<RunLine> lines = read_run_lines(path, read_text(path), reporter);
   RunComparison comparison{std::vector<ComparedRun>(lines.size())};
   std::mutex speaking;
   for_each_in_parallel(length(lines), [&](int index) {

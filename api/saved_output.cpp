@@ -5,24 +5,19 @@
 #include <algorithm>
 
 #include "api/log_evidence.hpp"
-#include "planner/calibration/text_lines.hpp"
-#include "planner/calibration/timing_table.hpp"
 #include "planner/calibration/topology_links.hpp"
 
 namespace tp_plan {
 
-std::optional<SavedOutput> read_saved_output(const std::string& path,
-                                             const std::vector<std::string>& lines) {
-  const auto first =
-      std::ranges::find_if(lines, [](const std::string& line) { return !words_in(line).empty(); });
-  if (first != lines.end() && (words_in(*first)[0].starts_with('{') || is_timing_table(lines)))
-    return std::nullopt;
+SavedOutput read_saved_output(const std::string& path, const std::vector<std::string>& lines) {
   SavedOutput output;
   if (has_topology(lines)) output.topology = read_topology(path, lines);
   if (is_nccl_log(lines)) output.tests = read_nccl_log(path, lines);
   if (output.topology || !output.tests.empty()) return output;
+  const auto is_blank = [](const std::string& line) { return trimmed(line).empty(); };
   throw InputError(
-      path + (first == lines.end() ? ": is empty" : ": is no kind of file that calibrate reads"),
+      path + (std::ranges::all_of(lines, is_blank) ? ": is empty"
+                                                   : ": is no kind of file that calibrate reads"),
       "give the output of nccl-tests or of `nvidia-smi topo -m`, the stats of `tp-plan run -o`, "
       "measured runs as JSON lines, or a CSV with the columns gpu and time_us");
 }

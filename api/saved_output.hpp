@@ -17,9 +17,8 @@ struct SavedOutput {
   int file = 0;  // among the report's
 };
 
-/// Nothing for JSON and for a table of timings. Any other text is refused.
-std::optional<SavedOutput> read_saved_output(const std::string& path,
-                                             const std::vector<std::string>& lines);
+/// Refuses a text that holds neither.
+SavedOutput read_saved_output(const std::string& path, const std::vector<std::string>& lines);
 
 /// Gives the cluster the topology's levels, and returns the logs' timings, placed on them.
 std::vector<Timing> apply_saved_outputs(const std::vector<SavedOutput>& outputs, Cluster& cluster,

@@ -95,9 +95,15 @@ std::optional<Finalist> fastest_fit(SearchRequest request) {
 
 std::optional<SearchRequest> on_round_count(const SearchRequest& request) {
   const auto devices = static_cast<unsigned>(request.cluster.devices);
-  const bool has_limits = request.goal.max_first_token_s || request.goal.max_token_s;
-  if (!has_limits || request.pins.any() || std::has_single_bit(devices)) return std::nullopt;
+  if (!request.goal.has_limits() || request.pins.any() || std::has_single_bit(devices))
+    return std::nullopt;
   return on_devices(request, static_cast<int>(std::bit_floor(devices)), false);
+}
+
+std::optional<Finalist> fastest_fit_on_all_or_round_count(const SearchRequest& request) {
+  if (auto best = fastest_fit(request)) return best;
+  const std::optional<SearchRequest> fewer = on_round_count(request);
+  return fewer ? fastest_fit(*fewer) : std::nullopt;
 }
 
 FewestDevices fewest_devices(const SearchRequest& request, bool scales_batch,

@@ -22,6 +22,8 @@ std::optional<Finalist> fastest_fit(SearchRequest request);
 /// nothing is pinned. tp can take all of those, which may keep limits that the whole lot misses.
 std::optional<SearchRequest> on_round_count(const SearchRequest& request);
 
+std::optional<Finalist> fastest_fit_on_all_or_round_count(const SearchRequest& request);
+
 struct FewestDevices {
   std::optional<SearchRequest> request;  // on the smallest cluster where a plan fits
   int most_tried = 0;

@@ -28,16 +28,15 @@ TargetOffer offer_of(const std::string& target, SearchRequest request) {
   request.cluster = running(std::move(request.cluster), {.name = target});
   try {
     check_target_pins(request);
-    offer.best = fastest_fit(request);
-    if (const auto fewer = on_round_count(request); fewer && !offer.best)
-      offer.best = fastest_fit(*fewer);
+    offer.best = fastest_fit_on_all_or_round_count(request);
     if (auto narrowing = offer.best ? narrowed_for_export(request, *offer.best) : std::nullopt)
       offer.best = std::move(narrowing->best);
     if (const auto left = offer.best ? launch_obstacle(offer.best->plan, target) : std::nullopt)
       offer.obstacle = left->what();
-    const bool has_limits = request.goal.max_first_token_s || request.goal.max_token_s;
-    if (!offer.best)
-      offer.obstacle = has_limits ? "nothing fits and keeps the limits" : "nothing fits";
+    if (!offer.best) {
+      offer.obstacle =
+          request.goal.has_limits() ? "nothing fits and keeps the limits" : "nothing fits";
+    }
   } catch (const InputError& error) {  // the pins do not suit it
     offer.obstacle = problem_of(error);
   }

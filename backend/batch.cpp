@@ -1,10 +1,9 @@
 #include "backend/batch.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 
+#include "backend/token_lists.hpp"
 #include "core/precision.hpp"
 #include "core/random.hpp"
 
@@ -50,26 +49,12 @@ Batch::Batch(const Program& program, std::uint64_t seed, const std::optional<Jso
 void Batch::read_tokens(const JsonNode& tokens, std::int64_t samples) {
   if (samples == 0)
     tokens.fail("cannot be used, as the model has no input of tokens", "leave out --tokens");
-  const std::vector<JsonNode> rows = tokens.items();
-  if (std::ssize(rows) != samples) {
-    tokens.fail(
-        fmt::format("has {} sequences, but the plan's global batch is {}", rows.size(), samples),
-        fmt::format("give {} arrays of token ids, or plan with --global-batch {}", samples,
-                    rows.size()));
-  }
-  for (const JsonNode& row : rows) {
-    const std::vector<JsonNode> ids = row.items();
-    // One token more than the sequence is the last position's label.
-    if (ids.empty() || std::ssize(ids) > seq_len_ + 1) {
-      row.fail(
-          fmt::format("has {} tokens, but the plan's sequence length is {}", ids.size(), seq_len_),
-          fmt::format("give from 1 to {}, or plan with another --seq-len", seq_len_));
-    }
-    padded_ = padded_ || std::ssize(ids) < seq_len_;
-    auto& sequence = sequences_.emplace_back();
-    for (const JsonNode& id : ids)
-      sequence.push_back(static_cast<std::int32_t>(id.integer(0, vocabulary_ - 1)));
-  }
+  sequences_ = read_token_lists(tokens, {.noun = "sequences",
+                                         .count = {samples, "global batch", "--global-batch"},
+                                         .length = {seq_len_, "sequence length", "--seq-len"},
+                                         .vocabulary = vocabulary_,
+                                         .spare_tokens = 1});  // the last position's label
+  padded_ = std::ranges::any_of(sequences_, [&](auto& ids) { return std::ssize(ids) < seq_len_; });
 }
 
 std::int32_t Batch::token(std::int64_t sample, std::int64_t position) const {

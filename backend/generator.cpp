@@ -1,11 +1,11 @@
 #include "backend/generator.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include "backend/token_lists.hpp"
+#include "backend/weight_loading.hpp"
 #include "core/arithmetic.hpp"
 #include "core/random.hpp"
 
@@ -23,31 +23,6 @@ std::int64_t vocabulary_of(const Program& program) {
   return std::ranges::find(inputs, InputKind::Tokens, &InputEntry::kind)->range;
 }
 
-std::vector<Prompt> read_prompts(const JsonNode& tokens, const Generation& generation,
-                                 std::int64_t vocabulary) {
-  const std::vector<JsonNode> rows = tokens.items();
-  if (length(rows) != generation.batch) {
-    tokens.fail(
-        fmt::format("has {} prompts, but the plan's batch is {}", rows.size(), generation.batch),
-        fmt::format("give {} arrays of token ids, or plan with --batch {}", generation.batch,
-                    rows.size()));
-  }
-  std::vector<Prompt> prompts;
-  for (const JsonNode& row : rows) {
-    const std::vector<JsonNode> ids = row.items();
-    if (ids.empty() || std::ssize(ids) > generation.input_len) {
-      row.fail(
-          fmt::format("has {} tokens, but the plan's input length is {}", ids.size(),
-                      generation.input_len),
-          fmt::format("give from 1 to {}, or plan with another --input-len", generation.input_len));
-    }
-    Prompt& prompt = prompts.emplace_back();
-    for (const JsonNode& id : ids)
-      prompt.push_back(static_cast<std::int32_t>(id.integer(0, vocabulary - 1)));
-  }
-  return prompts;
-}
-
 std::vector<Prompt> seeded_prompts(std::uint64_t seed, const Generation& generation,
                                    std::int64_t vocabulary) {
   std::vector<Prompt> prompts(generation.batch, Prompt(generation.input_len));
@@ -61,8 +36,12 @@ std::vector<Prompt> seeded_prompts(std::uint64_t seed, const Generation& generat
 
 std::vector<Prompt> prompts_for(const RunSettings& settings, const Generation& generation,
                                 std::int64_t vocabulary) {
-  return settings.tokens ? read_prompts(*settings.tokens, generation, vocabulary)
-                         : seeded_prompts(settings.seed, generation, vocabulary);
+  if (!settings.tokens) return seeded_prompts(settings.seed, generation, vocabulary);
+  return read_token_lists(*settings.tokens,
+                          {.noun = "prompts",
+                           .count = {generation.batch, "batch", "--batch"},
+                           .length = {generation.input_len, "input length", "--input-len"},
+                           .vocabulary = vocabulary});
 }
 
 }  // namespace
@@ -73,7 +52,7 @@ Generator::Generator(Program whole, RunSettings given, const Site& site)
       prompts_(prompts_for(settings(), generation_, vocabulary_of(program()))),
       ranks_(program(), site) {
   ranks_.separately([this](Executor& executor) {
-    load_weights(executor);
+    load_weights(settings().weights, program().mesh, executor);
     load_prompts(executor);
   });
 }

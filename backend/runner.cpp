@@ -79,30 +79,6 @@ StepResult combine(std::string_view reports, const Program& program, bool on_gpu
 
 }  // namespace
 
-void Runner::load_weights(Executor& executor) const {
-  const Role& role = executor.role();
-  const auto box_of = [&](const TensorLayout& layout) {
-    return local_box(layout, program_.mesh, executor.rank());
-  };
-  for (const BucketEntry& bucket : role.buckets) {
-    for (int copy = 0; copy < layer_count(role, bucket); ++copy) {
-      std::vector<float> values(bucket.elements);
-      for (const ParameterEntry& parameter : bucket.parameters) {
-        std::ranges::copy(settings_.weights.shard(parameter, parameter.first_layer + copy,
-                                                  box_of(parameter.layout)),
-                          values.begin() + parameter.start);
-      }
-      const auto write = [&](const Operand& operand) {
-        executor.write(operand, copy,
-                       std::span(values).subspan(first_held(bucket, operand, executor.rank()),
-                                                 operand.layout.shape[0]));
-      };
-      write(bucket.weight);
-      if (bucket.master.ref.buffer != bucket.weight.ref.buffer) write(bucket.master);
-    }
-  }
-}
-
 StepResult measure_step(const Program& program, const Site& site, Ranks& ranks, int step,
                         const RankStep& work) {
   std::vector<std::string> reports(program.ranks());

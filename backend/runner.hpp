@@ -44,8 +44,6 @@ class Runner {
   Runner(Program program, RunSettings settings, const Site& site)
       : program_(std::move(program)), settings_(std::move(settings)), site_(site) {}
 
-  void load_weights(Executor& executor) const;
-
   StepResult measure(Ranks& ranks, int step, const RankStep& work) const {
     return measure_step(program_, site_, ranks, step, work);
   }

@@ -13,6 +13,7 @@
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
 #include "core/precision.hpp"
+#include "core/text_decoding.hpp"
 
 // A file is the header's length as 8 little-endian bytes, a JSON header, and the tensors' bytes.
 
@@ -88,7 +89,7 @@ Checkpoint::Checkpoint(const fs::path& folder) : source_(folder.string()) {
 
 void Checkpoint::add_file(const fs::path& path) {
   const std::string_view file = files_.emplace_back(std::make_unique<MappedFile>(path))->bytes();
-  refuse_lfs_pointer(path, file);
+  refuse_foreign_file(path.string(), file);
   std::uint64_t header_bytes = 0;
   if (file.size() >= kLengthBytes) std::memcpy(&header_bytes, file.data(), kLengthBytes);
   if (header_bytes == 0 ||

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "backend/dump.hpp"
+#include "backend/weight_loading.hpp"
 #include "core/arithmetic.hpp"
 
 namespace tp_plan {
@@ -36,7 +37,7 @@ Trainer::Trainer(Program whole, RunSettings given, const Site& site)
 
 void Trainer::load(Executor& executor) const {
   const Role& role = executor.role();
-  load_weights(executor);
+  load_weights(settings().weights, program().mesh, executor);
   for (const InputEntry& input : role.inputs) {
     for (int copy = 0; copy < role.buffers[input.operand.ref.buffer].copies; ++copy)
       executor.write(

@@ -92,10 +92,10 @@ void Weights::fill(const ParameterEntry& parameter, const std::string& name, con
     }
     row += count;
   });
-  if (stored != nullptr &&
-      !std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+  if (stored == nullptr) return;
+  MappedFile::release(stored->bytes);
+  if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); }))
     stored->entry.fail("holds NaN or infinity", "use a checkpoint from before training diverged");
-  }
 }
 
 }  // namespace tp_plan

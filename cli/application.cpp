@@ -29,7 +29,7 @@ int run_command_line(const std::vector<std::string>& words, std::ostream& out, s
     const auto respond = [&](Job& ranks) {
       const Answer answer = execute(*arguments, console.reporter(), ranks);
       console.result(*answer.document, answer.text, answer.text_is_file);
-      if (!answer.afterword.empty()) console.note(answer.afterword);
+      if (!answer.afterword.empty()) console.instructions(answer.afterword);
       if (!answer.refusal.empty()) console.refusal(answer.refusal);
       if (!answer.is_yes) status = ExitStatus::No;
     };

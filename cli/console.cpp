@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "cli/message_wrapping.hpp"
 #include "core/plain_text.hpp"
 
 namespace tp_plan {
@@ -75,7 +76,7 @@ void Console::error(const std::string& message) {
 void Console::refusal(const std::string& message) {
   clear_progress();
   // In one piece, as other processes write too.
-  err_ << styled("error:", kRed, colours_err_) + " " + plain_text(message) + '\n' << std::flush;
+  err_ << labelled("error:", kRed, message) << std::flush;
 }
 
 void Console::last_words(const std::string& message) {
@@ -86,7 +87,20 @@ void Console::last_words(const std::string& message) {
 void Console::note(const std::string& message) {
   if (muted_ || !noted_.insert(message).second) return;
   clear_progress();
-  err_ << styled("note:", kYellow, colours_err_) << ' ' << plain_text(message) << '\n';
+  err_ << labelled("note:", kYellow, message);
+}
+
+void Console::instructions(const std::string& text) {
+  if (muted_) return;
+  clear_progress();
+  err_ << styled("note:", kYellow, colours_err_) << ' ' << plain_text(text) << '\n';
+}
+
+std::string Console::labelled(const std::string& label, const char* style,
+                              const std::string& message) const {
+  std::string text = label + " " + plain_text(message);
+  if (is_terminal_) text = wrapped_message(text);  // in a log, whole lines are easier to search
+  return styled(label, style, colours_err_) + text.substr(label.size()) + '\n';
 }
 
 Reporter Console::reporter() {

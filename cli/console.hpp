@@ -21,6 +21,8 @@ class Console {
   /// An error that is part of a result.
   void refusal(const std::string& message);
   void note(const std::string& message);
+  /// A note with commands to copy, which is never wrapped.
+  void instructions(const std::string& text);
   [[nodiscard]] Reporter reporter();
 
   /// For all but the first of several processes, which have nothing to add.
@@ -29,6 +31,8 @@ class Console {
   void last_words(const std::string& message);
 
  private:
+  [[nodiscard]] std::string labelled(const std::string& label, const char* style,
+                                     const std::string& message) const;
   void progress(const std::string& message);
   void clear_progress();
 

@@ -41,8 +41,7 @@ std::optional<Obstacle> try_command(const CommandWords& words, const std::string
   try {
     const SearchRequest request = make_request(with_inherited(arguments->planning));
     if (auto obstacle = job_obstacle(request.graph, request.workload, target)) return obstacle;
-    std::optional<Finalist> best = fastest_fit(request);
-    if (const auto fewer = on_round_count(request); fewer && !best) best = fastest_fit(*fewer);
+    const std::optional<Finalist> best = fastest_fit_on_all_or_round_count(request);
     return best ? launch_obstacle(best->plan, target)
                 : Obstacle("nothing fits, or keeps the limits");
   } catch (const InputError& error) {

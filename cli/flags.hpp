@@ -4,10 +4,12 @@
 
 #include <CLI/CLI.hpp>
 #include <charconv>
+#include <utility>
 
 #include "core/cluster.hpp"
 #include "core/error.hpp"
 #include "core/names.hpp"
+#include "core/numerals.hpp"
 
 // Kinds of flag, each with its own message for a bad value.
 namespace tp_plan {
@@ -17,20 +19,36 @@ constexpr const char* kModelHelp =
 constexpr const char* kClusterHelp =
     "GPU:COUNT (h100:8, h100:8+a100:8), cpu:RANKS, local, or a cluster file";
 
+template <class Number>
+std::optional<Number> flag_number(const std::string& text, Kilo kilo) {
+  if constexpr (std::is_floating_point_v<Number>) {
+    return parse_number(text);
+  } else {
+    Number digits{};  // a seed may need all 64 bits
+    const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), digits);
+    if (error == std::errc() && rest == text.data() + text.size()) return digits;
+    const auto whole = parse_whole(text, kilo);
+    if (!whole || !std::in_range<Number>(*whole)) return std::nullopt;
+    return static_cast<Number>(*whole);
+  }
+}
+
 /// Reads a number in full and within bounds, so that "1.5", "010" or "nan" is never misread.
 template <class Number, class Target>
 CLI::Option* add_number(CLI::App& command, const std::string& flag, Target& target, Number least,
-                        Number most, const std::string& help) {
-  const auto read = [&target, flag, least, most](const std::string& text) {
-    Number value{};
-    const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || rest != text.data() + text.size() ||
-        !(value >= least && value <= most)) {
-      throw InputError(fmt::format("{}: cannot be '{}'", flag, text),
-                       fmt::format("give a {}number from {} to {}",
-                                   std::is_integral_v<Number> ? "whole " : "", least, most));
+                        Number most, const std::string& help, Kilo kilo = Kilo::Unclear) {
+  const auto read = [&target, flag, least, most, kilo](const std::string& text) {
+    const std::optional<Number> value = flag_number<Number>(text, kilo);
+    if (value && *value >= least && *value <= most) {
+      target = *value;
+      return;
     }
-    target = value;
+    const auto doubt =
+        !value && std::is_integral_v<Number> ? doubt_about_whole(text) : std::nullopt;
+    throw InputError(
+        fmt::format("{}: cannot be '{}'", flag, text),
+        doubt.value_or(fmt::format("give a {}number from {} to {}",
+                                   std::is_integral_v<Number> ? "whole " : "", least, most)));
   };
   return command.add_option_function<std::string>(flag, read, help)
       ->type_name(std::is_integral_v<Number> ? "N" : "X");
@@ -47,10 +65,10 @@ inline CLI::Option* add_choice(CLI::App& command, const std::string& flag,
                                const std::function<void(const std::string&)>& take,
                                const std::string& help) {
   const auto read = [=](const std::string& text) {
-    if (std::ranges::count(choices, lower_case(text)) == 0) {
+    if (std::ranges::count(choices, folded(text)) == 0) {
       throw InputError(fmt::format("{}: cannot be '{}'", flag, text), suggest(text, choices));
     }
-    take(lower_case(text));
+    take(folded(text));
   };
   return command.add_option_function<std::string>(flag, read, help)->type_name(join(choices, "|"));
 }

@@ -1,7 +1,10 @@
+#include <csignal>
 #include <iostream>
 
 #include "cli/application.hpp"
 
 int main(int argc, char** argv) {
+  // A limit on the size of files then gives an error, as a full disk does, and no core dump.
+  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
   return tp_plan::run_command_line({argv + 1, argv + argc}, std::cout, std::cerr);
 }

@@ -51,12 +51,15 @@ CLI::Option* add_limit(CLI::App& command, const std::string& flag, std::optional
   return command.add_option_function<std::string>(flag, read, help)->type_name("TIME");
 }
 
+CLI::Option* add_length(CLI::App& command, const std::string& flag,
+                        std::optional<std::int64_t>& tokens, const std::string& help) {
+  return add_number(command, flag, tokens, std::int64_t{1}, kMaxSeqLen, help, Kilo::Binary);
+}
+
 void add_inference(CLI::App& command, PlanOptions& options) {
   for (CLI::Option* option :
-       {add_number(command, "--input-len", options.input_len, std::int64_t{1}, kMaxSeqLen,
-                   "Tokens in a prompt"),
-        add_number(command, "--output-len", options.output_len, std::int64_t{1}, kMaxSeqLen,
-                   "Tokens to generate for each"),
+       {add_length(command, "--input-len", options.input_len, "Tokens in a prompt"),
+        add_length(command, "--output-len", options.output_len, "Tokens to generate for each"),
         add_number(command, "--batch", options.batch, 1, kMaxGlobalBatch,
                    "Sequences that all replicas serve at once; else it is searched"),
         add_choice(
@@ -90,8 +93,7 @@ void add_planning(CLI::App& command, PlanOptions& options) {
           fmt::format("The software that will run it: {}. NAME@YEAR is an older generation",
                       join(target_names())))
       ->type_name("NAME");
-  add_number(command, "--seq-len", options.seq_len, std::int64_t{1}, kMaxSeqLen,
-             "Tokens in a sequence");
+  add_length(command, "--seq-len", options.seq_len, "Tokens in a sequence; 8k is 8192");
   add_number(command, "--global-batch", options.global_batch, 1, kMaxGlobalBatch,
              "Sequences in a step");
   add_dtype(command, "--dtype", options.dtype, "By default bf16 on GPUs, fp32 on CPUs");

@@ -2,10 +2,10 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <iconv.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -14,6 +14,7 @@
 
 #include "core/caller.hpp"
 #include "core/error.hpp"
+#include "core/text_decoding.hpp"
 
 namespace tp_plan {
 namespace {
@@ -39,18 +40,9 @@ File open_to_read(const fs::path& path) {
   return file;
 }
 
-std::string from_utf16(const fs::path& path, std::string text) {
-  std::string converted(text.size() * 2, '\0');
-  char* source = text.data();
-  char* target = converted.data();
-  std::size_t source_left = text.size();
-  std::size_t target_left = converted.size();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  iconv(converter, &source, &source_left, &target, &target_left);
-  iconv_close(converter);
-  if (source_left != 0) throw InputError(path.string() + ": is broken UTF-16", "save it as UTF-8");
-  converted.resize(converted.size() - target_left);
-  return converted;
+[[noreturn]] void refuse_size(const fs::path& path) {
+  throw InputError(fmt::format("{}: is larger than {} MiB", path.string(), kMaxTextBytes >> 20U),
+                   "check that this is the right file; of a log, keep the tables");
 }
 
 bool write_parts(const fs::path& path, std::span<const std::string_view> parts, bool sync) {
@@ -68,13 +60,21 @@ bool write_draft(const fs::path& draft, std::span<const std::string_view> parts)
   const int unnamed = open(draft.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
   if (unnamed >= 0) {
     const std::string handle = fmt::format("/proc/self/fd/{}", unnamed);
-    const bool named =
-        write_parts(handle, parts, true) &&
-        linkat(AT_FDCWD, handle.c_str(), AT_FDCWD, draft.c_str(), AT_SYMLINK_FOLLOW) == 0;
+    const bool reachable = access(handle.c_str(), W_OK) == 0;
+    const bool written = reachable && write_parts(handle, parts, true);
+    const bool named = written && linkat(AT_FDCWD, handle.c_str(), AT_FDCWD, draft.c_str(),
+                                         AT_SYMLINK_FOLLOW) == 0;
     close(unnamed);
     if (named) return true;
+    if (reachable && !written) return false;  // a second draft would not fit either
   }
   return write_parts(draft, parts, true);
+}
+
+void copy_permissions(const fs::path& from, const fs::path& to) {
+  std::error_code ignored;  // some file systems have none
+  if (const fs::file_status old = fs::status(from, ignored); fs::exists(old))
+    fs::permissions(to, old.permissions() & fs::perms::all, ignored);
 }
 
 /// A pipe or a device such as /dev/null must be written to, never replaced.
@@ -86,6 +86,7 @@ bool is_stream(const fs::path& path) {
 }  // namespace
 
 MappedFile::MappedFile(const fs::path& path) {
+  if (is_stream(path)) throw InputError(path.string() + ": is a pipe or a device", "name a file");
   const File file = open_to_read(path);
   size_ = fs::file_size(path);
   if (size_ == 0) return;
@@ -100,28 +101,30 @@ MappedFile::~MappedFile() {
   if (data_ != nullptr) munmap(data_, size_);
 }
 
-void refuse_lfs_pointer(const fs::path& path, std::string_view bytes) {
-  if (bytes.starts_with("version https://git-lfs")) {
-    throw InputError(path.string() + ": is a Git LFS pointer, not the file itself",
-                     "run `git lfs pull` in its repository");
-  }
+void MappedFile::release(std::string_view part) {
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(part.data()) % getpagesize();
+  madvise(const_cast<char*>(part.data()) - lead, part.size() + lead, MADV_DONTNEED);
 }
 
 std::string read_text(const fs::path& path) {
-  if (const std::string* supplied = supplied_document(path.string())) return *supplied;
+  if (const std::string* supplied = supplied_document(path.string()))
+    return decoded_text(path.string(), *supplied);
   const File file = open_to_read(path);
+  std::error_code is_pipe;
+  const std::uintmax_t stated = fs::file_size(path, is_pipe);
+  const std::size_t size = is_pipe ? 0 : stated;
   std::string text;
   std::array<char, 1U << 16U> chunk{};
   while (std::feof(file.get()) == 0) {
-    text.append(chunk.data(), std::fread(chunk.data(), 1, chunk.size(), file.get()));
+    const std::string_view part(chunk.data(),
+                                std::fread(chunk.data(), 1, chunk.size(), file.get()));
     if (std::ferror(file.get()) != 0) throw RunError(path.string() + ": " + last_error());
-    if (text.size() > kMaxTextBytes) {
-      throw InputError(path.string() + ": is larger than 256 MiB", "name a JSON file");
-    }
+    if (text.empty()) refuse_all_but_text(path.string(), part);
+    if (std::max(size, text.size() + part.size()) > kMaxTextBytes) refuse_size(path);
+    if (text.empty()) text.reserve(size);
+    text += part;
   }
-  refuse_lfs_pointer(path, text);
-  const bool utf16 = text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF");
-  return utf16 ? from_utf16(path, std::move(text)) : text;
+  return decoded_text(path.string(), std::move(text));
 }
 
 void check_writable(const fs::path& path) {
@@ -147,11 +150,16 @@ void write_atomically(const fs::path& path, std::span<const std::string_view> pa
   const fs::path target =
       fs::weakly_canonical(fs::absolute(path));  // writes through a link, and keeps it
   const fs::path draft = fmt::format("{}.{}.part", target.string(), getpid());
-  if (write_draft(draft, parts) && std::rename(draft.c_str(), target.c_str()) == 0) return;
+  if (write_draft(draft, parts)) {
+    copy_permissions(target, draft);
+    if (std::rename(draft.c_str(), target.c_str()) == 0) return;
+  }
   const std::string cause = last_error();
   std::error_code ignored;
   fs::remove(draft, ignored);
-  throw RunError(fmt::format("{}: cannot be written: {}", path.string(), cause));
+  throw RunError(fmt::format("{}: cannot be written: {}\n  {}make room, or name another place",
+                             path.string(), cause,
+                             fs::exists(target, ignored) ? "the old file is unchanged; " : ""));
 }
 
 void write_atomically(const fs::path& path, std::string_view text) {

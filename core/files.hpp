@@ -17,23 +17,21 @@ class MappedFile {
   ~MappedFile();
 
   [[nodiscard]] std::string_view bytes() const { return {data_, size_}; }
+  /// Takes a part of some file's bytes out of this process's resident memory. It stays readable.
+  static void release(std::string_view part);
 
  private:
   char* data_ = nullptr;
   std::size_t size_ = 0;
 };
 
-/// The text as UTF-8, also where the file is UTF-16, as PowerShell writes it. A Caller's
-/// document comes before a file.
+/// The text as UTF-8, whatever its byte-order mark says. A Caller's document comes before a file.
 std::string read_text(const std::filesystem::path& path);
-
-/// Stops with the cause if the bytes are a Git LFS pointer rather than the file itself.
-void refuse_lfs_pointer(const std::filesystem::path& path, std::string_view bytes);
 
 /// Fails now if `path` could not be written, rather than after long work.
 void check_writable(const std::filesystem::path& path);
 
-/// Replaces the file whole or not at all.
+/// Replaces the file whole or not at all, and keeps its permissions.
 void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts);
 void write_atomically(const std::filesystem::path& path, std::string_view text);
 

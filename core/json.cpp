@@ -5,15 +5,16 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "core/error.hpp"
 #include "core/files.hpp"
+#include "core/json_parser.hpp"
+#include "core/plain_text.hpp"
 
 namespace tp_plan {
 namespace {
 
-constexpr int kMaxDepth = 64;
+constexpr std::size_t kMaxEntries = 2'000'000;
 constexpr std::size_t kLineWidth = 100;
 
 std::string one_line(const Json& value) {
@@ -22,8 +23,7 @@ std::string one_line(const Json& value) {
 
 std::string excerpt(const Json& value) {
   if (value.is_structured()) return value.is_array() ? "a list" : "an object";
-  const std::string text = one_line(value);
-  return text.size() > 40 ? text.substr(0, 40) + "..." : text;
+  return shortened(one_line(value), 40);
 }
 
 void append_indented(const Json& value, std::size_t indent, std::string& text) {
@@ -49,29 +49,7 @@ JsonNode::JsonNode(Json document, std::string source)
       source_(std::move(source)) {}
 
 JsonNode JsonNode::parse(std::string_view text, const std::string& source) {
-  std::vector<std::set<std::string>> open_objects;
-  const auto watch = [&](int depth, Json::parse_event_t event, const Json& parsed) {
-    if (depth > kMaxDepth) {
-      throw InputError(fmt::format("{}: is nested more than {} deep", source, kMaxDepth),
-                       "check that this is the right file");
-    }
-    if (event == Json::parse_event_t::object_start) open_objects.emplace_back();
-    if (event == Json::parse_event_t::object_end) open_objects.pop_back();
-    if (event == Json::parse_event_t::key &&
-        !open_objects.back().insert(parsed.get<std::string>()).second) {
-      throw InputError(fmt::format("{}: the key {} stands twice", source, excerpt(parsed)),
-                       "keep the one that you mean");
-    }
-    return true;
-  };
-  try {
-    return {Json::parse(text, watch, true, /*ignore_comments=*/true), source};
-  } catch (const Json::exception& error) {
-    const std::string_view what = error.what();
-    throw InputError(
-        fmt::format("{}: is not valid JSON: {}", source, what.substr(what.find("] ") + 2, 200)),
-        "mend the text there; a file that ends early may have been cut off while copying");
-  }
+  return {parse_json(text, source), source};
 }
 
 JsonNode JsonNode::load(const std::filesystem::path& path) {
@@ -86,12 +64,19 @@ JsonNode JsonNode::child(const Json& value, const std::string& step) const {
 }
 
 JsonNode JsonNode::member(const Json& value, std::string_view key) const {
-  return child(value, fmt::format("{}{}", path_.empty() ? "" : ".", key));
+  return child(value, (path_.empty() ? "" : ".") + shortened(key, 100));
 }
 
+std::string JsonNode::place() const { return path_.empty() ? source_ : source_ + ": " + path_; }
+
 void JsonNode::fail(const std::string& problem, const std::string& remedy) const {
-  throw InputError(fmt::format("{}: {}{}{}", source_, path_, path_.empty() ? "" : ": ", problem),
-                   remedy);
+  throw InputError(place() + ": " + shortened(problem, 1000), remedy);
+}
+
+void JsonNode::check_length() const {
+  if (value_->size() > kMaxEntries)
+    fail(fmt::format("has {} entries", value_->size()),
+         fmt::format("give at most {}", kMaxEntries));
 }
 
 void JsonNode::expect(bool holds, const std::string& wanted) const {
@@ -112,14 +97,18 @@ JsonNode JsonNode::operator[](std::string_view key) const {
 
 std::vector<JsonNode> JsonNode::items() const {
   expect(value_->is_array(), "a list, in brackets");
+  check_length();
   std::vector<JsonNode> nodes;
+  nodes.reserve(value_->size());
   for (const Json& item : *value_) nodes.push_back(child(item, fmt::format("[{}]", nodes.size())));
   return nodes;
 }
 
 std::vector<std::pair<std::string, JsonNode>> JsonNode::members() const {
   expect(value_->is_object(), "an object, in braces");
+  check_length();
   std::vector<std::pair<std::string, JsonNode>> nodes;
+  nodes.reserve(value_->size());
   for (auto item = value_->begin(); item != value_->end(); ++item) {
     nodes.emplace_back(item.key(), member(*item, item.key()));
   }
@@ -132,8 +121,10 @@ std::vector<std::pair<std::string, JsonNode>> JsonNode::members_of(std::string_v
 }
 
 std::vector<std::string> JsonNode::keys() const {
+  expect(value_->is_object(), "an object, in braces");
+  check_length();
   std::vector<std::string> names;
-  for (const auto& [key, node] : members()) names.push_back(key);
+  for (auto item = value_->begin(); item != value_->end(); ++item) names.push_back(item.key());
   return names;
 }
 
@@ -149,44 +140,76 @@ bool JsonNode::boolean() const {
   return value_->get<bool>();
 }
 
-std::int64_t JsonNode::integer(std::int64_t least, std::int64_t most) const {
-  const double size = value_->is_number() ? value_->get<double>() : std::nan("");
-  if (size != std::floor(size) || size < static_cast<double>(least) ||
-      size > static_cast<double>(most)) {
-    expect(false, fmt::format("a whole number from {} to {}", least, most));
+std::int64_t JsonNode::integer(std::int64_t least, std::int64_t most, Kilo kilo) const {
+  std::optional<std::int64_t> whole;
+  if (is_text()) {
+    whole = parse_whole(text(), kilo);
+    if (const auto doubt = whole ? std::nullopt : doubt_about_whole(text()))
+      fail("cannot be " + excerpt(*value_), *doubt);
+  } else if (value_->is_number()) {
+    const double size = value_->get<double>();
+    if (size == std::floor(size) && std::abs(size) < 0x1p63) whole = value_->get<std::int64_t>();
   }
-  return value_->get<std::int64_t>();
+  if (!whole || *whole < least || *whole > most)
+    expect(false, fmt::format("a whole number from {} to {}", least, most));
+  return *whole;
 }
 
 double JsonNode::number(double least, double most) const {
-  if (!value_->is_number() || value_->get<double>() < least || value_->get<double>() > most) {
+  std::optional<double> amount = is_text() ? parse_number(text()) : std::nullopt;
+  if (value_->is_number()) amount = value_->get<double>();
+  if (!amount || *amount < least || *amount > most)
     expect(false, fmt::format("a number from {:g} to {:g}", least, most));
-  }
-  return value_->get<double>();
+  return *amount;
 }
 
 double JsonNode::quantity(Unit unit) const {
-  if (const auto amount = is_text() ? parse_quantity(text(), unit) : std::nullopt) return *amount;
+  const std::string stated = is_text() ? text() : excerpt(*value_);
+  if (const auto amount = parse_quantity(stated, unit)) return *amount;
   fail("cannot be " + excerpt(*value_),
-       fmt::format("give a number with its unit, such as {}", example_of(unit)));
+       fmt::format("{}give a number with its unit, such as {}", doubt_about_quantity(stated, unit),
+                   example_of(unit)));
 }
 
 int JsonNode::one_of(const std::vector<std::string>& known) const {
-  const auto found = std::ranges::find(known, text());
-  if (found == known.end()) fail(excerpt(*value_) + " is not known", suggest(text(), known));
+  const std::string given = text();
+  auto found = std::ranges::find(known, trimmed(given));
+  if (found == known.end() && std::ranges::count(known, word(), lower_case) == 1)
+    found = std::ranges::find(known, word(), lower_case);
+  if (found == known.end()) fail(excerpt(*value_) + " is not known", suggest(given, known));
   return static_cast<int>(found - known.begin());
 }
 
 void JsonNode::allow_keys(const std::vector<std::string>& known) const {
-  for (const auto& [key, node] : members()) {
-    if (key != "comment" && key != "$schema" && std::ranges::find(known, key) == known.end()) {
-      node.fail("is not a known key", suggest(key, known));
-    }
+  for (const std::string& key : keys()) {
+    if (key != "comment" && key != "$schema" && std::ranges::find(known, key) == known.end())
+      member(*value_, key).fail("is not a known key", suggest(key, known));
   }
 }
 
+std::vector<std::pair<JsonNode, std::string>> JsonNode::slips(
+    const std::vector<std::string>& known) const {
+  std::vector<std::pair<JsonNode, std::string>> found;
+  if (!value_->is_object()) return found;
+  for (const std::string& meant : known) {
+    if (value_->contains(meant)) continue;
+    for (auto item = value_->begin(); item != value_->end(); ++item) {
+      if (std::ranges::count(known, item.key()) > 0 || !is_slip_for(item.key(), meant)) continue;
+      if (nearest_word(item.key(), known) != meant) continue;
+      found.emplace_back(member(*item, item.key()), meant);
+      break;
+    }
+  }
+  return found;
+}
+
+void JsonNode::refuse_slips(const std::vector<std::string>& known) const {
+  if (const auto found = slips(known); !found.empty())
+    found[0].first.fail("is not a known key", fmt::format("did you mean '{}'?", found[0].second));
+}
+
 void JsonNode::check_format(std::string_view format, int newest_version) const {
-  if (const auto stated = find("format"); stated && lower_case(stated->text()) != format) {
+  if (const auto stated = find("format"); stated && stated->word() != format) {
     const std::vector<std::string> formats = {"graph", "cluster", "plan", "stats"};
     static_cast<void>(stated->one_of(formats));
     stated->fail(fmt::format("says that this is a {} file, not a {} file", stated->text(), format),

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/names.hpp"
+#include "core/numerals.hpp"
 #include "core/units.hpp"
 
 namespace tp_plan {
@@ -38,15 +39,19 @@ class JsonNode {
 
   [[nodiscard]] bool is_text() const;
   [[nodiscard]] std::string text() const;
+  /// The text as a name is compared: trimmed, and in lower case.
+  [[nodiscard]] std::string word() const { return folded(text()); }
   [[nodiscard]] bool boolean() const;
-  [[nodiscard]] std::int64_t integer(std::int64_t least, std::int64_t most) const;
+  /// Numbers may stand between quotes.
+  [[nodiscard]] std::int64_t integer(std::int64_t least, std::int64_t most,
+                                     Kilo kilo = Kilo::Unclear) const;
   [[nodiscard]] int count(int least, int most) const {
     return static_cast<int>(integer(least, most));
   }
   [[nodiscard]] double number(double least, double most) const;
   [[nodiscard]] double quantity(Unit unit) const;
 
-  /// The position of this text among `known`.
+  /// The position of this text among `known`, in any letter case that only one of them has.
   [[nodiscard]] int one_of(const std::vector<std::string>& known) const;
   template <class Enum>
   [[nodiscard]] Enum choice() const {
@@ -56,6 +61,11 @@ class JsonNode {
 
   /// Refuses any other key, so that a mistyped one is never taken for a default.
   void allow_keys(const std::vector<std::string>& known) const;
+  /// The keys that look like a slip for one of `known` that is absent, each with that one.
+  [[nodiscard]] std::vector<std::pair<JsonNode, std::string>> slips(
+      const std::vector<std::string>& known) const;
+  /// Refuses the first of those, where other keys are free or are checked later.
+  void refuse_slips(const std::vector<std::string>& known) const;
   /// Refuses a document of another format, or from a later release. People may leave both keys out.
   void check_format(std::string_view format, int newest_version) const;
 
@@ -63,10 +73,13 @@ class JsonNode {
 
   [[nodiscard]] const Json& value() const { return *value_; }
   [[nodiscard]] const std::string& source() const { return source_; }
+  /// The file and the field.
+  [[nodiscard]] std::string place() const;
 
  private:
   [[nodiscard]] JsonNode child(const Json& value, const std::string& step) const;
   [[nodiscard]] JsonNode member(const Json& value, std::string_view key) const;
+  void check_length() const;
   void expect(bool holds, const std::string& wanted) const;
 
   std::shared_ptr<const Json> document_;

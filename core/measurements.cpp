@@ -31,6 +31,7 @@ Json step_json(const StepStatistics& step, bool generates) {
 
 StepStatistics read_step(const JsonNode& node, bool generates) {
   constexpr double kAny = std::numeric_limits<double>::max();
+  node.refuse_slips({"time_s", "first_token_s", "loss", "gradient_norm", "ranks"});
   StepStatistics step;
   step.time_s = node["time_s"].number(1e-9, kLongest);
   if (generates) {
@@ -40,6 +41,8 @@ StepStatistics read_step(const JsonNode& node, bool generates) {
     step.gradient_norm = node["gradient_norm"].number(0, kAny);
   }
   for (const JsonNode& rank : node["ranks"].items()) {
+    rank.refuse_slips(
+        {"compute_s", "communication_s", "wait_s", "bytes_moved", "peak_memory_bytes"});
     step.ranks.push_back(
         {rank["compute_s"].number(0, kLongest), rank["communication_s"].number(0, kLongest),
          rank["wait_s"].number(0, kLongest), rank["bytes_moved"].integer(0, kLargest),
@@ -114,9 +117,17 @@ Json measurements_json(const Measurements& measurements) {
 }
 
 Measurements read_measurements(const JsonNode& document) {
+  document.refuse_slips({"format"});
+  if (!document.has("format")) {
+    document.fail("format: is missing, so this is no stats file",
+                  "write one with `tp-plan run PLAN -o STATS`");
+  }
   document.check_format("stats", kFormatVersion);
+  document.refuse_slips({"format_version", "plan_fingerprint", "device_kind", "host_cores",
+                         "dropout", "dtype", "attention", "replayed_s", "output_len", "steps",
+                         "timings"});
   Measurements measurements;
-  measurements.plan_fingerprint = document["plan_fingerprint"].text();
+  measurements.plan_fingerprint = document["plan_fingerprint"].word();
   measurements.device_kind = document["device_kind"].choice<DeviceKind>();
   measurements.host_cores = document["host_cores"].count(0, kMaxDevices);
   measurements.dropout = document["dropout"].boolean();
@@ -131,6 +142,7 @@ Measurements read_measurements(const JsonNode& document) {
     measurements.steps.push_back(read_step(step, measurements.output_len > 0));
   }
   for (const JsonNode& row : document["timings"].items()) {
+    row.refuse_slips({"kind", "dtype", "sizes", "bytes", "calls", "seconds"});
     measurements.timings.push_back({read_signature(row), row["calls"].integer(1, kLargest),
                                     row["seconds"].number(1e-12, kLongest)});
   }

@@ -36,10 +36,14 @@ std::vector<std::string> names_of() {
 }
 
 std::string lower_case(std::string_view text);
+/// Without the blanks around it, no-break spaces too.
+std::string_view trimmed(std::string_view text);
+/// As names are compared: trimmed, and in lower case.
+inline std::string folded(std::string_view text) { return lower_case(trimmed(text)); }
 
 template <class Enum>
 std::optional<Enum> enum_from(std::string_view word) {
-  const std::string wanted = lower_case(word);
+  const std::string wanted = folded(word);
   for (std::size_t i = 0; i < kEnumSize<Enum>; ++i) {
     if (enum_names(Enum{})[i] == wanted) return static_cast<Enum>(i);
   }
@@ -56,6 +60,10 @@ std::vector<std::string> told_apart(const std::vector<std::string>& names);
 /// The known word that a slip of the hand would explain.
 std::optional<std::string> nearest_word(std::string_view word,
                                         const std::vector<std::string>& known);
+
+/// Stricter than that, for where other words are allowed too: "pd" is a slip for "dp", but "sp" is
+/// not.
+bool is_slip_for(std::string_view word, std::string_view meant);
 
 /// A remedy for an unknown word: the nearest known one, if any is near, and the choices.
 std::string suggest(std::string_view word, const std::vector<std::string>& known);

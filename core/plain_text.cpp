@@ -22,6 +22,8 @@ std::size_t control_bytes(std::string_view text) {
                                                                                                 : 0;
 }
 
+bool begins_character(unsigned char byte) { return (byte & 0xC0U) != 0x80U; }
+
 }  // namespace
 
 std::string plain_line(std::string_view text) {
@@ -41,8 +43,14 @@ std::string plain_text(std::string_view text) {
   return plain;
 }
 
+std::string shortened(std::string_view text, std::size_t most_bytes) {
+  if (text.size() <= most_bytes) return plain_line(text);
+  while (most_bytes > 0 && !begins_character(text[most_bytes])) --most_bytes;
+  return plain_line(text.substr(0, most_bytes)) + "...";
+}
+
 std::size_t text_width(std::string_view text) {
-  return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; });
+  return std::ranges::count_if(text, begins_character);
 }
 
 std::vector<std::string> wrapped(std::string_view paragraph, std::size_t width) {

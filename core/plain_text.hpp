@@ -15,6 +15,9 @@ std::string plain_line(std::string_view text);
 /// The same for each line of a text.
 std::string plain_text(std::string_view text);
 
+/// A plain line to quote in a message. It is cut between characters, and then ends in "...".
+std::string shortened(std::string_view text, std::size_t most_bytes);
+
 /// In characters, not in the bytes of UTF-8.
 std::size_t text_width(std::string_view text);
 

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "core/names.hpp"
+#include "core/numerals.hpp"
 
 namespace tp_plan {
 namespace {
@@ -37,17 +38,26 @@ std::optional<double> suffixed_scale(std::string_view word, const Scales& suffix
   return std::nullopt;
 }
 
+/// Only the case of its "b" tells bytes from bits.
+std::optional<double> rate_scale(std::string_view word) {
+  const std::string lower = lower_case(word);
+  const Scales spelled_out = {{"bit/s", 0.125}, {"bits/s", 0.125}, {"byte/s", 1}, {"bytes/s", 1}};
+  if (const auto scale = suffixed_scale(lower, spelled_out)) return scale;
+  if (word == lower && word.ends_with("b/s")) return std::nullopt;  // bits, or lazy bytes?
+  return suffixed_scale(word,
+                        {{"B/s", 1}, {"Bps", 1}, {"B/sec", 1}, {"b/s", 0.125}, {"bps", 0.125}});
+}
+
 std::optional<double> scale_of(std::string_view word, Unit unit) {
   const std::string lower = lower_case(word);
   switch (unit) {
     case Unit::Bytes: return suffixed_scale(lower, {{"b", 1}});
-    case Unit::BytesPerSecond:
-      if (word == lower && word.ends_with("b/s")) return std::nullopt;  // bits, or lazy bytes?
-      return suffixed_scale(
-          word, {{"B/s", 1}, {"Bps", 1}, {"b/s", 0.125}, {"bps", 0.125}, {"bit/s", 0.125}});
+    case Unit::BytesPerSecond: return rate_scale(word);
     case Unit::FlopsPerSecond: return suffixed_scale(lower, {{"flop/s", 1}, {"flops", 1}});
     case Unit::Seconds:
-      return look_up({{"s", 1}, {"ms", 1e-3}, {"us", 1e-6}, {"µs", 1e-6}, {"ns", 1e-9}}, lower);
+      return look_up(
+          {{"s", 1}, {"ms", 1e-3}, {"us", 1e-6}, {"µs", 1e-6}, {"\u03BCs", 1e-6}, {"ns", 1e-9}},
+          lower);
   }
   return std::nullopt;
 }
@@ -70,7 +80,7 @@ std::string scaled(double value, double base, const std::array<std::string_view,
 }  // namespace
 
 std::optional<double> parse_quantity(std::string_view text, Unit unit) {
-  std::string compact(text);
+  std::string compact = replace_all(std::string(trimmed(text)), "\xC2\xA0", "");
   std::erase(compact, ' ');
   double number = 0;
   const char* const end = compact.data() + compact.size();
@@ -80,6 +90,17 @@ std::optional<double> parse_quantity(std::string_view text, Unit unit) {
     return std::nullopt;
   }
   return number * *scale;
+}
+
+std::string_view doubt_about_quantity(std::string_view text, Unit unit) {
+  const std::string word = folded(text);
+  if (parse_number(word)) return "it has no unit; ";
+  if (word.find(',') != std::string::npos) return "a comma may group digits or begin a fraction; ";
+  if (unit == Unit::BytesPerSecond && (word.ends_with("b/s") || word.ends_with("bps")))
+    return "that may be bits or bytes; ";
+  if (unit == Unit::Bytes && parse_quantity(word + "b", unit) && !word.ends_with('i'))
+    return "that may be a power of 1000 or of 1024; ";
+  return "";
 }
 
 std::string write_quantity(double value, Unit unit) {

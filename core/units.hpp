@@ -13,6 +13,9 @@ enum class Unit : std::uint8_t { Bytes, BytesPerSecond, FlopsPerSecond, Seconds 
 /// refused: GB and GiB, or Gb and GB, are too easily taken for each other.
 std::optional<double> parse_quantity(std::string_view text, Unit unit);
 
+/// Why that refuses a text that has two meanings or no unit, to stand before a remedy. Else empty.
+std::string_view doubt_about_quantity(std::string_view text, Unit unit);
+
 /// Text that `parse_quantity` reads back.
 std::string write_quantity(double value, Unit unit);
 

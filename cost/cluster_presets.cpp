@@ -16,13 +16,11 @@ void apply_preset(const std::string& name, const JsonNode& kernels, const JsonNo
                   Cluster& cluster) {
   const JsonNode preset = cluster_presets()[name];
   if (const auto base = preset.find("preset")) apply_preset(base->text(), kernels, runs, cluster);
-  if (name == "cpu") {
-    cluster.host_cores = host_core_count();
-    cluster.device.memory_bytes = host_memory_bytes() / cluster.devices;
-  }
+  if (name == "cpu") cluster.device.memory_bytes = host_memory_bytes() / cluster.devices;
   // A GPU has only the types that it lists, whatever its relative has.
   if (preset.has("device") && preset["device"].has("peak")) cluster.device.peak_flops = {};
   read_hardware(preset, cluster, {}, kernels);
+  if (name == "cpu") share_cores(cluster, host_core_count());
   // Jobs that do not fill whole racks take a round number of GPUs from each.
   if (const auto part = preset.find("part_of_rack")) {
     int& rack = cluster.links[0].devices;
@@ -52,6 +50,14 @@ std::optional<std::string> canonical_preset(const std::string& name) {
   const auto preset = cluster_presets().find(lower);
   if (!preset) return std::nullopt;
   return preset->has("device") ? lower : canonical_preset((*preset)["preset"].text());
+}
+
+void share_cores(Cluster& cluster, int cores) {
+  const double gain = static_cast<double>(threads_per_rank(cluster.devices, cores)) /
+                      threads_per_rank(cluster.devices, cluster.host_cores);
+  cluster.host_cores = cores;
+  cluster.device.memory_bandwidth *= gain;
+  for (double& peak : cluster.device.peak_flops) peak *= gain;
 }
 
 Cluster preset_cluster(const std::string& name, int devices, const JsonNode& kernels,

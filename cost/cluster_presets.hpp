@@ -19,6 +19,9 @@ const JsonNode& cluster_presets();
 /// The preset that an alias stands for, or that has this name. Nothing if there is neither.
 std::optional<std::string> canonical_preset(const std::string& name);
 
+/// Gives CPU ranks `cores` cores to share. A rank's rates follow the threads that it then has.
+void share_cores(Cluster& cluster, int cores);
+
 /// A preset is the one that it starts from, its own figures, and then its patch in each fit.
 Cluster preset_cluster(const std::string& name, int devices, const JsonNode& kernels = kernel_fit(),
                        const JsonNode& runs = run_fit());

@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
@@ -20,6 +19,7 @@ void read_calibration(const JsonNode& node, Cluster& cluster) {
   cluster.calibration_runs = node["runs"].count(0, 1 << 30);
   cluster.jitter = node["jitter"].number(0.01, 100);
   for (const JsonNode& row : node["timings"].items()) {
+    row.refuse_slips({"kind", "dtype", "sizes", "bytes", "seconds"});
     cluster.timings[read_signature(row)] = row["seconds"].number(1e-12, 1e9);
   }
 }
@@ -52,6 +52,7 @@ void read_datasheet(const JsonNode& node, const std::vector<JsonNode>& shared_li
               "take it from the GPU's datasheet, such as " + example);
   };
   const JsonNode device = node["device"];
+  device.refuse_slips({"memory", "memory_bandwidth", "peak", "multiprocessors"});
   require(device.has("memory"), "device.memory", R"("44.5 GiB")");
   require(device.has("memory_bandwidth"), "device.memory_bandwidth", R"("864 GB/s")");
   require(device.has("peak"), "device.peak", R"({"bf16": "362 TFLOP/s"})");
@@ -78,7 +79,7 @@ Cluster read_uniform(const JsonNode& node, const std::vector<JsonNode>& shared_l
   cluster.devices = node["devices"].count(1, kMaxDevices);
   cluster.device.name = "custom device";
   if (const auto preset = node.find("preset")) {
-    const std::string name = lower_case(preset->text());
+    const std::string name = preset->word();
     if (!cluster_presets().has(name)) static_cast<void>(preset->one_of(cluster_presets().keys()));
     cluster = preset_cluster(name, cluster.devices);
     if (name == kDatasheetPreset) {
@@ -100,6 +101,9 @@ Cluster read_mixed(const JsonNode& document) {
     calibration->fail("holds timings of one kind of GPU, but there are groups", "remove it");
   std::vector<JsonNode> shared_links;
   if (const auto links = document.find("links")) shared_links.push_back(*links);
+  constexpr std::size_t kMaxGroups = 4096;
+  if (document["groups"].value().size() > kMaxGroups)
+    document["groups"].fail("has too many entries", fmt::format("give at most {}", kMaxGroups));
   std::vector<Cluster> parts;
   for (const JsonNode& node : document["groups"].items()) {
     node.allow_keys({"preset", "devices", "device", "links"});
@@ -117,7 +121,7 @@ Cluster read_mixed(const JsonNode& document) {
 /// Reads GPU:COUNT into the keys of a cluster file.
 Json preset_keys(const std::string& text, const std::string& given) {
   const std::size_t colon = text.find(':');
-  const std::string name = text.substr(0, colon);
+  const std::string name = folded(text.substr(0, colon));
   const std::string count = colon == std::string::npos ? "" : text.substr(colon + 1);
   if (name == kDatasheetPreset) {
     throw InputError(fmt::format("cluster '{}': this preset needs the GPU's figures", given),
@@ -127,15 +131,15 @@ Json preset_keys(const std::string& text, const std::string& given) {
     throw InputError(fmt::format("cluster '{}': there is no preset '{}'", given, name),
                      suggest(name, cluster_preset_names()) + "; or write a cluster file");
   }
-  int devices = 0;
-  const char* const end = count.data() + count.size();
-  if (std::from_chars(count.data(), end, devices).ptr != end || devices < 1 ||
-      devices > kMaxDevices) {
+  const std::optional<std::int64_t> devices = parse_whole(count);
+  if (const auto doubt = devices ? std::nullopt : doubt_about_whole(count))
+    throw InputError(fmt::format("cluster '{}': the device count is unclear", given), *doubt);
+  if (!devices || *devices < 1 || *devices > kMaxDevices) {
     throw InputError(
         fmt::format("cluster '{}': the device count must be from 1 to {}", given, kMaxDevices),
         fmt::format("write it as {}:8", name));
   }
-  return {{"preset", name}, {"devices", devices}};
+  return {{"preset", name}, {"devices", *devices}};
 }
 
 /// A plan file stands for the cluster that it holds.
@@ -147,8 +151,7 @@ Cluster cluster_in_file(const std::string& path) {
 
 Cluster shorthand_cluster(const std::string& given) {
   Json groups = Json::array();
-  for (const std::string& text : split(lower_case(given), '+'))
-    groups.push_back(preset_keys(text, given));
+  for (const std::string& text : split(given, '+')) groups.push_back(preset_keys(text, given));
   return read_cluster(
       {groups.size() == 1 ? groups[0] : Json{{"groups", groups}}, "cluster " + given});
 }
@@ -183,7 +186,7 @@ Cluster load_cluster(const std::string& cluster) {
   std::error_code ignored;
   if (supplied_document(cluster) != nullptr || std::filesystem::is_regular_file(cluster, ignored))
     return cluster_in_file(cluster);
-  const std::string first = split(lower_case(cluster), '+')[0];
+  const std::string first = folded(cluster.substr(0, cluster.find('+')));
   if (std::ranges::count(first, ':') == 1 || cluster_presets().has(split(first, ':')[0]))
     return shorthand_cluster(cluster);
   if (std::filesystem::exists(cluster, ignored)) return cluster_in_file(cluster);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "cost/data.hpp"
 
@@ -47,15 +48,34 @@ void read_rates(const JsonNode& node, KernelRates& rates) {
   read_seconds(node, "latency", rates.latency_s);
 }
 
-/// Calls `read(kind, key)` for each key of a table that holds "default" and kinds by name.
+/// Calls `read(kind, key)` for each key of a table that names a kind, in any letter case.
 template <class Kind, class Read>
-void for_each_kind(const JsonNode& table, const Read& read) {
-  std::vector<std::string> known = names_of<Kind>();
-  known.emplace_back("default");
+void for_each_named(const JsonNode& table, std::vector<std::string> known, const Read& read) {
+  std::set<Kind> seen;
+  for (const std::string& key : table.keys()) {
+    const auto kind = enum_from<Kind>(key);
+    if (!kind || std::ranges::count(known, folded(key)) == 0) continue;
+    if (!seen.insert(*kind).second)
+      table.fail(fmt::format("names {} twice", name_of(*kind)), "keep the one that you mean");
+    if (key != folded(key)) known.push_back(key);
+  }
   table.allow_keys(known);
   for (const std::string& key : table.keys()) {
     if (const auto kind = enum_from<Kind>(key)) read(*kind, key);
   }
+}
+
+/// The table may hold "default" too.
+template <class Kind, class Read>
+void for_each_kind(const JsonNode& table, const Read& read) {
+  std::vector<std::string> known = names_of<Kind>();
+  known.emplace_back("default");
+  for_each_named<Kind>(table, std::move(known), read);
+}
+
+template <class Read>
+void for_each_float_type(const JsonNode& table, const Read& read) {
+  for_each_named<DType>(table, {"fp32", "bf16", "fp16", "fp8"}, read);
 }
 
 void read_shares(const JsonNode& node, DeviceSpec& device) {
@@ -64,9 +84,9 @@ void read_shares(const JsonNode& node, DeviceSpec& device) {
   read_efficiency(node, "portable_attention_share", device.portable_attention_share);
   const auto shares = node.find("dtype_shares");
   if (!shares) return;
-  shares->allow_keys({"fp32", "bf16", "fp16", "fp8"});
-  for (const std::string& key : shares->keys())
-    read_efficiency(*shares, key, device.dtype_shares[ordinal(*enum_from<DType>(key))]);
+  for_each_float_type(*shares, [&](DType dtype, const std::string& key) {
+    read_efficiency(*shares, key, device.dtype_shares[ordinal(dtype)]);
+  });
 }
 
 void read_device(const JsonNode& node, DeviceSpec& device) {
@@ -82,12 +102,9 @@ void read_device(const JsonNode& node, DeviceSpec& device) {
   read_positive(node, "memory_bandwidth", Unit::BytesPerSecond, device.memory_bandwidth);
   if (node.has("peak") || std::ranges::max(device.peak_flops) == 0) {
     const JsonNode peaks = node["peak"];
-    peaks.allow_keys({"fp32", "bf16", "fp16", "fp8"});
-    for (const std::string& key : peaks.keys()) {
-      if (const auto dtype = enum_from<DType>(key)) {
-        read_positive(peaks, key, Unit::FlopsPerSecond, device.peak_flops[ordinal(*dtype)]);
-      }
-    }
+    for_each_float_type(peaks, [&](DType dtype, const std::string& key) {
+      read_positive(peaks, key, Unit::FlopsPerSecond, device.peak_flops[ordinal(dtype)]);
+    });
     if (std::ranges::max(device.peak_flops) == 0) {
       peaks.fail("is empty", R"(give a dense rate, such as "bf16": "989 TFLOP/s")");
     }
@@ -193,11 +210,12 @@ void read_links(const std::vector<JsonNode>& tables, const JsonNode& fit,
       entry.allow_keys({"devices", "bandwidth", "oversubscription", "latency", "hop_latency",
                         "pair_share", "efficiency", "kind", "ramp", "switch_gain", "crowding",
                         "trees", "engine_latency", "engine_efficiency", "basis"});
-      const std::string name = lower_case(key);
+      const std::string name = folded(key);
       const auto known = std::ranges::find(links, name, &Link::name);
       Link& link = known != links.end() ? *known : links.emplace_back(name);
       if (const auto devices = entry.find("devices")) link.devices = devices->count(1, kMaxDevices);
       entries[name].push_back(entry);
+      if (links.size() > kMaxLinkLevels) check_nesting(table, links);
     }
   }
   std::ranges::stable_sort(links, {}, &Link::devices);

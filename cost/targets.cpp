@@ -34,7 +34,7 @@ std::vector<int> version_numbers(const std::string& version) {
 }
 
 std::string word_of(const JsonNode& node) {
-  return node.is_text() ? lower_case(node.text()) : node.value().dump();
+  return node.is_text() ? node.word() : node.value().dump();
 }
 
 void read_field(const JsonNode& node, bool& field) { field = node.boolean(); }
@@ -208,7 +208,7 @@ std::vector<std::string> target_names() {
 }
 
 Software parse_software(const std::string& text, const std::string& where) {
-  const std::vector<std::string> parts = split(lower_case(text), '@');
+  const std::vector<std::string> parts = split(folded(text), '@');
   Software software{parts[0]};
   if (std::ranges::count(target_names(), software.name) == 0)
     throw InputError(fmt::format("{}: there is no target '{}'", where, parts[0]),
@@ -221,7 +221,7 @@ Software parse_software(const std::string& text, const std::string& where) {
 }
 
 Software read_software(const JsonNode& node) {
-  Software software{lower_case(node["target"].text())};
+  Software software{node["target"].word()};
   if (std::ranges::count(target_names(), software.name) == 0)
     node["target"].fail(
         fmt::format("'{}' is not known", software.name),

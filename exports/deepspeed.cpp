@@ -73,8 +73,7 @@ std::string megatron_deepspeed_command(const Export& job, const Hosts& hosts) {
 void add_automatic_experts(const Export& job, Json& config) {
   const Layout& layout = job.plan.layout;
   const std::string& type = job.model.type;
-  if (layout.tp() > 1 && (layout.ep == 1 || layout.cp > 1))
-    throw Obstacle("experts beside tp need ep, and no cp", {"--tp", "1"});
+  if (layout.tp() > 1 && layout.ep == 1) throw Obstacle("experts beside tp need ep", {"--tp", "1"});
   if (job.plan.workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
   if (layout.ep == 1) return;
   const std::string preset = type == "qwen2_moe" ? "qwen3_moe" : type;

@@ -83,7 +83,9 @@ std::string location_of(const Graph& graph, const Json& config) {
 
 double Rope::stated_or(const char* key, double usual) const {
   const auto found = stated.find(key);
-  return found != stated.end() && found->is_number() && *found > 0 ? found->get<double>() : usual;
+  if (found == stated.end()) return usual;
+  const auto value = parse_number(found->is_string() ? found->get<std::string>() : found->dump());
+  return value > 0 ? *value : usual;
 }
 
 bool Rope::truncates() const { return !stated.contains("truncate") || stated["truncate"] != false; }
@@ -103,7 +105,7 @@ ModelFacts model_facts(const Graph& planned) {
   const auto text_model = config->find("text_config");
   const bool has_text_type = text_model && text_model->has("model_type");
   ModelFacts facts{.spec = read_spec(*config),
-                   .type = lower_case((has_text_type ? *text_model : *config)["model_type"].text()),
+                   .type = (has_text_type ? *text_model : *config)["model_type"].word(),
                    .location = location_of(graph, config->value()),
                    .is_multimodal = config->has("vision_config"),
                    .is_quantised = config->has("quantization_config"),

@@ -20,6 +20,8 @@ namespace {
 
 constexpr int kFormatVersion = 1;
 constexpr std::size_t kMaxOperators = 2000;
+constexpr std::size_t kMaxBlocks = 1000;
+constexpr std::size_t kMaxTensors = 20'000;
 constexpr std::string_view kCarriedName = "input";
 
 /// The tensors that a block can name.
@@ -32,6 +34,7 @@ std::vector<JsonNode> in_dependency_order(const JsonNode& list) {
     list.fail(fmt::format("has {} operators", nodes.size()),
               fmt::format("give from 1 to {}; a repeated layer is a block", kMaxOperators));
   }
+  for (const JsonNode& node : nodes) node.refuse_slips({"name", "op", "inputs"});
   std::map<std::string, std::size_t> producers;
   for (std::size_t op = 0; op < nodes.size(); ++op) producers.emplace(nodes[op]["name"].text(), op);
   boost::adjacency_list<> needs(nodes.size());
@@ -99,6 +102,10 @@ class GraphReader {
   void declare(const JsonNode& node, Scope& scope) {
     const std::string& name = graph_.tensors.back().name;
     check_name(name, node);
+    if (graph_.tensors.size() > kMaxTensors) {
+      node.fail("makes too many tensors",
+                fmt::format("the limit is {}; a repeated layer is a block", kMaxTensors));
+    }
     const bool reserved = name == kCarriedName && graph_.tensors.back().role != TensorRole::Carried;
     const int tensor = length(graph_.tensors) - 1;
     if (reserved || !scope.emplace(name, tensor).second ||
@@ -118,6 +125,8 @@ class GraphReader {
       graph_.blocks = {{"main"}};
       return;
     }
+    if (document_["blocks"].value().size() > kMaxBlocks)
+      document_["blocks"].fail("has too many entries", fmt::format("give at most {}", kMaxBlocks));
     for (const auto& [name, node] : document_["blocks"].members()) {
       check_name(name, node);
       node.allow_keys({"parameters", "ops"});

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "models/config/layer_kinds.hpp"
@@ -13,6 +14,24 @@ namespace tp_plan {
 namespace {
 
 constexpr double kMostDropout = 0.999;
+constexpr std::int64_t kMaxHeadSize = 1 << 16;
+
+/// A width that is the product of two settings. It is multiplied by a third.
+void check_joint_width(const Settings& settings, std::string_view setting, std::int64_t width) {
+  if (width <= kMaxDimensionSize) return;
+  settings.fail(setting, fmt::format("makes {} features in all", width),
+                fmt::format("check the sizes; the limit is {}", kMaxDimensionSize));
+}
+
+void check_head_size(const Settings& settings, const TransformerSpec& spec) {
+  const std::int64_t widest = std::max(spec.head_size, spec.latent ? spec.latent->value_size : 0);
+  if (widest > kMaxHeadSize) {
+    settings.fail(spec.latent ? "own_key" : "head_size",
+                  fmt::format("makes a head {} wide", widest),
+                  fmt::format("check the sizes; the limit is {}", kMaxHeadSize));
+  }
+  check_joint_width(settings, "heads", spec.heads * widest);
+}
 
 void read_heads(Settings& settings, TransformerSpec& spec) {
   spec.heads = settings.width("heads");
@@ -86,7 +105,7 @@ void read_attention(Settings& settings, TransformerSpec& spec) {
       spec.local_scores[key] = stated->integer(1, kMaxDimensionSize);
   }
   if (const auto tunes = settings.find("tunes_temperature");
-      tunes && tunes->value() != false && tunes->value() != 0)
+      tunes && (tunes->value().is_boolean() ? tunes->boolean() : tunes->number(0, 1e9) > 0))
     spec.unturned_scores = {{"temperature", settings.number("temperature", 1e3)},
                             {"temperature_span", settings.width("temperature_span")}};
   spec.clip_qkv = settings.number("clip_qkv", 1e9);
@@ -122,7 +141,7 @@ ExpertsSpec read_experts(Settings& settings) {
                   fmt::format("{} is more than the {} experts{}", top_k, open,
                               open < experts.count ? " of a token's groups" : ""),
                   "choose fewer");
-  if (const auto scoring = settings.find("scoring")) experts.routing["scoring"] = scoring->text();
+  if (const auto scoring = settings.find("scoring")) experts.routing["scoring"] = scoring->word();
   if (const auto scale = settings.find("expert_scale"))
     experts.routing["scale"] = scale->number(1e-6, 1e6);
   if (settings.flag("weighs_inputs")) experts.routing["weighs_inputs"] = true;
@@ -130,6 +149,7 @@ ExpertsSpec read_experts(Settings& settings) {
   experts.choice_bias = settings.flag("choice_bias");
   experts.shared_ffn =
       settings.count("shared_ffn") + (settings.count("shared_experts") * experts.ffn);
+  check_joint_width(settings, "shared_experts", experts.shared_ffn);
   experts.shared_gate = settings.flag("shared_gate");
   return experts;
 }
@@ -138,6 +158,7 @@ TransformerSpec read_spec(Settings& settings) {
   TransformerSpec spec;
   spec.hidden = settings.width("hidden");
   read_heads(settings, spec);
+  check_head_size(settings, spec);
   read_ends(settings, spec);
   read_norms(settings, spec);
   read_attention(settings, spec);

@@ -13,7 +13,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-JsonNode presets() { return JsonNode::parse(model_presets_json(), "the model presets"); }
+const JsonNode& presets() {
+  static const JsonNode all = JsonNode::parse(model_presets_json(), "the model presets");
+  return all;
+}
 
 Graph read_either(const JsonNode& document, const std::string& name) {
   if (document.has("layout") && document.has("model")) return read_graph(document["model"]);
@@ -22,6 +25,7 @@ Graph read_either(const JsonNode& document, const std::string& name) {
         document.has("blocks")) {
       return read_graph(document);
     }
+    document.refuse_slips({"model_type", "dims"});
     document.fail("model_type: is missing",
                   R"(a config.json needs "model_type", and a graph file needs "dims")");
   }
@@ -50,7 +54,7 @@ Graph load_model(const std::string& model) {
   const fs::path path =
       fs::is_directory(model, ignored) ? fs::path(model) / "config.json" : fs::path(model);
   if (fs::exists(path, ignored)) return load_file(path);
-  const std::string name = lower_case(model);
+  const std::string name = folded(model);
   if (presets().has(name)) return load_model_preset(name);
   if (path.has_parent_path() || path.extension() == ".json") {
     throw InputError(path.string() + ": no such file",

@@ -18,6 +18,7 @@ double blended(double frequency, const RotaryScaling& scaling) {
 }
 
 RotaryScaling read_scaling(const JsonNode& node, std::int64_t pairs) {
+  node.refuse_slips({"original_length", "divisors"});
   RotaryScaling scaling;
   if (node.has("original_length") || node.has("long_divisors") || node.has("dynamic"))
     scaling.original_length = node["original_length"].number(1, 1e12);

@@ -13,6 +13,10 @@ namespace tp_plan {
 namespace {
 
 constexpr double kMaxElements = 1e15;
+constexpr double kMaxParameters = 1e17;  // whose bytes, with the optimizer's, fit in 64 bits
+constexpr std::size_t kMaxDimensions = 1000;
+constexpr std::int64_t kMaxStoredTensors = 1'000'000;
+constexpr std::size_t kMaxNameBytes = 256;
 
 Dims read_dims(const JsonNode& node, const Graph& graph) {
   std::vector<std::string> known;
@@ -50,12 +54,38 @@ Shape read_shape(const JsonNode& node, std::int64_t least) {
   return shape;
 }
 
+void check_name_length(const std::string& name, const JsonNode& node) {
+  if (name.size() > kMaxNameBytes)
+    node.fail("has too long a name", fmt::format("use at most {} bytes", kMaxNameBytes));
+}
+
+void check_parameter_totals(const Graph& graph, const std::vector<JsonNode>& nodes) {
+  std::int64_t count = 0;
+  double elements = 0;
+  for (int index = 0; index < std::ssize(graph.tensors); ++index) {
+    const Tensor& tensor = graph.tensors[index];
+    if (tensor.role != TensorRole::Parameter) continue;
+    const int layers = graph.layer_count(tensor.block);
+    count += layers;
+    elements += static_cast<double>(element_count(graph.shape_of(tensor.dims))) * layers;
+    if (elements > kMaxParameters) {
+      nodes[index].fail(fmt::format("makes {:.3g} elements in all", elements),
+                        fmt::format("check the sizes; the limit is {:g}", kMaxParameters));
+    }
+    if (count > kMaxStoredTensors) {
+      nodes[index].fail("makes too many parameters, counted in every layer",
+                        fmt::format("the limit is {}", kMaxStoredTensors));
+    }
+  }
+}
+
 CheckpointView read_view(const JsonNode& node, const Shape& shape) {
+  if (node.value().is_object()) node.allow_keys({"name", "shape", "offset", "strides"});
   CheckpointView view{(node.is_text() ? node : node["name"]).text(), shape, 0,
                       dense_strides(shape)};
+  check_name_length(view.name, node);
   if (node.is_text() && view.is_per_expert()) view.stored_shape = shape.slice(1, shape.size());
   if (!node.is_text()) {
-    node.allow_keys({"name", "shape", "offset", "strides"});
     view.stored_shape = read_shape(node["shape"], 1);
     if (const auto strides = node.find("strides")) view.strides = read_shape(*strides, 1);
   }
@@ -91,6 +121,7 @@ void check_name(const std::string& name, const JsonNode& node) {
     return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.' ||
            letter >= 0x80;
   };
+  check_name_length(name, node);
   if (name.empty() || !std::ranges::all_of(name, is_plain)) {
     node.fail(fmt::format("'{}' cannot be a name", name), "use letters, digits, '_', '-' and '.'");
   }
@@ -111,6 +142,7 @@ void check_checkpoint_views(const Graph& graph, const std::vector<JsonNode>& nod
     std::int64_t elements = 0;
     std::set<std::int64_t> offsets{};
   };
+  check_parameter_totals(graph, nodes);
   std::map<std::string, Claims> stored;
   for (int index = 0; index < std::ssize(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
@@ -136,6 +168,8 @@ void check_checkpoint_views(const Graph& graph, const std::vector<JsonNode>& nod
 
 void read_dimensions(const JsonNode& document, Graph& graph) {
   graph.dims = {{"batch"}, {"seq"}};
+  if (document["dims"].value().size() > kMaxDimensions)
+    document["dims"].fail("has too many entries", fmt::format("give at most {}", kMaxDimensions));
   for (const auto& [name, size] : document["dims"].members()) {
     check_name(name, size);
     if (name == "batch" || name == "seq") {

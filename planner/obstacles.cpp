@@ -46,7 +46,7 @@ std::string serving_obstacle(const Graph& graph, const Layout& layout) {
   if (layout.cp > 1 || layout.zero > 0 || layout.recompute() != Recompute::None ||
       layout.schedule != Schedule::OneFOneB)
     return "inference has no cp, ZeRO, recomputation or schedule";
-  if (graph.has_experts() && layout.ep * layout.expert_tp % layout.tp() != 0)
+  if (graph.has_experts() && std::int64_t{layout.ep} * layout.expert_tp % layout.tp() != 0)
     return fmt::format("in inference, ep × expert-tp must be a multiple of tp, which is {}",
                        layout.tp());
   return expert_obstacle(graph, layout);

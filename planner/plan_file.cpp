@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <climits>
 #include <nlohmann/json.hpp>
 
 #include "core/arithmetic.hpp"
@@ -56,13 +57,13 @@ Workload read_workload(const JsonNode& node, const Graph& graph, const Cluster& 
   workload.global_batch = node[serves ? "batch" : "global_batch"].count(1, kMaxGlobalBatch);
   workload.set_precision(node["dtype"].choice<DType>());
   if (serves)
-    workload.inference = {node["input_len"].integer(1, kMaxSeqLen),
-                          node["output_len"].integer(1, kMaxSeqLen),
+    workload.inference = {node["input_len"].integer(1, kMaxSeqLen, Kilo::Binary),
+                          node["output_len"].integer(1, kMaxSeqLen, Kilo::Binary),
                           node["kv_dtype"].choice<DType>()};
   if (workload.inference && workload.inference->kv_dtype == DType::Int32)
     node["kv_dtype"].fail("is no floating-point type", "give fp32, bf16, fp16 or fp8");
-  workload.seq_len =
-      workload.inference ? workload.inference->seq_len() : node["seq_len"].integer(1, kMaxSeqLen);
+  workload.seq_len = workload.inference ? workload.inference->seq_len()
+                                        : node["seq_len"].integer(1, kMaxSeqLen, Kilo::Binary);
   if (const auto optimizer = node.find("optimizer"))
     workload.optimizer = optimizer->choice<Optimizer>();
   if (const auto overlap = node.find("tp_overlap")) workload.tp_overlap = overlap->boolean();
@@ -115,6 +116,9 @@ void read_stages_and_zero(const JsonNode& node, const Graph& graph, Layout& layo
 
 Layout read_layout(const JsonNode& node, const Graph& graph, const Workload& workload, int devices,
                    int version) {
+  node.refuse_slips({"dp", "pp", "cp", "ep", "cp_exchange", "expert_tp", "tp_axes", "micro_batch",
+                     "micro_batches", "schedule", "pipelines_inside", "chunks", "zero",
+                     "zero_shards", "prefill_batch"});
   Layout layout{
       node["dp"].count(1, devices), {}, node["micro_batches"].count(1, workload.global_batch)};
   if (version > 2) {
@@ -174,6 +178,11 @@ Sharding read_sharding(const JsonNode& node, const Plan& plan, const Dims& dims,
 
 void read_choices(const JsonNode& document, Plan& plan) {
   const Graph& graph = plan.graph;
+  std::vector<std::string> all_names;
+  all_names.reserve(graph.tensors.size());
+  for (int index = 0; index < length(graph.tensors); ++index)
+    all_names.push_back(graph.full_name(index));
+  for (const char* key : {"strategies", "shardings"}) document[key].allow_keys(all_names);
   for (const Operator& op : graph.ops) {
     plan.strategies.push_back(read_sharding(document["strategies"][graph.full_name(op.output)],
                                             plan, factor_dims(op.rule), legal_placements(op.rule)));
@@ -201,13 +210,24 @@ void read_choices(const JsonNode& document, Plan& plan) {
   }
 }
 
+/// Whatever the spelling of its numbers and names.
+bool says_the_same(const JsonNode& stated, const JsonNode& actual) {
+  if (actual.is_text()) return stated.word() == actual.text();
+  if (actual.value().is_boolean()) return stated.boolean() == actual.boolean();
+  if (actual.value().is_number()) return stated.count(0, INT_MAX) == actual.count(0, INT_MAX);
+  if (actual.value().is_array())
+    return std::ranges::equal(stated.items(), actual.items(), says_the_same);
+  return std::ranges::all_of(actual.members(), [&](const auto& member) {
+    return says_the_same(stated[member.first], member.second);
+  });
+}
+
 /// The layout's summary follows from the rest of the file, so an edit to it would change nothing.
 void check_summary(const JsonNode& node, const Plan& plan, int version) {
   const JsonNode actual(layout_json(plan), "");
   node.allow_keys(actual.keys());
   for (const auto& [key, member] : actual.members()) {
-    if ((version == kFormatVersion || node.has(key)) &&
-        nlohmann::json(node[key].value()) != nlohmann::json(member.value())) {
+    if ((version == kFormatVersion || node.has(key)) && !says_the_same(node[key], member)) {
       node[key].fail(
           "contradicts the plan's mesh, chunks and strategies, which give " + member.value().dump(),
           kPlanAgain);
@@ -283,9 +303,10 @@ Plan read_plan(const JsonNode& document) {
                   "write one with `tp-plan plan MODEL --cluster CLUSTER -o FILE`");
   }
   document.check_format("plan", kFormatVersion);
-  const int version = document["format_version"].count(1, kFormatVersion);
   document.allow_keys({"format", "format_version", "layout", "workload", "strategies", "shardings",
                        "regathered", "cluster", "model", "goal"});
+  const int version = document["format_version"].count(1, kFormatVersion);
+  document["workload"].refuse_slips({"task", "target"});
   Graph graph = read_graph(document["model"]);
   Cluster cluster = running(read_cluster(document["cluster"]),
                             parse_software(document["workload"]["target"].text(),

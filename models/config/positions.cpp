@@ -109,7 +109,7 @@ std::string scaling_type(Settings& settings, const JsonNode& node) {
     return "default";
   }
   const auto aliases = settings.find("scaling_aliases");
-  if (aliases && aliases->has(type->text())) return (*aliases)[type->text()].text();
+  if (aliases && aliases->has(type->word())) return (*aliases)[type->word()].text();
   const std::vector<std::string> known = {"default", "linear", "dynamic",
                                           "llama3",  "yarn",   "longrope"};
   return known[type->one_of(known)];

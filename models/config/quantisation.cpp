@@ -44,7 +44,7 @@ std::optional<Quantisation> read_compressed_tensors(const std::string& method,
   if (groups.size() != 1 || !groups[0].second.has("weights")) return std::nullopt;
   const JsonNode weights = groups[0].second["weights"];
   const auto bits = static_cast<int>(integer_or(weights, "num_bits", 8, 1, 16));
-  const bool is_float = weights.has("type") && weights["type"].text() == "float";
+  const bool is_float = weights.has("type") && weights["type"].word() == "float";
   if (bits == 8 && is_float)
     return in_fp8(method, weights.find("block_structure"),
                   groups[0].second.has("input_activations"));
@@ -112,8 +112,7 @@ bool is_exempt(const std::string& stored, const std::string& block, const Json& 
 void mark_quantised(Json& document, const JsonNode& config, Settings& settings) {
   const bool is_old_bitsandbytes = !config.has("quant_method") &&
                                    (is_on(config, "load_in_4bit") || is_on(config, "load_in_8bit"));
-  const std::string method =
-      is_old_bitsandbytes ? "bitsandbytes" : lower_case(config["quant_method"].text());
+  const std::string method = is_old_bitsandbytes ? "bitsandbytes" : config["quant_method"].word();
   const std::optional<Quantisation> scheme = read_scheme(method, config);
   if (!scheme) {
     settings.note(fmt::format(

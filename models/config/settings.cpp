@@ -10,6 +10,11 @@
 namespace tp_plan {
 namespace {
 
+const JsonNode& all_families() {
+  static const JsonNode families = JsonNode::parse(families_json(), "the model families");
+  return families;
+}
+
 std::vector<JsonNode> items_of(const JsonNode& node, std::string_view key) {
   return node.has(key) ? node[key].items() : std::vector<JsonNode>{};
 }
@@ -40,18 +45,22 @@ bool is_set(const std::optional<JsonNode>& node) {
 }
 
 [[noreturn]] void refuse_type(const JsonNode& type, const JsonNode& data) {
-  const auto known = data["others"].find(lower_case(type.text()));
-  type.fail(fmt::format("'{}' models are not supported{}", type.text(),
-                        known ? ": " + known->text() : ""),
-            fmt::format("describe the network as a graph (docs/graph-format.md), or use one of {}",
-                        join(data["families"].keys())));
+  const auto known = data["others"].find(type.word());
+  const auto nearest = known ? std::nullopt : nearest_word(type.text(), data["families"].keys());
+  type.fail(
+      fmt::format("'{}' models are not supported{}", type.text(),
+                  known ? ": " + known->text() : ""),
+      fmt::format("{}describe the network as a graph (docs/graph-format.md), or use one of {}",
+                  nearest && is_slip_for(type.text(), *nearest)
+                      ? "if you do not mean '" + *nearest + "', "
+                      : "",
+                  join(data["families"].keys())));
 }
 
 }  // namespace
 
-Settings::Settings(const JsonNode& file)
-    : data_(JsonNode::parse(families_json(), "the model families")), config_(file), family_(data_) {
-  const std::string type = lower_case(file["model_type"].text());
+Settings::Settings(const JsonNode& file) : data_(all_families()), config_(file), family_(data_) {
+  const std::string type = file["model_type"].word();
   if (data_["families"].has(type)) {
     family_ = {family_called(type, data_["families"]), data_.source()};
   } else {
@@ -62,7 +71,9 @@ Settings::Settings(const JsonNode& file)
       const auto& [setting, wanted] = condition;
       if (wanted.value().is_boolean()) return flag(setting) == wanted.boolean();
       const auto stated = find(setting);
-      return stated && stated->value() == wanted.value();
+      if (!stated) return false;
+      if (wanted.is_text()) return stated->is_text() && stated->word() == wanted.text();
+      return stated->integer(0, kMaxWidth) == wanted.integer(0, kMaxWidth);
     });
     if (applies) patch(variant["then"].value());
   }
@@ -71,11 +82,11 @@ Settings::Settings(const JsonNode& file)
 
 /// The file's own type says what stands in for the text model's, and where checkpoints put it.
 void Settings::open_text_model(const JsonNode& file) {
-  const auto wrapper = data_["multimodal"].find(lower_case(file["model_type"].text()));
+  const auto wrapper = data_["multimodal"].find(file["model_type"].word());
   const auto text = file.find("text_config");
   const auto stated_type = text ? text->find("model_type") : std::nullopt;
-  std::string type = stated_type ? lower_case(stated_type->text()) : "";
-  if (wrapper && (!stated_type || type.starts_with(lower_case(file["model_type"].text()))))
+  std::string type = stated_type ? stated_type->word() : "";
+  if (wrapper && (!stated_type || type.starts_with(file["model_type"].word())))
     type = (*wrapper)["text"].text();
   if (!data_["families"].has(type))
     refuse_type(wrapper && stated_type ? *stated_type : file["model_type"], data_);

@@ -3,11 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "core/error.hpp"
-#include "core/files.hpp"
 #include "core/spelling.hpp"
 #include "cost/cluster_file.hpp"
 #include "cost/cluster_presets.hpp"
@@ -21,16 +19,6 @@ namespace tp_plan {
 namespace {
 
 constexpr double kGiB = 1 << 30;
-
-bool is_blank(std::string_view line) {
-  return line.find_first_not_of(" \t\r") == std::string::npos;
-}
-
-std::string name_in(const JsonNode& run, const char* key, const std::string& otherwise) {
-  const auto stated = run.find(key);
-  if (!stated) return otherwise;
-  return stated->is_text() ? stated->text() : stated->value().dump();
-}
 
 Graph read_model(const JsonNode& model) {
   return model.is_text() ? load_model(model.text())
@@ -64,7 +52,7 @@ Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own
   }
   const int gpus = node["gpus"].count(1, kMaxDevices);
   const std::vector<std::string> presets = cluster_preset_names();
-  const std::string gpu = lower_case(node["gpu"].text());
+  const std::string gpu = node["gpu"].word();
   const bool is_preset = std::ranges::count(presets, gpu) > 0;
   if (!is_preset && !own)
     node["gpu"].fail(fmt::format("'{}' is no preset", gpu),
@@ -91,13 +79,13 @@ Workload read_run_workload(const JsonNode& node, const DeviceSpec& device) {
   };
   workload.set_precision(dtype_at("dtype", usual_dtype(device)));
   if (const auto task = node.find("task"); task && task->one_of({"train", "infer"}) == 1) {
-    workload.inference = {node["input_len"].integer(1, kMaxSeqLen),
-                          node["output_len"].integer(1, kMaxSeqLen),
+    workload.inference = {node["input_len"].integer(1, kMaxSeqLen, Kilo::Binary),
+                          node["output_len"].integer(1, kMaxSeqLen, Kilo::Binary),
                           dtype_at("kv_dtype", workload.precision())};
     workload.seq_len = workload.inference->seq_len();
     workload.global_batch = node["batch"].count(1, kMaxGlobalBatch);
   } else {
-    workload.seq_len = node["seq_len"].integer(1, kMaxSeqLen);
+    workload.seq_len = node["seq_len"].integer(1, kMaxSeqLen, Kilo::Binary);
     workload.global_batch = node["global_batch"].count(1, kMaxGlobalBatch);
   }
   // Benchmarks force their routers to balance.
@@ -200,44 +188,6 @@ double MemoryReading::predicted_bytes(const std::vector<StageMemory>& stages) co
                              bytes_of);
 }
 
-bool holds_measured_runs(std::string_view text) {
-  const std::size_t start = text.find_first_not_of(" \t\r\n");
-  if (start == std::string_view::npos) return false;
-  const Json first =
-      Json::parse(text.substr(start, text.find('\n', start) - start), nullptr, false);
-  return first.is_object() && !first.contains("format") &&
-         (first.contains("workload") || first.contains("measured") || first.contains("model"));
-}
-
-std::vector<RunLine> load_run_lines(const std::string& path) {
-  const std::string stem = std::filesystem::path(path).stem().string();
-  const std::string text = read_text(path);
-  std::vector<RunLine> lines;
-  int number = 0;
-  for (const std::string& each : split(text, '\n')) {
-    ++number;
-    if (is_blank(each)) continue;
-    RunLine& line = lines.emplace_back(fmt::format("line {}", number), stem);
-    try {
-      const JsonNode run = JsonNode::parse(each, fmt::format("{}:{}", path, number));
-      line.id = name_in(run, "id", line.id);
-      line.source = name_in(run, "source", stem);
-      line.node = run;
-    } catch (const InputError& error) {
-      line.fault = error.what();
-    }
-  }
-  const auto is_run = [](const RunLine& line) {
-    return line.node && line.node->has("workload") && !line.node->has("format");
-  };
-  if (std::ranges::none_of(lines, is_run))
-    throw InputError(
-        path + ": holds no measured run",
-        R"(write each as a JSON object on one line, with "model", "cluster", )"
-        R"("workload", "layout" and "software"; a plan needs its stats file after it)");
-  return lines;
-}
-
 RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   if (!line.node) throw InputError(line.fault);
   const JsonNode& node = *line.node;
@@ -252,7 +202,7 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   if (!target_allows(request.cluster, &LayoutRules::tasks, serves ? "infer" : "train"))
     node["software"]["target"].fail(serves ? "does not serve models" : "does not train models",
                                     "correct it, or workload.task");
-  if (serves) request.graph = for_inference(std::move(request.graph), node.source());
+  if (serves) request.graph = for_inference(std::move(request.graph), node.place());
   if (const auto fault = workload_fault(request.graph, request.cluster, request.workload))
     node["workload"].fail(fault->field + ": " + fault->problem, fault->remedy);
   if (const auto layout = node.find("layout")) request.pins = read_pins(*layout, request);
@@ -284,7 +234,7 @@ Finalist plan_of(const RunLine& line, const RunCase& run) {
   try {
     return plan_of(run.request);
   } catch (const InputError& error) {
-    throw InputError(fmt::format("{}: layout: {}", line.node ? line.node->source() : line.id,
+    throw InputError(fmt::format("{}: layout: {}", line.node ? line.node->place() : line.id,
                                  replace_all(error.what(), "--", "")));
   }
 }

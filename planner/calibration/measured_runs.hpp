@@ -3,10 +3,10 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "cost/targets.hpp"
+#include "planner/calibration/run_lines.hpp"
 #include "planner/search/search.hpp"
 
 // Files of runs that were made with any software, one JSON object a line.
@@ -33,20 +33,6 @@ struct Observed {
   std::optional<double> first_token_s{};
   std::optional<MemoryReading> memory{};
 };
-
-/// A line of such a file. It is read further only when it is predicted, so that a fault in it
-/// stops no other.
-struct RunLine {
-  std::string id;
-  std::string source;  // runs of one source share whatever the file does not state
-  std::optional<JsonNode> node{};
-  std::string fault{};  // why there is no node
-};
-
-/// Whether the first line is a JSON object with a run's keys.
-bool holds_measured_runs(std::string_view text);
-
-std::vector<RunLine> load_run_lines(const std::string& path);
 
 struct RunCase {
   SearchRequest request;  // its cluster has the target on it

@@ -11,6 +11,7 @@
 #include "core/arithmetic.hpp"
 #include "core/cluster.hpp"
 #include "core/error.hpp"
+#include "core/numerals.hpp"
 #include "planner/calibration/text_lines.hpp"
 
 namespace tp_plan {
@@ -40,7 +41,7 @@ int type_width(const std::string& word) {
 
 /// A launcher's tag may touch the line's first word.
 std::optional<double> tagged_number(const std::string& word) {
-  return number_in(word.substr(word.find_last_of(":]|") + 1));
+  return parse_number(word.substr(word.find_last_of(":]|") + 1));
 }
 
 /// Reads size, count, type, and any operation and root. Returns the words after them.
@@ -49,7 +50,7 @@ std::optional<LogWords> read_row_start(LogWords words, const NcclTest& test, Ncc
   const auto type = std::ranges::find_if(words, type_width);
   if (type == words.end() || type - words.begin() < 2) return std::nullopt;
   const double bytes = tagged_number(type[-2]).value_or(-1);
-  const double count = number_in(type[-1]).value_or(-1);
+  const double count = parse_number(type[-1]).value_or(-1);
   if (std::min(bytes, count) < 0 || std::max(bytes, count) > kMostBytes) return std::nullopt;
   row = {std::llround(bytes), std::llround(count) * type_width(*type)};
   LogWords rest(type + 1, words.end());
@@ -69,8 +70,8 @@ std::optional<LogWords> read_row_start(LogWords words, const NcclTest& test, Ncc
 bool read_row_times(LogWords words, NcclRow& row) {
   if (words.size() < 4) return false;  // the last of three may be cut short
   const auto time_us = tagged_number(words[0]);
-  const auto rate = number_in(words[1]);
-  const auto bus_rate = number_in(words[2]);
+  const auto rate = parse_number(words[1]);
+  const auto bus_rate = parse_number(words[2]);
   if (!time_us || !rate || !bus_rate || *time_us <= 0) return false;
   const double gigabytes = static_cast<double>(row.bytes) / 1e9;
   // A time too long for its column is printed with two digits.
@@ -80,8 +81,8 @@ bool read_row_times(LogWords words, NcclRow& row) {
   row.seconds = is_rough && *rate >= 0.1 ? gigabytes / *rate : *time_us * 1e-6;
   row.algorithm_rate = *rate;
   row.bus_rate = *bus_rate;
-  row.checked = number_in(words[3]).has_value();
-  row.checked_in_place = words.size() < 8 ? row.checked : number_in(words[7]).has_value();
+  row.checked = parse_number(words[3]).has_value();
+  row.checked_in_place = words.size() < 8 ? row.checked : parse_number(words[7]).has_value();
   return true;
 }
 
@@ -134,10 +135,10 @@ class NcclLogReader {
   }
 
   void read_rank(LogWords words) {
-    const auto rank = number_in(word_after(words, "Rank"));
+    const auto rank = parse_number(word_after(words, "Rank"));
     if (!rank || *rank < 0 || *rank >= kMaxDevices) return;
     NcclTest& test = opening();
-    if (number_in(word_after(words, "Group")).value_or(0) != 0) {
+    if (parse_number(word_after(words, "Group")).value_or(0) != 0) {
       test.is_split = true;
       return;
     }

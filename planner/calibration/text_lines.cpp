@@ -1,12 +1,17 @@
 #include "planner/calibration/text_lines.hpp"
 
-#include <charconv>
-#include <cmath>
+#include <fmt/format.h>
 
+#include <algorithm>
+
+#include "core/error.hpp"
 #include "core/names.hpp"
 
 namespace tp_plan {
 namespace {
+
+constexpr std::size_t kMaxLines = 2'000'000;
+constexpr std::size_t kMaxLineBytes = 1U << 20U;
 
 /// The length of the terminal code that the text starts with, if any. Pasting may lose its escape.
 std::size_t terminal_code_length(std::string_view text) {
@@ -16,25 +21,66 @@ std::size_t terminal_code_length(std::string_view text) {
   return last == std::string_view::npos ? text.size() : last + 1;
 }
 
+std::string without_codes(std::string_view line) {
+  const std::string spaced =
+      replace_all(replace_all(std::string(line), "\xEF\xBB\xBF", ""), "\xC2\xA0", " ");
+  std::string plain;
+  for (std::string_view rest = spaced; !rest.empty();) {
+    const std::size_t code = terminal_code_length(rest);
+    if (code == 0 && rest[0] != 0) plain += rest[0];
+    rest.remove_prefix(std::max<std::size_t>(code, 1));
+  }
+  return plain;
+}
+
+/// Takes the first line off the text, with its end.
+std::string_view take_line(std::string_view& text) {
+  const std::string_view line(text.begin(), std::ranges::find_if(text, [](char each) {
+                                return each == '\n' || each == '\r';
+                              }));
+  text.remove_prefix(line.size());
+  if (text.starts_with("\r\r\n")) text.remove_prefix(1);  // converted for Windows twice
+  if (text.starts_with("\r\n")) text.remove_prefix(1);
+  if (!text.empty()) text.remove_prefix(1);
+  return line;
+}
+
 }  // namespace
 
-std::vector<std::string> plain_lines(std::string_view text) {
-  const std::string spaced =
-      replace_all(replace_all(std::string(text), "\xEF\xBB\xBF", ""), "\xC2\xA0", " ");
-  std::vector<std::string> lines(1);
-  for (std::string_view rest = spaced; !rest.empty();) {
-    if (const std::size_t code = terminal_code_length(rest)) {
-      rest.remove_prefix(code);
-      continue;
+std::vector<std::string_view> raw_lines(const std::string& path, std::string_view text) {
+  std::vector<std::string_view> lines;
+  while (!text.empty()) {
+    if (lines.size() == kMaxLines) {
+      throw InputError(fmt::format("{}: has more than {} lines", path, kMaxLines),
+                       "check that this is the right file; of a log, keep the tables");
     }
-    if (rest[0] != '\n' && rest[0] != '\r') {
-      lines.back() += rest[0];
-    } else if (!rest.starts_with("\r\n") && !rest.starts_with("\r\r\n")) {
-      lines.emplace_back();
-    }
-    rest.remove_prefix(1);
+    lines.push_back(take_line(text));
   }
   return lines;
+}
+
+std::vector<std::string> plain_lines(const std::string& path, std::string_view text) {
+  std::vector<std::string> lines;
+  for (const std::string_view line : raw_lines(path, text)) {
+    if (line.size() > kMaxLineBytes) {
+      throw InputError(fmt::format("{}: line {}: is longer than 1 MiB", path, lines.size() + 1),
+                       "check that this is the right file");
+    }
+    lines.push_back(without_codes(line));
+  }
+  return lines;
+}
+
+bool is_filler(std::string_view line) {
+  line = trimmed(line);
+  return line.empty() || line[0] == '#' || line.starts_with("//") || line.starts_with("```");
+}
+
+std::string_view without_leading_filler(std::string_view text) {
+  const std::size_t least_left = text.size() - std::min(text.size(), kMaxLineBytes);
+  for (std::string_view rest = text; rest.size() > least_left && is_filler(take_line(rest));)
+    text = rest;
+  return text.substr(std::min(text.find_first_not_of(" \t"), text.size()));
 }
 
 std::vector<std::string> words_in(std::string_view line) {
@@ -45,15 +91,6 @@ std::vector<std::string> words_in(std::string_view line) {
     start = line.find_first_not_of(" \t", end);
   }
   return words;
-}
-
-std::optional<double> number_in(std::string_view word) {
-  double value = 0;
-  const char* const begin = std::to_address(word.begin());
-  const char* const end = std::to_address(word.end());
-  const auto [stop, error] = std::from_chars(begin, end, value);
-  if (stop != end || error != std::errc{} || !std::isfinite(value)) return std::nullopt;
-  return value;
 }
 
 }  // namespace tp_plan

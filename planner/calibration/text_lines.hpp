@@ -1,19 +1,24 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace tp_plan {
 
-/// The lines of a saved text, whatever their ends, without a byte order mark or terminal codes.
-std::vector<std::string> plain_lines(std::string_view text);
+/// Views of the lines of a saved text, whatever their ends. Refuses too many.
+std::vector<std::string_view> raw_lines(const std::string& path, std::string_view text);
+
+/// The same without byte order marks, zero bytes or terminal codes. Refuses too long a line.
+std::vector<std::string> plain_lines(const std::string& path, std::string_view text);
+
+/// Whether a line is blank, a comment or a Markdown fence.
+bool is_filler(std::string_view line);
+
+/// The text from its first line that is no filler, if that is in its first MiB.
+std::string_view without_leading_filler(std::string_view text);
 
 /// What blanks separate.
 std::vector<std::string> words_in(std::string_view line);
-
-/// Nothing unless the whole word is a finite number.
-std::optional<double> number_in(std::string_view word);
 
 }  // namespace tp_plan

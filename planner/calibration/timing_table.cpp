@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
+#include "core/numerals.hpp"
 #include "planner/calibration/text_lines.hpp"
 
 namespace tp_plan {
@@ -51,6 +52,7 @@ std::optional<TableHeader> find_table_header(const std::vector<std::string>& lin
   for (int index = 0; index < std::min(kMostTitleLines, length(lines)); ++index) {
     for (const char separator : {',', ';', '\t'}) {
       TableHeader header{index, separator, cells_of(lower_case(lines[index]), separator)};
+      for (std::string& column : header.columns) std::ranges::replace(column, ' ', '_');
       if (header.has("time_us") || (header.has("gpu") && header.columns.size() > 3)) return header;
     }
   }
@@ -71,9 +73,13 @@ class TableRow {
   [[nodiscard]] const std::string& text(const std::string& column) const {
     const auto found = std::ranges::find(header_.columns, column);
     if (found != header_.columns.end()) return cells_[found - header_.columns.begin()];
+    const auto slip = std::ranges::find_if(
+        header_.columns, [&](const std::string& other) { return is_slip_for(other, column); });
     throw InputError(
         fmt::format("{}: line {}: has no column '{}'", path_, header_.line + 1, column),
-        "add it; docs/calibration.md lists the columns of each table");
+        fmt::format(
+            "add it{}; docs/calibration.md lists the columns of each table",
+            slip == header_.columns.end() ? "" : ", or rename '" + *slip + "' if that is meant"));
   }
   [[nodiscard]] std::string label(const std::string& column) const {
     return header_.has(column) ? lower_case(text(column)) : "";
@@ -81,16 +87,15 @@ class TableRow {
   [[nodiscard]] double number(const std::string& column, double least, double most) const {
     // Where commas do not separate cells, they may be decimal points.
     const auto value =
-        number_in(header_.separator == ',' ? text(column) : replace_all(text(column), ",", "."));
+        parse_number(header_.separator == ',' ? text(column) : replace_all(text(column), ",", "."));
     if (!value || *value < least || *value > most)
       fail(column, fmt::format("give a number from {} to {}", least, most));
     return *value;
   }
   [[nodiscard]] std::int64_t count(const std::string& column, double most = 1 << 24) const {
+    if (const auto doubt = doubt_about_whole(text(column))) fail(column, *doubt);
     const double value = number(column, 1, most);
-    const bool may_group = text(column).ends_with(".000") || text(column).ends_with(",000");
-    if (value != std::floor(value) || may_group)
-      fail(column, "give a whole number, in digits alone");
+    if (value != std::floor(value)) fail(column, "give a whole number, in digits alone");
     return std::llround(value);
   }
   [[nodiscard]] std::string one_of(const std::string& column, const Cells& known) const {

@@ -8,6 +8,7 @@
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
 #include "core/names.hpp"
+#include "core/numerals.hpp"
 #include "planner/calibration/text_lines.hpp"
 
 namespace tp_plan {
@@ -43,7 +44,7 @@ std::optional<MatrixWords> matrix_columns(const std::string& line) {
 std::optional<int> nvlinks_in(const std::string& cell) {
   const MatrixWords over_pcie = {"PIX", "PXB", "PHB", "NODE", "SYS", "SOC", "C2C"};
   if (std::ranges::count(over_pcie, cell) > 0) return 0;
-  const double count = cell.starts_with("NV") ? number_in(cell.substr(2)).value_or(0) : 0;
+  const double count = cell.starts_with("NV") ? parse_number(cell.substr(2)).value_or(0) : 0;
   return count >= 1 && count <= 1000 ? std::optional(static_cast<int>(count)) : std::nullopt;
 }
 
@@ -55,6 +56,9 @@ class MatrixReader {
   }
 
   Topology read() {
+    constexpr int kMaxGpus = 512;
+    if (gpus_ > kMaxGpus)
+      fail(fmt::format("shows {} GPUs", gpus_), fmt::format("a host has at most {}", kMaxGpus));
     Topology topology{{}, length(columns_) - gpus_};
     std::vector<bool> is_near(columns_.size());
     for (int gpu = 0; gpu < gpus_; ++gpu) {

@@ -27,6 +27,14 @@ struct Pinnable {
   std::set<std::string> words{};
 };
 
+/// Letter case counts only where the graph has a name that is written so.
+std::string name_in_pin(const std::string& typed, const Graph& graph,
+                        const std::vector<Pinnable>& pinnables) {
+  const std::string name(trimmed(typed));
+  const auto has_it = [&](const Pinnable& each) { return graph.is_called(each.tensor, name); };
+  return std::ranges::any_of(pinnables, has_it) ? name : lower_case(name);
+}
+
 void add_pin(const std::string& flag, const std::string& text, const Graph& graph,
              const std::vector<Pinnable>& pinnables, std::map<int, PinWords>& pins) {
   const std::string where = fmt::format("{} {}", flag, text);
@@ -36,13 +44,14 @@ void add_pin(const std::string& flag, const std::string& text, const Graph& grap
     throw InputError(where + ": cannot be read",
                      "write NAME=WORD, or NAME=WORD,WORD for two tp axes");
   }
+  const std::string name = name_in_pin(sides[0], graph, pinnables);
   Words names;
   bool matched = false;
   for (const Pinnable& pinnable : pinnables) {
     names.push_back(graph.full_name(pinnable.tensor));
-    if (!graph.is_called(pinnable.tensor, sides[0])) continue;
+    if (!graph.is_called(pinnable.tensor, name)) continue;
     for (std::string& word : words) {
-      if (!pinnable.words.contains(word)) word = lower_case(word);
+      if (!pinnable.words.contains(word)) word = folded(word);
       if (pinnable.words.contains(word) && (word != "2d" || words.size() == 1)) continue;
       throw InputError(fmt::format("{}: {} cannot be '{}'", where, names.back(), word),
                        suggest(word, {pinnable.words.begin(), pinnable.words.end()}));

@@ -19,6 +19,7 @@ struct ServingGoal {
   std::optional<double> max_first_token_s{};
   std::optional<double> max_token_s{};
 
+  [[nodiscard]] bool has_limits() const { return max_first_token_s || max_token_s; }
   /// The larger of the two times over its limit; above 1 if a limit is missed.
   [[nodiscard]] double strain(const GenerationTimes& times) const {
     return std::max(max_first_token_s ? times.first_token_s / *max_first_token_s : 0,

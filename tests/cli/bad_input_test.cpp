@@ -51,7 +51,7 @@ TEST_CASE("wrong arguments") {
 
 TEST_CASE("malformed models and clusters") {
   const Scratch scratch;
-  check_wrong({"inspect", scratch.file("m.json", R"({"model_type": "gpt2", "n_layer": "12"})")},
+  check_wrong({"inspect", scratch.file("m.json", R"({"model_type": "gpt2", "n_layer": "twelve"})")},
               {"m.json: n_layer"});
   check_wrong({"inspect", scratch.file("m.json", "")}, {"m.json: is not valid JSON"});
   check_wrong({"inspect", scratch.file("m.json", "[]")}, {"m.json", "an object"});

@@ -81,8 +81,9 @@ TEST_CASE("fused attention is slower for short sequences, small heads and few he
 
 TEST_CASE("a CPU rank has no tiles, no alignment and no ramp") {
   const Cluster cpu = load_cluster("cpu:4");
+  const int threads = threads_per_rank(4, cpu.host_cores);
   CHECK(modelled_seconds({KernelKind::Matmul, DType::Fp32, {1, 3, 5, 7, 0}, 800}, cpu) ==
-        about(1e-6 + (210 / (0.06e12 * 0.8)) + (800 / (10e9 * 0.8))));
+        about(1e-6 + (210 / (threads * 0.1e12 * 0.8)) + (800 / (threads * 10e9 * 0.8))));
   CHECK(modelled_seconds({CommKind::AllReduce, DType::Fp32, {4}, 4000}, cpu) ==
         about(5e-6 + (6000 / (5e9 * 0.8))));
 }

@@ -43,7 +43,7 @@ TEST_CASE("a Llama layer takes the launches that the manual states") {
   check_machine();
   CHECK(three.products - two.products == 3 * 7);
   CHECK(three.fused_attentions - two.fused_attentions == 2);
-  CHECK(three.kernels - two.kernels == 16);
+  CHECK(three.kernels - two.kernels == 19);
 }
 
 TEST_CASE("a decode step, with its experts and collectives, is one graph launch on each rank") {

@@ -115,10 +115,17 @@ HandPlan::HandPlan(Graph graph, const Layout& layout, int global_batch, int seq_
 
 Sharding HandPlan::sharding_from(const Dims& dims, const Words& words) const {
   Sharding sharding = data_placements(plan.layout, dims);
+  const Words labels = plan.graph.labels(dims);
   for (const std::string& word : words) {
-    const auto placement = placement_from(word, plan.graph.labels(dims));
-    if (!placement) fail_invariant("a test names the unknown placement " + word);
-    sharding.push_back(*placement);
+    const auto dim = std::ranges::find(labels, word);
+    const auto spread = enum_from<Spread>(word);
+    if (dim != labels.end()) {
+      sharding.push_back(split_on(static_cast<int>(dim - labels.begin())));
+    } else if (spread) {
+      sharding.push_back({*spread});
+    } else {
+      fail_invariant("a test names the unknown placement " + word);
+    }
   }
   return sharding;
 }

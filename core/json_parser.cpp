@@ -1,0 +1,114 @@
+#include "core/json_parser.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <deque>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/error.hpp"
+#include "core/json_faults.hpp"
+#include "core/plain_text.hpp"
+
+namespace tp_plan {
+namespace {
+
+constexpr std::size_t kMaxDepth = 64;
+constexpr std::ptrdiff_t kMaxValues = 10'000'000;
+
+/// Takes the events of nlohmann's parser. Its own builder searches an ordered object for each new
+/// key, which takes minutes for the index of a checkpoint with 100,000 tensors.
+class DocumentBuilder {
+ public:
+  DocumentBuilder(std::string_view text, const std::string& source)
+      : text_(text), source_(source) {}
+
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(Json::number_integer_t value) { return add(value); }
+  bool number_unsigned(Json::number_unsigned_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) { return add(value); }
+  bool string(const std::string& value) { return add(value); }
+  static bool binary(const Json::binary_t& /*value*/) { fail_invariant("binary data in a text"); }
+  bool start_array(std::size_t /*size*/) { return begin_level(); }
+  bool start_object(std::size_t /*size*/) { return begin_level(); }
+
+  bool key(const std::string& key) {
+    const auto [kept, is_new] = levels_.back().known_keys.insert(key);
+    if (!is_new) {
+      throw InputError(fmt::format("{}: the key \"{}\" stands twice", source_, shortened(key, 40)),
+                       "keep the one that you mean");
+    }
+    levels_.back().keys.push_back(&*kept);
+    return true;
+  }
+
+  bool end_array() { return end_level(std::move(levels_.back().values)); }
+
+  bool end_object() {
+    Level& level = levels_.back();
+    Json::object_t members;
+    members.reserve(level.keys.size());
+    for (std::size_t index = 0; index < level.keys.size(); ++index)
+      members.emplace_back(*level.keys[index], std::move(level.values[index]));
+    return end_level(std::move(members));
+  }
+
+  [[noreturn]] bool parse_error(std::size_t bytes_read, const std::string& /*token*/,
+                                const Json::exception& error) const {
+    refuse_json(text_, bytes_read, error.what(), source_);
+  }
+
+  Json take() { return std::move(levels_[0].values[0]); }
+
+ private:
+  struct Level {
+    Json::array_t values;
+    std::set<std::string> known_keys;
+    std::vector<const std::string*> keys;  // in the file's order
+  };
+
+  bool add(Json value) {
+    levels_.back().values.push_back(std::move(value));
+    return true;
+  }
+
+  bool begin_level() {
+    if (levels_.size() > kMaxDepth) {
+      throw InputError(fmt::format("{}: is nested more than {} deep", source_, kMaxDepth),
+                       "check that this is the right file");
+    }
+    levels_.emplace_back();
+    return true;
+  }
+
+  bool end_level(Json value) {
+    levels_.pop_back();
+    return add(std::move(value));
+  }
+
+  std::string_view text_;
+  const std::string& source_;
+  std::deque<Level> levels_{1};  // the first holds the document
+};
+
+}  // namespace
+
+void check_value_count(std::string_view text, const std::string& source) {
+  if (std::ssize(text) <= kMaxValues) return;
+  const auto precedes_value = [](char mark) { return mark == ',' || mark == '[' || mark == '{'; };
+  if (std::ranges::count_if(text, precedes_value) <= kMaxValues) return;
+  throw InputError(fmt::format("{}: holds more than {} values", source, kMaxValues),
+                   "check that this is the right file");
+}
+
+Json parse_json(std::string_view text, const std::string& source) {
+  check_value_count(text, source);
+  DocumentBuilder builder(text, source);
+  Json::sax_parse(text, &builder, Json::input_format_t::json, /*strict=*/true,
+                  /*ignore_comments=*/true);
+  return builder.take();
+}
+
+}  // namespace tp_plan
