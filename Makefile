@@ -4,6 +4,8 @@ BUILD := build/$(PRESET)
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 MEASUREMENTS ?= ../shared/measurements
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?=
 PYTHON_ENV := $(CURDIR)/build/python
 TARGET_ENVS ?= $(CURDIR)/build/targets
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.hpp' '*.cu' '*.cuh')
@@ -18,7 +20,8 @@ WITH_PYTHON := -DTP_PLAN_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON_ENV)/bin/python
 BUNDLE := bundle/dependencies.tar.gz
 
 .PHONY: build demo test install python python-test package-test parity export-check bench \
-        versus-pytorch accuracy presets slow-link bundle gpu-check lint format prerequisites configure clean
+        versus-pytorch accuracy presets fuzz slow-link bundle gpu-check lint format prerequisites \
+        configure clean
 
 build: configure
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan
@@ -78,6 +81,13 @@ presets: build
 	$(BUILD)/tp-plan calibrate presets $(MEASUREMENTS)/*.csv -o cost/data/kernel_fit.json
 	TP_PLAN_FITS=cost/data $(BUILD)/tp-plan calibrate presets $(MEASUREMENTS)/training.jsonl \
 	  $(MEASUREMENTS)/inference.jsonl -o cost/data/run_fit.json
+
+# Runs each of FUZZ_TARGETS, by default all, for FUZZ_SECONDS.
+fuzz: prerequisites
+	@scripts/install-packages clang-19 libclang-rt-19-dev
+	@test -f build/fuzz/build.ninja || cmake --preset fuzz
+	cmake --build --preset fuzz -j $(JOBS) --target tp-plan-fuzzer
+	tests/fuzz/run build/fuzz/tp-plan-fuzzer build/fuzz/runs $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 # Needs root, for network namespaces.
 slow-link: build

@@ -1,3 +1,5 @@
+add_subdirectory(fuzz)
+
 add_library(tp_plan_test_main STATIC main.cpp)
 target_link_libraries(tp_plan_test_main PUBLIC doctest::doctest)
 target_compile_definitions(tp_plan_test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
@@ -33,6 +35,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
 tp_plan_tests(tp-plan-tests ${sources})
 add_dependencies(tp-plan-tests tp-plan)
+target_link_libraries(tp-plan-tests PRIVATE tp_plan_fuzz_targets)
 target_compile_definitions(tp-plan-tests PRIVATE TP_PLAN_PROGRAM="$<TARGET_FILE:tp-plan>"
   TP_PLAN_MPIEXEC="$<$<TARGET_EXISTS:tp_plan_mpi>:${MPIEXEC_EXECUTABLE}>")
 

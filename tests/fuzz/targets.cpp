@@ -1,0 +1,243 @@
+#include "fuzz/targets.hpp"
+
+#include <bit>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "api/budget.hpp"
+#include "api/stragglers.hpp"
+#include "api/sweep_counts.hpp"
+#include "backend/batch.hpp"
+#include "backend/safetensors.hpp"
+#include "core/measurements.hpp"
+#include "core/text_decoding.hpp"
+#include "cost/cluster_file.hpp"
+#include "cost/price.hpp"
+#include "models/graph_reader.hpp"
+#include "models/hugging_face.hpp"
+#include "models/inference.hpp"
+#include "models/load_model.hpp"
+#include "planner/calibration/measured_runs.hpp"
+#include "planner/calibration/nccl_setup.hpp"
+#include "planner/calibration/text_lines.hpp"
+#include "planner/calibration/timing_table.hpp"
+#include "planner/calibration/topology_links.hpp"
+#include "planner/plan_file.hpp"
+
+namespace tp_plan::fuzz {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kSource = "input";
+
+template <class Read>
+int takes(const Read& read) {
+  try {
+    read();
+    return 1;
+  } catch (const InputError&) {
+    return 0;
+  }
+}
+
+template <class... Reads>
+int takers(const Reads&... reads) {
+  return (takes(reads) + ...);
+}
+
+/// Counts the readers that take the document, which is parsed once.
+template <class... Reads>
+int json_takers(std::string_view bytes, const Reads&... reads) {
+  int count = 0;
+  takes([&] {
+    const JsonNode document = JsonNode::parse(bytes, kSource);
+    count = (takes([&] { reads(document); }) + ...);
+  });
+  return count;
+}
+
+/// Some inputs name further files, which must not lie outside the fuzzer's own folder.
+bool leaves_folder(const Json& name) {
+  return name.is_string() && name.get<std::string>().find('/') != std::string::npos;
+}
+
+/// Two sequences of eight tokens, from a vocabulary of 100.
+Program program_with_tokens() {
+  Program program;
+  Role& role = program.roles.emplace_back();
+  const Operand ids{{}, {DType::Int32, {2, 8}, {}}};
+  role.inputs = {{"tokens", InputKind::Tokens, ids, 0, 1, 100},
+                 {"labels", InputKind::NextTokens, ids, 0, 1, 100}};
+  role.output = OutputEntry{ids};
+  return program;
+}
+
+int fuzz_text(std::string_view bytes, const fs::path& /*scratch*/) {
+  static const Program program = program_with_tokens();
+  std::string text;
+  if (takes([&] { text = decoded_text(kSource, std::string(bytes)); }) == 0) return 0;
+  return json_takers(
+      text,
+      [&](const JsonNode& document) {
+        ensure(document.value() == Json::parse(text, nullptr, true, true),
+               "the document is as nlohmann builds it");
+        ensure(Json::parse(json_text(document.value())) == document.value(),
+               "a document reads back");
+      },
+      [](const JsonNode& tokens) {
+        const Batch batch(program, 0, tokens);
+        for (const InputEntry& input : program.roles[0].inputs)
+          std::ignore = batch.shard(input, 0, whole_box(input.operand.layout.shape));
+      });
+}
+
+int fuzz_words(std::string_view bytes, const fs::path& /*scratch*/) {
+  static const Graph graph = load_model_preset("gpt2");
+  static const Cluster cluster = load_cluster("h100:16");
+  const std::string word(bytes);
+  const JsonNode node(Json(word), kSource);
+  int count = 0;
+  for (const Unit unit : {Unit::Bytes, Unit::BytesPerSecond, Unit::FlopsPerSecond, Unit::Seconds})
+    count += takes([&] { std::ignore = node.quantity(unit); });
+  if (!leaves_folder(node.value())) count += takes([&] { load_cluster(word); });
+  Pins pins;
+  return count +
+         takers([&] { std::ignore = node.integer(1, kMaxSeqLen, Kilo::Binary); },
+                [&] { std::ignore = node.count(1, kMaxDevices); },
+                [&] { std::ignore = node.number(0, 1); },
+                [&] { running(cluster, parse_software(word, kSource)); },
+                [&] { pin_strategy(word, graph, pins); }, [&] { pin_sharding(word, graph, pins); },
+                [&] { read_sweep(word, cluster.name, kMaxDevices); },
+                [&] { read_token_count(word); }, [&] { read_stragglers({{word}, {}}, cluster); },
+                [&] { read_stragglers({{}, {word}}, cluster); });
+}
+
+int fuzz_cluster_and_stats(std::string_view bytes, const fs::path& /*scratch*/) {
+  static const Cluster gpus = load_cluster("h100:16");
+  return json_takers(
+      bytes, [](const JsonNode& document) { json_text(cluster_json(read_cluster(document))); },
+      [](const JsonNode& document) {
+        const Measurements stats = read_measurements(document);
+        json_text(measurements_json(stats));
+        for (const SignatureTiming& timing : stats.timings)
+          modelled_seconds(timing.signature, gpus);
+      });
+}
+
+int fuzz_graph(std::string_view bytes, const fs::path& /*scratch*/) {
+  return json_takers(bytes, [](const JsonNode& document) {
+    const Graph graph = read_graph(document);
+    ensure(parameter_count(graph) > 0, "the count of parameters is in range");
+    takes([&] { for_inference(graph, kSource); });
+  });
+}
+
+int fuzz_config(std::string_view bytes, const fs::path& /*scratch*/) {
+  return json_takers(bytes, [](const JsonNode& document) {
+    ensure(parameter_count(read_config(document, kSource)) > 0,
+           "the count of parameters is in range");
+  });
+}
+
+int fuzz_plan(std::string_view bytes, const fs::path& /*scratch*/) {
+  return json_takers(bytes, [](const JsonNode& document) {
+    const Plan plan = read_plan(document);
+    plan_fingerprint(plan);
+    describe_layout(plan);
+  });
+}
+
+void read_every_tensor(const fs::path& path) {
+  const Checkpoint checkpoint(path);
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    tensor.check_readable();
+    std::vector<float> values(tensor.bytes.size() / (tensor.dtype == "F32" ? 4 : 2));
+    tensor.read(0, 1, values);
+  }
+}
+
+/// The bytes are tried as a whole file, as the header of one with 64 bytes of data, and as an
+/// index.
+int fuzz_checkpoint(std::string_view bytes, const fs::path& scratch) {
+  const auto file_with = [](std::string_view header) {
+    const auto size = std::bit_cast<std::array<char, 8>>(std::uint64_t{header.size()});
+    return std::string(size.begin(), size.end()) + std::string(header) + std::string(64, '\x3C');
+  };
+  const auto saved = [&](const char* name, std::string_view content) {
+    fs::remove(scratch / name);  // overwriting would wait for the disk
+    std::ofstream(scratch / name, std::ios::binary) << content;
+    return scratch / name;
+  };
+  return takers(
+      [&] { read_every_tensor(saved("whole", bytes)); },
+      [&] { read_every_tensor(saved("headed", file_with(bytes))); },
+      [&] {
+        const JsonNode index = JsonNode::parse(decoded_text(kSource, std::string(bytes)), kSource);
+        if (std::ranges::any_of(index["weight_map"].value(), leaves_folder)) return;
+        for (const char* shard : {"a", "b"})
+          saved(shard,
+                file_with(R"({"w": {"dtype": "F16", "shape": [2], "data_offsets": [0, 4]}})"));
+        saved("model.safetensors.index.json", bytes);
+        read_every_tensor(scratch);
+      });
+}
+
+int fuzz_logs(std::string_view bytes, const fs::path& /*scratch*/) {
+  static const Cluster cluster = load_cluster("h100:16");
+  std::vector<std::string> lines;
+  if (takes([&] { lines = plain_lines(kSource, bytes); }) == 0) return 0;
+  const auto read_matrix = [&] {
+    Cluster changed = cluster;
+    apply_topology(read_topology(kSource, lines), kSource, changed);
+  };
+  const auto read_log = [&] {
+    for (const NcclTest& test : read_nccl_log(kSource, lines)) {
+      if (!test.rows.empty()) setup_of(test, kSource, cluster);
+    }
+  };
+  const auto read_table = [&] {
+    LeftOut left_out;
+    log_errors(cluster, placed_on(cluster, read_timing_table(kSource, lines, left_out), left_out));
+  };
+  return (has_topology(lines) ? takes(read_matrix) : 0) +
+         (is_nccl_log(lines) ? takes(read_log) : 0) +
+         (is_timing_table(lines) ? takes(read_table) : 0);
+}
+
+int fuzz_runs(std::string_view bytes, const fs::path& /*scratch*/) {
+  static const std::optional<Cluster> own = load_cluster("a100:64");
+  std::vector<RunLine> lines;
+  holds_measured_runs(bytes);
+  takes([&] { lines = read_run_lines(kSource, bytes); });
+  int count = 0;
+  for (const RunLine& line : lines) {
+    if (line.node && (leaves_folder(line.node->value().value("model", Json())) ||
+                      leaves_folder(line.node->value().value("cluster", Json()))))
+      continue;
+    count += takes([&] { read_run(line, line.id == "own" ? own : std::nullopt); });
+  }
+  return count;
+}
+
+}  // namespace
+
+const std::vector<FuzzTarget>& fuzz_targets() {
+  static const std::vector<FuzzTarget> targets = {
+      {"text", fuzz_text, {"examples/*.json"}},
+      {"words", fuzz_words},
+      {"cluster-and-stats",
+       fuzz_cluster_and_stats,
+       {"examples/*-cluster.json", "tests/formats/*/cluster.json", "tests/formats/*/stats*.json"}},
+      {"graph",
+       fuzz_graph,
+       {"examples/mlp.json", "examples/custom-operator.json", "tests/formats/*/graph.json"}},
+      {"config", fuzz_config},
+      {"plan", fuzz_plan, {"tests/formats/*/plan*.json", "tests/formats/*/inference-plan.json"}},
+      {"checkpoint", fuzz_checkpoint},
+      {"logs", fuzz_logs},
+      {"runs", fuzz_runs, {"examples/*.jsonl"}}};
+  return targets;
+}
+
+}  // namespace tp_plan::fuzz
