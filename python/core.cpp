@@ -4,7 +4,9 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <pthread.h>
 
+#include <atomic>
 #include <exception>
 
 #include "tp_plan/workflows.hpp"
@@ -24,10 +26,36 @@ Options options_from(const Flags& flags) {
   return options;
 }
 
+/// Marks a workflow as under way. Python kills a daemon thread that asks for the GIL after its
+/// exit has begun, which aborts C++ code, so the exit first ends such workflows and waits for them.
+class UnderWay {
+ public:
+  UnderWay() { ++count; }
+  UnderWay(const UnderWay&) = delete;
+  UnderWay& operator=(const UnderWay&) = delete;
+  ~UnderWay() {
+    --count;
+    count.notify_all();
+  }
+
+  static bool must_end() { return is_ending; }
+  static void end_all() {
+    is_ending = true;
+    for (int left = count; left > 0; left = count) count.wait(left);
+    is_ending = false;  // later exit handlers may still use the package
+  }
+  static void forget_all() { count = 0; }
+
+ private:
+  static inline std::atomic<int> count{0};
+  static inline std::atomic<bool> is_ending{false};
+};
+
 /// Runs a workflow without the GIL. What a signal's handler or `progress` raises ends it, and is
 /// raised again here.
 template <class Workflow>
 Result unlocked(const nb::callable& progress, const Workflow& workflow) {
+  const UnderWay under_way;
   std::exception_ptr raised;  // guarded by the GIL
   const auto has_raised = [&](const auto& python) {
     const nb::gil_scoped_acquire lock;
@@ -42,7 +70,8 @@ Result unlocked(const nb::callable& progress, const Workflow& workflow) {
       [&](const std::string& message) { has_raised([&] { progress(message); }); },
       [&] {
         return has_raised([] {
-          if (PyErr_CheckSignals() != 0) throw nb::python_error();
+          if (UnderWay::must_end()) PyErr_SetNone(PyExc_SystemExit);
+          if (PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0) throw nb::python_error();
         });
       }};
   try {
@@ -83,6 +112,8 @@ void define_module(nb::module_& module) {
   const auto released = nb::call_guard<nb::gil_scoped_release>();
   const auto any = nb::arg();
   const auto or_none = nb::arg().none();
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(&UnderWay::end_all, released));
+  pthread_atfork(nullptr, nullptr, &UnderWay::forget_all);
   module.def(
       "save",
       [](std::string file, const std::filesystem::path& path) {

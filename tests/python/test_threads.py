@@ -84,6 +84,22 @@ except KeyboardInterrupt:
     assert done.stdout == "interrupted True\n", done.stderr
 
 
+def test_python_exits_cleanly_while_a_daemon_thread_runs_a_plan():
+    script = f"""
+import logging, threading, tp_plan
+plan, has_begun = {TINY}, threading.Event()
+logger = logging.getLogger("tp_plan")
+logger.setLevel(logging.INFO)
+logger.addFilter(lambda record: has_begun.set())
+threading.Thread(target=lambda: tp_plan.run(plan, steps=1_000_000), daemon=True).start()
+has_begun.wait()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=300
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_ctrl_c_ends_the_command(tmp_path):
     tp_plan.plan("llama-tiny", "cpu:2", seq_len=16).save(tmp_path / "plan.json")
     words = [sys.executable, "-m", "tp_plan", "run", "plan.json", "--steps", "1000000"]
