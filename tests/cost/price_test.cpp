@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/host.hpp"
 #include "cost/cluster_file.hpp"
 #include "support/support.hpp"
 
