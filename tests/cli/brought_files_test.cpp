@@ -50,7 +50,10 @@ TEST_CASE("loosely typed files read as the clean ones do") {
   const std::string plan = source_path("tests/formats/v3/plan.json");
   CHECK(json_of({"simulate", loose(plan)}) == json_of({"simulate", plan}));
   const std::string stats = source_path("tests/formats/v3/stats-of-plan.json");
-  CHECK(json_of({"compare", plan, loose(stats)}) == json_of({"compare", plan, stats}));
+  const auto compared = [&](const std::string& file) {
+    return json_of({"compare", plan, file, "--cluster", "cpu:16"});
+  };
+  CHECK(compared(loose(stats)) == compared(stats));
   CHECK(parameter_count(config_from(R"({"model_type": " GPT2 ", "n_layer": "12", "n_embd": 768.0,
                                         "activation_function": "GELU_new"})")) == 124'439'808);
   const Cluster cluster = cluster_from(
