@@ -1,7 +1,10 @@
+#include <dlfcn.h>
 #include <doctest/doctest.h>
 
+#include <cstdlib>
 #include <limits>
 #include <random>
+#include <string>
 #include <vector>
 
 #include "backend/cpu/gemm/plain.hpp"
@@ -50,6 +53,28 @@ TEST_CASE("the plain product matches this build's, across the edges of its tiles
       CHECK(actual.values == expected.values);
     }
   }
+}
+
+template <class Function>
+Function* in_openblas(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));  // NOLINT(*-reinterpret-cast)
+}
+
+TEST_CASE("an OpenBLAS that does not know the processor still uses its vector unit" *
+          doctest::skip(in_openblas<void()>("gotoblas_dynamic_quit") == nullptr ||
+                        widest_vector_unit() == VectorUnit::Baseline)) {
+  const auto kernels = [] {
+    prepare_blas();
+    return std::string(in_openblas<char*()>("openblas_get_corename")());
+  };
+  // NOLINTBEGIN(concurrency-mt-unsafe): no rank runs
+  setenv("OPENBLAS_CORETYPE", "Prescott", 1);
+  in_openblas<void()>("gotoblas_dynamic_quit")();
+  in_openblas<void()>("gotoblas_dynamic_init")();
+  CHECK(kernels() == "Prescott");  // as it was asked for
+  unsetenv("OPENBLAS_CORETYPE");
+  // NOLINTEND(concurrency-mt-unsafe)
+  CHECK(kernels() == (widest_vector_unit() == VectorUnit::Avx512 ? "SkylakeX" : "Haswell"));
 }
 
 TEST_CASE("products of a few rows match the plain one, on every vector unit") {

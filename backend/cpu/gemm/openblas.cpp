@@ -1,13 +1,20 @@
 #include <cblas.h>
 #include <semaphore.h>
 
+#include <cstdlib>
 #include <limits>
+#include <mutex>
+#include <string_view>
 
 #include "backend/cpu/blas.hpp"
+#include "backend/cpu/vector_units.hpp"
 #include "core/error.hpp"
 
 // OpenBLAS calls this itself before a fork, and starts its threads again when it needs them.
 extern "C" [[gnu::weak]] int blas_thread_shutdown_();  // NOLINT(readability-identifier-naming)
+// Builds for several processors pick their kernels with these.
+extern "C" [[gnu::weak]] void gotoblas_dynamic_init();
+extern "C" [[gnu::weak]] void gotoblas_dynamic_quit();
 
 namespace tp_plan::cpu {
 namespace {
@@ -15,6 +22,26 @@ namespace {
 /// Loading it starts a thread for each core, which spins for a tenth of a second. None is used.
 [[gnu::constructor]] void stop_idle_threads() {
   if (blas_thread_shutdown_ != nullptr) blas_thread_shutdown_();
+}
+
+/// Up to 0.3.24, OpenBLAS takes an Intel processor that it does not know for one without AVX. Its
+/// products are then several times slower. Only the environment can tell it otherwise.
+void leave_fallback_kernels() {
+  constexpr const char* kChoice = "OPENBLAS_CORETYPE";
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  const VectorUnit unit = widest_vector_unit();
+  if (gotoblas_dynamic_quit == nullptr || unit == VectorUnit::Baseline ||
+      std::string_view(openblas_get_corename()) != "Prescott") {
+    return;
+  }
+  // NOLINTBEGIN(concurrency-mt-unsafe): once in a process, before its first ranks start
+  if (std::getenv(kChoice) != nullptr) return;
+  setenv(kChoice, unit == VectorUnit::Avx512 ? "SkylakeX" : "Haswell", /*replace=*/0);
+  gotoblas_dynamic_quit();
+  gotoblas_dynamic_init();
+  unsetenv(kChoice);
+  // NOLINTEND(concurrency-mt-unsafe)
 }
 
 /// OpenBLAS has work buffers for only so many callers at once.
@@ -54,6 +81,7 @@ void prepare_blas() {
         "it\n"
         "  install the pthread build (libopenblas0-pthread on Debian and Ubuntu)");
   }
+  leave_fallback_kernels();
   openblas_set_num_threads(1);
 }
 
