@@ -36,15 +36,24 @@ class Ceilings {
     });
   }
 
-  /// Of reading far more than the caches hold.
-  double bandwidth() {
-    return best_rate(kFloats * sizeof(float), [](const float* own) {
-      benchmark::DoNotOptimize(cpu::maximum(own, kFloats));
-    });
-  }
+  /// Of reading far more than the caches hold. One stream alone leaves a core waiting.
+  double bandwidth() { return std::max({read_rate<2>(), read_rate<4>(), read_rate<8>()}); }
 
  private:
   static constexpr std::int64_t kFloats = 64 << 20;
+
+  template <int Streams>
+  double read_rate() {
+    return best_rate(kFloats * sizeof(float), [](const float* own) {
+      constexpr std::int64_t kEach = (kFloats / Streams) - 272;  // so they share no cache sets
+      benchmark::DoNotOptimize(cpu::fold(0, kEach, 0, std::plus<>(), [own](std::int64_t i) {
+        float sum = 0;
+#pragma GCC unroll 8
+        for (int stream = 0; stream < Streams; ++stream) sum += own[(stream * kEach) + i];
+        return sum;
+      }));
+    });
+  }
 
   template <class Work>
   double best_rate(double amount, const Work& work) {

@@ -49,7 +49,9 @@ def main() -> None:
         kernel.local_bytes = max(kernel.local_bytes, int(stack))
     for code in dump("-sass").split("Function : ")[1:]:
         for operation, widths in kernels[short_name(code.split()[0])].widest.items():
-            widths.append(max(map(access_bits, re.findall(rf"\b{operation}(\S*)", code)), default=0))
+            widths.append(
+                max(map(access_bits, re.findall(rf"\b{operation}(\S*)", code)), default=0)
+            )
 
     print("| Kernel | Registers | Stack, bytes | Widest load, bits | Widest store, bits |")
     print("|---" * 5 + "|")

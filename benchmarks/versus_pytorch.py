@@ -126,7 +126,9 @@ def own_decoding(tool: Tool, tp: int, options: argparse.Namespace) -> Contender:
 
     def turn() -> Turn:
         stats, peak_bytes = run_plan(tool, plan, "--tokens", "prompts.json", "--dump", "tokens")
-        return Turn(stats["token_s"], peak_bytes, load_file(tool.folder / "tokens")["tokens"].tolist())
+        return Turn(
+            stats["token_s"], peak_bytes, load_file(tool.folder / "tokens")["tokens"].tolist()
+        )
 
     return turn
 
