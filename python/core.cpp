@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <exception>
+#include <thread>
 
 #include "tp_plan/workflows.hpp"
 
@@ -30,7 +31,10 @@ Options options_from(const Flags& flags) {
 /// exit has begun, which aborts C++ code, so the exit first ends such workflows and waits for them.
 class UnderWay {
  public:
-  UnderWay() { ++count; }
+  UnderWay() {
+    raise_if_ending();
+    ++count;
+  }
   UnderWay(const UnderWay&) = delete;
   UnderWay& operator=(const UnderWay&) = delete;
   ~UnderWay() {
@@ -38,17 +42,29 @@ class UnderWay {
     count.notify_all();
   }
 
-  static bool must_end() { return is_ending; }
+  /// Later exit handlers, which the exiting thread calls, may still use the package.
+  void raise_if_ending() const {
+    if (exiting == std::thread::id() || exiting == caller_) return;
+    PyErr_SetNone(PyExc_SystemExit);
+    throw nb::python_error();
+  }
   static void end_all() {
-    is_ending = true;
+    exiting = std::this_thread::get_id();
+    const nb::gil_scoped_release unlock;
     for (int left = count; left > 0; left = count) count.wait(left);
-    is_ending = false;  // later exit handlers may still use the package
   }
   static void forget_all() { count = 0; }
 
  private:
   static inline std::atomic<int> count{0};
-  static inline std::atomic<bool> is_ending{false};
+  static inline std::thread::id exiting;  // guarded by the GIL
+  std::thread::id caller_ = std::this_thread::get_id();
+};
+
+/// For a call that is short enough for the exit to wait for.
+struct ShortCall {
+  UnderWay under_way;
+  nb::gil_scoped_release unlock;
 };
 
 /// Runs a workflow without the GIL. What a signal's handler or `progress` raises ends it, and is
@@ -69,9 +85,9 @@ Result unlocked(const nb::callable& progress, const Workflow& workflow) {
   const Callbacks callbacks{
       [&](const std::string& message) { has_raised([&] { progress(message); }); },
       [&] {
-        return has_raised([] {
-          if (UnderWay::must_end()) PyErr_SetNone(PyExc_SystemExit);
-          if (PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0) throw nb::python_error();
+        return has_raised([&] {
+          under_way.raise_if_ending();
+          if (PyErr_CheckSignals() != 0) throw nb::python_error();
         });
       }};
   try {
@@ -109,10 +125,10 @@ void define_module(nb::module_& module) {
       .def(nb::init<std::string>())
       .def_static("from_text", &Source::from_text);
 
-  const auto released = nb::call_guard<nb::gil_scoped_release>();
+  const auto released = nb::call_guard<ShortCall>();
   const auto any = nb::arg();
   const auto or_none = nb::arg().none();
-  nb::module_::import_("atexit").attr("register")(nb::cpp_function(&UnderWay::end_all, released));
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(&UnderWay::end_all));
   pthread_atfork(nullptr, nullptr, &UnderWay::forget_all);
   module.def(
       "save",
@@ -122,7 +138,7 @@ void define_module(nb::module_& module) {
         result.save(path);
       },
       released);
-  module.def("command_line", &command_line, released);
+  module.def("command_line", &command_line, nb::call_guard<nb::gil_scoped_release>());
   module.def("presets", &presets, released);
   module.def("inspect", &inspect, released);
   module.def("compare", &compare, any, any, or_none, released);

@@ -100,6 +100,25 @@ has_begun.wait()
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_python_exits_cleanly_while_a_daemon_thread_makes_short_calls():
+    script = """
+import atexit, threading
+atexit.register(lambda: print(bool(tp_plan.inspect("gpt2"))))
+import tp_plan
+has_begun = threading.Event()
+def inspect_for_ever():
+    while True:
+        tp_plan.inspect("deepseek-v3")
+        has_begun.set()
+threading.Thread(target=inspect_for_ever, daemon=True).start()
+has_begun.wait()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=300
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "True\n", "")
+
+
 def test_ctrl_c_ends_the_command(tmp_path):
     tp_plan.plan("llama-tiny", "cpu:2", seq_len=16).save(tmp_path / "plan.json")
     words = [sys.executable, "-m", "tp_plan", "run", "plan.json", "--steps", "1000000"]
