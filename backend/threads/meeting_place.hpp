@@ -21,7 +21,7 @@ class MeetingPlace {
   struct Seat {
     const std::byte* source = nullptr;
     std::byte* destination = nullptr;
-    const UnevenExchange* exchange = nullptr;
+    std::vector<Piece> sent;  // a copy, as partners may still read it once this rank has failed
     std::atomic<int> sending_to = -1;  // until that rank has copied `source`
     BusyClock clock;
     std::mutex mutex;

@@ -73,7 +73,7 @@ std::int64_t ThreadCommunicator::run(const UnevenExchange& exchange, const std::
                                      std::byte* destination) {
   MeetingPlace::Team& team = place_.team(exchange.group, rank_);
   place_.seat(rank_).source = source;
-  place_.seat(rank_).exchange = &exchange;
+  place_.seat(rank_).sent = exchange.sent;
   device_.wait_for_stream();
   place_.meet(team, rank_);
   const int own = exchange.group.position(rank_);
@@ -81,8 +81,8 @@ std::int64_t ThreadCommunicator::run(const UnevenExchange& exchange, const std::
   for (const Piece& piece : exchange.received) {
     const MeetingPlace::Seat& theirs = place_.seat(team.members[piece.member]);
     std::size_t& next = taken[piece.member];
-    while (theirs.exchange->sent.at(next).member != own) ++next;
-    device_.copy(destination + piece.offset, theirs.source + theirs.exchange->sent[next++].offset,
+    while (theirs.sent.at(next).member != own) ++next;
+    device_.copy(destination + piece.offset, theirs.source + theirs.sent[next++].offset,
                  piece.bytes);
   }
   device_.wait_for_stream();
