@@ -28,8 +28,6 @@ namespace {
 /// products are then several times slower. Only the environment can tell it otherwise.
 void leave_fallback_kernels() {
   constexpr const char* kChoice = "OPENBLAS_CORETYPE";
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
   const VectorUnit unit = widest_vector_unit();
   if (gotoblas_dynamic_quit == nullptr || unit == VectorUnit::Baseline ||
       std::string_view(openblas_get_corename()) != "Prescott") {
@@ -81,8 +79,12 @@ void prepare_blas() {
         "it\n"
         "  install the pthread build (libopenblas0-pthread on Debian and Ubuntu)");
   }
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
   leave_fallback_kernels();
+  if (openblas_get_num_threads() == 1) return;
   openblas_set_num_threads(1);
+  stop_idle_threads();  // which that has started again
 }
 
 void blas_gemm(const ProductSize& size, float scale, Matrix a, Matrix b, Matrix c,
