@@ -130,7 +130,7 @@ Cluster named_cluster(const std::string& name, const Job& job, const Reporter& r
 
 bool is_local(const std::string& cluster) {
   std::error_code ignored;
-  return lower_case(cluster) == "local" && !std::filesystem::is_regular_file(cluster, ignored);
+  return folded(cluster) == "local" && !std::filesystem::is_regular_file(cluster, ignored);
 }
 
 Cluster find_cluster(const std::string& cluster, Job& job, const Reporter& reporter) {

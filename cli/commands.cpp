@@ -27,12 +27,26 @@ namespace {
 
 constexpr int kMostReplayedRanks = 1024;
 
+/// The files that are read when a Hugging Face folder is named.
+void add_model_files(const std::string& folder, std::vector<std::string>& files) {
+  std::error_code is_no_folder;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, is_no_folder)) {
+    const std::string name = entry.path().filename().string();
+    const bool is_checkpoint =
+        name.starts_with("model") &&
+        (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json"));
+    if (is_checkpoint || name == "config.json") files.push_back(entry.path().string());
+  }
+}
+
 /// Only `calibrate` may replace a file that it reads, its cluster, as that loses nothing.
 void check_outputs(const Arguments& arguments) {
   const RunOptions& running = arguments.running;
   std::vector<std::string> inputs = arguments.stats_files;
-  inputs.insert(inputs.end(),
-                {arguments.plan_file, arguments.planning.model, running.tokens.value_or("")});
+  inputs.insert(inputs.end(), {arguments.plan_file, arguments.planning.model,
+                               running.tokens.value_or(""), running.weights.value_or("")});
+  add_model_files(arguments.planning.model, inputs);
+  if (running.weights) add_model_files(*running.weights, inputs);
   if (arguments.command != Command::Calibrate) inputs.push_back(arguments.planning.cluster);
   if (arguments.output && running.dump &&
       std::filesystem::weakly_canonical(std::filesystem::absolute(*arguments.output)) ==

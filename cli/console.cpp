@@ -21,7 +21,7 @@ constexpr const char* kGreen = "32";
 constexpr const char* kYellow = "33";
 
 bool wants_colour() {
-  // NOLINTBEGIN(concurrency-mt-unsafe): nothing sets the environment
+  // NOLINTBEGIN(concurrency-mt-unsafe): the environment is set only as ranks are about to start
   const char* const refused = std::getenv("NO_COLOR");
   const char* const terminal = std::getenv("TERM");
   // NOLINTEND(concurrency-mt-unsafe)

@@ -45,6 +45,9 @@ void refuse_foreign_file(const std::string& source, std::string_view head) {
            "run `git lfs pull` in its repository"},
       Kind{"\x1F\x8B\x08\0"sv, "compressed with gzip", "unpack it first"},
       Kind{"\x1F\x8B\x08\x08", "compressed with gzip", "unpack it first"},
+      Kind{"\xFD\x37zXZ", "compressed with xz", "unpack it first"},
+      Kind{"BZh91AY&SY", "compressed with bzip2", "unpack it first"},
+      Kind{"\x28\xB5\x2F\xFD", "compressed with zstd", "unpack it first"},
       Kind{"PK\x03\x04", "a zip archive, as spreadsheets and PyTorch's .bin files are",
            "save a table as CSV, and a checkpoint as safetensors"},
       Kind{"GGUF", "a GGUF checkpoint", "use the Hugging Face folder that it was made from"}};

@@ -10,6 +10,7 @@
 #include "cost/cluster_groups.hpp"
 #include "cost/cluster_presets.hpp"
 #include "cost/hardware_reader.hpp"
+#include "cost/targets.hpp"
 
 namespace tp_plan {
 namespace {
@@ -37,7 +38,11 @@ void infer_basis(Cluster& cluster) {
 }
 
 void read_target_factors(const JsonNode& document, Cluster& cluster) {
-  for (const auto& [target, figures] : document.members_of("targets")) {
+  const auto targets = document.find("targets");
+  if (!targets) return;
+  targets->refuse_slips(target_names());
+  for (const auto& [target, figures] : targets->members()) {
+    figures.refuse_slips(names_of<Figure>());
     for (const auto& [figure, factor] : figures.members())
       cluster.target_factors[target][figure] = factor.number(1e-6, 1e6);
   }

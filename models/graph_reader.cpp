@@ -88,7 +88,7 @@ class GraphReader {
     const auto name = document_.find("name");
     graph_.name = name ? name->text() : std::filesystem::path(document_.source()).stem().string();
     if (const auto trained = document_.find("trained_seq_len")) {
-      graph_.trained_seq_len = trained->integer(1, kMaxDimensionSize);
+      graph_.trained_seq_len = trained->integer(1, kMaxDimensionSize, Kilo::Binary);
     }
     if (const auto prefix = document_.find("checkpoint_prefix")) {
       graph_.checkpoint_prefix = prefix->text();

@@ -63,7 +63,7 @@ void read_heads(Settings& settings, TransformerSpec& spec) {
 void read_ends(Settings& settings, TransformerSpec& spec) {
   spec.vocab = settings.width("vocab");
   if (const auto longest = settings.find("max_positions"))
-    spec.max_positions = longest->integer(1, kMaxDimensionSize - 2);
+    spec.max_positions = longest->integer(1, kMaxDimensionSize - 2, Kilo::Binary);
   spec.embedding_size = settings.width_or("embedding_size", spec.hidden);
   if (const auto padding = settings.find("padding_id")) {
     spec.padding_id = (padding->integer(-spec.vocab, spec.vocab - 1) + spec.vocab) % spec.vocab;

@@ -153,6 +153,9 @@ TEST_CASE("malformed checkpoints") {
   write_safetensors(scratch.path("model.safetensors"), {{"w", {{2}, {1, NAN}}}});
   check_wrong(run, {"w: holds NaN"});
   check_wrong({"run", scratch.path("p.json"), "-o", scratch.path("p.json")}, {"also an input"});
+  Words dumping = run;
+  dumping.insert(dumping.end(), {"--dump", scratch.path("model.safetensors")});
+  check_wrong(dumping, {"also an input"});
   with_file("abc", {"header length"});
   with_file("version https://git-lfs.github.com/spec/v1\n", {"Git LFS"});
 }

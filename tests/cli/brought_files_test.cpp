@@ -90,6 +90,30 @@ TEST_CASE("a mistyped key is named with the right one, wherever it stands in a p
   with_slip(stats, "/timings/0", "seconds");
 }
 
+TEST_CASE("a mistyped target or figure in a cluster is named") {
+  const Scratch scratch;
+  const auto with_targets = [&](const std::string& targets) {
+    const std::string cluster = R"({"preset": "h100", "devices": 8, "targets": )" + targets + "}";
+    return Words{"plan", "gpt2", "--cluster", scratch.file("cluster.json", cluster)};
+  };
+  check_told(with_targets(R"({"Megatron": {"pace": 2}})"), {"did you mean 'megatron'"});
+  check_told(with_targets(R"({"megatron": {"pase": 2}})"), {"did you mean 'pace'"});
+}
+
+TEST_CASE("a config may say 8k, and is not replaced by the plan of its folder") {
+  const Scratch scratch;
+  const std::string config =
+      scratch.file("config.json", R"({"model_type": "gpt2", "n_positions": "1k"})");
+  CHECK(parameter_count(config_from(read_text(config))) == 124'439'808);
+  check_told({"plan", scratch.path(), "--cluster", "h100:8", "-o", config}, {"also an input"});
+}
+
+TEST_CASE("a fault is placed in a file whose lines end in CR, and a packed file is named") {
+  const Scratch scratch;
+  check_told({"inspect", scratch.file("cr.json", "{\r\"a\": 1,\r}")}, {"line 3, column 1"});
+  check_told({"inspect", scratch.file("a.json", "BZh91AY&SY")}, {"bzip2"});
+}
+
 const std::string kOneRun =
     R"({"id": "a", "model": "gpt2-tiny", "cluster": "h100:1", "software": {"target": "native"}, )"
     R"("workload": {"seq_len": 16, "global_batch": 1}, "measured": {"step_time_s": 0.1}})";
