@@ -4,7 +4,7 @@
 namespace tp_plan::testing {
 namespace {
 
-TEST_CASE("every seed of the fuzzer is taken by a parser of its target") {
+TEST_CASE("the fuzzer's seeds are read, and what it has found is read or refused") {
   const Scratch scratch;
   for (const fuzz::FuzzTarget& target : fuzz::fuzz_targets()) {
     const fuzz::Samples seeds = fuzz::seeds_of(target);
@@ -13,12 +13,6 @@ TEST_CASE("every seed of the fuzzer is taken by a parser of its target") {
       INFO(seed.first);
       CHECK(target.read(seed.second, scratch.path()) > 0);
     }
-  }
-}
-
-TEST_CASE("all that the fuzzer has found is now read or refused") {
-  const Scratch scratch;
-  for (const fuzz::FuzzTarget& target : fuzz::fuzz_targets()) {
     for (const auto& finding : fuzz::findings_of(target)) {
       INFO(finding.first);
       CHECK_NOTHROW(target.read(finding.second, scratch.path()));
