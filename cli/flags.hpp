@@ -40,7 +40,7 @@ CLI::Option* add_number(CLI::App& command, const std::string& flag, Target& targ
   const auto read = [&target, flag, least, most, kilo](const std::string& text) {
     const std::optional<Number> value = flag_number<Number>(text, kilo);
     if (value && *value >= least && *value <= most) {
-      target = *value;
+      target = *value;  // NOLINT(bugprone-optional-value-conversion): not every target is optional
       return;
     }
     const auto doubt =

@@ -62,7 +62,7 @@ void Crew::help(int part, unsigned rounds_done) {
 }
 
 float* helper_scratch(std::int64_t floats) {
-  thread_local std::vector<float> scratch;
+  static thread_local std::vector<float> scratch;
   if (std::ssize(scratch) < floats) scratch.resize(floats);
   return scratch.data();
 }

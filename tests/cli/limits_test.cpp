@@ -29,6 +29,7 @@ TEST_CASE("a file past a limit is refused in little memory") {
   const std::string sparse = scratch.file("large.json", "");
   std::filesystem::resize_file(sparse, std::uint64_t{1} << 30U);
   refuses({"inspect", sparse}, "larger than 256 MiB");
+  // NOLINTNEXTLINE(bugprone-string-constructor): just past the limit
   refuses({"inspect", scratch.file("f.json", std::string(10'000'001, ','))}, "10000000 values");
   refuses({"compare", scratch.file("f.jsonl", std::string(2'000'001, '\n'))}, "2000000 lines");
   refuses({"calibrate", "h100:8", scratch.file("f.log", std::string(2 << 20, 'a')), "-o",
