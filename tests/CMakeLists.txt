@@ -14,6 +14,11 @@ target_compile_options(tp_plan_test_support PUBLIC -fopenmp-simd)
 
 add_custom_target(tp-plan-all-tests)
 
+set(hang_seconds 900)
+if(CMAKE_CXX_FLAGS_RELEASE MATCHES "sanitize")
+  set(hang_seconds 3600)
+endif()
+
 # Builds `program` from the sources that follow, with one CTest test for each *_test.cpp.
 function(tp_plan_tests program)
   add_executable(${program} ${ARGN})
@@ -25,7 +30,7 @@ function(tp_plan_tests program)
     string(REPLACE "_test.cpp" "" name ${path})
     add_test(NAME ${name} COMMAND ${program} --source-file=*tests/${path})
     set_tests_properties(${name} PROPERTIES
-      TIMEOUT 900
+      TIMEOUT ${hang_seconds}
       SKIP_REGULAR_EXPRESSION "SKIPPED: "
       FAIL_REGULAR_EXPRESSION "test cases: +0 ;Status: FAILURE")
   endforeach()
