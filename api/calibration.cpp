@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "api/benchmark_plans.hpp"
@@ -169,11 +168,6 @@ Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& fi
   }
   for (const std::string& warning : report.warnings) reporter.note(warning);
   return result;
-}
-
-bool names_all_presets(const std::string& cluster) {
-  std::error_code ignored;
-  return lower_case(cluster) == "presets" && !std::filesystem::is_regular_file(cluster, ignored);
 }
 
 PresetCalibration calibrate_presets(const std::vector<std::string>& files,

@@ -63,9 +63,6 @@ struct PresetCalibration {
   FitReport report{};
 };
 
-/// Whether CLUSTER stands for all the presets.
-bool names_all_presets(const std::string& cluster);
-
 PresetCalibration calibrate_presets(const std::vector<std::string>& files,
                                     const Reporter& reporter = {});
 

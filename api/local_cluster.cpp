@@ -10,6 +10,7 @@
 #include "backend/modules.hpp"
 #include "core/arithmetic.hpp"
 #include "core/caller.hpp"
+#include "core/files.hpp"
 #include "core/host.hpp"
 #include "core/host_links.hpp"
 #include "cost/cluster_file.hpp"
@@ -128,10 +129,7 @@ Cluster named_cluster(const std::string& name, const Job& job, const Reporter& r
 
 }  // namespace
 
-bool is_local(const std::string& cluster) {
-  std::error_code ignored;
-  return folded(cluster) == "local" && !std::filesystem::is_regular_file(cluster, ignored);
-}
+bool is_local(const std::string& cluster) { return is_keyword(cluster, "local"); }
 
 Cluster find_cluster(const std::string& cluster, Job& job, const Reporter& reporter) {
   Cluster own =

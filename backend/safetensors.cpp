@@ -38,12 +38,14 @@ void read_as(std::string_view bytes, std::int64_t first, std::int64_t stride,
   }
 }
 
-std::vector<fs::path> files_in(const fs::path& folder) {
+constexpr const char* kIndexName = "model.safetensors.index.json";
+
+std::vector<fs::path> tensor_files(const fs::path& folder) {
   std::error_code ignored;
   if (fs::is_regular_file(folder, ignored)) return {folder};
   const fs::path single = folder / "model.safetensors";
   if (fs::exists(single, ignored)) return {single};
-  const fs::path index = folder / "model.safetensors.index.json";
+  const fs::path index = folder / kIndexName;
   if (!fs::exists(index, ignored)) {
     throw InputError(
         fmt::format("{}: holds neither model.safetensors nor model.safetensors.index.json",
@@ -61,6 +63,16 @@ std::vector<fs::path> files_in(const fs::path& folder) {
 }
 
 }  // namespace
+
+std::vector<fs::path> checkpoint_files(const fs::path& folder) {
+  std::vector<fs::path> files;
+  try {
+    files = tensor_files(folder);
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): whoever reads it will say so
+  }
+  files.push_back(folder / kIndexName);
+  return files;
+}
 
 void StoredTensor::check_readable() const {
   if (dtype != "F32" && dtype != "F16" && dtype != "BF16") {
@@ -84,7 +96,7 @@ void StoredTensor::read(std::int64_t first, std::int64_t stride, std::span<float
 }
 
 Checkpoint::Checkpoint(const fs::path& folder) : source_(folder.string()) {
-  for (const fs::path& path : files_in(folder)) add_file(path);
+  for (const fs::path& path : tensor_files(folder)) add_file(path);
 }
 
 void Checkpoint::add_file(const fs::path& path) {

@@ -41,6 +41,9 @@ class Checkpoint {
   std::map<std::string, StoredTensor> tensors_;
 };
 
+/// The files that a Checkpoint of the folder would read. The folder need not hold one.
+std::vector<std::filesystem::path> checkpoint_files(const std::filesystem::path& folder);
+
 struct HostTensor {
   std::vector<std::int64_t> shape;
   std::vector<float> values;

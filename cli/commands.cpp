@@ -10,6 +10,7 @@
 #include "api/local_cluster.hpp"
 #include "api/replanning.hpp"
 #include "api/site.hpp"
+#include "backend/safetensors.hpp"
 #include "cli/export_command.hpp"
 #include "cli/search_commands.hpp"
 #include "cli/table.hpp"
@@ -29,14 +30,10 @@ constexpr int kMostReplayedRanks = 1024;
 
 /// The files that are read when a Hugging Face folder is named.
 void add_model_files(const std::string& folder, std::vector<std::string>& files) {
-  std::error_code is_no_folder;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, is_no_folder)) {
-    const std::string name = entry.path().filename().string();
-    const bool is_checkpoint =
-        name.starts_with("model") &&
-        (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json"));
-    if (is_checkpoint || name == "config.json") files.push_back(entry.path().string());
-  }
+  std::error_code ignored;
+  if (!std::filesystem::is_directory(folder, ignored)) return;
+  files.push_back(folder + "/config.json");
+  for (const std::filesystem::path& file : checkpoint_files(folder)) files.push_back(file.string());
 }
 
 /// Only `calibrate` may replace a file that it reads, its cluster, as that loses nothing.
@@ -140,7 +137,7 @@ Answer compare(const Arguments& arguments, const Reporter& reporter, Job& job) {
 }
 
 Answer calibrate(const Arguments& arguments, const Reporter& reporter, Job& job) {
-  if (names_all_presets(arguments.planning.cluster)) {
+  if (is_keyword(arguments.planning.cluster, "presets")) {
     const PresetCalibration all = calibrate_presets(arguments.stats_files, reporter);
     return with_file(answer(calibration_document(all), calibration_text(all)), *all.fit);
   }

@@ -14,6 +14,7 @@
 
 #include "core/caller.hpp"
 #include "core/error.hpp"
+#include "core/names.hpp"
 #include "core/text_decoding.hpp"
 
 namespace tp_plan {
@@ -45,13 +46,16 @@ File open_to_read(const fs::path& path) {
                    "check that this is the right file; of a log, keep the tables");
 }
 
+bool write_parts(std::FILE* file, std::span<const std::string_view> parts) {
+  for (const std::string_view part : parts) {
+    if (std::fwrite(part.data(), 1, part.size(), file) != part.size()) return false;
+  }
+  return std::fflush(file) == 0;
+}
+
 bool write_parts(const fs::path& path, std::span<const std::string_view> parts, bool sync) {
   const File file(std::fopen(path.c_str(), "wb"));
-  if (!file) return false;
-  for (const std::string_view part : parts) {
-    if (std::fwrite(part.data(), 1, part.size(), file.get()) != part.size()) return false;
-  }
-  return std::fflush(file.get()) == 0 && (!sync || fsync(fileno(file.get())) == 0);
+  return file && write_parts(file.get(), parts) && (!sync || fsync(fileno(file.get())) == 0);
 }
 
 /// The draft gets its name only once it is whole, so a process that is killed leaves nothing. Some
@@ -81,6 +85,12 @@ void copy_permissions(const fs::path& from, const fs::path& to) {
 bool is_stream(const fs::path& path) {
   std::error_code ignored;
   return fs::is_other(path, ignored);
+}
+
+/// The shell may have led these to a log, which opening them anew would empty.
+std::FILE* standard_stream(const fs::path& path) {
+  if (path == "/dev/stdout") return stdout;
+  return path == "/dev/stderr" ? stderr : nullptr;
 }
 
 }  // namespace
@@ -127,9 +137,14 @@ std::string read_text(const fs::path& path) {
   return decoded_text(path.string(), std::move(text));
 }
 
+bool is_keyword(const std::string& argument, std::string_view word) {
+  std::error_code ignored;
+  return folded(argument) == word && !fs::is_regular_file(argument, ignored);
+}
+
 void check_writable(const fs::path& path) {
   if (path.empty()) throw InputError("the name of the file to write is empty", "give one");
-  if (is_stream(path)) return;
+  if (standard_stream(path) != nullptr || is_stream(path)) return;
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) {
     throw InputError(path.string() + ": is a folder", "name a file to write");
@@ -143,8 +158,9 @@ void check_writable(const fs::path& path) {
 
 void write_atomically(const fs::path& path, std::span<const std::string_view> parts) {
   check_writable(path);
-  if (is_stream(path)) {
-    if (write_parts(path, parts, false)) return;
+  if (std::FILE* const standard = standard_stream(path); standard != nullptr || is_stream(path)) {
+    if (standard != nullptr ? write_parts(standard, parts) : write_parts(path, parts, false))
+      return;
     throw RunError(fmt::format("{}: cannot be written: {}", path.string(), last_error()));
   }
   const fs::path target =

@@ -28,6 +28,9 @@ class MappedFile {
 /// The text as UTF-8, whatever its byte-order mark says. A Caller's document comes before a file.
 std::string read_text(const std::filesystem::path& path);
 
+/// Whether an argument is that word, in any letter case. A file of its name comes first.
+bool is_keyword(const std::string& argument, std::string_view word);
+
 /// Fails now if `path` could not be written, rather than after long work.
 void check_writable(const std::filesystem::path& path);
 

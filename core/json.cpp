@@ -14,7 +14,6 @@
 namespace tp_plan {
 namespace {
 
-constexpr std::size_t kMaxEntries = 2'000'000;
 constexpr std::size_t kLineWidth = 100;
 
 std::string one_line(const Json& value) {
@@ -73,12 +72,6 @@ void JsonNode::fail(const std::string& problem, const std::string& remedy) const
   throw InputError(place() + ": " + shortened(problem, 1000), remedy);
 }
 
-void JsonNode::check_length() const {
-  if (value_->size() > kMaxEntries)
-    fail(fmt::format("has {} entries", value_->size()),
-         fmt::format("give at most {}", kMaxEntries));
-}
-
 void JsonNode::expect(bool holds, const std::string& wanted) const {
   if (!holds) fail("cannot be " + excerpt(*value_), "give " + wanted);
 }
@@ -97,7 +90,6 @@ JsonNode JsonNode::operator[](std::string_view key) const {
 
 std::vector<JsonNode> JsonNode::items() const {
   expect(value_->is_array(), "a list, in brackets");
-  check_length();
   std::vector<JsonNode> nodes;
   nodes.reserve(value_->size());
   for (const Json& item : *value_) nodes.push_back(child(item, fmt::format("[{}]", nodes.size())));
@@ -106,7 +98,6 @@ std::vector<JsonNode> JsonNode::items() const {
 
 std::vector<std::pair<std::string, JsonNode>> JsonNode::members() const {
   expect(value_->is_object(), "an object, in braces");
-  check_length();
   std::vector<std::pair<std::string, JsonNode>> nodes;
   nodes.reserve(value_->size());
   for (auto item = value_->begin(); item != value_->end(); ++item) {
@@ -122,7 +113,6 @@ std::vector<std::pair<std::string, JsonNode>> JsonNode::members_of(std::string_v
 
 std::vector<std::string> JsonNode::keys() const {
   expect(value_->is_object(), "an object, in braces");
-  check_length();
   std::vector<std::string> names;
   for (auto item = value_->begin(); item != value_->end(); ++item) names.push_back(item.key());
   return names;

@@ -79,7 +79,6 @@ class JsonNode {
  private:
   [[nodiscard]] JsonNode child(const Json& value, const std::string& step) const;
   [[nodiscard]] JsonNode member(const Json& value, std::string_view key) const;
-  void check_length() const;
   void expect(bool holds, const std::string& wanted) const;
 
   std::shared_ptr<const Json> document_;

@@ -91,12 +91,10 @@ void refuse_json(std::string_view text, std::size_t bytes_read, std::string_view
     throw InputError(source + ": is not valid JSON: it is empty", "write or copy it again");
   const std::string_view before = text.substr(0, std::max<std::size_t>(bytes_read, 1) - 1);
   const JsonFault fault = fault_of(before, text.substr(before.size()), complaint);
-  const char line_end = text.find('\n') == std::string_view::npos ? '\r' : '\n';
-  throw InputError(
-      fmt::format("{}: is not valid JSON: line {}, column {}: {}", source,
-                  std::ranges::count(before, line_end) + 1,
-                  text_width(before.substr(before.rfind(line_end) + 1)) + 1, fault.cause),
-      fault.remedy);
+  throw InputError(fmt::format("{}: is not valid JSON: line {}, column {}: {}", source,
+                               std::ranges::count(before, '\n') + 1,
+                               text_width(before.substr(before.rfind('\n') + 1)) + 1, fault.cause),
+                   fault.remedy);
 }
 
 }  // namespace tp_plan

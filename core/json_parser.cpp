@@ -15,6 +15,7 @@ namespace tp_plan {
 namespace {
 
 constexpr std::size_t kMaxDepth = 64;
+constexpr std::size_t kMaxEntries = 2'000'000;
 constexpr std::ptrdiff_t kMaxValues = 10'000'000;
 
 /// Takes the events of nlohmann's parser. Its own builder searches an ordered object for each new
@@ -69,7 +70,22 @@ class DocumentBuilder {
     std::vector<const std::string*> keys;  // in the file's order
   };
 
+  /// The file, and the field that is being read.
+  [[nodiscard]] std::string place() const {
+    std::string path;
+    for (std::size_t depth = 1; depth + 1 < levels_.size(); ++depth) {
+      const Level& level = levels_[depth];
+      path += level.keys.empty() ? fmt::format("[{}]", level.values.size())
+                                 : (path.empty() ? "" : ".") + shortened(*level.keys.back(), 100);
+    }
+    return path.empty() ? source_ : source_ + ": " + path;
+  }
+
   bool add(Json value) {
+    if (levels_.back().values.size() == kMaxEntries) {
+      throw InputError(fmt::format("{}: has more than {} entries", place(), kMaxEntries),
+                       "check that this is the right file");
+    }
     levels_.back().values.push_back(std::move(value));
     return true;
   }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <iconv.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -32,13 +33,24 @@ std::string to_utf8(const std::string& source, const char* encoding, std::string
   return text;
 }
 
+/// Two carriage returns before a line feed come from converting for Windows twice.
+void unify_line_ends(std::string& text) {
+  std::size_t kept = 0;
+  for (std::string_view rest = text; !rest.empty(); rest.remove_prefix(1)) {
+    if (rest.starts_with("\r\n") || rest.starts_with("\r\r\n")) continue;
+    text[kept++] = rest[0] == '\r' ? '\n' : rest[0];
+  }
+  text.resize(kept);
+}
+
 }  // namespace
 
 void refuse_foreign_file(const std::string& source, std::string_view head) {
   struct Kind {
-    std::string_view start;
+    std::string_view mark;
     const char* name;
     const char* remedy;
+    std::size_t offset = 0;
   };
   constexpr std::array kKinds = {
       Kind{"version https://git-lfs", "a Git LFS pointer, not the file itself",
@@ -46,13 +58,15 @@ void refuse_foreign_file(const std::string& source, std::string_view head) {
       Kind{"\x1F\x8B\x08\0"sv, "compressed with gzip", "unpack it first"},
       Kind{"\x1F\x8B\x08\x08", "compressed with gzip", "unpack it first"},
       Kind{"\xFD\x37zXZ", "compressed with xz", "unpack it first"},
-      Kind{"BZh91AY&SY", "compressed with bzip2", "unpack it first"},
+      Kind{"1AY&SY", "compressed with bzip2", "unpack it first", 4},
+      Kind{"ustar\0"sv, "a tar archive", "unpack it first", 257},
+      Kind{"ustar  \0"sv, "a tar archive", "unpack it first", 257},
       Kind{"\x28\xB5\x2F\xFD", "compressed with zstd", "unpack it first"},
       Kind{"PK\x03\x04", "a zip archive, as spreadsheets and PyTorch's .bin files are",
            "save a table as CSV, and a checkpoint as safetensors"},
       Kind{"GGUF", "a GGUF checkpoint", "use the Hugging Face folder that it was made from"}};
   for (const Kind& kind : kKinds) {
-    if (head.starts_with(kind.start))
+    if (head.substr(std::min(kind.offset, head.size())).starts_with(kind.mark))
       throw InputError(fmt::format("{}: is {}", source, kind.name), kind.remedy);
   }
 }
@@ -74,6 +88,7 @@ std::string decoded_text(const std::string& source, std::string bytes) {
     bytes.erase(0, 3);
   }
   refuse_all_but_text(source, bytes);
+  if (bytes.find('\r') != std::string::npos) unify_line_ends(bytes);
   return bytes;
 }
 

@@ -78,7 +78,7 @@ std::vector<RunLine> runs_by_line(const std::string& path, std::string_view text
 std::vector<RunLine> runs_in_text(const std::string& path, std::string_view text) {
   if (is_list_of_objects(text)) return runs_in_list(path, text);
   const std::string_view body = without_leading_filler(text);
-  const bool is_indented = trimmed(body.substr(0, body.find_first_of("\r\n"))) == "{";
+  const bool is_indented = trimmed(body.substr(0, body.find('\n'))) == "{";
   const auto whole = is_indented ? as_one_document(path, text) : std::nullopt;
   if (!whole) return runs_by_line(path, text);
   std::vector<RunLine> lines;
@@ -136,7 +136,7 @@ bool is_list_of_objects(std::string_view text) {
 bool holds_measured_runs(std::string_view text) {
   if (is_list_of_objects(text)) return true;
   text = without_leading_filler(text);
-  if (const auto first = as_one_document("", text.substr(0, text.find_first_of("\r\n"))))
+  if (const auto first = as_one_document("", text.substr(0, text.find('\n'))))
     return has_keys_of_run(first->value());
   return text.find("\"workload\"") != std::string_view::npos &&
          text.find("\"format_version\"") == std::string_view::npos;

@@ -35,13 +35,8 @@ std::string without_codes(std::string_view line) {
 
 /// Takes the first line off the text, with its end.
 std::string_view take_line(std::string_view& text) {
-  const std::string_view line(text.begin(), std::ranges::find_if(text, [](char each) {
-                                return each == '\n' || each == '\r';
-                              }));
-  text.remove_prefix(line.size());
-  if (text.starts_with("\r\r\n")) text.remove_prefix(1);  // converted for Windows twice
-  if (text.starts_with("\r\n")) text.remove_prefix(1);
-  if (!text.empty()) text.remove_prefix(1);
+  const std::string_view line = text.substr(0, text.find('\n'));
+  text.remove_prefix(std::min(line.size() + 1, text.size()));
   return line;
 }
 

@@ -6,7 +6,7 @@
 
 namespace tp_plan {
 
-/// Views of the lines of a saved text, whatever their ends. Refuses too many.
+/// Views of the lines of a decoded text. Refuses too many.
 std::vector<std::string_view> raw_lines(const std::string& path, std::string_view text);
 
 /// The same without byte order marks, zero bytes or terminal codes. Refuses too long a line.

@@ -140,6 +140,7 @@ TEST_CASE("malformed checkpoints") {
   std::ignore = scratch.file("model.safetensors.index.json",
                              R"({"weight_map": {"w": "part-2.safetensors"}})");
   check_wrong(run, {"weight_map.w", "part-2.safetensors"});
+  check_wrong(run + Words{"-o", scratch.file("part-2.safetensors", "")}, {"also an input"});
   with(R"({"v": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}})", {"w: is missing"});
   with(R"({"w": {"dtype": "F32", "shape": [1, 2], "data_offsets": [0, 8]}})",
        {"w.shape", "[1, 2]", "[2]"});

@@ -31,6 +31,10 @@ TEST_CASE("a file past a limit is refused in little memory") {
   refuses({"inspect", sparse}, "larger than 256 MiB");
   // NOLINTNEXTLINE(bugprone-string-constructor): just past the limit
   refuses({"inspect", scratch.file("f.json", std::string(10'000'001, ','))}, "10000000 values");
+  const std::string zeros =
+      replace_all(std::string(9'000'000, '0'), "0", "0,");  // NOLINT(bugprone-string-constructor)
+  refuses({"inspect", scratch.file("f.json", R"({"a": [1, {"b": [)" + zeros + "0]}]}")},
+          "a[1].b: has more than 2000000 entries");
   refuses({"compare", scratch.file("f.jsonl", std::string(2'000'001, '\n'))}, "2000000 lines");
   refuses({"calibrate", "h100:8", scratch.file("f.log", std::string(2 << 20, 'a')), "-o",
            scratch.path("c.json")},
@@ -121,6 +125,16 @@ TEST_CASE("an interrupt leaves the files that a run would have replaced") {
   CHECK(read_text(stats) == "precious");
   CHECK(read_text(dump) == "precious");
   CHECK(std::ranges::distance(std::filesystem::directory_iterator(scratch.path())) == 2);
+}
+
+TEST_CASE("standard output is added to a log that the shell leads it to") {
+  const Scratch scratch;
+  const std::string log = scratch.file("log", "precious\n");
+  const Reply reply =
+      Child({"sh", "-c", R"("$0" inspect gpt2 -o /dev/stdout >> "$1")", TP_PLAN_PROGRAM, log})
+          .finish();
+  CHECK(reply.status == 0);
+  CHECK(read_text(log).starts_with("precious\n{"));
 }
 
 TEST_CASE("a replaced file keeps its permissions") {

@@ -86,9 +86,15 @@ TEST_CASE("a file of another kind is recognised") {
   };
   refuses("\xEF\xBB\xBFversion https://git-lfs.github.com/spec/v1\r\n", "Git LFS");
   refuses("\x1F\x8B\x08\0"s, "gzip");
+  refuses("BZh11AY&SY", "bzip2");
+  refuses("config.json" + std::string(246, '\0') + "ustar  \0"s, "tar archive");
   refuses("PK\x03\x04", "zip");
   refuses("\x02\0\0\0\0\0\0\0{}"s, "safetensors");
   refuses("\xFF\xFE[", "broken UTF-16");
+}
+
+TEST_CASE("every kind of line end becomes a line feed") {
+  CHECK(decoded_text("f", "a\r\nb\rc\r\r\nd\r\re\n") == "a\nb\nc\nd\n\ne\n");
 }
 
 TEST_CASE("a slip is told from another word") {
