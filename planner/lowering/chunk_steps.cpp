@@ -147,7 +147,7 @@ class ChunkLowering {
 
   void add_backward(std::vector<SegmentLoops>& loops) {
     Body backward = task_body(Phase::Backward);
-    Body reducing{Phase::Backward};
+    Body reducing = task_body(Phase::Backward);
     Body weights{Phase::WeightGradient};
     for (SegmentLoops& each : loops) {
       if (state_.reduces_in_backward())

@@ -1,9 +1,9 @@
 #include "planner/search/step_estimate.hpp"
 
 #include <algorithm>
-
 #include <cmath>
 #include <limits>
+
 #include "core/arithmetic.hpp"
 #include "cost/price.hpp"
 
@@ -22,6 +22,12 @@ double transfer_seconds(const Layout& layout, int chunk, std::int64_t bytes,
   return price_seconds(signature_of(Transfer{message, {}}, {}, cluster), cluster);
 }
 
+double stall_seconds(StallCause cause, const Cluster& cluster) {
+  if (!cluster.target) return 0;
+  const Kernel stall{KernelKind::Stall, {}, {}, StallOptions{cause, 1}};
+  return price_seconds(signature_of(stall, {}, cluster), cluster);
+}
+
 /// The task that the other end of a transfer must have reached; nothing for other tasks.
 std::optional<Task> counterpart(const Task& task) {
   switch (task.phase) {
@@ -38,9 +44,13 @@ std::optional<Task> counterpart(const Task& task) {
 PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlanner& stages,
                              const WorkProfile& work, const Cluster& cluster) {
   const std::vector<std::vector<Segment>> chunks = segments_of(graph, layout.chunks);
+  const double task_stall_s = stall_seconds(StallCause::Task, cluster);
   PipelineTimes times;
+  times.start_s = stall_seconds(StallCause::Step, cluster);
   for (int chunk = 0; chunk < length(chunks); ++chunk) {
-    times.chunks.push_back(stages.times(chunks[chunk], chunk % layout.pp));
+    ChunkTimes& own = times.chunks.emplace_back(stages.times(chunks[chunk], chunk % layout.pp));
+    own.forward_s += task_stall_s;
+    own.backward_s += task_stall_s;
     if (chunk + 1 == length(chunks)) break;
     times.transfers_s.push_back(transfer_seconds(
         layout, chunk, work.output_bytes(chunks[chunk].back().run.block), cluster));
@@ -80,7 +90,7 @@ double least_step_seconds(const Layout& layout, const ModelTimes& model, double 
 
 double least_step_seconds(const Layout& layout, const PipelineTimes& times) {
   double least = 0;
-  double fill_s = 0;
+  double fill_s = times.start_s;
   for (int stage = 0; stage < layout.pp; ++stage) {
     double busy_s = 0;
     for (int chunk = stage; chunk < length(times.chunks); chunk += layout.pp) {
@@ -110,7 +120,7 @@ double StepEstimator::play(Layout layout, int micro_batches, const PipelineTimes
   auto& stages = schedules_[{layout.schedule, pp, layout.virtual_stages(), micro_batches}];
   if (stages.empty()) stages = pipeline_schedule(layout);
   std::vector<std::size_t> next(pp);
-  std::vector<double> clock_s(pp);
+  std::vector<double> clock_s(pp, times.start_s);
   const auto try_task = [&](int stage) {
     const Task& task = stages[stage][next[stage]];
     const ChunkTimes& own = times.chunks[task.chunk];

@@ -14,6 +14,7 @@ struct PipelineTimes {
   std::vector<ChunkTimes> chunks;
   std::vector<double> transfers_s;  // between each chunk and the next
   std::vector<StageTail> tails;
+  double start_s = 0;  // until then, a target waits for its host
 };
 
 /// `work` is read for the sizes of messages, which are priced on the uniform `cluster`.

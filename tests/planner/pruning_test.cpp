@@ -101,5 +101,12 @@ TEST_CASE("and with adapters and overlap") {
                {{.tp = 2}, {.zero = 3}, {.cp = 1}});
 }
 
+TEST_CASE("and under a target, whose waits for its host rule a small model's step") {
+  const SearchRequest request = small_space(
+      {.model = "gpt2-tiny", .cluster = "h100:4", .target = "megatron", .global_batch = 8}, 80, 24);
+  check_search(request, {{.pp = 2}, {.virtual_stages = 2}});
+  CHECK(search(request).simulated < 20);
+}
+
 }  // namespace
 }  // namespace tp_plan::testing
