@@ -21,7 +21,7 @@ BUNDLE := bundle/dependencies.tar.gz
 
 .PHONY: build demo test install python python-test package-test parity export-check bench \
         versus-pytorch accuracy presets fuzz slow-link bundle gpu-check lint format prerequisites \
-        configure clean
+        browser configure clean
 
 build: configure
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan
@@ -44,9 +44,11 @@ python: build $(PYTHON_ENV)/ready
 	rm -rf build/site
 	cmake --install $(BUILD) --component python --prefix build/site >/dev/null
 
-python-test: python
-	@scripts/install-packages chromium
+python-test: python browser
 	PYTHONPATH=$(CURDIR)/build/site $(PYTHON_ENV)/bin/python -m pytest tests/python
+
+browser:
+	@scripts/install-packages chromium
 
 # Builds the project twice more: for a wheel, and for an install from this repository's git URL.
 package-test: prerequisites
