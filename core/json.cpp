@@ -73,7 +73,11 @@ void JsonNode::fail(const std::string& problem, const std::string& remedy) const
 }
 
 void JsonNode::expect(bool holds, const std::string& wanted) const {
-  if (!holds) fail("cannot be " + excerpt(*value_), "give " + wanted);
+  if (!holds) refuse(wanted);
+}
+
+void JsonNode::refuse(const std::string& wanted) const {
+  fail("cannot be " + excerpt(*value_), "give " + wanted);
 }
 
 std::optional<JsonNode> JsonNode::find(std::string_view key) const {
@@ -141,7 +145,7 @@ std::int64_t JsonNode::integer(std::int64_t least, std::int64_t most, Kilo kilo)
     if (size == std::floor(size) && std::abs(size) < 0x1p63) whole = value_->get<std::int64_t>();
   }
   if (!whole || *whole < least || *whole > most)
-    expect(false, fmt::format("a whole number from {} to {}", least, most));
+    refuse(fmt::format("a whole number from {} to {}", least, most));
   return *whole;
 }
 
@@ -149,7 +153,7 @@ double JsonNode::number(double least, double most) const {
   std::optional<double> amount = is_text() ? parse_number(text()) : std::nullopt;
   if (value_->is_number()) amount = value_->get<double>();
   if (!amount || *amount < least || *amount > most)
-    expect(false, fmt::format("a number from {:g} to {:g}", least, most));
+    refuse(fmt::format("a number from {:g} to {:g}", least, most));
   return *amount;
 }
 

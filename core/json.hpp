@@ -80,6 +80,7 @@ class JsonNode {
   [[nodiscard]] JsonNode child(const Json& value, const std::string& step) const;
   [[nodiscard]] JsonNode member(const Json& value, std::string_view key) const;
   void expect(bool holds, const std::string& wanted) const;
+  [[noreturn]] void refuse(const std::string& wanted) const;
 
   std::shared_ptr<const Json> document_;
   const Json* value_;

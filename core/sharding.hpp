@@ -27,6 +27,7 @@ struct Placement {
   Spread spread = Spread::Identical;
   std::uint8_t dim = 0;  // of a split
 
+  friend bool operator==(const Placement&, const Placement&) = default;  // nvcc needs it spelled
   friend auto operator<=>(const Placement&, const Placement&) = default;
 };
 

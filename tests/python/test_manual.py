@@ -85,7 +85,7 @@ def readers_files(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES[1:]), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES[1:])), ids=lambda page: page.stem)
 def test_the_commands_of_a_page_succeed_in_their_order(page, readers_files, tmp_path):
     shutil.copytree(readers_files, tmp_path, dirs_exist_ok=True)
     for line in commands(page):
