@@ -103,21 +103,22 @@ bundle: configure
 gpu-check: $(if $(wildcard $(BUNDLE)),,configure)
 	python3 benchmarks/gpu_check.py $(if $(wildcard $(BUNDLE)),--bundle $(BUNDLE))
 
-# clang-tidy reads each library as one unit, as it spends most of its time in third-party headers.
+# clang-tidy reads each library as one unit, as third-party headers take long to parse. Versions
+# before 22 also run every check on those headers, which takes three times as long.
 # It reads the CUDA module in its build for the host, which has the kernels too.
 lint: configure $(PYTHON_ENV)/ready
-	@scripts/install-packages clang-format-19 clang-tidy-19
-	@echo clang-format; clang-format-19 --dry-run --Werror $(CXX_FILES)
+	@scripts/install-packages clang-format-22 clang-tidy-22
+	@echo clang-format; clang-format-22 --dry-run --Werror $(CXX_FILES)
 	$(PYTHON_ENV)/bin/ruff check
 	$(PYTHON_ENV)/bin/ruff format --check
 	$(PYTHON_ENV)/bin/mypy
 	cmake --preset lint $(WITH_PYTHON) >/dev/null
 	@echo clang-tidy; sed -n 's/^ *"file": "\(.*\)".*/\1/p' build/lint/compile_commands.json | \
-	  grep -Ev '/tp_plan_cuda.dir/|\.cu$$|/nanobind/' | sort -u | xargs ls -S | xargs -P $(JOBS) -n 1 clang-tidy-19 -p build/lint --config-file=.clang-tidy --quiet
+	  grep -Ev '/tp_plan_cuda.dir/|\.cu$$|/nanobind/' | sort -u | xargs ls -S | xargs -P $(JOBS) -n 1 clang-tidy-22 -p build/lint --config-file=.clang-tidy --quiet
 
 format: $(PYTHON_ENV)/ready
-	@scripts/install-packages clang-format-19
-	@clang-format-19 -i $(CXX_FILES)
+	@scripts/install-packages clang-format-22
+	@clang-format-22 -i $(CXX_FILES)
 	$(PYTHON_ENV)/bin/ruff format
 
 # An active environment from environment.yml has everything, and needs no root.

@@ -125,7 +125,7 @@ void Ranks::in_threads(const std::function<void(int)>& work, bool ranks_meet) {
     } catch (const RankAbandoned&) {
       return;  // the rank that failed tells why
     } catch (const std::exception& error) {
-      const std::lock_guard lock(mutex);
+      const std::scoped_lock lock(mutex);
       if (first_failure) return;
       first_failure = std::current_exception();
       if (!ranks_meet) return;

@@ -34,7 +34,7 @@ void Crew::run(int parts, const std::function<void(int)>& work) {
 }
 
 void Crew::begin_round() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   ++round_;
   wakeup_.notify_all();
 }
@@ -43,7 +43,7 @@ void Crew::do_part(int part) noexcept {
   try {
     (*work_)(part);
   } catch (...) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     failure_ = std::current_exception();
   }
 }

@@ -36,7 +36,7 @@ struct Register {
     }
   }
 
-  typename VectorOf<Count>::Floats floats{};
+  VectorOf<Count>::Floats floats{};
 };
 
 /// Adds to `Rows` rows of c from `row`, in `Streams` columns that are `apart` from `column` on.

@@ -32,7 +32,7 @@ void Timeline::serve(const Role& role) {
     steps += counted.body->decodes() ? 0 : counted.calls;
   }
   while (std::ssize(events_) < 2 * steps) events_.push_back(make_event());
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   intervals_.reserve(steps);
   issued_steps_ = earlier_steps_ = 0;
 }
@@ -68,7 +68,7 @@ void Timeline::begin_step(const Step& step) {
 void Timeline::end_step(int timer, int steps) {
   latest_[current_] = record();
   nvtxRangePop();
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   intervals_.push_back({start_, latest_[current_], timer, issued_steps_ += steps});
 }
 
@@ -90,7 +90,7 @@ std::vector<double> Timeline::take_timers() {
   used_events_ = round_start_ = 0;
   latest_ = latest_at_join_ = {};
   joined_ = {};
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   earlier_steps_ = issued_steps_;
   intervals_.clear();
   finished_intervals_ = 0;
@@ -122,7 +122,7 @@ bool Timeline::is_idle() const {
 }
 
 std::int64_t Timeline::finished_steps() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   // An error counts as no progress here. The rank's own thread reports it.
   while (finished_intervals_ < intervals_.size() &&
          cudaEventQuery(intervals_[finished_intervals_].end) == cudaSuccess) {

@@ -87,7 +87,7 @@ Watch::~Watch() {
   for (std::size_t i = 0; i < kSignals.size(); ++i)
     sigaction(kSignals[i], &earlier_actions[i], nullptr);
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
   wakeup_.notify_one();
@@ -95,29 +95,29 @@ Watch::~Watch() {
 }
 
 void Watch::set_timeout(double timeout_s) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   settings_.timeout_s = timeout_s;
 }
 
 void Watch::set_processes(Processes* processes) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   processes_ = processes;
 }
 
 void Watch::set_activity(const Activity* activity) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   activity_ = activity;
   progress_ = activity != nullptr ? activity->progress() : 0;
   ticks_without_progress_ = 0;
 }
 
 void Watch::end_process(const std::string& cause) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   end_locked(cause);
 }
 
 void Watch::expect_end(const std::string& cause) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (!failure_) failure_ = cause;
 }
 

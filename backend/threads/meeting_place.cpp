@@ -22,7 +22,7 @@ MeetingPlace::MeetingPlace(const Program& program, int seats)
 }
 
 MeetingPlace::Team& MeetingPlace::pair(int rank, int other) {
-  const std::lock_guard lock(pairs_mutex_);
+  const std::scoped_lock lock(pairs_mutex_);
   Team& team = pairs_[std::minmax(rank, other)];
   if (team.members.empty()) team.members = {rank, other};
   return team;
@@ -42,7 +42,7 @@ void MeetingPlace::meet(Team& team, int rank) {
 void MeetingPlace::wake(int rank) {
   // Taking the lock ensures that the rank is either asleep or yet to test its condition.
   {
-    const std::lock_guard lock(seats_[rank].mutex);
+    const std::scoped_lock lock(seats_[rank].mutex);
   }
   seats_[rank].wakeup.notify_one();
 }

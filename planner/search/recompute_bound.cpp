@@ -11,13 +11,6 @@
 
 namespace tp_plan {
 
-/// A level of recomputation, and the price at which the next one sheds more bytes.
-struct Tangent {
-  double seconds;
-  double kept_bytes;
-  double seconds_per_byte;
-};
-
 namespace {
 
 double least_in_flight(const Layout& layout, int stage) {
@@ -71,6 +64,13 @@ class RecomputeBound::Capacity {
   }
 
  private:
+  /// A level of recomputation, and the price at which the next one sheds more bytes.
+  struct Tangent {
+    double seconds;
+    double kept_bytes;
+    double seconds_per_byte;
+  };
+
   double room_;
   double least_room_;  // beside what one layer has at its busiest, be it kept or made again
   double state_bytes_;

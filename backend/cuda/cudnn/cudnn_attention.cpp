@@ -224,7 +224,7 @@ using Handle = std::unique_ptr<cudnnContext, decltype(&cudnnDestroy)>;
 
 Handle make_handle(cudaStream_t stream) {
   static std::mutex mutex;  // cuDNN asks that the first handle be made alone
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   cudnnHandle_t created = nullptr;
   check(cudnnCreate(&created), "cudnnCreate");
   Handle handle(created, &cudnnDestroy);
