@@ -31,8 +31,8 @@ function(tp_plan_tests program)
     add_test(NAME ${name} COMMAND ${program} --source-file=*tests/${path})
     set_tests_properties(${name} PROPERTIES
       TIMEOUT ${hang_seconds}
-      SKIP_REGULAR_EXPRESSION "SKIPPED: "
-      FAIL_REGULAR_EXPRESSION "test cases: +0 ;Status: FAILURE")
+      SKIP_RETURN_CODE 77
+      FAIL_REGULAR_EXPRESSION "test cases: +0 ")
   endforeach()
 endfunction()
 

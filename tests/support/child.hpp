@@ -28,9 +28,4 @@ class Child {
   std::optional<int> status_;
 };
 
-inline Words operator+(Words first, const Words& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 }  // namespace tp_plan::testing

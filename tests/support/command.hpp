@@ -9,12 +9,18 @@
 
 namespace tp_plan::testing {
 
+inline Words operator+(Words first, const Words& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 struct Reply {
   int status = 0;
   std::string out;
   std::string err;
 };
 
+/// Runs in this process, where no progress is shown, so `err` holds only notes and errors.
 inline Reply command(const Words& words) {
   std::ostringstream out;
   std::ostringstream err;

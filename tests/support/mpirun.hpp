@@ -1,15 +1,15 @@
 #pragma once
 
-#include <iostream>
 #include <string_view>
 
+#include "support/skip.hpp"
 #include "support/support.hpp"
 
 namespace tp_plan::testing {
 
 inline bool has_mpi() {
   const bool found = !std::string_view(TP_PLAN_MPIEXEC).empty();
-  if (!found) std::cout << "SKIPPED: needs MPI\n";
+  if (!found) skip_for_lack_of("MPI");
   return found;
 }
 

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <cstdlib>
-#include <iostream>
 
 #include "api/verification.hpp"
 #include "backend/trainer.hpp"
@@ -13,6 +12,7 @@
 #include "models/hugging_face.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/search/choices.hpp"
+#include "support/skip.hpp"
 
 namespace tp_plan::testing {
 
@@ -37,7 +37,7 @@ std::string source_path(const std::string& relative) { return TP_PLAN_SOURCE_DIR
 std::optional<std::string> shared_path(const std::string& relative) {
   std::string path = source_path("../shared/" + relative);
   if (std::filesystem::exists(path)) return path;
-  std::cout << "SKIPPED: needs ../shared/" << relative << "\n";
+  skip_for_lack_of("../shared/" + relative);
   return std::nullopt;
 }
 
