@@ -6,11 +6,22 @@
 
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "core/caller.hpp"
+#include "core/files.hpp"
 
 namespace tp_plan {
 namespace {
 
 enum class ExitStatus : std::uint8_t { Done, No, WrongInput };
+
+/// Standard input can be read only once, and a command may open its file several times.
+void supply_standard_input(const Arguments& arguments, std::optional<Caller>& caller) {
+  const auto readers = std::ranges::count(arguments.inputs(), "-");
+  if (readers > 1)
+    throw InputError("-: standard input is named for several files", "save all but one of them");
+  if (readers == 1)
+    caller.emplace(std::map<std::string, std::string>{{"-", read_text("/dev/stdin")}}, nullptr);
+}
 
 }  // namespace
 
@@ -24,7 +35,12 @@ int run_command_line(const std::vector<std::string>& words, std::ostream& out, s
   std::optional<Job> job;  // outlives the error message, as a launcher ends all once one has left
   try {
     std::optional<Arguments> arguments = parse_arguments(words, out);
-    if (arguments) arguments->shows_targets = !wants_json;
+    std::optional<Caller> caller;
+    if (arguments) {
+      arguments->shows_targets = !wants_json;
+      if (std::ranges::any_of(arguments->outputs(), is_standard_output)) console.yield_output();
+      supply_standard_input(*arguments, caller);
+    }
     ExitStatus status = ExitStatus::Done;
     const auto respond = [&](Job& ranks) {
       const Answer answer = execute(*arguments, console.reporter(), ranks);

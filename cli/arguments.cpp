@@ -9,6 +9,7 @@
 #include "cli/flags.hpp"
 #include "cli/planning_flags.hpp"
 #include "cli/table.hpp"
+#include "core/files.hpp"
 #include "exports/export_plan.hpp"
 
 namespace tp_plan {
@@ -221,9 +222,25 @@ constexpr const char* kOverview = R"(Examples:
   tp-plan export plan.json -o launch.sh
   tp-plan report plan.json -o report.html
 
-`tp-plan COMMAND --help` lists a command's flags.)";
+`tp-plan COMMAND --help` lists a command's flags. The file `-` is standard input or output.)";
 
 }  // namespace
+
+Words Arguments::inputs() const {
+  Words files = stats_files;
+  files.insert(files.end(), {plan_file, planning.model, planning.cluster,
+                             running.tokens.value_or(""), running.weights.value_or("")});
+  std::erase(files, "");
+  return files;
+}
+
+Words Arguments::outputs() const {
+  Words files;
+  for (const auto& file : {output, trace, running.dump}) {
+    if (file) files.push_back(*file);
+  }
+  return files;
+}
 
 std::optional<Arguments> parse_arguments(const Words& words, std::ostream& out, bool takes_file) {
   Arguments arguments;
@@ -248,6 +265,10 @@ std::optional<Arguments> parse_arguments(const Words& words, std::ostream& out, 
     throw InputError(error.what(), fmt::format("see `tp-plan {}--help`",
                                                first.starts_with("-") ? "" : first + " "));
   }
+  // These two print their file anyway.
+  if ((arguments.command == Command::Export || arguments.command == Command::Schema) &&
+      arguments.output && is_standard_output(*arguments.output))
+    arguments.output.reset();
   return arguments;
 }
 

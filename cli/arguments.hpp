@@ -48,6 +48,10 @@ struct Arguments {
   bool shows_targets = false;  // which takes a search for each, and so is only for people
   bool all_ranks = false;
   double timeout_s = kDefaultTimeout;
+
+  /// The files that are named to be read, and those to be written.
+  [[nodiscard]] std::vector<std::string> inputs() const;
+  [[nodiscard]] std::vector<std::string> outputs() const;
 };
 
 /// Nothing if the words asked for help or the version, which has then been printed. A

@@ -39,26 +39,34 @@ void add_model_files(const std::string& folder, std::vector<std::string>& files)
 /// Only `calibrate` may replace a file that it reads, its cluster, as that loses nothing.
 void check_outputs(const Arguments& arguments) {
   const RunOptions& running = arguments.running;
-  std::vector<std::string> inputs = arguments.stats_files;
-  inputs.insert(inputs.end(), {arguments.plan_file, arguments.planning.model,
-                               running.tokens.value_or(""), running.weights.value_or("")});
+  std::vector<std::string> inputs = arguments.inputs();
+  if (arguments.command == Command::Calibrate) {
+    const auto cluster = std::ranges::find(inputs, arguments.planning.cluster);
+    if (cluster != inputs.end()) inputs.erase(cluster);
+  }
   add_model_files(arguments.planning.model, inputs);
   if (running.weights) add_model_files(*running.weights, inputs);
-  if (arguments.command != Command::Calibrate) inputs.push_back(arguments.planning.cluster);
-  if (arguments.output && running.dump &&
-      std::filesystem::weakly_canonical(std::filesystem::absolute(*arguments.output)) ==
-          std::filesystem::weakly_canonical(std::filesystem::absolute(*running.dump)))
+  const auto place = [](const std::string& file) {
+    return is_standard_output(file)
+               ? "-"
+               : std::filesystem::weakly_canonical(std::filesystem::absolute(file));
+  };
+  if (arguments.output && running.dump && place(*arguments.output) == place(*running.dump))
     throw InputError(*arguments.output + ": is named by both -o and --dump", "name two files");
-  for (const auto& output : {arguments.output, arguments.trace, running.dump}) {
-    if (!output) continue;
-    check_writable(*output);
+  for (const std::string& output : arguments.outputs()) {
+    check_writable(output);
     for (const std::string& input : inputs) {
       std::error_code ignored;
-      if (!std::filesystem::equivalent(*output, input, ignored)) continue;
-      throw InputError(*output + ": is also an input, which writing it would destroy",
+      if (output == "-" || !std::filesystem::equivalent(output, input, ignored)) continue;
+      throw InputError(output + ": is also an input, which writing it would destroy",
                        "name another file");
     }
   }
+}
+
+/// How a file that was written is named to the user.
+std::string written_name(const std::string& file) {
+  return is_standard_output(file) ? "to standard output" : plain_line(file);
 }
 
 Plan plan_to_predict(const Arguments& arguments, Plan plan, const Reporter& reporter, Job& job) {
@@ -94,7 +102,8 @@ Answer simulate(const Arguments& arguments, const Reporter& reporter, Job& job) 
   if (arguments.trace && !simulation.finding) {
     write_atomically(*arguments.trace,
                      perfetto_trace(program, plan.cluster, arguments.all_ranks, stragglers));
-    text += fmt::format("\nWrote {}; open it at https://ui.perfetto.dev\n", *arguments.trace);
+    text += fmt::format("\nWrote {}; open it at https://ui.perfetto.dev\n",
+                        written_name(*arguments.trace));
   }
   return answer(simulation_document(plan, simulation, slowdown), text,
                 !simulation.finding && simulation.prediction.fits);
@@ -209,8 +218,8 @@ Answer execute(Arguments arguments, const Reporter& reporter, Job& job) {
   if (!given.text_is_file) given.text = fitted(given.text);
   if (arguments.output && !given.file.empty()) {
     write_atomically(*arguments.output, given.file);
-    given.text +=
-        fmt::format("{}Wrote {}\n", given.text.empty() ? "" : "\n", plain_line(*arguments.output));
+    given.text += fmt::format("{}Wrote {}\n", given.text.empty() ? "" : "\n",
+                              written_name(*arguments.output));
   }
   // Commands to copy are never wrapped.
   if (!given.text_is_file && !given.afterword.empty())

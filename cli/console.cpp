@@ -51,7 +51,7 @@ std::string coloured(const std::string& text) {
 }  // namespace
 
 Console::Console(std::ostream& out, std::ostream& err, bool wants_json)
-    : out_(out),
+    : out_(&out),
       err_(err),
       wants_json_(wants_json),
       is_terminal_(&err == &std::cerr && isatty(STDERR_FILENO) != 0),
@@ -62,11 +62,16 @@ void Console::result(const Json& document, const std::string& text, bool is_file
   if (muted_) return;
   clear_progress();
   if (wants_json_) {
-    out_ << json_text(document);
+    *out_ << json_text(document);
   } else {
-    out_ << (colours_out_ && !is_file ? coloured(text) : text);
+    *out_ << (colours_out_ && !is_file ? coloured(text) : text);
   }
-  out_.flush();
+  out_->flush();
+}
+
+void Console::yield_output() {
+  out_ = &err_;
+  colours_out_ = colours_err_;
 }
 
 void Console::error(const std::string& message) {
@@ -81,7 +86,7 @@ void Console::refusal(const std::string& message) {
 
 void Console::last_words(const std::string& message) {
   refusal(message);
-  if (wants_json_ && !muted_) out_ << json_text({{"error", message}}) << std::flush;
+  if (wants_json_ && !muted_) *out_ << json_text({{"error", message}}) << std::flush;
 }
 
 void Console::note(const std::string& message) {
@@ -109,7 +114,8 @@ Reporter Console::reporter() {
 }
 
 void Console::progress(const std::string& message) {
-  if (muted_) return;
+  // Nobody watches a stream that is read only afterwards.
+  if (muted_ || &err_ != &std::cerr) return;
   if (is_terminal_) {
     err_ << kEraseLine << plain_line(message) << std::flush;
     shows_progress_ = true;

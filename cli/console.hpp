@@ -25,6 +25,8 @@ class Console {
   void instructions(const std::string& text);
   [[nodiscard]] Reporter reporter();
 
+  /// Leaves standard output to a file that is written there. Results then go to standard error.
+  void yield_output();
   /// For all but the first of several processes, which have nothing to add.
   void mute() { muted_ = true; }
   /// An error that is shown even then.
@@ -36,7 +38,7 @@ class Console {
   void progress(const std::string& message);
   void clear_progress();
 
-  std::ostream& out_;
+  std::ostream* out_;
   std::ostream& err_;
   bool wants_json_;
   bool is_terminal_;

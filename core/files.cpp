@@ -89,8 +89,26 @@ bool is_stream(const fs::path& path) {
 
 /// The shell may have led these to a log, which opening them anew would empty.
 std::FILE* standard_stream(const fs::path& path) {
-  if (path == "/dev/stdout") return stdout;
-  return path == "/dev/stderr" ? stderr : nullptr;
+  const auto names = [&](const char* device, const char* number) {
+    const fs::path plain = path.lexically_normal();
+    return plain == fs::path("/dev") / device || plain == fs::path("/dev/fd") / number ||
+           plain == fs::path("/proc/self/fd") / number;
+  };
+  if (path == "-" || names("stdout", "1")) return stdout;
+  return names("stderr", "2") ? stderr : nullptr;
+}
+
+/// Where writing to `path` leads. The end of a chain of links need not exist yet.
+fs::path destination(const fs::path& path) {
+  constexpr int kMostLinks = 40;  // as in Linux
+  fs::path end = path;
+  std::error_code ignored;
+  for (int links = 0; standard_stream(end) == nullptr && fs::is_symlink(end, ignored); ++links) {
+    if (links == kMostLinks)
+      throw InputError(path.string() + ": is a link that leads in a circle", "name another file");
+    end = fs::absolute(end).parent_path() / fs::read_symlink(end);
+  }
+  return end;
 }
 
 }  // namespace
@@ -142,14 +160,19 @@ bool is_keyword(const std::string& argument, std::string_view word) {
   return folded(argument) == word && !fs::is_regular_file(argument, ignored);
 }
 
+bool is_standard_output(const fs::path& path) {
+  return standard_stream(destination(path)) == stdout;
+}
+
 void check_writable(const fs::path& path) {
   if (path.empty()) throw InputError("the name of the file to write is empty", "give one");
-  if (standard_stream(path) != nullptr || is_stream(path)) return;
+  const fs::path target = destination(path);
+  if (standard_stream(target) != nullptr || is_stream(path)) return;
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) {
     throw InputError(path.string() + ": is a folder", "name a file to write");
   }
-  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const fs::path folder = target.has_parent_path() ? target.parent_path() : ".";
   if (access((folder / ".").c_str(), W_OK) != 0) {
     throw InputError(fmt::format("{}: cannot be written: {}", path.string(), last_error()),
                      "name a file in a folder that exists and that you may write to");
@@ -158,14 +181,13 @@ void check_writable(const fs::path& path) {
 
 void write_atomically(const fs::path& path, std::span<const std::string_view> parts) {
   check_writable(path);
-  if (std::FILE* const standard = standard_stream(path); standard != nullptr || is_stream(path)) {
+  const fs::path target = destination(path);
+  if (std::FILE* const standard = standard_stream(target); standard != nullptr || is_stream(path)) {
     if (standard != nullptr ? write_parts(standard, parts) : write_parts(path, parts, false))
       return;
     throw RunError(fmt::format("{}: cannot be written: {}", path.string(), last_error()));
   }
-  const fs::path target =
-      fs::weakly_canonical(fs::absolute(path));  // writes through a link, and keeps it
-  const fs::path draft = fmt::format("{}.{}.part", target.string(), getpid());
+  const fs::path draft = fmt::format("{}.{}.part", fs::absolute(target).string(), getpid());
   if (write_draft(draft, parts)) {
     copy_permissions(target, draft);
     if (std::rename(draft.c_str(), target.c_str()) == 0) return;

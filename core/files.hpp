@@ -31,10 +31,13 @@ std::string read_text(const std::filesystem::path& path);
 /// Whether an argument is that word, in any letter case. A file of its name comes first.
 bool is_keyword(const std::string& argument, std::string_view word);
 
+/// Whether this is `-`, or a name or link that leads to standard output.
+bool is_standard_output(const std::filesystem::path& path);
+
 /// Fails now if `path` could not be written, rather than after long work.
 void check_writable(const std::filesystem::path& path);
 
-/// Replaces the file whole or not at all, and keeps its permissions.
+/// Replaces the file whole or not at all, and keeps its permissions and any link to it.
 void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts);
 void write_atomically(const std::filesystem::path& path, std::string_view text);
 
