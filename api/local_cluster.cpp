@@ -1,12 +1,14 @@
 #include "api/local_cluster.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "api/attention_check.hpp"
+#include "api/gpu_description.hpp"
 #include "backend/modules.hpp"
 #include "core/arithmetic.hpp"
 #include "core/caller.hpp"
@@ -15,40 +17,11 @@
 #include "core/host_links.hpp"
 #include "cost/cluster_file.hpp"
 #include "cost/cluster_presets.hpp"
-#include "cost/data.hpp"
+#include "cost/hardware_reader.hpp"
+#include "planner/calibration/topology_links.hpp"
 
 namespace tp_plan {
 namespace {
-
-/// The newest that is no newer than the GPU.
-JsonNode generation_of(const GpuInfo& gpu) {
-  const std::vector<JsonNode> all =
-      JsonNode::parse(gpu_generations_json(), "the GPU generations").items();
-  return *std::ranges::find_if(all.rbegin(), all.rend() - 1, [&](const JsonNode& generation) {
-    return generation["capability"].count(0, 1000) <= (10 * gpu.major) + gpu.minor;
-  });
-}
-
-void describe_device(const GpuInfo& gpu, const JsonNode& generation, DeviceSpec& device) {
-  // A preset's efficiencies are shares of its datasheet peak, so that chip keeps its peak.
-  if (gpu.multiprocessors != device.multiprocessors || !generation["is_the_preset"].boolean()) {
-    const auto peak = [&](const char* key) {
-      return gpu.multiprocessors * gpu.clock_hz * generation[key].number(1, 1e6);
-    };
-    device.peak_flops = {};
-    device.peak_flops[ordinal(DType::Fp32)] = peak("fp32_flops_per_clock");
-    device.peak_flops[ordinal(DType::Bf16)] = device.peak_flops[ordinal(DType::Fp16)] =
-        peak("half_flops_per_clock");
-    device.basis = Basis::Datasheet;
-  }
-  constexpr std::int64_t kLibraryBytes = 192
-                                         << 20;  // kernels and handles that are yet to be loaded
-  device.name = gpu.name;
-  device.multiprocessors = gpu.multiprocessors;
-  device.memory_bandwidth = gpu.memory_bandwidth;
-  device.memory_bytes = gpu.free_bytes;
-  device.context_bytes = kGpuScratchBytes + kLibraryBytes;
-}
 
 /// The largest size at which each run of consecutive GPUs is joined by NVLink.
 int nvlink_domain(Gpus& gpus, int count) {
@@ -62,6 +35,20 @@ int nvlink_domain(Gpus& gpus, int count) {
   };
   const std::vector<int> sizes = divisors(count);
   return *std::ranges::find_if(sizes.rbegin(), sizes.rend(), is_joined);
+}
+
+void note_better_order(Gpus& gpus, int count, const Reporter& reporter) {
+  Topology topology{std::vector(count, std::vector<int>(count))};
+  for (int gpu = 0; gpu < count; ++gpu) {
+    for (int other = 0; other < gpu; ++other)
+      topology.nvlinks[gpu][other] = static_cast<int>(gpus.joined_by_nvlink(gpu, other));
+  }
+  const std::vector<int> order = nvlink_order(topology);
+  if (std::ranges::is_sorted(order)) return;
+  reporter.note(fmt::format(
+      "the GPUs that NVLink joins are not numbered in a row, so PCIe is priced between them. To "
+      "use it, list those now visible in the order {} in CUDA_VISIBLE_DEVICES",
+      fmt::join(order, ",")));
 }
 
 double rate_or_assumed(std::optional<double> found, double assumed, const char* link,
@@ -158,11 +145,11 @@ Cluster local_gpus(const Site& site, const Reporter& reporter) {
        job.exchange(std::to_string(gpu.free_bytes), "to look at their GPUs"))
     gpu.free_bytes = std::min<std::int64_t>(gpu.free_bytes, std::stoll(free));
 
-  const JsonNode generation = generation_of(gpu);
-  Cluster cluster = load_cluster(generation["preset"].text() + ":1");
+  GpuDescription described = describe_gpu(gpu);
+  Cluster cluster;
   cluster.devices = launched ? job.count() : per_host;
   cluster.name = fmt::format("local:{}", cluster.devices);
-  describe_device(gpu, generation, cluster.device);
+  cluster.device = std::move(described.device);
   if (const auto fault = fused_attention_fault(site)) {
     cluster.device.attention = AttentionMethod::Tiled;
     reporter.note("attention is priced as tiled: " + *fault);
@@ -172,17 +159,14 @@ Cluster local_gpus(const Site& site, const Reporter& reporter) {
   if (!sees_all)
     reporter.note("each process sees only its own GPU, so PCIe is assumed between them");
   const int domain = sees_all ? nvlink_domain(*site.gpus, per_host) : 1;
-  Link nvlink = cluster.links[0];
-  nvlink.bandwidth = generation["nvlink"].quantity(Unit::BytesPerSecond);
-  nvlink.devices = domain;
-  cluster.links.clear();
-  if (domain > 1) cluster.links.push_back(nvlink);
+  if (sees_all) note_better_order(*site.gpus, per_host, reporter);
+  described.nvlink.devices = domain;
+  if (domain > 1) cluster.links.push_back(described.nvlink);
   if (domain < per_host || cluster.devices == 1) {
-    cluster.links.push_back(
-        {.name = domain > 1 ? "pcie" : "node",
-         .bandwidth = rate_or_assumed(pcie_bandwidth(gpu.bus_id), 16e9, "PCIe slot",
-                                      per_host > 1 ? reporter : Reporter{}),
-         .efficiencies = {}});
+    Link& pcie = cluster.links.emplace_back(domain > 1 ? "pcie" : "node");
+    pcie.bandwidth = rate_or_assumed(pcie_bandwidth(gpu.bus_id), 16e9, "PCIe slot",
+                                     per_host > 1 ? reporter : Reporter{});
+    set_link_kind(pcie, "pcie");
   }
   add_network(cluster, per_host, reporter);
   cluster.links.back().devices = kMaxDevices;

@@ -15,7 +15,7 @@ bool is_gpu_of(const Cluster& cluster, const std::string& gpu) {
   const auto plain = [](const std::string& name) {
     return replace_all(lower_case(name), " ", "-");
   };
-  const auto preset = canonical_preset(plain(gpu));
+  const auto preset = canonical_preset(gpu);
   return plain(gpu) == plain(cluster.device.name) ||
          (preset && preset_cluster(*preset, 1).device.name == cluster.device.name);
 }

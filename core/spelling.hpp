@@ -13,4 +13,8 @@ namespace tp_plan {
 std::string read_spelling(const JsonNode& node, const std::vector<std::string>& words,
                           const std::map<std::string, std::string>& synonyms = {});
 
+/// Like `suggest`, for the names of devices and models. There one character makes another product,
+/// as H20 and H200 or L40 and L40S, so only a slip within a word is taken for a misspelling.
+std::string suggest_product(std::string_view name, const std::vector<std::string>& known);
+
 }  // namespace tp_plan

@@ -2,9 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cctype>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/host.hpp"
+#include "core/spelling.hpp"
 #include "cost/cluster_file.hpp"
 #include "cost/data.hpp"
 #include "cost/hardware_reader.hpp"
@@ -32,6 +36,18 @@ void apply_preset(const std::string& name, const JsonNode& kernels, const JsonNo
   }
 }
 
+/// Without the brand and the socket's generation. Drivers print the rest in either order, as in
+/// "A100 80GB PCIe" and "A100-PCIE-40GB".
+std::set<std::string> product_words(const std::string& name) {
+  std::string spaced = folded(name);
+  std::ranges::replace_if(spaced, [](unsigned char each) { return std::isalnum(each) == 0; }, ' ');
+  std::set<std::string> words;
+  for (const std::string& word : split(spaced, ' '))
+    words.insert(word.size() == 4 && word.starts_with("sxm") ? "sxm" : word);
+  for (const char* brand : {"", "nvidia", "geforce", "tesla"}) words.erase(brand);
+  return words;
+}
+
 }  // namespace
 
 const JsonNode& cluster_presets() {
@@ -45,11 +61,31 @@ std::vector<std::string> cluster_preset_names() {
   return names;
 }
 
+std::optional<std::string> preset_named(const std::string& name) {
+  if (cluster_presets().has(folded(name))) return folded(name);
+  const std::set<std::string> words = product_words(name);
+  for (const auto& [key, preset] : cluster_presets().members()) {
+    if (product_words(key) == words) return key;
+    for (const Json& other : preset.value().value("reported_as", Json::array())) {
+      if (product_words(other.get<std::string>()) == words) return key;
+    }
+  }
+  return std::nullopt;
+}
+
+std::string unknown_gpu_remedy(const std::string& name) {
+  return suggest_product(name, cluster_preset_names()) +
+         fmt::format(
+             R"(. For another GPU, write a cluster file with "preset": "{}" and five of its )"
+             "figures, as docs/clusters.md shows",
+             kDatasheetPreset);
+}
+
 std::optional<std::string> canonical_preset(const std::string& name) {
-  const std::string lower = lower_case(name);
-  const auto preset = cluster_presets().find(lower);
-  if (!preset) return std::nullopt;
-  return preset->has("device") ? lower : canonical_preset((*preset)["preset"].text());
+  std::optional<std::string> key = preset_named(name);
+  if (!key) return std::nullopt;
+  const JsonNode preset = cluster_presets()[*key];
+  return preset.has("device") ? key : canonical_preset(preset["preset"].text());
 }
 
 void share_cores(Cluster& cluster, int cores) {

@@ -16,7 +16,13 @@ constexpr std::string_view kDatasheetPreset = "datasheet";
 /// data/cluster_presets.json: datasheets and priors. A preset follows the one that it starts from.
 const JsonNode& cluster_presets();
 
-/// The preset that an alias stands for, or that has this name. Nothing if there is neither.
+/// The name or alias of a preset, from that or from what `nvidia-smi` calls its GPU.
+std::optional<std::string> preset_named(const std::string& name);
+
+/// What to do about a GPU that has no preset.
+std::string unknown_gpu_remedy(const std::string& name);
+
+/// The preset that such a name stands for in the end.
 std::optional<std::string> canonical_preset(const std::string& name);
 
 /// Gives CPU ranks `cores` cores to share. A rank's rates follow the threads that it then has.

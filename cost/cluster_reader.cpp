@@ -84,9 +84,11 @@ Cluster read_uniform(const JsonNode& node, const std::vector<JsonNode>& shared_l
   cluster.devices = node["devices"].count(1, kMaxDevices);
   cluster.device.name = "custom device";
   if (const auto preset = node.find("preset")) {
-    const std::string name = preset->word();
-    if (!cluster_presets().has(name)) static_cast<void>(preset->one_of(cluster_presets().keys()));
-    cluster = preset_cluster(name, cluster.devices);
+    const std::optional<std::string> name = preset_named(preset->text());
+    if (!name)
+      preset->fail(fmt::format("'{}' is not known", preset->text()),
+                   unknown_gpu_remedy(preset->text()));
+    cluster = preset_cluster(*name, cluster.devices);
     if (name == kDatasheetPreset) {
       cluster.name.clear();
       read_datasheet(node, shared_links, cluster);
@@ -126,7 +128,8 @@ Cluster read_mixed(const JsonNode& document) {
 /// Reads GPU:COUNT into the keys of a cluster file.
 Json preset_keys(const std::string& text, const std::string& given) {
   const std::size_t colon = text.find(':');
-  const std::string name = folded(text.substr(0, colon));
+  const std::string gpu = text.substr(0, colon);
+  const std::string name = preset_named(gpu).value_or(folded(gpu));
   const std::string count = colon == std::string::npos ? "" : text.substr(colon + 1);
   if (name == kDatasheetPreset) {
     throw InputError(fmt::format("cluster '{}': this preset needs the GPU's figures", given),
@@ -134,7 +137,7 @@ Json preset_keys(const std::string& text, const std::string& given) {
   }
   if (!cluster_presets().has(name)) {
     throw InputError(fmt::format("cluster '{}': there is no preset '{}'", given, name),
-                     suggest(name, cluster_preset_names()) + "; or write a cluster file");
+                     unknown_gpu_remedy(name));
   }
   const std::optional<std::int64_t> devices = parse_whole(count);
   if (const auto doubt = devices ? std::nullopt : doubt_about_whole(count))
@@ -192,7 +195,7 @@ Cluster load_cluster(const std::string& cluster) {
   if (supplied_document(cluster) != nullptr || std::filesystem::is_regular_file(cluster, ignored))
     return cluster_in_file(cluster);
   const std::string first = folded(cluster.substr(0, cluster.find('+')));
-  if (std::ranges::count(first, ':') == 1 || cluster_presets().has(split(first, ':')[0]))
+  if (std::ranges::count(first, ':') == 1 || preset_named(split(first, ':')[0]))
     return shorthand_cluster(cluster);
   if (std::filesystem::exists(cluster, ignored)) return cluster_in_file(cluster);
   throw InputError(fmt::format("cluster '{}': no such file", cluster),

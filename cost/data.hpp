@@ -11,7 +11,8 @@ std::string_view cluster_presets_json();
 std::string_view link_kinds_json();
 
 /// By compute capability: the preset that lends its efficiencies, and the rates of one
-/// multiprocessor.
+/// multiprocessor, with sums in fp32. A word of a GPU's name may pick one of the `products`, whose
+/// figures differ. The newer chips' datasheets assume a share of the top clock for tensor cores.
 std::string_view gpu_generations_json();
 
 /// See fits.hpp.

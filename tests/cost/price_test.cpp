@@ -134,7 +134,7 @@ TEST_CASE("a malformed cluster is refused by its field") {
   const auto refused = [](const std::string& keys, const Words& parts) {
     check_refused([&] { cluster_from(R"({"devices": 16, )" + keys + "}"); }, parts);
   };
-  refused(R"("preset": "h10")", {"preset", "did you mean 'h100'"});
+  refused(R"("preset": "h100-smx")", {"preset", "did you mean 'h100-sxm'"});
   refused(R"("preset": "h100", "device": {"memory": 80})", {"device.memory", "80 GiB"});
   refused(R"("preset": "h100", "links": {"network": {"bandwidth": "400"}})",
           {"links.network.bandwidth", "Gb/s"});

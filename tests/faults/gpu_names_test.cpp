@@ -1,0 +1,87 @@
+#include "api/gpu_description.hpp"
+#include "cost/cluster_file.hpp"
+#include "support/command.hpp"
+
+namespace tp_plan::testing {
+namespace {
+
+TEST_CASE("a GPU may be named as nvidia-smi names it") {
+  for (const auto& [name, preset] :
+       std::vector<std::pair<std::string, std::string>>{{"NVIDIA A100-SXM4-80GB", "a100-sxm-80gb"},
+                                                        {"NVIDIA A100-SXM4-40GB", "a100-sxm-40gb"},
+                                                        {"NVIDIA A100 80GB PCIe", "a100-pcie-80gb"},
+                                                        {"A100-PCIE-40GB", "a100-pcie-40gb"},
+                                                        {"NVIDIA H100 80GB HBM3", "h100-sxm"},
+                                                        {"NVIDIA H100 PCIe", "h100-pcie"},
+                                                        {"NVIDIA H200", "h200"},
+                                                        {"NVIDIA GH200 480GB", "gh200"},
+                                                        {"NVIDIA B200", "b200"},
+                                                        {"NVIDIA L40S", "l40s"},
+                                                        {"NVIDIA GeForce RTX 4090", "rtx-4090"},
+                                                        {"Tesla V100-SXM2-32GB", "v100"}}) {
+    const DeviceSpec device = load_cluster(preset + ":8").device;
+    CHECK(load_cluster(name + ":8").device == device);
+    CHECK(cluster_from(Json{{"preset", name}, {"devices", 8}}.dump()).device == device);
+  }
+  CHECK(load_cluster("NVIDIA H200:8+NVIDIA L4:8").groups.size() == 2);
+}
+
+TEST_CASE("another device or model is not offered for a near name") {
+  const auto check_unoffered = [](const Words& words) {
+    const Reply reply = command(words);
+    CHECK(reply.status == 2);
+    CHECK_MESSAGE(reply.err.find(" mean ") == std::string::npos, reply.err);
+  };
+  for (const std::string gpu : {"h20", "l40", "a10g", "t4", "b100", "a800", "rtx-3090", "rtx-4090d",
+                                "NVIDIA H100 NVL", "Tesla V100-SXM2-16GB"})
+    check_unoffered({"plan", "gpt2", "--cluster", gpu + ":8"});
+  for (const char* model : {"llama-3-80b", "qwen3-vl-32b", "gemma-4-27b"})
+    check_unoffered({"inspect", model});
+  const Scratch scratch;
+  for (const char* type : {"qwen3_5_moe", "gpt_neo", "ministral3", "gemma4"})
+    check_unoffered({"inspect", scratch.file("config.json", Json{{"model_type", type}}.dump())});
+  check_holds(command({"plan", "gpt2", "--cluster", "h100-pice:8"}).err, {"mean 'h100-pcie'"});
+  check_holds(command({"plan", "gpt2", "--cluster", "h20:8"}).err, {R"("preset": "datasheet")"});
+}
+
+TEST_CASE("a local GPU has its datasheet's dense rate") {
+  struct Sold {
+    const char* name;
+    int capability;
+    int multiprocessors;
+    double clock_ghz;
+    double teraflops;
+  };
+  for (const Sold& sold :
+       std::vector<Sold>{{"NVIDIA GeForce RTX 4090", 89, 128, 2.52, 165.2},
+                         {"NVIDIA L40", 89, 142, 2.49, 181},
+                         {"NVIDIA L40S", 89, 142, 2.52, 362},
+                         {"NVIDIA L20", 89, 92, 2.52, 119.5},
+                         {"NVIDIA RTX 6000 Ada Generation", 89, 142, 2.505, 364},
+                         {"NVIDIA GeForce RTX 3090", 86, 82, 1.695, 71},
+                         {"NVIDIA A40", 86, 84, 1.74, 149.7},
+                         {"NVIDIA A10G", 86, 80, 1.71, 70},
+                         {"NVIDIA A30", 80, 56, 1.44, 165},
+                         {"NVIDIA A100-SXM4-40GB MIG 3g.20gb", 80, 42, 1.41, 121},
+                         {"NVIDIA H100 PCIe", 90, 114, 1.755, 756},
+                         {"NVIDIA H100 NVL", 90, 132, 1.785, 835},
+                         {"NVIDIA H800", 90, 132, 1.98, 989},
+                         {"NVIDIA H20", 90, 78, 1.98, 148},
+                         {"NVIDIA GeForce RTX 5090", 120, 170, 2.407, 209.5}}) {
+    const GpuInfo gpu{sold.name,
+                      "",
+                      "",
+                      sold.capability / 10,
+                      sold.capability % 10,
+                      sold.multiprocessors,
+                      sold.clock_ghz * 1e9,
+                      1e12,
+                      1 << 30};
+    CHECK_MESSAGE(describe_gpu(gpu).device.peak_flops[ordinal(DType::Bf16)] ==
+                      about(sold.teraflops * 1e12, 0.01),
+                  gpu.name);
+  }
+}
+
+}  // namespace
+}  // namespace tp_plan::testing
