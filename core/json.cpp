@@ -21,6 +21,8 @@ std::string one_line(const Json& value) {
 }
 
 std::string excerpt(const Json& value) {
+  if (const auto word = value.find(kSpecialFloatKey); word != value.end() && word->is_string())
+    return shortened(word->get<std::string>(), 40);
   if (value.is_structured()) return value.is_array() ? "a list" : "an object";
   return shortened(one_line(value), 40);
 }

@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
+#include <map>
 #include <nlohmann/json.hpp>
-#include <set>
+#include <optional>
 
 #include "core/error.hpp"
 #include "core/json_faults.hpp"
@@ -36,12 +38,10 @@ class DocumentBuilder {
   bool start_object(std::size_t /*size*/) { return begin_level(); }
 
   bool key(const std::string& key) {
-    const auto [kept, is_new] = levels_.back().known_keys.insert(key);
-    if (!is_new) {
-      throw InputError(fmt::format("{}: the key \"{}\" stands twice", source_, shortened(key, 40)),
-                       "keep the one that you mean");
-    }
-    levels_.back().keys.push_back(&*kept);
+    Level& level = levels_.back();
+    const auto [kept, is_new] = level.last_places.insert_or_assign(key, level.keys.size());
+    if (!is_new && !repeated_key_) repeated_key_ = key;
+    level.keys.push_back(&kept->first);
     return true;
   }
 
@@ -51,8 +51,10 @@ class DocumentBuilder {
     Level& level = levels_.back();
     Json::object_t members;
     members.reserve(level.keys.size());
-    for (std::size_t index = 0; index < level.keys.size(); ++index)
-      members.emplace_back(*level.keys[index], std::move(level.values[index]));
+    for (std::size_t index = 0; index < level.keys.size(); ++index) {
+      if (!repeated_key_ || level.last_places[*level.keys[index]] == index)
+        members.emplace_back(*level.keys[index], std::move(level.values[index]));
+    }
     return end_level(std::move(members));
   }
 
@@ -61,13 +63,21 @@ class DocumentBuilder {
     refuse_json(text_, bytes_read, error.what(), source_);
   }
 
-  Json take() { return std::move(levels_[0].values[0]); }
+  Json take() {
+    Json& document = levels_[0].values[0];
+    if (repeated_key_ && !document.contains("model_type")) {
+      throw InputError(
+          fmt::format("{}: the key \"{}\" stands twice", source_, shortened(*repeated_key_, 40)),
+          "keep the one that you mean");
+    }
+    return std::move(document);
+  }
 
  private:
   struct Level {
     Json::array_t values;
-    std::set<std::string> known_keys;
-    std::vector<const std::string*> keys;  // in the file's order
+    std::map<std::string, std::size_t> last_places;  // among the keys
+    std::vector<const std::string*> keys;            // in the file's order
   };
 
   /// The file, and the field that is being read.
@@ -107,7 +117,35 @@ class DocumentBuilder {
   std::string_view text_;
   const std::string& source_;
   std::deque<Level> levels_{1};  // the first holds the document
+  std::optional<std::string> repeated_key_;
 };
+
+/// The length of the quoted text or the comment that `rest` begins with, or else 1.
+std::size_t opaque_length(std::string_view rest) {
+  if (rest.starts_with("//")) return std::min(rest.find_first_of("\r\n"), rest.size());
+  if (rest.starts_with("/*")) return std::min(rest.find("*/", 2), rest.size() - 2) + 2;
+  if (rest[0] != '"') return 1;
+  std::size_t end = 1;
+  while (end < rest.size() && rest[end] != '"') end += rest[end] == '\\' ? 2 : 1;
+  return std::min(end + 1, rest.size());
+}
+
+std::string with_special_floats_tagged(std::string_view text) {
+  constexpr std::array<std::string_view, 3> kWords = {"NaN", "Infinity", "-Infinity"};
+  std::string tagged;
+  while (!text.empty()) {
+    const auto* word =
+        std::ranges::find_if(kWords, [&](std::string_view each) { return text.starts_with(each); });
+    const std::size_t taken = word == kWords.end() ? opaque_length(text) : word->size();
+    if (word == kWords.end()) {
+      tagged += text.substr(0, taken);
+    } else {
+      tagged += fmt::format(R"({{"{}":"{}"}})", kSpecialFloatKey, *word);
+    }
+    text.remove_prefix(taken);
+  }
+  return tagged;
+}
 
 }  // namespace
 
@@ -121,6 +159,12 @@ void check_value_count(std::string_view text, const std::string& source) {
 
 Json parse_json(std::string_view text, const std::string& source) {
   check_value_count(text, source);
+  std::string tagged;
+  if (text.find("NaN") != std::string_view::npos ||
+      text.find("Infinity") != std::string_view::npos) {
+    text = tagged = with_special_floats_tagged(text);
+    check_value_count(text, source);
+  }
   DocumentBuilder builder(text, source);
   Json::sax_parse(text, &builder, Json::input_format_t::json, /*strict=*/true,
                   /*ignore_comments=*/true);

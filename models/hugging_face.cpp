@@ -186,10 +186,7 @@ Graph read_config(const JsonNode& config, const std::string& name) {
   Settings settings(config);
   const TransformerSpec spec = read_spec(settings);
   Json document = transformer_document(spec, settings.checkpoint());
-  auto quantisation = config.find("quantization_config");
-  if (!quantisation && config.has("text_config"))
-    quantisation = config["text_config"].find("quantization_config");
-  if (quantisation) mark_quantised(document, *quantisation, settings);
+  mark_quantised(document, config, settings);
   document["name"] = name;
   document["config"] = config.value();
   Graph graph = read_graph({std::move(document), config.source()});

@@ -4,9 +4,11 @@
 #include <nlohmann/json.hpp>
 
 #include "core/caller.hpp"
+#include "core/spelling.hpp"
 #include "models/data.hpp"
 #include "models/graph_reader.hpp"
 #include "models/hugging_face.hpp"
+#include "models/other_files.hpp"
 
 namespace tp_plan {
 namespace {
@@ -25,11 +27,43 @@ Graph read_either(const JsonNode& document, const std::string& name) {
         document.has("blocks")) {
       return read_graph(document);
     }
+    refuse_other_file(document);
     document.refuse_slips({"model_type", "dims"});
     document.fail("model_type: is missing",
                   R"(a config.json needs "model_type", and a graph file needs "dims")");
   }
   return read_config(document, name);
+}
+
+/// Some tools state a checkpoint's quantisation only in a file beside its config. The config takes
+/// it in, so that a plan holds all that its model's size rests on. Returns that file's name.
+std::string add_quantisation_beside(const fs::path& folder, Json& config) {
+  const Json own = config.value("quantization_config", Json());
+  for (const auto& [name, method] :
+       {std::pair{"hf_quant_config.json", "modelopt"}, std::pair{"quantize_config.json", "gptq"},
+        std::pair{"quant_config.json", "awq"}}) {
+    std::error_code ignored;
+    const bool agrees =
+        own.is_null() || (own.contains("quant_method") && own["quant_method"] == method);
+    if (!agrees || !fs::exists(folder / name, ignored)) continue;
+    const JsonNode file = JsonNode::load(folder / name);
+    Json merged = {{"quant_method", method}};
+    for (const auto& [key, value] : file.find("quantization").value_or(file).members())
+      merged[key] = value.value();
+    if (!own.is_null()) merged.update(own);
+    config["quantization_config"] = std::move(merged);
+    return name;
+  }
+  return "";
+}
+
+/// Without a config.json, a folder's other file can still say what it holds.
+fs::path file_in(const fs::path& folder) {
+  for (const char* name :
+       {"config.json", "adapter_config.json", "params.json", "model_index.json"}) {
+    if (std::error_code ignored; fs::exists(folder / name, ignored)) return folder / name;
+  }
+  return folder / "config.json";
 }
 
 Graph load_file(const fs::path& path) {
@@ -42,17 +76,22 @@ Graph load_file(const fs::path& path) {
   // is.
   Json config = document.value();
   config["_name_or_path"] = folder.string();
-  return read_either({std::move(config), document.source()}, named.string());
+  const std::string beside = add_quantisation_beside(folder, config);
+  return read_either(
+      {std::move(config), document.source() + (beside.empty() ? "" : ", with " + beside)},
+      named.string());
 }
 
 }  // namespace
 
 Graph load_model(const std::string& model) {
-  if (supplied_document(model) != nullptr)  // whose name is in angle brackets
-    return read_either(JsonNode::load(model), model.substr(1, model.size() - 2));
+  if (supplied_document(model) != nullptr) {
+    // A program's own document has its name in angle brackets.
+    return read_either(JsonNode::load(model),
+                       model == "-" ? "model" : model.substr(1, model.size() - 2));
+  }
   std::error_code ignored;
-  const fs::path path =
-      fs::is_directory(model, ignored) ? fs::path(model) / "config.json" : fs::path(model);
+  const fs::path path = fs::is_directory(model, ignored) ? file_in(model) : fs::path(model);
   if (fs::exists(path, ignored)) return load_file(path);
   const std::string name = folded(model);
   if (presets().has(name)) return load_model_preset(name);
@@ -61,11 +100,13 @@ Graph load_model(const std::string& model) {
                      "name a config.json, a folder that holds one, a graph file or a preset");
   }
   throw InputError("model '" + model + "' is neither a preset nor a file",
-                   suggest(model, model_preset_names()));
+                   suggest_product(model, model_preset_names()));
 }
 
 Graph load_model_preset(const std::string& name) {
-  return read_config({presets()[name].value(), "preset " + name}, name);
+  Graph graph = read_config({presets()[name].value(), "preset " + name}, name);
+  graph.notes.clear();  // a preset leaves out a size only where the default is its model's
+  return graph;
 }
 
 std::vector<std::string> model_preset_names() { return presets().keys(); }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "core/error.hpp"
@@ -46,15 +47,11 @@ bool is_set(const std::optional<JsonNode>& node) {
 
 [[noreturn]] void refuse_type(const JsonNode& type, const JsonNode& data) {
   const auto known = data["others"].find(type.word());
-  const auto nearest = known ? std::nullopt : nearest_word(type.text(), data["families"].keys());
-  type.fail(
-      fmt::format("'{}' models are not supported{}", type.text(),
-                  known ? ": " + known->text() : ""),
-      fmt::format("{}describe the network as a graph (docs/graph-format.md), or use one of {}",
-                  nearest && is_slip_for(type.text(), *nearest)
-                      ? "if you do not mean '" + *nearest + "', "
-                      : "",
-                  join(data["families"].keys())));
+  // No near spelling is offered: programs write this name, and its neighbours are other networks.
+  type.fail(fmt::format("'{}' models are not supported{}", type.text(),
+                        known ? ": " + known->text() : ""),
+            "describe the network as a graph (docs/graph-format.md). Configs are read for " +
+                join(data["families"].keys()));
 }
 
 }  // namespace
@@ -101,7 +98,7 @@ void Settings::open_text_model(const JsonNode& file) {
   const bool is_tied = tied ? tied->boolean() : !file.value().contains("tie_word_embeddings");
   if ((wrapper && wrapper->has("ties")) || (tied && is_tied)) {
     patch({{"settings", {{"tied", {{"keys", nullptr}, {"default", is_tied}}}}}});
-    if (!tied) assumptions_.push_back(fmt::format("tie_word_embeddings = {}", is_tied));
+    if (!tied) assumptions_.push_back({"tied", "tie_word_embeddings", is_tied ? "true" : "false"});
   }
   note(fmt::format("{} is multimodal; only its text model is planned", file["model_type"].text()));
 }
@@ -151,7 +148,7 @@ JsonNode Settings::get(std::string_view setting) {
 
 std::int64_t Settings::width_or(std::string_view setting, std::int64_t derived) {
   if (const auto stated = find(setting)) return stated->integer(1, kMaxWidth);
-  assume(setting, std::to_string(derived));
+  assume(setting, std::to_string(derived), /*is_derived=*/true);
   return derived;
 }
 
@@ -191,11 +188,29 @@ void Settings::note(const std::string& text) {
   if (std::ranges::count(notes_, text) == 0) notes_.push_back(text);
 }
 
-void Settings::assume(std::string_view setting, const std::string& value) {
+void Settings::assume(std::string_view setting, const std::string& value, bool is_derived) {
   const auto entry = family_["settings"].find(setting);
   if (!entry || !entry->has("keys")) return;  // a trait of the family, which no file states
-  std::string line = fmt::format("{} = {}", (*entry)["keys"].items().back().text(), value);
-  if (std::ranges::count(assumptions_, line) == 0) assumptions_.push_back(std::move(line));
+  Assumption assumed{std::string(setting), (*entry)["keys"].items().back().text(), value,
+                     is_derived};
+  if (std::ranges::count(assumptions_, assumed.setting, &Assumption::setting) == 0)
+    assumptions_.push_back(std::move(assumed));
+}
+
+std::vector<std::string> Settings::assumptions() const {
+  std::vector<std::string> lines;
+  for (const Assumption& assumed : assumptions_) {
+    std::string line = assumed.key + " = " + assumed.value;
+    if (std::ranges::count(lines, line) == 0) lines.push_back(std::move(line));
+  }
+  return lines;
+}
+
+std::vector<std::string> Settings::notes() const {
+  std::vector<std::string> all = notes_;
+  std::ranges::move(size_notes(assumptions_, config_, family_, data_["sizes"]),
+                    std::back_inserter(all));
+  return all;
 }
 
 }  // namespace tp_plan

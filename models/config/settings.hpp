@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/json.hpp"
+#include "models/config/assumed_sizes.hpp"
 
 namespace tp_plan {
 
@@ -40,19 +41,20 @@ class Settings {
   /// The attributes of an activation that the config names.
   Json activation();
   [[nodiscard]] JsonNode checkpoint() const { return family_["checkpoint"]; }
-  [[nodiscard]] const std::vector<std::string>& assumptions() const { return assumptions_; }
-  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+  /// These two hold for the settings that have been asked for.
+  [[nodiscard]] std::vector<std::string> assumptions() const;
+  [[nodiscard]] std::vector<std::string> notes() const;
 
  private:
   void open_text_model(const JsonNode& file);
   void patch(const Json& changes);
   void check_unread_keys();
-  void assume(std::string_view setting, const std::string& value);
+  void assume(std::string_view setting, const std::string& value, bool is_derived = false);
 
   JsonNode data_;
   JsonNode config_;
   JsonNode family_;
-  std::vector<std::string> assumptions_;
+  std::vector<Assumption> assumptions_;
   std::vector<std::string> notes_;
 };
 

@@ -38,9 +38,9 @@ def _plain(value: object) -> object:
 
 def _text(value: object) -> str:
     try:
-        return json.dumps(value, default=_plain, allow_nan=False)
+        return json.dumps(value, default=_plain)
     except ValueError as error:
-        raise _core.InputError(f"{error}\n  give finite numbers only") from None
+        raise _core.InputError(f"{error}\n  give plain values only") from None
 
 
 def _model_name(model: Mapping[str, Any]) -> str:

@@ -130,8 +130,10 @@ TEST_CASE("runs are read from lines with any ends, from a list, and from between
   CHECK(compared(fmt::format("[\n {0},\n {0}\n]", kOneRun)) == clean);
   CHECK(compared(fmt::format("```json\n# mine\n{0}\n// too\n{0}\n```\n", kOneRun)) == clean);
   CHECK(compared(Json::parse(kOneRun).dump(2))[0] == clean[0]);
-  check_told({"compare", scratch.file("runs.jsonl", replace_all(kOneRun, "0.1", "NaN"))},
-             {"runs.jsonl:1", "NaN is no number"});
+  const Reply unusable =
+      command({"compare", scratch.file("runs.jsonl", replace_all(kOneRun, "0.1", "NaN"))});
+  CHECK(unusable.status == 1);
+  check_holds(unusable.out, {"runs.jsonl:1", "step_time_s:", "NaN"});
   const std::string slip = replace_all(kOneRun, "step_time_s", "step_tiem_s");
   check_holds(command({"compare", scratch.file("runs.jsonl", slip)}).err,
               {"runs.jsonl:1: measured.step_tiem_s", "did you mean 'step_time_s'"});

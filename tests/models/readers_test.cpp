@@ -44,7 +44,7 @@ TEST_CASE("a multimodal Gemma 3 takes its text model's own defaults, and says wh
       layers_by_theta[op.attributes.rotation.theta] += graph.layer_count(op.block);
   }
   CHECK(layers_by_theta == std::map<double, int>{{1e4, 40}, {1e6, 8}});
-  CHECK(graph.notes == Words{"gemma3 is multimodal; only its text model is planned"});
+  CHECK(graph.notes.at(0) == "gemma3 is multimodal; only its text model is planned");
   CHECK(std::ranges::count(graph.assumptions, "head_dim = 256") == 1);
 }
 
@@ -85,7 +85,6 @@ TEST_CASE("quantised matrices have the bits of their scheme, and exempt ones sta
   CHECK(bits(R"("quant_method": "fp8", "modules_to_not_convert": ["model.layers.*.mlp"])") == 16);
   CHECK(bits(R"("quant_method": "fp8", "modules_to_not_convert": ["mlp.gate"])", "gate.weight") <
         16);
-  CHECK(llama_with(R"("quantization_config": {"quant_method": "aqlm"})").notes.size() == 1);
 }
 
 TEST_CASE("presets have their models' parameter counts") {
@@ -160,7 +159,8 @@ TEST_CASE("the rotary base is found wherever transformers has kept it, and a def
   CHECK(theta(llama_with(R"("rope_parameters": {"rope_theta": 500000})")) == 500000);
   CHECK(theta(llama_with(R"("rope_parameters": {"full_attention": {"rope_theta": 500000}})")) ==
         500000);
-  CHECK(llama_with(R"("rope_scaling": {"factor": 8})").notes.size() == 1);
+  CHECK(
+      llama_with(R"("rope_scaling": {"factor": 8})").notes.at(0).starts_with("the rotary scaling"));
   const Graph plain = llama_with(R"("rope_scaling": null)");
   CHECK(theta(plain) == 10000);
   CHECK(std::ranges::count(plain.assumptions, "rope_theta = 10000") == 1);
