@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "core/own_kernels.hpp"
 #include "cost/price.hpp"
 
 // The constants describe how libraries cut up work, and are the same on every GPU. They were
@@ -55,7 +56,7 @@ double product_waste(const Signature& signature, const DeviceSpec& device) {
 /// A side that only counts rows may have any size.
 bool is_misaligned(const Signature& signature) {
   if (signature.dtype == DType::Fp32) return false;
-  const std::int64_t transpositions = signature.sizes[4];
+  const std::int64_t transpositions = signature.sizes[4] % kBiasComesFirst;
   const bool a_is_transposed = transpositions >= 2;
   const bool b_is_transposed = transpositions % 2 == 1;
   const auto is_off = [&](int side) { return signature.sizes[side] % 8 != 0; };

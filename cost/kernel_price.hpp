@@ -5,6 +5,7 @@
 
 namespace tp_plan {
 
+/// As a good library computes it.
 double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceSpec& device);
 
 }  // namespace tp_plan

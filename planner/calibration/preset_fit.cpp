@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/arithmetic.hpp"
 #include "cost/cluster_file.hpp"
@@ -31,6 +32,22 @@ Json patch_between(const Json& before, const Json& after) {
 bool descends_from(const std::string& name, const std::string& ancestor) {
   const auto base = cluster_presets()[name].find("preset");
   return base && (base->text() == ancestor || descends_from(base->text(), ancestor));
+}
+
+/// A board fixes what NVLink joins, and a slot what a pair gets of PCIe. What more GPUs get of it
+/// depends on the host's switches, sockets and settings, so one host says nothing of the next.
+void drop_one_hosts_bus(std::vector<Timing>& timings, LeftOut& left_out) {
+  const auto crowds_bus = [](const Timing& timing) {
+    return timing.communicates() && timing.signature.sizes.back() > 2;
+  };
+  std::set<std::string> sources;
+  for (const Timing& timing : timings) {
+    if (timing.kind == TimingKind::Collective && crowds_bus(timing)) sources.insert(timing.source);
+  }
+  constexpr std::size_t kLeastHosts = 3;  // so that a majority can outvote a poor one
+  if (sources.size() >= kLeastHosts) return;
+  if (const auto dropped = std::erase_if(timings, crowds_bus); dropped > 0)
+    left_out["of more than two GPUs on PCIe, from too few hosts"] += static_cast<int>(dropped);
 }
 
 /// Gives `typical` the median of each figure that a fit sets.
@@ -87,8 +104,10 @@ class PresetFit {
         of_preset[*preset].push_back(timing);
       }
     }
-    for (const auto& [name, own] : of_preset)
+    for (const auto& [name, own] : of_preset) {
       in_node_[name] = placed_on(built(name), own, left_out);
+      if (built(name).links[0].kind == "pcie") drop_one_hosts_bus(in_node_[name], left_out);
+    }
     for (auto& [kind, presets] : on_network_) {
       for (auto& [name, own] : presets)
         own = placed_on(networked(name, kind, fit()), own, left_out);

@@ -1,0 +1,34 @@
+#include "core/own_kernels.hpp"
+
+#include <algorithm>
+#include <array>
+
+namespace tp_plan {
+
+bool has_launches_in_sizes(KernelKind kind) {
+  using enum KernelKind;
+  constexpr std::array kKinds = {Route, RouteBackward, NormBackward, EmbeddingBackward, SquareSum,
+                                 Join,  Pack,          Unpack,       MergeAttention};
+  return std::ranges::count(kKinds, kind) > 0;
+}
+
+void add_own_sizes(const Kernel& kernel, const Mesh& mesh, Signature& signature) {
+  const auto elements = [&](const Operand& operand) {
+    return element_count(largest_shard(operand.layout, mesh));
+  };
+  if (kernel.kind == KernelKind::Matmul && kernel.inputs.size() > 2)
+    signature.sizes[4] += kBiasComesFirst;
+  if (!has_launches_in_sizes(kernel.kind)) return;
+  switch (kernel.kind) {
+    case KernelKind::Route: signature.sizes = {3, elements(kernel.outputs[0])}; break;
+    case KernelKind::EmbeddingBackward: signature.sizes = {1, elements(kernel.inputs[0])}; break;
+    case KernelKind::NormBackward: signature.sizes = {std::ssize(kernel.outputs), 0}; break;
+    case KernelKind::Pack:
+    case KernelKind::Unpack:
+      signature.sizes = {std::get<PackOptions>(kernel.options).group.size(), 0};
+      break;
+    default: signature.sizes = {2, 0};
+  }
+}
+
+}  // namespace tp_plan

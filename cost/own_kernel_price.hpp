@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/cluster.hpp"
+#include "core/signature.hpp"
+
+namespace tp_plan {
+
+/// As this project's CUDA backend computes it, which in places is slower than a library.
+double own_kernel_seconds(KernelKind kind, const Signature& signature, const DeviceSpec& device);
+
+}  // namespace tp_plan
