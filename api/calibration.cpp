@@ -18,6 +18,7 @@
 #include "cost/cluster_presets.hpp"
 #include "cost/price.hpp"
 #include "planner/calibration/fit.hpp"
+#include "planner/calibration/misfit.hpp"
 #include "planner/calibration/preset_fit.hpp"
 #include "planner/calibration/rate_fit.hpp"
 #include "planner/calibration/text_lines.hpp"
@@ -154,6 +155,7 @@ Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& fi
   std::vector<Timing> timings = apply_saved_outputs(evidence.outputs, prior, report);
   std::ranges::copy(timings_for(prior, evidence.timings, report), std::back_inserter(timings));
   result.after = fitted_to_timings({with_room_for(timings, prior, report.warnings), timings});
+  std::ranges::move(misfit_warnings(result.after, timings), std::back_inserter(report.warnings));
   if (!runs.empty()) result.after = calibrated(std::move(result.after), runs);
   FitErrors errors;
   errors.add(kAllSubjects, timings, prior, result.after);

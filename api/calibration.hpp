@@ -32,6 +32,7 @@ struct FileReading {
   std::string summary;
   std::vector<TestReading> tests{};
   std::vector<std::string> inferred{};  // what it does not state, and how that was found
+  std::vector<int> device_order{};      // see TopologyReading
 };
 
 /// What a fit to timings was given, and how well it follows them.

@@ -17,6 +17,7 @@ Json file_reading_json(const FileReading& file) {
                {"kind", name_of(file.kind)},
                {"summary", file.summary},
                {"inferred", file.inferred}};
+  if (!file.device_order.empty()) node["device_order"] = file.device_order;
   for (const auto& [collective, ranks, nodes, rows] : file.tests) {
     node["tests"].push_back(
         {{"collective", name_of(collective)}, {"ranks", ranks}, {"nodes", nodes}, {"rows", rows}});

@@ -41,7 +41,7 @@ void warn_of_sick_link(const std::vector<Timing>& timings, const Cluster& cluste
     warnings.push_back(fmt::format(
         "{} reaches only {:.0f}% of the speed expected of the {} link. Either that link is sick, "
         "or "
-        "links.{}.bandwidth ({}B/s for each GPU) is too high; the fit follows the log",
+        "links.{}.bandwidth ({}B/s for each GPU) is too high",
         subject, 100 * speed, link, link,
         format_count(cluster.links[outermost_link(largest.signature, cluster)].bandwidth)));
   }

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <set>
 
 #include "api/documents.hpp"
 #include "core/arithmetic.hpp"
@@ -21,6 +22,7 @@ ComparedRun compare_run(const RunLine& line, const std::optional<Cluster>& own) 
   ComparedRun compared{line.id, line.source};
   try {
     const RunCase run = read_run(line, own);
+    compared.notes = run.request.graph.notes;
     const Finalist finalist = plan_of(line, run);
     const Prediction& prediction = finalist.prediction;
     compared.target = run.software.name;
@@ -90,7 +92,11 @@ RunComparison compare_runs(const std::string& path, const std::optional<Cluster>
     const std::scoped_lock lock(speaking);
     reporter.progress(fmt::format("predicting run {} of {}", index + 1, lines.size()));
   });
+  std::set<std::string> noted;
   for (const ComparedRun& run : comparison.runs) {
+    for (const std::string& note : run.notes) {
+      if (noted.insert(note).second) reporter.note(fmt::format("{}: model: {}", run.id, note));
+    }
     if (!run.error.empty()) continue;
     add_to(group_named(comparison.by_source, run.source), run);
     add_to(group_named(comparison.by_target, run.target), run);

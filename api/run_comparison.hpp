@@ -24,7 +24,8 @@ struct ComparedRun {
   std::string layout_text{};
   std::shared_ptr<const Json> document{};  // the prediction and the layout
   Observed observed{};
-  Observed predicted{};  // the same figures
+  Observed predicted{};              // the same figures
+  std::vector<std::string> notes{};  // on its model
 };
 
 /// The runs of one source or target.

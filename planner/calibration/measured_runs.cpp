@@ -10,9 +10,12 @@
 #include "cost/cluster_file.hpp"
 #include "cost/cluster_presets.hpp"
 #include "cost/network.hpp"
+#include "models/config/quantisation.hpp"
+#include "models/fine_tuning.hpp"
 #include "models/hugging_face.hpp"
 #include "models/inference.hpp"
 #include "models/load_model.hpp"
+#include "planner/calibration/run_keys.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -20,9 +23,36 @@ namespace {
 
 constexpr double kGiB = 1 << 30;
 
-Graph read_model(const JsonNode& model) {
-  return model.is_text() ? load_model(model.text())
-                         : read_config(model, model["model_type"].text());
+/// A list of names, or one text that holds them between commas.
+std::vector<std::string> read_name_list(const std::optional<JsonNode>& node) {
+  std::vector<std::string> names;
+  if (!node) return names;
+  for (const JsonNode& item : node->is_text() ? std::vector{*node} : node->items()) {
+    for (const std::string& name : split(item.text(), ',')) names.emplace_back(trimmed(name));
+  }
+  return names;
+}
+
+/// Lets an error that names a flag of `plan` name the run's key instead.
+template <class Action>
+auto as_keys_of(const JsonNode& run, const Action& action) {
+  try {
+    return action();
+  } catch (const InputError& error) {
+    const std::string text = replace_all(error.what(), "--lora-", "lora_");
+    throw InputError(fmt::format("{}: {}", run.place(), replace_all(text, "--", "")));
+  }
+}
+
+Graph read_model(const JsonNode& run) {
+  FineTuning tuning{.frozen = read_name_list(find_flag(run, "freeze")),
+                    .lora_on = read_name_list(find_flag(run, "lora_on"))};
+  if (const auto rank = find_flag(run, "lora_rank")) tuning.lora_rank = rank->count(1, kMaxDevices);
+  if (const auto alpha = find_flag(run, "lora_alpha")) tuning.lora_alpha = alpha->number(1e-2, 1e6);
+  const JsonNode model = run["model"];
+  const Graph graph =
+      model.is_text() ? load_model(model.text()) : read_config(model, model["model_type"].text());
+  return as_keys_of(run, [&] { return fine_tuned(graph, tuning, graph.name); });
 }
 
 /// Links that were measured, or described in more detail, stay as they are.
@@ -51,12 +81,11 @@ Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own
     return resized;
   }
   const int gpus = node["gpus"].count(1, kMaxDevices);
-  const std::vector<std::string> presets = cluster_preset_names();
-  const std::string gpu = node["gpu"].word();
-  const bool is_preset = std::ranges::count(presets, gpu) > 0;
+  const std::string gpu = preset_named(node["gpu"].text()).value_or(node["gpu"].word());
+  const bool is_preset = std::ranges::count(cluster_preset_names(), gpu) > 0;
   if (!is_preset && !own)
     node["gpu"].fail(fmt::format("'{}' is no preset", gpu),
-                     "describe it in a file for --cluster; " + suggest(gpu, presets));
+                     unknown_gpu_remedy(gpu) + ", and name that with --cluster");
   Cluster cluster = is_preset ? load_cluster(fmt::format("{}:{}", gpu, gpus)) : *own;
   if (own && own->device.name != cluster.device.name)
     node["gpu"].fail(
@@ -71,81 +100,138 @@ Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own
   return cluster;
 }
 
-Workload read_run_workload(const JsonNode& node, const DeviceSpec& device) {
-  Workload workload;
-  const auto dtype_at = [&](const char* key, DType usual) {
-    const auto stated = node.find(key);
-    return stated ? static_cast<DType>(stated->one_of({"fp32", "bf16", "fp16", "fp8"})) : usual;
-  };
-  workload.set_precision(dtype_at("dtype", usual_dtype(device)));
-  if (const auto task = node.find("task"); task && task->one_of({"train", "infer"}) == 1) {
-    workload.inference = {node["input_len"].integer(1, kMaxSeqLen, Kilo::Binary),
-                          node["output_len"].integer(1, kMaxSeqLen, Kilo::Binary),
-                          dtype_at("kv_dtype", workload.precision())};
-    workload.seq_len = workload.inference->seq_len();
-    workload.global_batch = node["batch"].count(1, kMaxGlobalBatch);
-  } else {
-    workload.seq_len = node["seq_len"].integer(1, kMaxSeqLen, Kilo::Binary);
-    workload.global_batch = node["global_batch"].count(1, kMaxGlobalBatch);
-  }
-  // Benchmarks force their routers to balance.
-  const auto imbalance = node.find("expert_imbalance");
-  workload.expert_imbalance = imbalance ? imbalance->number(1, kMaxExpertLoad) : 1;
-  if (const auto capacity = node.find("expert_capacity"))
-    workload.expert_capacity = capacity->number(1 / kMaxExpertLoad, kMaxExpertLoad);
-  if (const auto optimizer = node.find("optimizer"))
-    workload.optimizer = optimizer->choice<Optimizer>();
-  return workload;
-}
-
 bool read_switch(const JsonNode& node) {
   return node.is_text() ? node.one_of({"off", "on"}) == 1 : node.boolean();
 }
 
-Pins read_pins(const JsonNode& layout, const SearchRequest& request) {
+/// Some flags are also thought of as settings of the software.
+std::optional<JsonNode> find_setting(const JsonNode& run, const std::string& key) {
+  std::optional<JsonNode> flag = find_flag(run, key);
+  return flag ? flag : run["software"].find(key);
+}
+
+Workload read_run_workload(const JsonNode& run, const Graph& graph, const DeviceSpec& device) {
+  Workload workload;
+  const auto needed = [&](const char* key) {
+    const auto stated = find_flag(run, key);
+    return stated ? *stated : run["workload"][key];
+  };
+  const auto dtype_at = [&](const char* key, DType usual) {
+    const auto stated = find_flag(run, key);
+    return stated ? static_cast<DType>(stated->one_of({"fp32", "bf16", "fp16", "fp8"})) : usual;
+  };
+  workload.set_precision(dtype_at("dtype", usual_dtype(device)));
+  if (const auto task = find_flag(run, "task"); task && task->one_of({"train", "infer"}) == 1) {
+    workload.inference = {
+        needed("input_len").integer(1, kMaxSeqLen, Kilo::Binary),
+        needed("output_len").integer(1, kMaxSeqLen, Kilo::Binary),
+        dtype_at("kv_dtype", checkpoint_cache_dtype(graph).value_or(workload.precision()))};
+    workload.seq_len = workload.inference->seq_len();
+    workload.global_batch = needed("batch").count(1, kMaxGlobalBatch);
+  } else {
+    workload.seq_len = needed("seq_len").integer(1, kMaxSeqLen, Kilo::Binary);
+    workload.global_batch = needed("global_batch").count(1, kMaxGlobalBatch);
+    if (const auto overlap = find_setting(run, "tp_overlap"))
+      workload.tp_overlap = read_switch(*overlap);
+  }
+  // Benchmarks force their routers to balance.
+  const auto imbalance = find_flag(run, "expert_imbalance");
+  workload.expert_imbalance = imbalance ? imbalance->number(1, kMaxExpertLoad) : 1;
+  if (const auto capacity = find_flag(run, "expert_capacity"))
+    workload.expert_capacity = capacity->number(1 / kMaxExpertLoad, kMaxExpertLoad);
+  if (const auto optimizer = find_flag(run, "optimizer"))
+    workload.optimizer = optimizer->choice<Optimizer>();
+  return workload;
+}
+
+/// It chooses among the layouts that the run leaves open.
+void read_run_goal(const JsonNode& run, ServingGoal& goal) {
+  if (const auto limit = find_flag(run, "max_first_token"))
+    goal.max_first_token_s = limit->quantity(Unit::Seconds);
+  if (const auto limit = find_flag(run, "max_token_time"))
+    goal.max_token_s = limit->quantity(Unit::Seconds);
+  if (const auto objective = find_flag(run, "objective")) {
+    goal.objective = objective->choice<Objective>();
+  } else if (goal.has_limits()) {
+    goal.objective = Objective::Throughput;
+  }
+}
+
+/// NAME=WORDS, a list of those, or an object of them.
+std::vector<std::string> read_named_pins(const std::optional<JsonNode>& node) {
+  std::vector<std::string> pins;
+  if (node && node->value().is_object()) {
+    for (const auto& [name, words] : node->members())
+      pins.push_back(name + "=" + join(read_name_list(words), ","));
+  } else if (node) {
+    for (const JsonNode& item : node->is_text() ? std::vector{*node} : node->items())
+      pins.push_back(item.text());
+  }
+  return pins;
+}
+
+void read_operator_pins(const JsonNode& run, const Graph& graph, Pins& pins) {
+  const std::vector<std::string> strategies = read_named_pins(find_flag(run, "strategy"));
+  const std::vector<std::string> shardings = read_named_pins(find_flag(run, "sharding"));
+  if (pins.tp == 1) return;
+  as_keys_of(run, [&] {
+    for (const std::string& pin : strategies) pin_strategy(pin, graph, pins);
+    for (const std::string& pin : shardings) pin_sharding(pin, graph, pins);
+  });
+}
+
+/// Logs often state the count of micro-batches, and not their size.
+void read_micro_batches(const JsonNode& run, int global_batch, Pins& pins) {
+  const auto stated = find_flag(run, "micro_batches");
+  if (!stated || pins.micro_batch) return;
+  const std::int64_t in_all = stated->integer(1, kMaxGlobalBatch) * pins.dp.value_or(0);
+  if (in_all == 0 || global_batch % in_all != 0)
+    stated->fail("does not give the size of a micro-batch", "state micro_batch, or dp too");
+  pins.micro_batch = static_cast<int>(global_batch / in_all);
+}
+
+std::optional<ContextExchange> read_exchange(const JsonNode& run, const Cluster& cluster) {
+  if (const auto exchange = find_setting(run, "cp_exchange")) {
+    // Gathering the keys and values moves what a ring does.
+    const bool trades = read_spelling(*exchange, {"all-to-all", "ring", "all-gather"},
+                                      {{"a2a", "all-to-all"}, {"p2p", "ring"}}) == "all-to-all";
+    return trades ? ContextExchange::AllToAll : ContextExchange::Ring;
+  }
+  if (!cluster.target || cluster.target->rules.cp_exchanges.empty()) return std::nullopt;
+  return enum_from<ContextExchange>(cluster.target->rules.cp_exchanges[0]);
+}
+
+Pins read_pins(const JsonNode& run, const SearchRequest& request) {
   Pins pins;
   const auto read_count = [&](const char* key, std::optional<int>& pin, int least = 1,
                               int most = kMaxDevices) {
-    if (const auto stated = layout.find(key)) pin = stated->count(least, most);
+    if (const auto stated = find_flag(run, key)) pin = stated->count(least, most);
   };
   read_count("dp", pins.dp);
   read_count("tp", pins.tp);
   read_count("pp", pins.pp);
   read_count("micro_batch", pins.micro_batch);
+  read_micro_batches(run, request.workload.global_batch, pins);
   if (request.graph.has_experts()) {
     read_count("ep", pins.ep);
     read_count("expert_tp", pins.expert_tp);
   }
+  read_operator_pins(run, request.graph, pins);
   if (request.workload.inference) return pins;
   read_count("cp", pins.cp);
+  pins.cp_exchange = read_exchange(run, request.cluster);
   read_count("virtual_stages", pins.virtual_stages);
   read_count("zero", pins.zero, 0, 3);
-  if (const auto stated = layout.find("sequence_parallel"))
+  if (const auto stated = find_flag(run, "sequence_parallel"))
     pins.sequence_parallel = read_switch(*stated);
-  if (const auto stated = layout.find("recompute")) pins.recompute = stated->choice<Recompute>();
-  if (const auto stated = layout.find("schedule")) pins.schedule = stated->choice<Schedule>();
+  if (const auto stated = find_flag(run, "recompute")) pins.recompute = stated->choice<Recompute>();
+  if (const auto stated = find_flag(run, "schedule")) pins.schedule = stated->choice<Schedule>();
   // Interleaving is 1F1B with several chunks, and runs name it either way.
   const bool alternates =
       pins.schedule == Schedule::OneFOneB || pins.schedule == Schedule::Interleaved;
   if (alternates && pins.virtual_stages)
     pins.schedule = pins.virtual_stages > 1 ? Schedule::Interleaved : Schedule::OneFOneB;
   return pins;
-}
-
-/// The settings that `plan` has flags for.
-void read_software_flags(const JsonNode& software, SearchRequest& request) {
-  if (request.workload.inference) return;
-  if (const auto overlap = software.find("tp_overlap"))
-    request.workload.tp_overlap = read_switch(*overlap);
-  if (const auto exchange = software.find("cp_exchange")) {
-    // Gathering the keys and values moves what a ring does.
-    const bool trades = read_spelling(*exchange, {"all-to-all", "ring", "all-gather"},
-                                      {{"a2a", "all-to-all"}, {"p2p", "ring"}}) == "all-to-all";
-    request.pins.cp_exchange = trades ? ContextExchange::AllToAll : ContextExchange::Ring;
-  } else if (request.cluster.target && !request.cluster.target->rules.cp_exchanges.empty()) {
-    request.pins.cp_exchange =
-        enum_from<ContextExchange>(request.cluster.target->rules.cp_exchanges[0]);
-  }
 }
 
 Observed read_observed(const JsonNode& node) {
@@ -194,10 +280,10 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   // Member by member: GCC 12 destroys a nested aggregate's members twice if a later one throws.
   RunCase run;
   SearchRequest& request = run.request;
-  request.graph = read_model(node["model"]);
+  request.graph = read_model(node);
   run.software = read_software(node["software"]);
   request.cluster = running(read_run_cluster(node["cluster"], own, run), run.software);
-  request.workload = read_run_workload(node["workload"], request.cluster.device);
+  request.workload = read_run_workload(node, request.graph, request.cluster.device);
   const bool serves = request.workload.inference.has_value();
   if (!target_allows(request.cluster, &LayoutRules::tasks, serves ? "infer" : "train"))
     node["software"]["target"].fail(serves ? "does not serve models" : "does not train models",
@@ -205,10 +291,10 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   if (serves) request.graph = for_inference(std::move(request.graph), node.place());
   if (const auto fault = workload_fault(request.graph, request.cluster, request.workload))
     node["workload"].fail(fault->field + ": " + fault->problem, fault->remedy);
-  if (const auto layout = node.find("layout")) request.pins = read_pins(*layout, request);
+  if (serves) read_run_goal(node, request.goal);
+  request.pins = read_pins(node, request);
   request.pins.was_run = true;
   request.finalists = 1;
-  read_software_flags(node["software"], request);
   if (const auto measured = node.find("measured")) run.observed = read_observed(*measured);
   return run;
 }

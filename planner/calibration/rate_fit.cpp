@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <set>
 
 #include "core/arithmetic.hpp"
 #include "planner/calibration/knob_fit.hpp"
+#include "planner/calibration/misfit.hpp"
 
 namespace tp_plan {
 namespace {
@@ -137,6 +139,45 @@ void fit_engine(std::span<TimedCluster> clusters) {
             clusters, counts);
 }
 
+template <class Wanted>
+std::vector<Timing> timings_that(const TimedCluster& timed, const Wanted& wanted) {
+  std::vector<Timing> own;
+  std::ranges::copy_if(timed.timings, std::back_inserter(own), wanted);
+  return own;
+}
+
+/// What was measured before loses that mark when its new figures follow nothing.
+Basis basis_after(const Cluster& cluster, const std::vector<Timing>& timings, Basis before) {
+  if (timings.empty()) return before;
+  return follows(cluster, timings) ? Basis::Measured : std::min(before, Basis::Published);
+}
+
+/// The priors are those of links like the preset's. A whole sweep of sizes that they keep the fit
+/// from following shows that this link is of another sort.
+void fit_own_level(TimedCluster& timed, int level) {
+  constexpr std::size_t kWholeSweep = 8;
+  constexpr double kLooseness = 5;
+  const std::vector<Timing> own = timings_that(timed, [=](const Timing& timing) {
+    return timing.kind == TimingKind::Collective && timing.signature.sizes.size() == level + 1;
+  });
+  const auto distance = [&](const Cluster& cluster) {
+    double sum = 0;
+    for (const double error : log_errors(cluster, own)) sum += std::abs(error);
+    return sum / static_cast<double>(own.size());
+  };
+  fit_level({&timed, 1}, level);
+  constexpr double kUsualDistance = 0.15;
+  if (own.size() >= kWholeSweep && distance(timed.cluster) > kUsualDistance) {
+    TimedCluster freer = timed;
+    fit_level({&freer, 1}, level, kLooseness);
+    if (distance(freer.cluster) < distance(timed.cluster) &&
+        missed_share(freer.cluster, own) <= missed_share(timed.cluster, own))
+      timed.cluster = std::move(freer.cluster);
+  }
+  Basis& basis = timed.cluster.links[level].basis;
+  basis = basis_after(timed.cluster, own, basis);
+}
+
 }  // namespace
 
 void fit_products(TimedCluster& timed) {
@@ -171,7 +212,7 @@ void fit_attention(std::span<TimedCluster> clusters) {
   fit_knobs(paged, clusters, is_of_kind(TimingKind::Decode));
 }
 
-bool fit_level(std::span<TimedCluster> clusters, int level) {
+bool fit_level(std::span<TimedCluster> clusters, int level, double looseness) {
   const auto counts = [=](const Timing& timing) {
     return timing.kind == TimingKind::Collective && timing.signature.sizes.size() == level + 1;
   };
@@ -201,6 +242,7 @@ bool fit_level(std::span<TimedCluster> clusters, int level) {
       knobs.push_back(knob_of(link_figure(0, &Link::switch_gain), kRateSpread, 1, 2));
     }
   }
+  for (RateKnob& knob : knobs) knob.spread *= looseness;
   const bool fitted = fit_knobs(knobs, clusters, counts);
   if (level == 0) fit_engine(clusters);
   return fitted;
@@ -209,11 +251,10 @@ bool fit_level(std::span<TimedCluster> clusters, int level) {
 Cluster fitted_to_timings(TimedCluster timed) {
   fit_products(timed);
   fit_attention({&timed, 1});
-  if (!std::ranges::all_of(timed.timings, &Timing::communicates))
-    timed.cluster.device.basis = Basis::Measured;
-  for (int level = 0; level < length(timed.cluster.links); ++level) {
-    if (fit_level({&timed, 1}, level)) timed.cluster.links[level].basis = Basis::Measured;
-  }
+  Basis& basis = timed.cluster.device.basis;
+  basis =
+      basis_after(timed.cluster, timings_that(timed, std::not_fn(&Timing::communicates)), basis);
+  for (int level = 0; level < length(timed.cluster.links); ++level) fit_own_level(timed, level);
   return std::move(timed.cluster);
 }
 

@@ -16,9 +16,10 @@ void fit_products(TimedCluster& timed);
 void fit_attention(std::span<TimedCluster> clusters);
 
 /// From the collectives that cross this level and no outer one. Returns whether there were any.
-bool fit_level(std::span<TimedCluster> clusters, int level);
+/// `looseness` widens the priors.
+bool fit_level(std::span<TimedCluster> clusters, int level, double looseness = 1);
 
-/// The cluster with all of those fitted, and marked as measured where it has timings.
+/// The cluster with all of those fitted, and marked as measured where it follows its timings.
 Cluster fitted_to_timings(TimedCluster timed);
 
 }  // namespace tp_plan

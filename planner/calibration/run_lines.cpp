@@ -4,12 +4,12 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "core/error.hpp"
 #include "core/json_parser.hpp"
+#include "planner/calibration/run_keys.hpp"
 #include "planner/calibration/text_lines.hpp"
 
 namespace tp_plan {
@@ -86,42 +86,16 @@ std::vector<RunLine> runs_in_text(const std::string& path, std::string_view text
   return lines;
 }
 
-std::vector<std::pair<JsonNode, std::string>> slips_in_run(const JsonNode& run) {
-  static const std::map<std::string, std::vector<std::string>> keys = {
-      {"cluster", {"gpu", "gpus", "gpus_per_node", "node_network_gbit", "network"}},
-      {"workload",
-       {"task", "dtype", "kv_dtype", "seq_len", "global_batch", "input_len", "output_len", "batch",
-        "expert_imbalance", "expert_capacity", "optimizer"}},
-      {"layout",
-       {"dp", "tp", "pp", "cp", "ep", "expert_tp", "micro_batch", "micro_batches", "virtual_stages",
-        "zero", "sequence_parallel", "recompute", "schedule"}},
-      {"software",
-       {"target", "year", "version", "flash_attention", "grad_dtype", "tp_overlap",
-        "fused_cross_entropy", "compiled", "cp_exchange", "fsdp_precision", "moe_dispatcher",
-        "ends_take_layer_slot"}},
-      {"measured", {"status", "step_time_s", "total_s", "first_token_s", "memory"}}};
-  auto slips =
-      run.slips({"id", "source", "model", "cluster", "workload", "layout", "software", "measured"});
-  for (const auto& [part, known] : keys) {
-    if (const auto stated = run.find(part))
-      std::ranges::move(stated->slips(known), std::back_inserter(slips));
-  }
-  if (const auto measured = run.find("measured");
-      measured && measured->value().contains("memory") && measured->has("memory"))
-    std::ranges::move((*measured)["memory"].slips({"gib", "counter", "stage"}),
-                      std::back_inserter(slips));
-  return slips;
-}
-
-/// Once for each key, as a script repeats its slip in every line.
-void note_slips(const std::vector<RunLine>& lines, const Reporter& reporter) {
+/// Once for each key, as a script repeats it in every line.
+void note_ignored_keys(const std::vector<RunLine>& lines, const Reporter& reporter) {
   std::set<std::string> noted;
   for (const RunLine& line : lines) {
     if (!line.node) continue;
-    for (const auto& [key, meant] : slips_in_run(*line.node)) {
-      if (noted.insert(meant).second)
-        reporter.note(fmt::format("{}: is not a known key, and is ignored; did you mean '{}'?",
-                                  key.place(), meant));
+    for (const auto& [key, name, meant] : ignored_keys(*line.node)) {
+      if (!noted.insert(name).second) continue;
+      reporter.note(fmt::format("{}: is not a known key, and is ignored; {}", key.place(),
+                                meant.empty() ? "runs that have it are priced as if they did not"
+                                              : "did you mean '" + meant + "'?"));
     }
   }
 }
@@ -145,7 +119,7 @@ bool holds_measured_runs(std::string_view text) {
 std::vector<RunLine> read_run_lines(const std::string& path, std::string_view text,
                                     const Reporter& reporter) {
   std::vector<RunLine> lines = runs_in_text(path, text);
-  note_slips(lines, reporter);
+  note_ignored_keys(lines, reporter);
   const auto is_run = [](const RunLine& line) {
     return line.node && line.node->has("workload") && !line.node->has("format");
   };

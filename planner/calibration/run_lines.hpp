@@ -27,7 +27,7 @@ bool is_list_of_objects(std::string_view text);
 /// Tells runs from the other JSON files.
 bool holds_measured_runs(std::string_view text);
 
-/// Other keys are ignored, but one that looks mistyped gets a note.
+/// Notes the keys that it ignores.
 std::vector<RunLine> read_run_lines(const std::string& path, std::string_view text,
                                     const Reporter& reporter = {});
 

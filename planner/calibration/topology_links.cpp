@@ -1,6 +1,7 @@
 #include "planner/calibration/topology_links.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <numeric>
@@ -34,6 +35,15 @@ std::vector<int> nvlink_islands(const Topology& topology) {
   return first;
 }
 
+Topology reordered(Topology topology, const std::vector<int>& order) {
+  const std::vector<std::vector<int>> numbered = topology.nvlinks;
+  for (int gpu = 0; gpu < length(order); ++gpu) {
+    for (int other = 0; other < length(order); ++other)
+      topology.nvlinks[gpu][other] = numbered[order[gpu]][order[other]];
+  }
+  return topology;
+}
+
 /// What the weakest GPU of the islands has.
 struct NvlinkCounts {
   int in_all = kMaxDevices;
@@ -59,7 +69,8 @@ NvlinkCounts count_nvlinks(const Topology& topology, int island) {
 class NodeBuilder {
  public:
   NodeBuilder(const Topology& topology, const std::string& path, const Cluster& cluster)
-      : topology_(topology),
+      : order_(nvlink_order(topology)),
+        topology_(reordered(topology, order_)),
         path_(path),
         cluster_(cluster),
         gpus_(length(topology.nvlinks)),
@@ -68,6 +79,7 @@ class NodeBuilder {
   std::vector<Link> links() {
     reading.summary = fmt::format("a node of {} GPU{}", gpus_, gpus_ == 1 ? "" : "s");
     const int island = island_size();
+    if (!std::ranges::is_sorted(order_)) describe_order();
     std::vector<Link> links;
     if (island > 1) links.push_back(nvlink(island));
     if (island < gpus_ || gpus_ == 1) links.push_back(pcie(island));
@@ -101,12 +113,23 @@ class NodeBuilder {
     const std::vector<int> first = nvlink_islands(topology_);
     const int size = static_cast<int>(std::ranges::count(first, 0));
     for (int gpu = 0; gpu < gpus_; ++gpu) {
-      if (gpus_ % size == 0 && first[gpu] == gpu / size * size) continue;
-      fail(fmt::format("NVLink does not join equal runs of consecutive GPUs (see GPU{})", gpu),
-           "check for a missing bridge or a failed link; or order the GPUs so with "
-           R"(CUDA_VISIBLE_DEVICES, and state the "links" in a cluster file)");
+      const auto own = std::ranges::count(first, first[gpu]);
+      if (own == size) continue;
+      fail(
+          fmt::format("NVLink joins unequal groups: that of GPU{} has {}, and that of GPU{} has {}",
+                      order_[0], size, order_[gpu], own),
+          R"(check for a missing bridge or a failed link; or state the "links" in a cluster file)");
     }
     return size;
+  }
+
+  /// Plans put neighbouring ranks on the fastest link. `nvidia-smi` numbers GPUs by their bus.
+  void describe_order() {
+    reading.device_order = order_;
+    reading.inferred.emplace_back(
+        "the GPUs that NVLink joins are not numbered in a row, so start every job with");
+    reading.inferred.push_back(fmt::format("  CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={}",
+                                           fmt::join(order_, ",")));
   }
 
   /// The cluster's own level of this kind within a node. One of no stated kind may be either.
@@ -217,7 +240,8 @@ class NodeBuilder {
     network.bandwidth *= static_cast<double>(nics) / gpus_;
   }
 
-  const Topology& topology_;
+  std::vector<int> order_;
+  Topology topology_;  // with the GPUs in that order
   const std::string& path_;
   const Cluster& cluster_;
   int gpus_;
@@ -225,6 +249,14 @@ class NodeBuilder {
 };
 
 }  // namespace
+
+std::vector<int> nvlink_order(const Topology& topology) {
+  const std::vector<int> first = nvlink_islands(topology);
+  std::vector<int> order(first.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](int gpu) { return first[gpu]; });
+  return order;
+}
 
 TopologyReading apply_topology(const Topology& topology, const std::string& path,
                                Cluster& cluster) {

@@ -143,8 +143,30 @@ TEST_CASE("thin data leaves a link near its prior") {
   CHECK(fit.cluster().links[0].default_efficiency == about(prior.default_efficiency, 0.01));
   log = {.ranks = 8, .least_bytes = 1 << 30, .most_bytes = 1 << 30};
   log.truth.links[0].bandwidth /= 20;
-  CHECK(fit.report(log.text())["warnings"].size() == 1);
+  check_holds(fit.report(log.text())["warnings"].dump(), {"sick", "could not follow"});
+  CHECK(fit.cluster().links[0].basis != Basis::Measured);
   CHECK(fit.cluster().links[0].default_efficiency > prior.default_efficiency / 4);
+}
+
+TEST_CASE("a whole sweep is followed, however far its latency is from the preset's") {
+  const LogFit fit;
+  MadeLog log{.kind = CommKind::AllGather};
+  log.truth.links[1].latency_s *= 40;
+  log.truth.links[1].ramp_s *= 10;
+  CHECK(fit.report(log.text())["errors"][0]["all"]["after"] < 0.05);
+  CHECK(fit.cluster().links[1].basis == Basis::Measured);
+}
+
+TEST_CASE("a log that no link could give is said not to be followed") {
+  const LogFit fit;
+  // Sizes of 1 MiB to 32 MiB take longer than 256 MiB does.
+  MadeLog stalled{.kind = CommKind::AllGather, .least_bytes = 1 << 20, .most_bytes = 1 << 25};
+  stalled.truth.links[1].latency_s = 8e-3;
+  const std::string text = MadeLog{.kind = CommKind::AllGather, .most_bytes = 1 << 19}.text() +
+                           stalled.text() +
+                           MadeLog{.kind = CommKind::AllGather, .least_bytes = 1 << 26}.text();
+  check_holds(fit.report(text)["warnings"].dump(), {"could not follow all_gather of 16 ranks"});
+  CHECK(fit.cluster().links[1].basis != Basis::Measured);
 }
 
 TEST_CASE("a log survives other text, and another GPU or a cut row is noted") {
@@ -195,10 +217,10 @@ TEST_CASE("logs that people have saved are read as what they are") {
       {"a100x16-efa-all_reduce-srun-truncated", {"all_reduce 16 2"}, true},
       {"a100x16-ib-alltoall", {"all_to_all 16 2"}, false},
       {"h100x16-efa-all_reduce-elided", {"all_reduce 16 2"}, false},
-      {"h100x8-five-collectives", five("8 1"), false},
+      {"h100x8-five-collectives", five("8 1"), true},
       {"h100x80-ib-five-collectives", five("80 10"), false},
       {"h100x8-2nodes-degraded", {"all_to_all 8 2", "send_receive 8 2"}, true},
-      {"b200x16-roce-all_gather", {"all_gather 16 2"}, false},
+      {"b200x16-roce-all_gather", {"all_gather 16 2"}, true},
       {"t4x2-efa-all_reduce-mpirun-info", {"all_reduce 2 2"}, true}};
   const Scratch scratch;
   for (const auto& [name, tests, warns] : logs) {
@@ -212,6 +234,11 @@ TEST_CASE("logs that people have saved are read as what they are") {
     CHECK_MESSAGE(report["warnings"].empty() != warns, report["warnings"].dump());
     const Json& errors = report["errors"][0]["all"];
     CHECK(errors["after"] < errors["before"]);
+    const bool admits = report["warnings"].dump().find("could not follow") != std::string::npos;
+    CHECK_MESSAGE((admits || report["errors"][0]["large"]["after"] < 0.25), name);
+    const auto is_measured = [](const Link& link) { return link.basis == Basis::Measured; };
+    CHECK(std::ranges::any_of(load_cluster(scratch.path("out.json")).links, is_measured) ==
+          !name.starts_with("b200"));
   }
 }
 

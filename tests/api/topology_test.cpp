@@ -65,6 +65,25 @@ TEST_CASE("a topology sets the levels of a node, and a second time changes nothi
   CHECK(levels("l4:2", topology_matrix(1, everywhere(""))) == "pcie 1 32, infiniband 12.5");
 }
 
+TEST_CASE("groups that are not numbered in a row are read, with the order to use") {
+  const Scratch scratch;
+  const auto check_order = [&](int gpus, const PathBetween& path, const std::string& levels,
+                               const std::string& order) {
+    const std::string file = scratch.file("topo.txt", topology_matrix(gpus, path));
+    const Words words = {"calibrate", fmt::format("rtx-4090:{}", gpus), file, "-o",
+                         scratch.path("out.json")};
+    check_holds(levels_after(words[1], file, scratch), {levels});
+    check_holds(command(words).out, {"CUDA_VISIBLE_DEVICES=" + order});
+    CHECK(json_of(words)["files"][0]["device_order"].dump() == "[" + order + "]");
+  };
+  const auto crossed = [](int gpu, int other) { return gpu % 2 == other % 2 ? "NV4" : "PHB"; };
+  check_order(4, crossed, "nvlink 2 100, pcie 4 32", "0,2,1,3");
+  check_order(8, crossed, "nvlink 4 300, pcie 8 32", "0,2,4,6,1,3,5,7");
+  check_order(
+      4, [](int gpu, int other) { return gpu + other == 3 ? "NV4" : "SYS"; },
+      "nvlink 2 100, pcie 4 32", "0,3,1,2");
+}
+
 TEST_CASE("a GPU with links down is warned of") {
   const Scratch scratch;
   const std::string file = scratch.file("topo.txt", topology_matrix(8, [](int gpu, int other) {
@@ -88,9 +107,8 @@ TEST_CASE("a matrix that is cut or irregular is refused with the cause") {
   refused(whole.substr(0, whole.rfind("GPU3")), {"topo.txt: line 4", "row of GPU3"});
   refused(topology_matrix(2, everywhere("OK")), {"line 2", "'OK'", "topo -m"});
   refused(topology_matrix(2, [](int gpu, int) { return gpu == 0 ? "NV2" : "SYS"; }), {"differ"});
-  refused(
-      topology_matrix(4, [](int gpu, int other) { return gpu % 2 == other % 2 ? "NV4" : "SYS"; }),
-      {"consecutive", "CUDA_VISIBLE_DEVICES"});
+  refused(topology_matrix(4, [](int gpu, int other) { return gpu + other == 1 ? "NV4" : "SYS"; }),
+          {"unequal", "missing bridge"});
   refused(whole + topology_matrix(4, everywhere("SYS")), {"line 6", "differs"});
   refused(whole, {"CPU ranks"}, "cpu:2");
 }
