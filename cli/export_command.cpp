@@ -40,7 +40,10 @@ std::optional<Obstacle> try_command(const CommandWords& words, const std::string
   if (!arguments) fail_invariant("a remedy asked for help");
   try {
     const SearchRequest request = make_request(with_inherited(arguments->planning));
-    if (auto obstacle = job_obstacle(request.graph, request.workload, target)) return obstacle;
+    if (auto obstacle = is_planning_target(target)
+                            ? job_obstacle(request.graph, request.workload, request.cluster)
+                            : job_obstacle(request.graph, request.workload, target))
+      return obstacle;
     const std::optional<Finalist> best = fastest_fit_on_all_or_round_count(request);
     return best ? launch_obstacle(best->plan, target)
                 : Obstacle("nothing fits, or keeps the limits");
@@ -130,18 +133,25 @@ std::string own_target(const Plan& plan, const std::string& file) {
 }
 
 Answer show_launch(const Launch& launch, const std::string& target, bool is_saved) {
-  Json document = {{"target", target}, {"command", launch.command}, {"steps", launch.steps}};
+  Json document = {{"target", target},
+                   {"command", launch.command},
+                   {"steps", launch.steps},
+                   {"installs", launch.installs},
+                   {"slurm", launch.slurm.empty() ? Json() : Json(launch.slurm)}};
   document.update(*launch.settings);
   document["text"] = launch.file;
   Answer shown = answer(std::move(document), is_saved ? "" : launch.file);
   shown.file = launch.file;
   shown.text_is_file = !is_saved;
   // A script or a recipe says itself how it is launched.
-  if (!is_saved && launch.steps.empty()) return shown;
+  if (!is_saved && launch.steps.empty() && launch.slurm.empty()) return shown;
   for (const std::string& step : launch.steps) shown.afterword += fitted(step) + "\n";
   shown.afterword +=
       fmt::format("{}\n  {}", is_saved ? "Launch it with" : "Save it with -o, and launch it with",
                   launch.command);
+  if (!launch.slurm.empty())
+    shown.afterword += fmt::format(
+        "\nor on all nodes at once, under Slurm, with\nsbatch <<'END'\n{}END", launch.slurm);
   return shown;
 }
 

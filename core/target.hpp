@@ -12,9 +12,16 @@
 
 namespace tp_plan {
 
-enum class SelectiveKind : std::uint8_t { Attention, Norms, NormsAndActivations, Products };
+enum class SelectiveKind : std::uint8_t {
+  Attention,
+  UnfusedNorms,
+  NormsAndActivations,
+  Products,
+  AllButProducts
+};
 constexpr auto enum_names(SelectiveKind) {
-  return name_list("attention", "norms", "norms_and_activations", "products");
+  return name_list("attention", "unfused_norms", "norms_and_activations", "products",
+                   "all_but_products");
 }
 
 /// Who gets the layers that do not divide over the stages; or else stages fill up by weight.
@@ -31,7 +38,11 @@ struct Traits {
   bool half_gradients = false;
   bool casts_weights = false;  // from the master's shard, as they are gathered
   bool shards_in_pipeline = true;
+  bool defers_gradients = false;  // ZeRO 2 keeps them whole until the last micro-batch
   bool regathers = true;
+  bool gathers_keys = false;   // and values, over cp, and keeps them
+  bool eager_modules = false;  // those of transformers, which run operator by operator
+  int loss_chunks = 1;         // of the tokens, whose logits are made and dropped in turn
   bool keeps_activated_gate = false;
   SelectiveKind selective = SelectiveKind::NormsAndActivations;
   bool recomputes_whole_layer = false;
@@ -44,6 +55,8 @@ struct Traits {
   bool sends_token_once = false;  // to a node, however many of its experts are there
   bool engine_all_reduce = false;
   bool splits_decoding = true;    // into a micro-batch for each stage
+  bool pipelines_inside = false;  // a pipeline's ranks are consecutive, and replicas outermost
+  bool reads_in_chunks = false;   // a long prompt
   bool tabulates_rotary = false;  // for every position that the model was trained on
   bool pads_cache_groups = false;
   int packed_expert_multiple = 1;  // to which the sides of quantised experts are padded
@@ -66,9 +79,19 @@ struct LayoutRules {
   bool tp_above_kv_heads = false;
   bool uneven_widths = false;
   bool tied_in_pipeline = true;
-  bool short_pipelines = true;    // of fewer micro-batches than stages
-  bool carves_from_zero = false;  // cp and ep come out of the ranks that share out the weights
-  bool one_expert_split = false;  // by ep or by expert-tp, over the ranks of tp or of a stage
+  bool short_pipelines = true;      // of fewer micro-batches than stages
+  bool carves_from_zero = false;    // cp and ep come out of the ranks that share out the weights
+  bool one_expert_split = false;    // by ep or by expert-tp, over the ranks of tp or of a stage
+  bool one_degree = false;          // of tp, cp and ep, at most one is above 1
+  bool either_order = false;        // of replicas and stages among the ranks
+  bool empty_stages = true;         // that hold only the embedding or the head
+  bool whole_nodes = false;         // a server lies within a node, or fills several
+  bool whole_scale_blocks = false;  // in each shard of a quantised matrix
+  bool pipeline_or_sequence_parallel = false;  // other layouts belong to another program
+  int most_zero_with_quantised = 3;
+  std::vector<std::string> unsplit_quantisations;  // which rule out tp and ep
+  std::vector<std::string> families_without_tp;
+  std::vector<std::string> families_with_ep;  // empty if all have it
 };
 
 /// The numbers that are fitted to measured runs.
@@ -125,6 +148,13 @@ enum class Figure : std::uint8_t {
   NormBytes,
   LogitBytes,
   LogitScratchBytes,
+  HeadScratchBytes,
+  RoutedBytes,
+  RoutedInnerBytes,
+  RoutedScratchBytes,
+  UpdateBytes,
+  SamplerBytes,
+  GraphBytes,
   WorkspaceBytes,
   LayerCopies,
   Fragmentation,
@@ -146,9 +176,11 @@ constexpr auto enum_names(Figure) {
       "host_exposed", "jitter", "pace", "collective_delay_s", "kernel_host_s", "collective_host_s",
       "routing_host_s", "fp8_host_s", "step_stall_s", "task_stall_s", "routing_stall_s",
       "prompts_stall_s", "token_stall_s", "sequence_stall_s", "whole_state_bytes",
-      "sharded_state_bytes", "norm_bytes", "logit_bytes", "logit_scratch_bytes", "workspace_bytes",
-      "layer_copies", "fragmentation", "cached_share", "cached_largest", "cached_under_tp",
-      "headroom_share", "headroom_largest", "context_bytes", "communicators");
+      "sharded_state_bytes", "norm_bytes", "logit_bytes", "logit_scratch_bytes",
+      "head_scratch_bytes", "routed_bytes", "routed_inner_bytes", "routed_scratch_bytes",
+      "update_bytes", "sampler_bytes", "graph_bytes", "workspace_bytes", "layer_copies",
+      "fragmentation", "cached_share", "cached_largest", "cached_under_tp", "headroom_share",
+      "headroom_largest", "context_bytes", "communicators");
 }
 
 constexpr bool is_of_memory(Figure figure) { return figure >= Figure::WholeStateBytes; }
@@ -158,7 +190,12 @@ constexpr bool is_exposed_share(Figure figure) {
 
 struct Target {
   std::string name;
-  std::string title;  // with the generation, as `--target` takes it
+  std::string title;       // with the generation, as `--target` takes it
+  bool is_current = true;  // the newest generation, which is the one that is exported
+  /// If the name stands for several programs: all of them, and the one that this describes.
+  std::vector<std::string> programs{};
+  std::string program{};
+  std::string aside{};  // why another of them cannot take the job at hand
   Traits traits{};
   LayoutRules rules{};
   std::array<double, kEnumSize<Figure>> figures{};
@@ -180,6 +217,34 @@ inline double figure_of(const Cluster& cluster, Figure figure) {
 
 inline std::string target_title(const Cluster& cluster) {
   return cluster.target ? cluster.target->title : "native";
+}
+
+/// For people, such as "deepspeed (transformers)".
+inline std::string target_label(const Cluster& cluster) {
+  const Target* target = cluster.target.get();
+  if (target == nullptr || target->program.empty() || target->program == target->name)
+    return target_title(cluster);
+  return target->title + " (" + target->program + ")";
+}
+
+/// The most tokens of prompts that an engine which reads in chunks takes at once. As in vLLM's
+/// server, that depends on the GPU's size.
+inline std::int64_t prompt_chunk_tokens(const DeviceSpec& device) {
+  return device.memory_bytes >= std::int64_t{70} << 30U ? 8192 : 2048;
+}
+
+/// The share of a prefill's tokens whose activations live at one time.
+inline double live_prompt_share(const Cluster& cluster, std::int64_t tokens) {
+  const std::int64_t chunk = prompt_chunk_tokens(cluster.device);
+  return traits_of(cluster).reads_in_chunks && tokens > chunk
+             ? static_cast<double>(chunk) / static_cast<double>(tokens)
+             : 1;
+}
+
+/// Such a GPU has neither bf16 nor FlashAttention-2.
+inline bool is_before_ampere(const DeviceSpec& device) {
+  return device.peak_flops[ordinal(DType::Fp16)] > 0 &&
+         device.peak_flops[ordinal(DType::Bf16)] == 0;
 }
 
 }  // namespace tp_plan

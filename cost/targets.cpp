@@ -74,7 +74,13 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("half_gradients", traits.half_gradients);
   read("casts_weights", traits.casts_weights);
   read("shards_in_pipeline", traits.shards_in_pipeline);
+  read("defers_gradients", traits.defers_gradients);
   read("regathers", traits.regathers);
+  read("gathers_keys", traits.gathers_keys);
+  read("eager_modules", traits.eager_modules);
+  read("loss_chunks", traits.loss_chunks);
+  read("pipelines_inside", traits.pipelines_inside);
+  read("reads_in_chunks", traits.reads_in_chunks);
   read("keeps_activated_gate", traits.keeps_activated_gate);
   read("selective", traits.selective);
   read("recomputes_whole_layer", traits.recomputes_whole_layer);
@@ -112,19 +118,31 @@ void read_rules(const JsonNode& node, LayoutRules& rules) {
   read("short_pipelines", rules.short_pipelines);
   read("carves_from_zero", rules.carves_from_zero);
   read("one_expert_split", rules.one_expert_split);
+  read("one_degree", rules.one_degree);
+  read("either_order", rules.either_order);
+  read("empty_stages", rules.empty_stages);
+  read("whole_nodes", rules.whole_nodes);
+  read("whole_scale_blocks", rules.whole_scale_blocks);
+  read("pipeline_or_sequence_parallel", rules.pipeline_or_sequence_parallel);
+  read("most_zero_with_quantised", rules.most_zero_with_quantised);
+  read("unsplit_quantisations", rules.unsplit_quantisations);
+  read("families_without_tp", rules.families_without_tp);
+  read("families_with_ep", rules.families_with_ep);
   read.finish();
 }
 
 /// A file is read after the one that it is `like`, and is followed by the variants that apply.
 class TargetBuilder {
  public:
-  explicit TargetBuilder(const Software& software) : software_(software) {}
+  TargetBuilder(const Software& software, const DeviceSpec& device)
+      : software_(software),
+        settings_{{"before_ampere", is_before_ampere(device) ? "true" : "false"}} {}
 
-  Target build() && {
+  Target build(const std::string& own_file) && {
     target_.name = target_.title = software_.name;
     if (software_.year) target_.title += fmt::format("@{}", *software_.year);
     if (!software_.year && !software_.version.empty()) target_.title += "@" + software_.version;
-    std::vector<std::string> files = {software_.name};
+    std::vector<std::string> files = {own_file};
     while (const auto like = target_files()[files.front()].find("like"))
       files.insert(files.begin(), like->text());
     // Generations choose the usual settings, on which other variants then depend.
@@ -144,22 +162,27 @@ class TargetBuilder {
   void for_each_part(const std::string& file, Take take_part) {
     (this->*take_part)(file, target_files()[file]);
     for (const auto& [name, variant] : target_files()[file].members_of("variants")) {
-      if (applies(variant["when"])) (this->*take_part)(fmt::format("{}/{}", file, name), variant);
+      const JsonNode when = variant["when"];
+      if ((when.has("until") && is_older(when, "until", "before")) ||
+          (when.has("after") && is_older(when, "after", "from")))
+        target_.is_current = false;
+      if (applies(when)) (this->*take_part)(fmt::format("{}/{}", file, name), variant);
     }
   }
 
   /// A generation ends with a year, or before a version.
+  [[nodiscard]] bool is_older(const JsonNode& when, const char* year, const char* version) const {
+    if (software_.year) return *software_.year <= when[year].count(kFirstYear, kLastYear);
+    return when.has(version) && !software_.version.empty() &&
+           version_numbers(software_.version) < version_numbers(when[version].text());
+  }
+
   [[nodiscard]] bool applies(const JsonNode& when) const {
-    if (const auto until = when.find("until")) {
-      const auto version = when.find("before");
-      const bool is_older = software_.year ? *software_.year <= until->count(kFirstYear, kLastYear)
-                                           : version && !software_.version.empty() &&
-                                                 version_numbers(software_.version) <
-                                                     version_numbers(version->text());
-      if (!is_older) return false;
-    }
+    if (when.has("until") && !is_older(when, "until", "before")) return false;
+    if (when.has("after") && is_older(when, "after", "from")) return false;
     return std::ranges::all_of(when.members(), [&](const auto& condition) {
-      if (condition.first == "until" || condition.first == "before") return true;
+      const std::string& key = condition.first;
+      if (key == "until" || key == "before" || key == "after" || key == "from") return true;
       const auto setting = settings_.find(condition.first);
       return setting != settings_.end() && setting->second == word_of(condition.second);
     });
@@ -171,7 +194,8 @@ class TargetBuilder {
 
   void take(const std::string& owner, const JsonNode& part) {
     part.allow_keys({"about", "abstract", "like", "when", "settings", "traits", "rules", "figures",
-                     "fixed", "variants"});
+                     "fixed", "variants", "programs"});
+    if (const auto programs = part.find("programs")) read_field(*programs, target_.programs);
     if (const auto traits = part.find("traits")) read_traits(*traits, target_.traits);
     if (const auto rules = part.find("rules")) read_rules(*rules, target_.rules);
     for (const bool fitted : {true, false}) {
@@ -243,11 +267,35 @@ Software read_software(const JsonNode& node) {
   take_word("fsdp_precision", {"default", "pure", "full"}, {});
   take_word("moe_dispatcher", {"all-to-all", "all-gather", "deepep"},
             {{"hybridep", "deepep"}, {"flex", "deepep"}});
+  if (const auto program = node.find("program"))
+    software.program = read_program(*program, software);
   return software;
 }
 
+Software software_of(const Cluster& cluster) {
+  Software software = parse_software(target_title(cluster), "the target");
+  if (cluster.target) software.program = cluster.target->program;
+  return software;
+}
+
+std::string read_program(const JsonNode& node, const Software& software) {
+  const std::vector<std::string> programs =
+      software.name == "native" ? std::vector<std::string>{} : prior_target(software).programs;
+  if (programs.empty())
+    node.fail("is stated for a target that is only one program", "leave it out");
+  return programs[node.one_of(programs)];
+}
+
 Target prior_target(const Software& software, const Cluster& cluster) {
-  Target target = TargetBuilder(software).build();
+  Target target = TargetBuilder(software, cluster.device).build(software.name);
+  if (const std::vector<std::string> programs = target.programs; !programs.empty()) {
+    const std::string program = software.program.empty() ? programs[0] : software.program;
+    // The target's own file describes the first.
+    if (program != programs[0])
+      target = TargetBuilder(software, cluster.device).build(software.name + "-" + program);
+    target.programs = programs;
+    target.program = program;
+  }
   target.figures[ordinal(Figure::Network)] = target.figures[ordinal(Figure::Pace)] = 1;
   // What other clusters' networks lose under load says nothing of one that has been timed.
   if (cluster.links.size() > 1 && cluster.links.back().basis != Basis::Measured &&

@@ -16,6 +16,7 @@ struct Software {
   std::optional<int> year{};  // without either, the newest generation
   std::string version{};
   std::map<std::string, std::string> settings{};  // each as the word that a measured run has
+  std::string program{};                          // if the target has several; by default its first
 };
 
 /// Reads NAME, NAME@YEAR or NAME@VERSION. `where` names it in errors.
@@ -23,6 +24,12 @@ Software parse_software(const std::string& text, const std::string& where);
 
 /// Reads a measured run's `software`.
 Software read_software(const JsonNode& node);
+
+/// The name, the generation and the program of the cluster's target.
+Software software_of(const Cluster& cluster);
+
+/// The program that `node` names, which must be one of that software's.
+std::string read_program(const JsonNode& node, const Software& software);
 
 /// `native` first.
 std::vector<std::string> target_names();

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "core/plain_text.hpp"
+#include "core/target.hpp"
 #include "exports/exporters.hpp"
 #include "exports/megatron_model.hpp"
 #include "exports/plan_facts.hpp"
+#include "planner/target_rules.hpp"
 
 // DeepSpeed splits a transformers model by itself, but for pipelines and sequence parallelism
 // beside tp. Those take the model code of Megatron-DeepSpeed.
@@ -13,12 +15,33 @@
 namespace tp_plan {
 namespace {
 
-void check_deepspeed_job(const ModelFacts& /*model*/, const Workload& workload) {
+/// Of DeepSpeed's buckets and prefetches, whose defaults would hold several gigabytes.
+constexpr int kBucketElements = 50'000'000;
+
+bool runs_transformers(const Cluster& cluster) { return cluster.target->program == "transformers"; }
+
+void check_deepspeed_job(const ExportJob& job) {
+  const Workload& workload = job.workload;
   if (workload.tp_overlap)
     throw Obstacle("tp's collectives run beside their products", {"--tp-overlap", "off"});
   if (workload.fp8) throw Obstacle("the dtype is fp8", {"--dtype", "bf16"});
   if (workload.optimizer == Optimizer::Adam8Bit)
     throw Obstacle("the optimizer is adam8bit", {"--optimizer", "adamw"});
+  if (!runs_transformers(job.cluster)) {
+    Flags unused;
+    add_megatron_deepspeed_model(job.model, workload.seq_len, unused);
+    if (job.model.adapters || job.model.is_partly_frozen)
+      throw Obstacle("some parameters are frozen");
+    if (workload.dtype == DType::Fp32) throw Obstacle("its FlashAttention has no fp32");
+    return;
+  }
+  if (workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
+  const std::string method = frozen_quantisation(job.graph);
+  if (!method.empty() &&
+      std::ranges::count(job.cluster.target->rules.unsplit_quantisations, method) == 0)
+    throw Obstacle(fmt::format(
+        "transformers cannot train through weights that {} has quantised; plan a 16-bit checkpoint",
+        method));
 }
 
 Json base_config(const Plan& plan) {
@@ -27,13 +50,23 @@ Json base_config(const Plan& plan) {
                  {"train_micro_batch_size_per_gpu", plan.micro_batch()},
                  {"gradient_accumulation_steps", plan.layout.micro_batches},
                  {"zero_optimization", {{"stage", plan.layout.zero}}}};
-  if (plan.layout.zero > 1) config["zero_optimization"]["overlap_comm"] = true;
+  Json& zero = config["zero_optimization"];
+  if (plan.layout.zero > 1) zero["overlap_comm"] = true;
+  if (plan.layout.zero > 0 && runs_transformers(plan.cluster)) {
+    zero["reduce_bucket_size"] = kBucketElements;
+    if (plan.layout.zero == 3) {
+      zero.update({{"stage3_prefetch_bucket_size", kBucketElements},
+                   {"stage3_max_live_parameters", 2 * kBucketElements},
+                   {"stage3_max_reuse_distance", 0},
+                   {"sub_group_size", kBucketElements}});
+    }
+  }
   if (workload.dtype != DType::Fp32) config[name_of(workload.dtype)]["enabled"] = true;
   if (workload.optimizer == Optimizer::Sgd) config["zero_allow_untested_optimizer"] = true;
   return config;
 }
 
-std::string megatron_deepspeed_command(const Export& job, const Hosts& hosts) {
+Flags megatron_deepspeed_flags(const Export& job) {
   const Plan& plan = job.plan;
   const Layout& layout = plan.layout;
   Flags flags;
@@ -44,94 +77,113 @@ std::string megatron_deepspeed_command(const Export& job, const Hosts& hosts) {
   flags.add_if(plan.sequence_parallel(), "--sequence-parallel");
   flags.add("--pipeline-model-parallel-size", layout.pp);
   flags.add_if(layout.pp == 1, "--no-pipeline-parallel");
-  try {
-    add_megatron_deepspeed_model(job.model, plan.workload.seq_len, flags);
-    if (job.model.adapters || job.model.is_partly_frozen)
-      throw Obstacle("some parameters are frozen");
-    if (layout.cp > 1) throw Obstacle("the plan has cp too");
-    if (!has_even_chunks(layout)) throw Obstacle("the stages differ in length");
-    if (has_pipelines_inside(layout)) throw Obstacle("each pipeline's ranks are consecutive");
-  } catch (const Obstacle& obstacle) {
-    throw Obstacle(
-        fmt::format("{} takes the model code of Megatron-DeepSpeed, which is of no use if {}",
-                    layout.pp > 1 ? "a pipeline" : "sequence parallelism", obstacle.what()),
-        {"--pp", "1", "--sequence-parallel", "off"});
-  }
+  add_megatron_deepspeed_model(job.model, plan.workload.seq_len, flags);
   const Recompute level = uniform_recompute(plan);
   flags.add_if(level == Recompute::Full, "--checkpoint-activations");
   flags.add_if(level == Recompute::Full, "--deepspeed-activation-checkpointing");
   flags.add_if(level == Recompute::Selective, "--recompute-granularity", "selective");
-  flags.add_if(plan.workload.dtype != DType::Fp32, "--use-flash-attn-v2");
+  flags.add_if(traits_of(plan.cluster).flash_attention, "--use-flash-attn-v2");
   add_megatron_workload(plan, flags);
+  flags.add("--train-iters", 20);
+  flags.add("--lr", 1e-4);
+  flags.add("--tokenizer-type", "HFTokenizer");
+  flags.add("--tokenizer-model", job.model.location);
+  return flags;
+}
+
+void add_megatron_deepspeed(const Export& job, const Hosts& hosts, Json& settings, Launch& launch) {
+  const Flags flags = megatron_deepspeed_flags(job);
+  settings["arguments"] = flags.words();
   // It has no mock data.
-  return fmt::format(
-      "CUDA_DEVICE_MAX_CONNECTIONS=1 {} pretrain_gpt.py{} \\\n  --train-iters 20 --lr 0.0001 "
-      R"(--data-path "$DATA" --tokenizer-type HFTokenizer --tokenizer-model {})",
-      torchrun(hosts), flags.text(), shell_word(job.model.location));
+  launch.command =
+      fmt::format("CUDA_DEVICE_MAX_CONNECTIONS=1 {} pretrain_gpt.py{} \\\n  --data-path \"$DATA\"",
+                  torchrun(hosts), flags.text());
+  launch.steps = {"Run it in Megatron-DeepSpeed's folder, with DATA set to your indexed data."};
+  launch.installs.insert(launch.installs.end(), {"Megatron-DeepSpeed, from its repository",
+                                                 "Apex with its CUDA extensions"});
+  if (traits_of(job.plan.cluster).flash_attention) launch.installs.emplace_back("flash-attn 2");
 }
 
-void add_automatic_experts(const Export& job, Json& config) {
+/// The one of transformers that never holds all the scores of this model.
+std::string attention_implementation(const Export& job) {
+  const TransformerSpec& spec = job.model.spec;
+  if (spec.scores.contains("alibi")) return "eager";
+  if (spec.has_sinks) return "flex_attention";
+  const bool has_window =
+      std::ranges::any_of(spec.layers, &LayerKind::is_local) &&
+      spec.local_scores.value("window", job.plan.workload.seq_len + 1) <= job.plan.workload.seq_len;
+  const bool sdpa_falls_short =
+      has_window || spec.scores.contains("soft_cap") || job.model.type == "gptj";
+  return sdpa_falls_short && !is_before_ampere(job.plan.cluster.device) ? "flash_attention_2"
+                                                                        : "sdpa";
+}
+
+void add_automatic_splits(const Export& job, Json& config) {
   const Layout& layout = job.plan.layout;
-  const std::string& type = job.model.type;
-  if (layout.tp() > 1 && layout.ep == 1) throw Obstacle("experts beside tp need ep", {"--tp", "1"});
-  if (job.plan.workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
-  if (layout.ep == 1) return;
-  const std::string preset = type == "qwen2_moe" ? "qwen3_moe" : type;
-  const std::vector<std::string> presets = {"mixtral", "qwen3_moe", "deepseek_v2", "deepseek_v3"};
-  if (std::ranges::count(presets, preset) == 0)
-    throw Obstacle(
-        fmt::format("ep = {}, where it knows the experts only of {}", layout.ep, join(presets)),
-        {"--ep", "1", "--tp", "1"});
-  config["expert_parallel"] = {
-      {"enabled", true}, {"autoep_size", layout.ep}, {"preset_model", preset}};
+  if (layout.tp() > 1) config["tensor_parallel"]["autotp_size"] = layout.tp();
+  if (layout.cp > 1)
+    config.update({{"sequence_parallel_size", layout.cp}, {"data_parallel_size", layout.dp}});
+  if (layout.ep > 1) {
+    config["expert_parallel"] = {
+        {"enabled", true},
+        {"autoep_size", layout.ep},
+        {"preset_model", job.model.type == "qwen2_moe" ? "qwen3_moe" : job.model.type}};
+  }
 }
 
-/// Returns what the user's script must do itself.
-std::vector<std::string> add_automatic_splits(const Export& job, Json& config) {
+/// What the user's script must do itself, and what that needs.
+void add_transformers(const Export& job, const Hosts& hosts, Launch& launch) {
   const Plan& plan = job.plan;
-  const Layout& layout = plan.layout;
-  std::vector<std::string> steps = {
+  const std::string attention = attention_implementation(job);
+  launch.command = fmt::format("{} train.py --deepspeed {}", torchrun(hosts), shell_word(job.file));
+  std::vector<std::string>& steps = launch.steps;
+  steps = {
       "train.py stands for your own script, which gives this config and a transformers model to "
-      "deepspeed.initialize or to a Trainer. The plan's times are those of Megatron-DeepSpeed.",
-      workload_step(plan)};
-  if (layout.tp() > 1) {
-    if (job.model.type == "gpt2")
-      throw Obstacle("its automatic tp does not know GPT-2", {"--tp", "1"});
-    if (layout.cp > 1) throw Obstacle("its automatic tp does not go with cp", {"--cp", "1"});
-    config["tensor_parallel"]["autotp_size"] = layout.tp();
-  }
-  if (layout.cp > 1) {
-    config.update({{"sequence_parallel_size", layout.cp}, {"data_parallel_size", layout.dp}});
+      "deepspeed.initialize or to a Trainer.",
+      workload_step(plan),
+      fmt::format("Load the model with attn_implementation=\"{}\" and use_cache=False, give it "
+                  "no attention mask, and take a fused optimizer.",
+                  attention)};
+  launch.installs.emplace_back("accelerate, for a Trainer");
+  if (attention == "flash_attention_2") launch.installs.emplace_back("flash-attn 2");
+  if (plan.layout.cp > 1)
     steps.emplace_back(
         "Split the sequences with UlyssesSPAttentionHF and UlyssesSPDataLoaderAdapter.");
-  }
-  if (job.model.has_experts()) add_automatic_experts(job, config);
-  // Selective recomputation is that of attention, which a fused kernel does anyway.
   if (uniform_recompute(plan) == Recompute::Full)
     steps.emplace_back("Call model.gradient_checkpointing_enable().");
-  if (const auto& adapters = job.model.adapters)
+  if (const auto& adapters = job.model.adapters) {
     steps.push_back(fmt::format("Add PEFT's LoraConfig(r={}, lora_alpha={}, target_modules={}).",
                                 adapters->rank, adapters->alpha, Json(adapters->modules).dump()));
+    launch.installs.emplace_back("peft");
+  }
   if (job.model.is_partly_frozen) steps.emplace_back("Freeze what the plan freezes.");
-  return steps;
+  if (plan.layout.ep > 1)
+    steps.emplace_back("The prediction is for balanced experts: add the routers' auxiliary loss.");
+  if (const std::string method = frozen_quantisation(plan.graph); !method.empty()) {
+    steps.push_back(fmt::format("Load the checkpoint as {} has quantised it.", method));
+    launch.installs.emplace_back(method == "bitsandbytes" ? "bitsandbytes"
+                                 : method == "fp8"        ? "kernels"
+                                                          : "gptqmodel");
+  }
 }
 
 Launch deepspeed_launch(const Export& job) {
   const Plan& plan = job.plan;
   const Hosts hosts(plan.cluster, plan.cluster.devices);
-  Json config = base_config(plan);
+  Json settings = {{"config", base_config(plan)}};
   Launch launch;
-  if (plan.layout.pp > 1 || plan.sequence_parallel()) {
-    launch.command = megatron_deepspeed_command(job, hosts);
-    launch.steps = {"Run it in Megatron-DeepSpeed's folder, with DATA set to your indexed data."};
+  launch.installs = {"deepspeed 0.20", "transformers 5"};
+  if (runs_transformers(plan.cluster)) {
+    add_automatic_splits(job, settings["config"]);
+    add_transformers(job, hosts, launch);
   } else {
-    launch.steps = add_automatic_splits(job, config);
-    launch.command =
-        fmt::format("{} train.py --deepspeed {}", torchrun(hosts), shell_word(job.file));
+    add_megatron_deepspeed(job, hosts, settings, launch);
   }
+  launch.steps.push_back(installs_text(launch.installs));
   if (hosts.count > 1) launch.steps.push_back(hosts.instructions());
-  launch.file = json_text(config);
-  launch.settings = std::make_shared<const Json>(Json{{"config", std::move(config)}});
+  launch.file = json_text(settings["config"]);
+  launch.settings = std::make_shared<const Json>(std::move(settings));
+  launch.slurm = slurm_script(launch.command, plan.cluster, hosts);
   return launch;
 }
 

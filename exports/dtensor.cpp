@@ -18,7 +18,8 @@ constexpr int kDtensorFormatVersion = 1;
 constexpr const char* kWhole = "Replicate()";
 constexpr const char* kTokens = "Shard(1)";
 
-void check_dtensor_job(const ModelFacts& model, const Workload& /*workload*/) {
+void check_dtensor_job(const ExportJob& job) {
+  const ModelFacts& model = job.model;
   // These have a module for each matrix, and take the number of heads from a tensor's shape.
   const std::vector<std::string> types = {"llama", "mistral", "qwen2",
                                           "qwen3", "gemma2",  "gemma3_text"};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -7,24 +8,32 @@
 #include "exports/launch.hpp"
 #include "exports/model_facts.hpp"
 #include "planner/plan.hpp"
+#include "simulator/simulate.hpp"
 
 namespace tp_plan {
 
 struct Export {
   const Plan& plan;
   const ModelFacts& model;
-  std::vector<std::string> heading;  // paragraphs that say what this is
-  std::string file;                  // where it will be saved
-  double reserved_share = 0;         // of the fullest device, as predicted
+  std::vector<std::string> heading;        // paragraphs that say what this is
+  std::string file;                        // where it will be saved
+  std::optional<Prediction> prediction{};  // none for CPU ranks
 };
 
-/// Both functions throw an Obstacle.
+/// What is to be launched, whatever the layout.
+struct ExportJob {
+  const Graph& graph;
+  const ModelFacts& model;
+  const Workload& workload;
+  const Cluster& cluster;  // with one program of the target on it
+};
+
 struct Exporter {
   std::string_view name;  // also that of its target in cost/data/targets, if it has one
   std::string_view usual_file;
-  /// Of the model and the workload, whatever the layout.
-  void (*check_job)(const ModelFacts& model, const Workload& workload);
-  /// For a layout that keeps the target's rules.
+  /// Throws an Obstacle.
+  void (*check_job)(const ExportJob& job);
+  /// It takes every plan that a search for its target finds. Others may meet an Obstacle.
   Launch (*write)(const Export& job);
 };
 

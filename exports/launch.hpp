@@ -15,6 +15,8 @@ struct Launch {
   std::string command;             // that starts it, once it has been saved
   std::vector<std::string> steps;  // that are left to the user, unless the file says so itself
   std::shared_ptr<const Json> settings;  // for programs: arguments and environment, or a config
+  std::vector<std::string> installs{};   // what must be installed
+  std::string slurm{};  // a batch script that runs `command`, if it takes several nodes
 };
 
 /// A choice that a target cannot express.

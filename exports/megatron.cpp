@@ -5,11 +5,14 @@
 #include "exports/exporters.hpp"
 #include "exports/megatron_model.hpp"
 #include "exports/plan_facts.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
 
-void check_megatron_job(const ModelFacts& model, const Workload& workload) {
+void check_megatron_job(const ExportJob& job) {
+  const ModelFacts& model = job.model;
+  const Workload& workload = job.workload;
   Flags unused;
   add_megatron_model(model, workload.seq_len, unused);
   if (model.adapters || model.is_partly_frozen)
@@ -37,11 +40,7 @@ void add_degrees(const Plan& plan, Flags& flags) {
   } else if (layout.virtual_stages() > 1) {
     flags.add("--num-layers-per-virtual-pipeline-stage", decoder_layers(layout)[0]);
   }
-  if (has_pipelines_inside(layout)) {
-    if (layout.cp > 1 || plan.graph.has_experts())
-      throw Obstacle("each pipeline's ranks are consecutive, beside cp or experts");
-    flags.add("--use-tp-pp-dp-mapping");
-  }
+  flags.add_if(has_pipelines_inside(layout), "--use-tp-pp-dp-mapping");
   flags.add("--context-parallel-size", layout.cp);
   flags.add_if(layout.cp > 1, "--cp-comm-type",
                layout.cp_exchange == ContextExchange::Ring ? "p2p" : "a2a");
@@ -50,6 +49,7 @@ void add_degrees(const Plan& plan, Flags& flags) {
   flags.add("--expert-tensor-parallel-size", layout.expert_tp);
   flags.add("--moe-token-dispatcher-type", "alltoall");
   flags.add("--moe-grouped-gemm");
+  flags.add("--moe-permute-fusion");
   if (const auto capacity = plan.workload.expert_capacity)
     flags.add("--moe-expert-capacity-factor", *capacity);
 }
@@ -82,13 +82,25 @@ void add_recompute(const Plan& plan, Flags& flags) {
   if (level == Recompute::None) return;
   flags.add("--recompute-granularity", name_of(level));
   if (level == Recompute::Selective) {
-    flags.add("--recompute-modules", traits_of(plan.cluster).selective == SelectiveKind::Attention
-                                         ? "core_attn"
-                                         : "layernorm");
+    const SelectiveKind kind = selective_kind(plan.graph, traits_of(plan.cluster));
+    flags.add("--recompute-modules", kind == SelectiveKind::Attention ? "core_attn" : "layernorm");
     return;
   }
   flags.add("--recompute-method", block > 0 ? "block" : "uniform");
   flags.add("--recompute-num-layers", std::max(block, 1));
+}
+
+/// Left alone, a router sends most tokens to a few experts.
+void add_balancing(const ModelFacts& model, const Workload& workload, Script& script) {
+  const bool has_bias = model.spec.experts.choice_bias;  // which does most of the balancing
+  const double usual = has_bias ? 1e-4 : 1e-2;
+  script.flags.add("--moe-router-load-balancing-type", has_bias ? "seq_aux_loss" : "aux_loss");
+  script.flags.add("--moe-aux-loss-coeff",
+                   model.balancing_weight > 0 ? model.balancing_weight : usual);
+  script.paragraphs.push_back(fmt::format(
+      "The prediction is for balanced experts, of which the busiest rank gets {} times the mean. "
+      "The auxiliary loss balances them in time; the first steps can need more memory.",
+      workload.expert_imbalance));
 }
 
 Launch megatron_launch(const Export& job) {
@@ -96,11 +108,12 @@ Launch megatron_launch(const Export& job) {
   const Workload& workload = plan.workload;
   const Hosts hosts(plan.cluster, plan.cluster.devices);
   Script script{.paragraphs = job.heading, .program = torchrun(hosts) + " pretrain_gpt.py"};
-  script.paragraphs.insert(
-      script.paragraphs.end(),
-      {"Run it in Megatron-LM's folder, with Transformer Engine installed. " + hosts.instructions(),
-       "The flags from --mock-data on make a trial run: put your data, "
-       "tokenizer and schedule there."});
+  script.paragraphs.insert(script.paragraphs.end(),
+                           {"Run it in Megatron-LM's folder. " + hosts.instructions(),
+                            "The flags from --mock-data on make a trial run: put your data, "
+                            "tokenizer and schedule there."});
+  script.installs = {"Megatron-LM with Megatron-Core 0.21", "Transformer Engine for PyTorch",
+                     "Apex with its CUDA extensions, for the fused accumulation of gradients"};
   // Its FSDP needs streams that run side by side.
   if (plan.layout.zero < 3) script.environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1";
   Flags& flags = script.flags;
@@ -108,10 +121,15 @@ Launch megatron_launch(const Export& job) {
   add_zero(plan.layout, flags);
   add_recompute(plan, flags);
   add_megatron_model(job.model, workload.seq_len, flags);
+  if (job.model.has_experts()) add_balancing(job.model, workload, script);
   add_megatron_workload(plan, flags);
+  // The kernels are causal by themselves, and the mask would take a byte for each pair of tokens.
+  flags.add("--no-create-attention-mask-in-dataloader");
   flags.add_if(workload.fp8, "--fp8-format", "hybrid");
   add_megatron_trial(flags);
-  return script_launch(script, job.file);
+  Launch launch = script_launch(script, job.file);
+  launch.slurm = slurm_script(launch.command, plan.cluster, hosts);
+  return launch;
 }
 
 }  // namespace

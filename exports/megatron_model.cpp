@@ -236,7 +236,7 @@ void add_megatron_deepspeed_model(const ModelFacts& model, std::int64_t seq_len,
   add_activation(model, flags);
   if (!model.rope) return;
   flags.add("--use-rotary-position-embeddings");
-  flags.add("--rope-theta", static_cast<std::int64_t>(model.rope->theta));
+  flags.add("--rotary-position-embeddings-theta", static_cast<std::int64_t>(model.rope->theta));
 }
 
 void add_megatron_workload(const Plan& plan, Flags& flags) {

@@ -115,6 +115,14 @@ ModelFacts model_facts(const Graph& planned) {
       total_layers(graph) != total_layers(pristine))
     throw Obstacle("the model's graph has been edited, and its config.json no longer describes it");
   if (facts.spec.rotation.is_object()) facts.rope = read_rope(*config, facts.spec);
+  for (const char* key : {"router_aux_loss_coef", "aux_loss_alpha"}) {
+    const Json stated = (has_text_type ? *text_model : *config).value().value(key, Json());
+    if (stated.is_number()) facts.balancing_weight = stated.get<double>();
+  }
+  facts.is_quantised =
+      facts.is_quantised || std::ranges::any_of(graph.tensors, [](const Tensor& tensor) {
+        return tensor.quantised.has_value();
+      });
   facts.is_partly_frozen =
       !facts.adapters && trained_parameter_count(graph) < trained_parameter_count(pristine);
   return facts;

@@ -39,6 +39,7 @@ struct ModelFacts {
   std::string location;  // its folder, or its name on the Hugging Face hub, or else its name
   bool is_multimodal = false;
   bool is_quantised = false;
+  double balancing_weight = 0;  // of the routers' auxiliary loss; 0 if the config states none
   std::int64_t parameters = 0;  // without adapters
   std::optional<Rope> rope{};
   std::optional<Adapters> adapters{};

@@ -8,6 +8,7 @@
 #include "core/arithmetic.hpp"
 #include "exports/launch.hpp"
 #include "planner/search/strategy_names.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -22,15 +23,6 @@ std::string_view usual_split(const Graph& graph, const Operator& op) {
 }
 
 }  // namespace
-
-std::vector<int> decoder_layers(const Layout& layout) {
-  std::vector<int> counts;
-  counts.reserve(layout.chunks.size());
-  for (const Chunk& chunk : layout.chunks) counts.push_back(chunk.layers);
-  --counts.front();
-  --counts.back();
-  return counts;
-}
 
 bool has_even_chunks(const Layout& layout) {
   const std::vector<int> counts = decoder_layers(layout);

@@ -9,8 +9,6 @@
 
 namespace tp_plan {
 
-/// Of each chunk, without the embedding and the head.
-std::vector<int> decoder_layers(const Layout& layout);
 bool has_even_chunks(const Layout& layout);
 
 /// What every layer recomputes. It is an Obstacle if they differ.

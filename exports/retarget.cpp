@@ -1,10 +1,7 @@
 #include "exports/retarget.hpp"
 
-#include <fmt/format.h>
-
 #include <nlohmann/json.hpp>
 
-#include "cost/targets.hpp"
 #include "exports/launch.hpp"
 #include "exports/plan_facts.hpp"
 #include "models/graph_reader.hpp"
@@ -15,29 +12,6 @@
 
 namespace tp_plan {
 namespace {
-
-void require_choices(const Plan& plan) {
-  const Layout& layout = plan.layout;
-  const Cluster& cluster = plan.cluster;
-  const auto require = [&](bool matters, std::vector<std::string> LayoutRules::* list,
-                           const char* choice, std::string_view word) {
-    if (!matters || target_allows(cluster, list, word)) return;
-    throw Obstacle(fmt::format("{} is {}, where it has only {}", choice, word,
-                               join(cluster.target->rules.*list)));
-  };
-  require(layout.pp > 1, &LayoutRules::schedules, "the schedule", name_of(layout.schedule));
-  require(layout.zero > 0, &LayoutRules::zero, "ZeRO's stage", std::to_string(layout.zero));
-  require(true, &LayoutRules::recompute, "recomputation", name_of(layout.recompute()));
-  require(layout.cp > 1, &LayoutRules::cp_exchanges, "cp's exchange", name_of(layout.cp_exchange));
-  const LayoutRules& rules = cluster.target->rules;
-  if (!rules.hybrid_zero && layout.zero > 0 && layout.zero_shards != layout.replicas())
-    throw Obstacle(fmt::format("ZeRO shares state out over {} of the {} replicas, and not over all",
-                               layout.zero_shards, layout.replicas()));
-  if (const auto fault =
-          sequence_parallel_obstacle(plan.graph, plan.workload, layout, plan.sequence_parallel());
-      !fault.empty())
-    throw Obstacle(fault);
-}
 
 /// The target's own strategies on the plan's mesh.
 Plan usual_splits(const Plan& plan) {
@@ -76,18 +50,15 @@ Plan usual_splits(const Plan& plan) {
 }  // namespace
 
 void require_target_rules(const Plan& plan) {
-  for (const std::string& fault :
-       {target_obstacle(plan.graph, plan.cluster, plan.workload, plan.layout),
-        mesh_obstacle(plan.graph, plan.cluster, plan.layout)}) {
-    if (!fault.empty()) throw Obstacle(fault);
-  }
-  if (!plan.workload.inference) require_choices(plan);
+  if (const std::string fault = target_refusal(plan); !fault.empty()) throw Obstacle(fault);
   require_column_then_row(plan);
 }
 
-Plan retargeted(const Plan& plan, const std::string& target) {
+Plan retargeted(const Plan& plan, const Cluster& cluster) {
   Plan moved = plan;
-  moved.cluster = running(plan.cluster, {.name = target});
+  moved.cluster = cluster;
+  if (!cluster.target->rules.either_order)
+    moved.layout.pipelines_inside = orders_pipelines_inside(cluster, plan.layout);
   require_target_rules(moved);
   if (plan.cluster.device.kind == DeviceKind::Cpu) return moved;
   Plan usual = usual_splits(moved);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "planner/plan.hpp"
 
 // Both functions throw an Obstacle.
@@ -12,6 +10,6 @@ namespace tp_plan {
 void require_target_rules(const Plan& plan);
 
 /// The same layout with other software on the cluster, which splits each operator in its own way.
-Plan retargeted(const Plan& plan, const std::string& target);
+Plan retargeted(const Plan& plan, const Cluster& cluster);
 
 }  // namespace tp_plan

@@ -5,22 +5,9 @@
 
 #include "core/arithmetic.hpp"
 #include "core/plain_text.hpp"
-#include "cost/network.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
-namespace {
-
-constexpr int kGpusInTray = 4;  // of an NVLink domain that is larger than a host
-constexpr int kUsualHost = 8;
-
-int host_size(const Cluster& cluster) {
-  if (cluster.device.kind == DeviceKind::Cpu || cluster.links.empty()) return kUsualHost;
-  const Link& link = cluster.links[node_level(cluster)];
-  if (link.devices <= kMostGpusInHost) return link.devices;
-  return link.devices == kMaxDevices ? kUsualHost : kGpusInTray;
-}
-
-}  // namespace
 
 std::vector<std::string> Flags::words() const {
   std::vector<std::string> all;
@@ -63,6 +50,37 @@ std::string torchrun(const Hosts& hosts) {
                      ranks, hosts.count, kNodeRank, kMasterAddress);
 }
 
+std::string slurm_script(const std::string& command, const Cluster& cluster, const Hosts& hosts,
+                         int copies) {
+  const Hosts all(cluster, cluster.devices);
+  if (all.count == 1) return "";
+  const int on_node = hosts.count > 1 ? 1 : all.gpus / hosts.gpus;
+  std::string text = fmt::format(
+      "#!/usr/bin/env bash\n#SBATCH --nodes={}\n#SBATCH --gpus-per-node={}\n#SBATCH --exclusive\n",
+      all.count, all.gpus);
+  if (!all.kinds.empty()) text += comment("The GPUs must be " + join(all.kinds, ", and ") + ".");
+  text += "set -euo pipefail\nlaunch() {\n";
+  if (hosts.count > 1) {
+    text += fmt::format(
+        "  export NODE_RANK=$((SLURM_PROCID % {}))\n"
+        "  MASTER_ADDR=$(sed -n \"$((SLURM_PROCID - NODE_RANK + 1))p\" <<<\"$NODES\")\n"
+        "  export MASTER_ADDR\n",
+        hosts.count);
+  }
+  if (on_node > 1) text += "  export SERVER=$SLURM_LOCALID\n";
+  text += fmt::format("  {}\n}}\nexport -f launch\n", command);
+  if (hosts.count > 1)
+    text += "NODES=$(scontrol show hostnames \"$SLURM_JOB_NODELIST\")\nexport NODES\n";
+  return text + fmt::format(
+                    "srun --ntasks={} --ntasks-per-node={} --cpu-bind=none --kill-on-bad-exit bash "
+                    "-c launch\n",
+                    hosts.count * copies, on_node);
+}
+
+std::string installs_text(const std::vector<std::string>& installs) {
+  return "Install " + join(installs, "; ") + ".";
+}
+
 std::string comment(const std::string& paragraph) {
   std::string text;
   for (const std::string& line : wrapped(plain_line(paragraph), kTextWidth - 2))
@@ -73,15 +91,17 @@ std::string comment(const std::string& paragraph) {
 Launch script_launch(const Script& script, const std::string& file) {
   std::string text = "#!/usr/bin/env bash\n";
   for (const std::string& paragraph : script.paragraphs) text += comment(paragraph);
-  text += "set -euo pipefail\n";
+  text += comment(installs_text(script.installs)) + "set -euo pipefail\n";
   for (const auto& [name, value] : script.environment)
     text += fmt::format("export {}={}\n", name, shell_word(value));
+  text += script.prologue;
   text += fmt::format("{}{} \\\n  {}\"$@\"\n", script.program, script.flags.text(), script.tail);
   return {std::move(text),
           "bash " + shell_word(file),
           {},
           std::make_shared<const Json>(
-              Json{{"environment", script.environment}, {"arguments", script.flags.words()}})};
+              Json{{"environment", script.environment}, {"arguments", script.flags.words()}}),
+          script.installs};
 }
 
 }  // namespace tp_plan

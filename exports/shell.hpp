@@ -50,6 +50,15 @@ constexpr const char* kMasterAddress = R"("${MASTER_ADDR:-localhost}")";
 
 std::string torchrun(const Hosts& hosts);
 
+/// A batch script that runs the command on the hosts, `copies` times side by side. It sets
+/// NODE_RANK and MASTER_ADDR, and for copies that share a node, SERVER. Empty if one node holds
+/// them all.
+std::string slurm_script(const std::string& command, const Cluster& cluster, const Hosts& hosts,
+                         int copies = 1);
+
+/// "Install: ...", as a paragraph.
+std::string installs_text(const std::vector<std::string>& installs);
+
 /// A paragraph as comment lines of a script or of Python.
 std::string comment(const std::string& paragraph);
 
@@ -59,6 +68,8 @@ struct Script {
   std::string program{};  // shell text, as is `tail`
   Flags flags{};
   std::string tail{};
+  std::string prologue{};  // shell text before the program
+  std::vector<std::string> installs{};
 };
 
 /// A bash script that passes its own arguments on.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <numeric>
 
 #include "core/arithmetic.hpp"
 #include "core/plain_text.hpp"
@@ -10,6 +11,7 @@
 #include "exports/plan_facts.hpp"
 #include "exports/python_source.hpp"
 #include "exports/shell.hpp"
+#include "planner/target_rules.hpp"
 
 // A recipe: a Python function that returns the trainer's config.
 
@@ -58,7 +60,17 @@ std::vector<std::string> adapted_modules(const ModelFacts& model, const Adapters
   return {names.begin(), names.end()};
 }
 
-void check_torchtitan_job(const ModelFacts& model, const Workload& workload) {
+void check_torchtitan_job(const ExportJob& job) {
+  const ModelFacts& model = job.model;
+  const Workload& workload = job.workload;
+  if (is_before_ampere(job.cluster.device))
+    throw Obstacle(fmt::format("its attention needs Ampere or later, and the GPU is a {}",
+                               job.cluster.device.name));
+  if (const std::string method = frozen_quantisation(job.graph); !method.empty())
+    throw Obstacle(
+        fmt::format("the frozen weights are quantised by {}, and it holds all weights in fp32; "
+                    "plan a 16-bit checkpoint",
+                    method));
   if (workload.fp8 || workload.dtype == DType::Fp16)
     throw Obstacle(fmt::format("the dtype is {}", name_of(workload.precision())),
                    {"--dtype", "bf16"});
@@ -67,10 +79,13 @@ void check_torchtitan_job(const ModelFacts& model, const Workload& workload) {
                    {"--optimizer", "adamw"});
   if (workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
   if (model.is_partly_frozen) throw Obstacle("frozen parameters without adapters");
-  if (find_flavour(model, workload.seq_len)) {
-    if (model.adapters) adapted_modules(model, *model.adapters);
-    return;
+  const bool is_own = find_flavour(model, workload.seq_len).has_value();
+  if (is_own && model.adapters) adapted_modules(model, *model.adapters);
+  if (job.cluster.target->program != "transformers") {
+    if (is_own) return;
+    throw Obstacle("the model is none of its own sizes, or too long for them");
   }
+  if (is_own) throw Obstacle("the model is one of torchtitan's own");
   const std::vector<std::string> types = {"llama", "mistral", "mixtral",
                                           "qwen2", "qwen3",   "qwen3_moe"};
   if (std::ranges::count(types, model.type) == 0 || model.is_multimodal)
@@ -100,7 +115,6 @@ class RecipeWriter {
         flavour_(find_flavour(model_, plan_.workload.seq_len)) {}
 
   std::string write() {
-    if (has_pipelines_inside(layout_)) throw Obstacle("each pipeline's ranks are consecutive");
     const std::filesystem::path location = model_.location;
     const std::string folder =
         location.is_absolute() ? model_.location : "assets/hf/" + location.filename().string();
@@ -166,6 +180,9 @@ class RecipeWriter {
         fmt::format("expert_parallel_degree={}", layout_.ep),
         fmt::format("enable_sequence_parallel={}", plan_.sequence_parallel() ? "True" : "False"),
         fmt::format(R"(fsdp_reshard_after_forward="{}")", layout_.zero == 3 ? "default" : "never")};
+    // Otherwise each micro-batch would gather the weights again.
+    if (layout_.zero == 2 && layout_.pp == 1 && layout_.micro_batches > 1)
+      settings.emplace_back("fsdp_defer_gradient_reduction=True");
     if (layout_.pp > 1)
       settings.insert(settings.end(),
                       {fmt::format(R"(pipeline_parallel_schedule="{}")", schedule()),
@@ -220,17 +237,13 @@ class RecipeWriter {
     out_.add(fmt::format("loss = {}.Config(global_vocab_size={}(model))",
                          use("components.loss", "CrossEntropyLoss"),
                          use("models.common.config_utils", "decoder_vocab_size")));
-    out_.add(fmt::format("loss = {}.Config(loss_fn=loss)",
-                         use("components.loss", "ChunkedLossWrapper")));
+    out_.add(fmt::format(
+        "loss = {}.Config(loss_fn=loss, num_chunks={})",
+        use("components.loss", "ChunkedLossWrapper"),
+        std::gcd(plan_.workload.seq_len / layout_.cp, traits_of(plan_.cluster).loss_chunks)));
   }
 
   void add_transformers_model() {
-    if (layout_.cp > 1) throw Obstacle("cp, on a model that is none of its own", {"--cp", "1"});
-    if (overlaps_tp())
-      throw Obstacle("tp's overlap, on a model that is none of its own", {"--tp-overlap", "off"});
-    if (layout_.tp() > 1 && !plan_.sequence_parallel())
-      throw Obstacle("tp without sequence parallelism, on a model that is none of its own",
-                     {"--sequence-parallel", "on"});
     const std::string backend = "experiments.transformers_modeling_backend";
     // Its micro-batch is one row of tokens, in which the mask must keep the sequences apart.
     out_.add(fmt::format(
@@ -247,10 +260,14 @@ class RecipeWriter {
   std::string recomputation() {
     const Recompute level = uniform_recompute(plan_);
     if (level == Recompute::None) return "None";
-    return use("distributed.activation_remat", level == Recompute::Full
-                                                   ? "FullActivationRematConfig"
-                                                   : "DefaultActivationRematConfig") +
-           "()";
+    const std::string module = "distributed.activation_remat";
+    if (level == Recompute::Full) return use(module, "FullActivationRematConfig") + "()";
+    // Its default would also keep the experts' rows, and the tokens that tp has gathered.
+    return python_call(
+        use(module, "ActivationRematConfig"),
+        {R"(save_regions=["*"])",
+         fmt::format(R"(recompute_regions=["*tp_gather"{}])",
+                     model_.has_experts() ? R"(, "*routed_experts.*", "*.wo.*")" : "")});
   }
 
   std::string trainer() {
@@ -334,6 +351,20 @@ class RecipeWriter {
   PythonFunction out_;
 };
 
+std::vector<std::string> torchtitan_installs(const Export& job) {
+  std::vector<std::string> installs = {"torchtitan 0.4 with PyTorch 2.16"};
+  const Cluster& cluster = job.plan.cluster;
+  // Hopper and Blackwell are the GPUs that have a better kernel than FlashAttention-2.
+  if (cluster.target->program == "transformers") {
+    installs.emplace_back("transformers 5");
+  } else if (job.plan.layout.cp == 1 && cluster.device.portable_attention_share < 1) {
+    installs.emplace_back(
+        "on Hopper FlashAttention-3 (the module flash_attn_interface), and on Blackwell "
+        "flash-attn-4");
+  }
+  return installs;
+}
+
 Launch torchtitan_launch(const Export& job) {
   const std::filesystem::path file = job.file;
   if (file.extension() != ".py" || file.stem().has_extension())
@@ -346,8 +377,11 @@ Launch torchtitan_launch(const Export& job) {
                                : "";
   const std::string command = fmt::format("{}{} -m torchtitan.train --module {} --config recipe",
                                           path, torchrun(hosts), shell_word(file.stem().string()));
-  std::string text;
+  const std::vector<std::string> installs = torchtitan_installs(job);
+  // Python takes the first comment that looks like this for the file's encoding.
+  std::string text = "# coding: utf-8\n";
   for (const std::string& paragraph : job.heading) text += comment(paragraph);
+  text += comment(installs_text(installs));
   text += comment(
       fmt::format("HF_ASSETS names the model's folder from Hugging Face, for its {}. The data, the "
                   "steps and the "
@@ -358,7 +392,12 @@ Launch torchtitan_launch(const Export& job) {
   text += comment(fmt::format("Launch this, saved as {}, with the line below. {}", file.string(),
                               hosts.instructions()));
   text += "# " + plain_line(command) + "\n";
-  return {std::move(text), command, {}, std::make_shared<const Json>(Json::object())};
+  return {std::move(text),
+          command,
+          {},
+          std::make_shared<const Json>(Json::object()),
+          installs,
+          slurm_script(command, job.plan.cluster, hosts)};
 }
 
 }  // namespace

@@ -2,30 +2,76 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 
+#include "core/arithmetic.hpp"
 #include "core/plain_text.hpp"
 #include "exports/exporters.hpp"
-#include "exports/plan_facts.hpp"
 #include "exports/shell.hpp"
+#include "exports/vllm_limits.hpp"
+#include "models/config/quantisation.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
 
 constexpr std::array<std::int64_t, 9> kLoraRanks = {1, 8, 16, 32, 64, 128, 256, 320, 512};
-// Shares of a GPU's memory.
-constexpr double kLeastUtilisation = 0.9;
-constexpr double kMostUtilisation = 0.98;
+constexpr int kFirstPort = 8000;
 
-void check_vllm_job(const ModelFacts& model, const Workload& workload) {
+bool is_among(const std::string& word, const std::vector<std::string>& words) {
+  return std::ranges::count(words, word) > 0;
+}
+
+/// The one generation with 16-bit tensor cores that vLLM's quantised kernels leave out.
+bool is_volta(const DeviceSpec& device) {
+  return is_before_ampere(device) && device.name.find("V100") != std::string::npos;
+}
+
+void check_vllm_types(const ExportJob& job) {
+  const Workload& workload = job.workload;
+  const DeviceSpec& device = job.cluster.device;
+  const bool is_old = is_before_ampere(device);
   const DType cache = inference_of(workload).kv_dtype;
+  const std::vector<std::string> plain_cache = {"--kv-dtype", std::string(name_of(workload.dtype))};
   if (cache != DType::Fp8 && cache != workload.dtype)
     throw Obstacle(
         fmt::format("the KV cache is in {}, which is neither fp8 nor the dtype", name_of(cache)),
-        {"--kv-dtype", std::string(name_of(workload.dtype))});
+        plain_cache);
+  if (cache == DType::Fp8 && is_old)
+    throw Obstacle(fmt::format("no attention kernel for a {} reads a KV cache in fp8", device.name),
+                   plain_cache);
+  if (workload.dtype == DType::Fp16 &&
+      is_among(job.model.type, {"gemma2", "gemma3", "gemma3_text", "glm4"}))
+    throw Obstacle(fmt::format("{} overflows in fp16", job.model.type),
+                   {"--dtype", is_old ? "fp32" : "bf16"});
+  const std::string method = frozen_quantisation(job.graph);
+  if (method.empty()) return;
+  if (is_volta(device) ? !is_among(method, {"gptq", "bitsandbytes"})
+                       : is_old && is_among(method, {"mxfp4", "fbgemm_fp8"}))
+    throw Obstacle(
+        fmt::format("its kernels for {} need a later GPU than a {}", method, device.name));
+  if (method == "mxfp4" && workload.dtype != DType::Bf16)
+    throw Obstacle("its kernels for mxfp4 need bf16", {"--dtype", "bf16"});
+  if (method != "bitsandbytes" && workload.dtype == DType::Fp32)
+    throw Obstacle(fmt::format("its kernels for {} have no fp32", method),
+                   {"--dtype", is_old ? "fp16" : "bf16"});
+}
+
+void check_vllm_job(const ExportJob& job) {
+  const ModelFacts& model = job.model;
+  check_vllm_types(job);
   if (model.adapters && model.adapters->rank > kLoraRanks.back())
     throw Obstacle(fmt::format("adapters have a rank above {}", kLoraRanks.back()));
-  if (workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
+  if (job.workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
+  const Inference& inference = inference_of(job.workload);
+  const std::int64_t context = context_length(model);
+  if (inference.input_len + inference.output_len <= context) return;
+  const std::int64_t output = std::min(inference.output_len, context / 2);
+  throw Obstacle(
+      fmt::format("a request has {} tokens, and the model {} positions; more take a config whose "
+                  "rope_scaling and max_position_embeddings allow them",
+                  inference.input_len + inference.output_len, context),
+      {"--input-len", std::to_string(std::min(inference.input_len, context - output)),
+       "--output-len", std::to_string(output)});
 }
 
 const char* torch_dtype(DType dtype) {
@@ -33,29 +79,22 @@ const char* torch_dtype(DType dtype) {
   return dtype == DType::Fp16 ? "float16" : "bfloat16";
 }
 
-/// vLLM fills this share with its cache, and counts neither its context nor NCCL's buffers.
-double memory_utilisation(const Export& job) {
-  return std::clamp(std::ceil(100 * job.reserved_share) / 100, kLeastUtilisation, kMostUtilisation);
-}
-
 void add_limits(const Export& job, Script& script) {
   const Plan& plan = job.plan;
   const Workload& workload = plan.workload;
   const Inference& inference = inference_of(workload);
-  const std::int64_t longest = inference.input_len + inference.output_len;
+  const ServerLimits limits = server_limits(job);
   Flags& flags = script.flags;
   flags.add("--dtype", torch_dtype(workload.dtype));
   flags.add_if(workload.fp8 && !job.model.is_quantised, "--quantization", "fp8");
-  flags.add("--kv-cache-dtype", inference.kv_dtype == DType::Fp8 ? "fp8" : "auto");
-  // Its default is the model's whole context, for which the plan may have left no room.
-  flags.add("--max-model-len", longest);
-  if (job.model.spec.max_positions > 0 && longest > job.model.spec.max_positions)
-    script.environment["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1";
-  flags.add("--max-num-seqs", plan.replica_batch());
+  // Left to itself, it takes the type that the checkpoint asks for.
+  const char* plain = checkpoint_cache_dtype(plan.graph) ? torch_dtype(workload.dtype) : "auto";
+  flags.add("--kv-cache-dtype", inference.kv_dtype == DType::Fp8 ? "fp8" : plain);
+  flags.add("--max-model-len", limits.longest_request);
+  flags.add("--max-num-seqs", limits.sequences);
   flags.add("--max-num-batched-tokens",
-            std::max<std::int64_t>(plan.layout.prefill_batch * inference.input_len,
-                                   plan.replica_batch()));
-  flags.add("--gpu-memory-utilization", memory_utilisation(job));
+            std::max(prompt_chunk_tokens(plan.cluster.device), limits.sequences));
+  if (limits.memory_share) flags.add("--gpu-memory-utilization", *limits.memory_share);
   flags.add_if(job.model.is_multimodal, "--language-model-only");
   if (!job.model.adapters) return;
   flags.add("--enable-lora");
@@ -65,35 +104,70 @@ void add_limits(const Export& job, Script& script) {
 void add_stages(const Layout& layout, Script& script) {
   script.flags.add("--pipeline-parallel-size", layout.pp);
   if (layout.pp == 1) return;
-  const std::vector<int> layers = decoder_layers(layout);
-  if (std::ranges::min(layers) == 0)
-    throw Obstacle("a stage holds nothing but the embedding or the head", {"--pp", "1"});
-  script.environment["VLLM_PP_LAYER_PARTITION"] = fmt::format("{}", fmt::join(layers, ","));
+  script.environment["VLLM_PP_LAYER_PARTITION"] =
+      fmt::format("{}", fmt::join(decoder_layers(layout), ","));
+}
+
+std::vector<std::string> vllm_installs(const Plan& plan) {
+  std::vector<std::string> installs = {
+      is_volta(plan.cluster.device)
+          ? "vllm 0.35, built from source with CUDA 12, as its wheels leave out Volta"
+          : "vllm 0.35"};
+  if (frozen_quantisation(plan.graph) == "bitsandbytes")
+    installs.emplace_back("vllm-bnb-plugin and bitsandbytes");
+  return installs;
+}
+
+/// The replicas that one server holds. Those that share experts must stay together. Others are
+/// joined only within a node, so that none depends on another node; and never if they have experts,
+/// which a server would spread over them.
+int joined_replicas(const Plan& plan) {
+  const Layout& layout = plan.layout;
+  const int replica = layout.tp() * layout.pp;
+  if (plan.graph.has_experts()) return server_size(plan.graph, layout) / replica;
+  const Hosts all(plan.cluster, layout.devices());
+  return all.last_gpus == all.gpus ? std::max(1, all.gpus / replica) : 1;
+}
+
+void add_servers(int servers, const Hosts& own, const Hosts& all, Script& script) {
+  std::string how = "Start it once on each node.";
+  if (own.count > 1) {
+    how = fmt::format("Each takes {} nodes of its own.", own.count);
+  } else if (own.gpus < all.gpus) {
+    how = fmt::format(
+        "Start each with SERVER set to its place on its node, from 0 to {}, which chooses its GPUs "
+        "and its port.",
+        (all.gpus / own.gpus) - 1);
+    script.prologue = fmt::format(
+        "first=$((${{SERVER:-0}} * {0} + 1))\n"
+        "CUDA_VISIBLE_DEVICES=$(cut -d, -f \"$first-$((first + {0} - 1))\" "
+        "<<<\"${{CUDA_VISIBLE_DEVICES:-$(seq -s, 0 {1})}}\")\n"
+        "export CUDA_VISIBLE_DEVICES\n",
+        own.gpus, all.gpus - 1);
+    script.tail = fmt::format("--port $(({} + ${{SERVER:-0}})) ", kFirstPort);
+  }
+  script.paragraphs.push_back(
+      fmt::format("This is one of {} servers, over which a load balancer spreads the requests. {}",
+                  servers, how));
 }
 
 Launch vllm_launch(const Export& job) {
   const Layout& layout = job.plan.layout;
-  // One server's experts always span all its replicas, and its nodes are all equally full.
-  const Hosts all(job.plan.cluster, layout.devices());
-  const bool is_apart = job.model.has_experts() ? layout.ep * layout.expert_tp < layout.stage_size()
-                                                : all.last_gpus != all.gpus;
-  const int servers = is_apart ? layout.dp : 1;
-  const Hosts hosts(job.plan.cluster, layout.devices() / servers);
-  if (hosts.last_gpus != hosts.gpus)
-    throw Obstacle(fmt::format("a server's {} GPUs do not fill whole nodes of {}",
-                               layout.devices() / servers, hosts.gpus));
+  const Cluster& cluster = job.plan.cluster;
+  const int servers = layout.dp / joined_replicas(job.plan);
+  const Hosts hosts(cluster, layout.devices() / servers);
   const std::string& model = job.model.location;
   Script script{
       .paragraphs = job.heading,
       .program = "vllm serve " + shell_word(model.starts_with('-') ? "./" + model : model)};
+  script.installs = vllm_installs(job.plan);
   script.paragraphs.push_back(
-      "Put your own checkpoint's name or folder after `serve`. The times hold up to --max-num-seqs "
-      "and --max-model-len. " +
-      hosts.instructions());
-  if (servers > 1)
-    script.paragraphs.push_back(fmt::format(
-        "This is one of {} servers: give each its own GPUs (CUDA_VISIBLE_DEVICES) and --port.",
-        servers));
+      fmt::format("Put your own checkpoint's name or folder after `serve`. The times hold while a "
+                  "replica serves "
+                  "up to {} sequences of the planned lengths. It admits as many as fit, which then "
+                  "take longer. {}",
+                  job.plan.replica_batch(), hosts.instructions()));
+  if (servers > 1) add_servers(servers, hosts, Hosts(cluster, layout.devices()), script);
   script.flags.add("--tensor-parallel-size", layout.tp());
   add_stages(layout, script);
   script.flags.add("--data-parallel-size", layout.dp / servers);
@@ -105,7 +179,9 @@ Launch vllm_launch(const Export& job) {
         fmt::format("--node-rank {0} --master-addr {1} \\\n  $([ {0} = 0 ] || echo --headless) ",
                     kNodeRank, kMasterAddress);
   }
-  return script_launch(script, job.file);
+  Launch launch = script_launch(script, job.file);
+  launch.slurm = slurm_script(launch.command, cluster, hosts, servers);
+  return launch;
 }
 
 }  // namespace

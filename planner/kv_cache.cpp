@@ -4,6 +4,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/attention.hpp"
+#include "core/target.hpp"
 
 namespace tp_plan {
 namespace {
@@ -53,6 +54,17 @@ std::int64_t cache_bytes(const Plan& plan, int block) {
       bytes += largest_shard_bytes(layout, mesh);
   }
   return bytes / cache_slots(plan);
+}
+
+double engine_bytes_for_sequences(const Plan& plan, int layers, bool picks_tokens) {
+  constexpr double kCapturedSequences = 256;  // beyond which no more graphs are recorded
+  const Graph& graph = plan.graph;
+  const auto sequences = static_cast<double>(std::max(cache_slots(plan), kLeastServedSequences));
+  const auto words =
+      static_cast<double>(graph.shape_of(graph.tensors[graph.loss().inputs[0]].dims).back());
+  return (figure_of(plan.cluster, Figure::GraphBytes) * layers *
+          std::min(1.0, sequences / kCapturedSequences)) +
+         (picks_tokens ? figure_of(plan.cluster, Figure::SamplerBytes) * words * sequences : 0);
 }
 
 }  // namespace tp_plan

@@ -28,7 +28,8 @@ Layout Layout::plain_stage(int stage_dp) const {
           .cp = cp,
           .cp_exchange = cp_exchange,
           .ep = ep,
-          .expert_tp = expert_tp};
+          .expert_tp = expert_tp,
+          .expert_gap = pipelines_inside && ep * expert_tp > tp() ? pp : expert_gap};
 }
 
 Mesh Layout::mesh() const {

@@ -57,6 +57,7 @@ struct Layout {
   int expert_tp = 1;
   // Prompts that a replica reads at once; micro-batches are those of decoding.
   int prefill_batch = 1;
+  int expert_gap = 1;  // of a plain stage: the stages that lay between its replicas
 
   [[nodiscard]] int tp() const;
   /// Of the weights that are no experts'.

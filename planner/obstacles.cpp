@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "core/arithmetic.hpp"
+#include "core/target.hpp"
 
 namespace tp_plan {
 
@@ -55,7 +56,8 @@ std::string serving_obstacle(const Graph& graph, const Layout& layout) {
 std::string plan_obstacle(const Plan& plan) {
   const Graph& graph = plan.graph;
   const Layout& layout = plan.layout;
-  if (layout.pipelines_inside && (layout.cp > 1 || graph.has_experts()))
+  if (layout.pipelines_inside && !traits_of(plan.cluster).pipelines_inside &&
+      (layout.cp > 1 || graph.has_experts()))
     return "context parallelism and experts need a stage's ranks to be consecutive";
   if (plan.workload.inference) {
     for (int index = 0; index < length(graph.tensors); ++index) {

@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/target.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -65,6 +66,11 @@ Plan empty_plan(Graph graph, Cluster cluster, const Workload& workload, Layout l
 }
 
 Plan with_layout(Plan plan, Cluster cluster, const Workload& workload, Layout layout) {
+  if (!cluster.target) {
+    layout.pipelines_inside = layout.pipelines_inside && !plan.graph.has_experts();
+  } else if (!cluster.target->rules.either_order) {
+    layout.pipelines_inside = orders_pipelines_inside(cluster, layout);
+  }
   Plan moved = empty_plan(std::move(plan.graph), std::move(cluster), workload, std::move(layout));
   const auto move = [&](Sharding& sharding, const Dims& dims) {
     sharding = data_placements(moved.layout, dims) +

@@ -87,7 +87,8 @@ struct Plan {
 /// A plan with its sizes set, and no strategies yet. Without chunks, it gets one with all layers.
 Plan empty_plan(Graph graph, Cluster cluster, const Workload& workload, Layout layout);
 
-/// The same strategies and homes under a layout with the same tp axes.
+/// The same strategies and homes under a layout with the same tp axes. Its ranks come in the order
+/// that the cluster's software gives them.
 Plan with_layout(Plan plan, Cluster cluster, const Workload& workload, Layout layout);
 
 /// What stands against this workload on this model and cluster.

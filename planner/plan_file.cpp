@@ -13,6 +13,7 @@
 #include "models/graph_reader.hpp"
 #include "models/inference.hpp"
 #include "planner/obstacles.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -75,6 +76,21 @@ Workload read_workload(const JsonNode& node, const Graph& graph, const Cluster& 
     node[fault->field].fail(fault->problem, fault->remedy);
   }
   return workload;
+}
+
+Cluster read_running_cluster(const JsonNode& document) {
+  const JsonNode workload = document["workload"];
+  Software software =
+      parse_software(workload["target"].text(), document.source() + ": workload.target");
+  const auto program = workload.find("program");
+  if (program) software.program = read_program(*program, software);
+  Cluster cluster = running(read_cluster(document["cluster"]), software);
+  if (program) return cluster;
+  // Earlier releases named no program, and chose it by the layout as they exported.
+  const auto pp = document["layout"].find("pp");
+  const auto by_token = document["layout"].find("sequence_parallel");
+  return program_for_layout(
+      cluster, (pp && pp->count(1, kMaxDevices) > 1) || (by_token && by_token->boolean()));
 }
 
 void read_chunks(const JsonNode& node, const Graph& graph, Layout& layout) {
@@ -266,6 +282,7 @@ Json layout_json(const Plan& plan) {
 
 Json workload_json(const Workload& workload, const Cluster& cluster) {
   Json all = {{"task", workload.inference ? "infer" : "train"}, {"target", target_title(cluster)}};
+  if (cluster.target && !cluster.target->program.empty()) all["program"] = cluster.target->program;
   const std::string_view dtype = name_of(workload.precision());
   if (const auto& inference = workload.inference) {
     all.update({{"input_len", inference->input_len},
@@ -308,9 +325,7 @@ Plan read_plan(const JsonNode& document) {
   const int version = document["format_version"].count(1, kFormatVersion);
   document["workload"].refuse_slips({"task", "target"});
   Graph graph = read_graph(document["model"]);
-  Cluster cluster = running(read_cluster(document["cluster"]),
-                            parse_software(document["workload"]["target"].text(),
-                                           document.source() + ": workload.target"));
+  Cluster cluster = read_running_cluster(document);
   const Workload workload = read_workload(document["workload"], graph, cluster);
   if (workload.inference)
     graph = for_inference(std::move(graph), document.source() + ": workload.task");

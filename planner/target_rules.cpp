@@ -3,9 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "cost/network.hpp"
+#include "cost/targets.hpp"
+#include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 namespace {
@@ -80,8 +84,85 @@ std::string pipeline_obstacle(const Graph& graph, const LayoutRules& rules, cons
     return fmt::format("a pipeline allows at most ZeRO {}", rules.most_zero_in_pipeline);
   if (!rules.short_pipelines && layout.micro_batches < layout.pp)
     return "a pipeline needs a micro-batch for each stage";
+  if (!rules.empty_stages && layout.pp > total_layers(graph) - 2)
+    return "a stage would hold nothing but the embedding or the head";
   return "";
 }
+
+/// Empty for a graph that was not made from a config.
+std::string model_type(const Graph& graph) {
+  if (!graph.document || !graph.document->contains("config")) return "";
+  const Json& config = (*graph.document)["config"];
+  const auto text = config.find("text_config");
+  const bool has_own = text != config.end() && text->contains("model_type");
+  return (has_own ? *text : config).value("model_type", "");
+}
+
+std::string family_obstacle(const Graph& graph, const LayoutRules& rules, const Layout& layout) {
+  if (layout.tp() > 1 && !rules.families_without_tp.empty() &&
+      std::ranges::count(rules.families_without_tp, model_type(graph)) > 0)
+    return fmt::format("its tp does not know {}", model_type(graph));
+  if (layout.ep > 1 && !rules.families_with_ep.empty() &&
+      std::ranges::count(rules.families_with_ep, model_type(graph)) == 0)
+    return "its ep knows only the experts of " + join(rules.families_with_ep);
+  return "";
+}
+
+std::string quantisation_obstacle(const Graph& graph, const LayoutRules& rules,
+                                  const Layout& layout) {
+  if (rules.unsplit_quantisations.empty()) return "";
+  const std::string method = frozen_quantisation(graph);
+  if (method.empty()) return "";
+  if (layout.zero > rules.most_zero_with_quantised)
+    return fmt::format("quantised weights allow at most ZeRO {}", rules.most_zero_with_quantised);
+  if (std::max({layout.tp(), layout.ep, layout.expert_tp}) > 1 &&
+      std::ranges::count(rules.unsplit_quantisations, method) > 0)
+    return fmt::format("weights that {} has quantised cannot be split by tp or ep", method);
+  return "";
+}
+
+std::string degree_obstacle(const Graph& graph, const Cluster& cluster, const Layout& layout,
+                            bool serves) {
+  const Target& target = *cluster.target;
+  for (const auto& [name, degree] :
+       {std::pair{"tp", layout.tp()}, std::pair{"pp", layout.pp}, std::pair{"cp", layout.cp},
+        std::pair{"ep", layout.ep}, std::pair{"expert-tp", layout.expert_tp}}) {
+    if (degree > 1 && !target_allows(cluster, &LayoutRules::degrees, name))
+      return fmt::format("it has no {}{}", name, target.aside);
+  }
+  if (target.rules.one_degree &&
+      layout.tp() * layout.cp * layout.ep > std::max({layout.tp(), layout.cp, layout.ep}))
+    return "only one of tp, cp and ep may be above 1";
+  if (!serves && layout.tp() > 1 && graph.has_experts() &&
+      !target_allows(cluster, &LayoutRules::sequence_parallel, "on"))
+    return "experts beside tp need sequence parallelism, which it lacks";
+  return "";
+}
+
+/// Empty if the choice does not matter, or the target has it.
+std::string choice_obstacle(const Cluster& cluster, bool matters,
+                            std::vector<std::string> LayoutRules::* list, const char* choice,
+                            std::string_view word) {
+  if (!matters || target_allows(cluster, list, word)) return "";
+  return fmt::format("{} is {}, where it has only {}", choice, word,
+                     join(cluster.target->rules.*list));
+}
+
+std::string first_of(std::initializer_list<std::string> obstacles) {
+  const auto* found = std::ranges::find_if_not(obstacles, &std::string::empty);
+  return found == obstacles.end() ? "" : *found;
+}
+
+std::string server_obstacle(const Graph& graph, const Cluster& cluster, const Layout& layout) {
+  const int host = host_size(cluster);
+  const int server = server_size(graph, layout);
+  if (!cluster.target->rules.whole_nodes || layout.devices() <= host || host % server == 0 ||
+      server % host == 0)
+    return "";
+  return fmt::format("a server's {} GPUs neither share nor fill whole nodes of {}", server, host);
+}
+
+constexpr const char* kOfAnotherProgram = "it is only for a pipeline or sequence parallelism";
 
 /// The parameters that a layer multiplies by.
 double matrix_elements(const Graph& graph, int block) {
@@ -125,13 +206,8 @@ std::string target_obstacle(const Graph& graph, const Cluster& cluster, const Wo
                             const Layout& layout) {
   if (!cluster.target) return "";
   const LayoutRules& rules = cluster.target->rules;
-  for (const auto& [name, degree] :
-       {std::pair{"tp", layout.tp()}, std::pair{"pp", layout.pp}, std::pair{"cp", layout.cp},
-        std::pair{"ep", layout.ep}, std::pair{"expert-tp", layout.expert_tp}}) {
-    if (degree > 1 && !target_allows(cluster, &LayoutRules::degrees, name))
-      return fmt::format("it has no {}", name);
-  }
   const bool serves = workload.inference.has_value();
+  if (std::string own = degree_obstacle(graph, cluster, layout, serves); !own.empty()) return own;
   if (!serves && workload.global_batch / layout.micro_batches % layout.dp != 0)
     return fmt::format("dp = {} does not divide the global batch of {}", layout.dp,
                        workload.global_batch);
@@ -144,13 +220,13 @@ std::string target_obstacle(const Graph& graph, const Cluster& cluster, const Wo
   if (serves && layout.ep > 1 && layout.ep * layout.expert_tp != layout.stage_size() &&
       layout.ep * layout.expert_tp != layout.tp())
     return "experts lie over the ranks of tp, or over all of a stage";
-  for (const std::string& obstacle :
-       {tp_obstacle(graph, rules, layout), pipeline_obstacle(graph, rules, layout),
-        expert_rule_obstacle(graph, layout, serves),
-        vocabulary_obstacle(graph, cluster.target->traits, layout.tp())}) {
-    if (!obstacle.empty()) return obstacle;
-  }
-  return "";
+  const bool is_plain = layout.pp == 1 && layout.tp() == 1;
+  return first_of({tp_obstacle(graph, rules, layout), pipeline_obstacle(graph, rules, layout),
+                   expert_rule_obstacle(graph, layout, serves),
+                   vocabulary_obstacle(graph, cluster.target->traits, layout.tp()),
+                   family_obstacle(graph, rules, layout),
+                   quantisation_obstacle(graph, rules, layout),
+                   rules.pipeline_or_sequence_parallel && is_plain ? kOfAnotherProgram : ""});
 }
 
 std::string sequence_parallel_obstacle(const Graph& graph, const Workload& workload,
@@ -178,6 +254,106 @@ std::string mesh_obstacle(const Graph& graph, const Cluster& cluster, const Layo
     return fmt::format("ep = {} and expert-tp = {}: one must be 1, and the other tp or tp × dp",
                        layout.ep, layout.expert_tp);
   return "";
+}
+
+std::string layout_obstacle(const Graph& graph, const Cluster& cluster, const Workload& workload,
+                            const Layout& layout, bool sequence_parallel) {
+  if (!cluster.target) return "";
+  std::string obstacle = first_of(
+      {target_obstacle(graph, cluster, workload, layout), mesh_obstacle(graph, cluster, layout)});
+  if (!obstacle.empty()) return obstacle;
+  if (workload.inference) return server_obstacle(graph, cluster, layout);
+  const LayoutRules& rules = cluster.target->rules;
+  obstacle = first_of({choice_obstacle(cluster, layout.zero > 0, &LayoutRules::zero, "ZeRO's stage",
+                                       std::to_string(layout.zero)),
+                       choice_obstacle(cluster, layout.cp > 1, &LayoutRules::cp_exchanges,
+                                       "cp's exchange", name_of(layout.cp_exchange)),
+                       sequence_parallel_obstacle(graph, workload, layout, sequence_parallel),
+                       choice_obstacle(cluster, layout.tp() > 1, &LayoutRules::sequence_parallel,
+                                       "sequence parallelism", sequence_parallel ? "on" : "off")});
+  if (!obstacle.empty()) return obstacle;
+  if (!rules.hybrid_zero && layout.zero > 0 && layout.zero_shards != layout.replicas())
+    return fmt::format("ZeRO shares state out over {} of the {} replicas, and not over all",
+                       layout.zero_shards, layout.replicas());
+  return rules.pipeline_or_sequence_parallel && layout.pp == 1 && !sequence_parallel
+             ? kOfAnotherProgram
+             : "";
+}
+
+std::string target_refusal(const Plan& plan) {
+  const Cluster& cluster = plan.cluster;
+  if (!cluster.target) return "";
+  const Layout& layout = plan.layout;
+  const LayoutRules& rules = cluster.target->rules;
+  const bool trains = !plan.workload.inference;
+  const std::vector<int> layers = decoder_layers(layout);
+  const bool is_even = std::ranges::min(layers) == std::ranges::max(layers) ||
+                       cluster.target->traits.ends_take_layer_slot;
+  // Experts in mxfp4 are padded to whole blocks.
+  const bool needs_blocks = rules.whole_scale_blocks && frozen_quantisation(plan.graph) != "mxfp4";
+  return first_of(
+      {layout_obstacle(plan.graph, cluster, plan.workload, layout, plan.sequence_parallel()),
+       choice_obstacle(cluster, trains && layout.pp > 1, &LayoutRules::schedules, "the schedule",
+                       name_of(layout.schedule)),
+       choice_obstacle(cluster, trains, &LayoutRules::recompute, "recomputation",
+                       name_of(layout.recompute())),
+       rules.uneven_stages || is_even ? "" : "the stages differ in length",
+       rules.empty_stages || std::ranges::min(layers) > 0
+           ? ""
+           : "a stage holds nothing but the embedding or the head",
+       needs_blocks ? cut_scale_block(plan) : ""});
+}
+
+Cluster program_for_layout(const Cluster& cluster, bool has_pipeline_or_sequence_parallel) {
+  if (!cluster.target || !cluster.target->rules.pipeline_or_sequence_parallel ||
+      has_pipeline_or_sequence_parallel)
+    return cluster;
+  Software software = software_of(cluster);
+  software.program = cluster.target->programs.back();
+  return running(cluster, software);
+}
+
+bool orders_pipelines_inside(const Cluster& cluster, const Layout& layout) {
+  return traits_of(cluster).pipelines_inside && layout.pp > 1 && layout.dp > 1;
+}
+
+SelectiveKind selective_kind(const Graph& graph, const Traits& traits) {
+  // Transformer Engine fuses each norm of a dense layer into the product that follows it.
+  const bool has_unfused_norms =
+      graph.has_experts() ||
+      std::ranges::count(graph.ops, OpKind::LatentAttention, &Operator::kind) > 0;
+  return traits.selective == SelectiveKind::UnfusedNorms && !has_unfused_norms
+             ? SelectiveKind::Attention
+             : traits.selective;
+}
+
+std::string frozen_quantisation(const Graph& graph) {
+  const auto found = std::ranges::find_if(
+      graph.tensors, [](const Tensor& tensor) { return tensor.quantised && tensor.frozen; });
+  return found == graph.tensors.end() ? "" : found->quantised->method;
+}
+
+int host_size(const Cluster& cluster) {
+  constexpr int kGpusInTray = 4;  // of an NVLink domain that is larger than a host
+  constexpr int kUsualHost = 8;
+  if (cluster.device.kind == DeviceKind::Cpu || cluster.links.empty()) return kUsualHost;
+  const Link& link = cluster.links[node_level(cluster)];
+  if (link.devices <= kMostGpusInHost) return link.devices;
+  return link.devices == kMaxDevices ? kUsualHost : kGpusInTray;
+}
+
+int server_size(const Graph& graph, const Layout& layout) {
+  const bool shares_experts = graph.has_experts() && layout.ep * layout.expert_tp > layout.tp();
+  return shares_experts ? layout.devices() : layout.tp() * layout.pp;
+}
+
+std::vector<int> decoder_layers(const Layout& layout) {
+  std::vector<int> counts;
+  counts.reserve(layout.chunks.size());
+  for (const Chunk& chunk : layout.chunks) counts.push_back(chunk.layers);
+  --counts.front();
+  --counts.back();
+  return counts;
 }
 
 bool target_takes_chunks(const Graph& graph, const Cluster& cluster, int chunks) {

@@ -26,6 +26,34 @@ std::string sequence_parallel_obstacle(const Graph& graph, const Workload& workl
 /// The same for how cp, ep and expert-tp lie among the other ranks, in a layout that is complete.
 std::string mesh_obstacle(const Graph& graph, const Cluster& cluster, const Layout& layout);
 
+/// All of the above and the lists of choices, for a layout that lacks only its schedule and chunks.
+std::string layout_obstacle(const Graph& graph, const Cluster& cluster, const Workload& workload,
+                            const Layout& layout, bool sequence_parallel);
+
+/// Every rule of the plan's target. A plan that has none against it can be exported.
+std::string target_refusal(const Plan& plan);
+
+/// Of a target whose programs share the layouts out among them, the one that has such layouts.
+Cluster program_for_layout(const Cluster& cluster, bool has_pipeline_or_sequence_parallel);
+
+/// Whether the target puts each pipeline's ranks side by side in this layout.
+bool orders_pipelines_inside(const Cluster& cluster, const Layout& layout);
+
+/// What its selective level recomputes in this model.
+SelectiveKind selective_kind(const Graph& graph, const Traits& traits);
+
+/// The method by which weights that are not trained are quantised; empty if none are.
+std::string frozen_quantisation(const Graph& graph);
+
+/// The GPUs of one machine, which an NVLink domain may exceed.
+int host_size(const Cluster& cluster);
+
+/// The GPUs of an engine that work together: a replica, or all replicas if they share experts.
+int server_size(const Graph& graph, const Layout& layout);
+
+/// Of each chunk, without the embedding and the head.
+std::vector<int> decoder_layers(const Layout& layout);
+
 /// Whether it can deal the layers out to so many chunks.
 bool target_takes_chunks(const Graph& graph, const Cluster& cluster, int chunks);
 

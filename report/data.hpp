@@ -10,6 +10,7 @@ std::string_view style_css();
 // In the order in which the page runs them.
 std::string_view elements_js();
 std::string_view summary_js();
+std::string_view launch_js();
 std::string_view candidates_js();
 std::string_view timeline_js();
 std::string_view memory_js();

@@ -1,12 +1,14 @@
 #include "report/page.hpp"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "api/difference.hpp"
 #include "api/documents.hpp"
-#include "api/launchable.hpp"
 #include "core/arithmetic.hpp"
 #include "core/plain_text.hpp"
+#include "core/target.hpp"
+#include "exports/export_plan.hpp"
 #include "planner/plan_file.hpp"
 #include "report/block_graphs.hpp"
 #include "report/data.hpp"
@@ -61,6 +63,24 @@ Json shares_json(const std::vector<TimeShare>& shares) {
   return list;
 }
 
+/// Null unless the plan's own target has an export.
+Json launch_json(const Plan& plan) {
+  const std::string target = plan.cluster.target ? plan.cluster.target->name : "";
+  if (std::ranges::count(export_target_names(), target) == 0) return {};
+  try {
+    const Launch launch = export_plan(plan, target);
+    return {{"target", target_label(plan.cluster)},
+            {"file", launch.file},
+            {"name", usual_export_file(target)},
+            {"command", launch.command},
+            {"steps", launch.steps},
+            {"installs", launch.installs},
+            {"slurm", launch.slurm}};
+  } catch (const Obstacle& obstacle) {
+    return {{"target", target_label(plan.cluster)}, {"obstacle", obstacle.what()}};
+  }
+}
+
 Json page_data(const ReportSubject& subject) {
   const Plan& plan = subject.plan;
   Json data = finalist_json({plan, subject.prediction});
@@ -75,6 +95,7 @@ Json page_data(const ReportSubject& subject) {
     data["token_shares"] = shares_json(times->token_shares);
   }
   add_rivals(subject, data);
+  data["launch"] = launch_json(plan);
   data["step"] = step_record(plan);
   data["graphs"] = block_graphs(plan);
   if (subject.comparison) data["comparison"] = comparison_document(*subject.comparison);
@@ -86,9 +107,7 @@ Json page_data(const ReportSubject& subject) {
 std::vector<Finalist> find_rivals(SearchRequest request, const Reporter& reporter) {
   request.finalists = kMostRivals;
   try {
-    std::vector<Finalist> ranked = search(request, reporter).ranked;
-    const auto narrowing = ranked.empty() ? std::nullopt : narrowed_for_export(request, ranked[0]);
-    return narrowing ? search(narrowing->request, reporter).ranked : ranked;
+    return search(request, reporter).ranked;
   } catch (const InputError& error) {
     reporter.note("the report has no other candidates: " + problem_of(error));
     return {};
@@ -97,8 +116,8 @@ std::vector<Finalist> find_rivals(SearchRequest request, const Reporter& reporte
 
 std::string report_page(const ReportSubject& subject) {
   std::string script;
-  for (const std::string_view part : {elements_js(), summary_js(), candidates_js(), timeline_js(),
-                                      memory_js(), blocks_js(), measured_js()})
+  for (const std::string_view part : {elements_js(), summary_js(), launch_js(), candidates_js(),
+                                      timeline_js(), memory_js(), blocks_js(), measured_js()})
     script += part;
   // Names reach the page only as JSON, in which no tag can open or close. They go in last, so that
   // none is taken for a marker.

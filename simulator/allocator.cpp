@@ -38,6 +38,55 @@ std::int64_t layer_weight_bytes(const Role& role) {
   return largest;
 }
 
+/// The tokens that pass a layer in one prefill: the rows of a norm's result. 0 in training.
+std::int64_t prefill_tokens(const Role& role) {
+  for (const CountedStep& counted : counted_steps(role)) {
+    const auto* kernel = std::get_if<Kernel>(&counted.step->action);
+    if (counted.body->pass != Pass::Prefill || kernel == nullptr ||
+        kernel->kind != KernelKind::Norm)
+      continue;
+    const Operand& result = kernel->outputs[0];
+    return role.buffers[result.ref.buffer].bytes /
+           result.layout.bytes_of(result.layout.shape.back());
+  }
+  return 0;
+}
+
+BytesByKind persistent_by_kind(const Role& role) {
+  BytesByKind bytes{};
+  for (const Buffer& buffer : role.buffers) {
+    if (buffer.region == Region::Persistent)
+      bytes[ordinal(buffer.kind)] += buffer.bytes * buffer.copies;
+  }
+  return bytes;
+}
+
+/// The Program reads a prompt in one piece, which takes as long as reading it in chunks.
+void keep_one_chunk(const Role& role, const Cluster& cluster, BytesByKind& peak) {
+  const double share = live_prompt_share(cluster, prefill_tokens(role));
+  const BytesByKind lasting = persistent_by_kind(role);
+  for (const MemoryKind kind : {MemoryKind::Activations, MemoryKind::Workspace}) {
+    std::int64_t& bytes = peak[ordinal(kind)];
+    bytes -= std::llround((1 - share) * static_cast<double>(bytes - lasting[ordinal(kind)]));
+  }
+}
+
+/// The parameters whose gradients are widened all at once for the update. Under ZeRO 3 they take
+/// turns in small groups.
+std::int64_t updated_elements(const Role& role) {
+  std::int64_t elements = 0;
+  for (const BucketEntry& bucket : role.buckets) {
+    if (bucket.gradient && bucket.weight.layout.shape[0] == bucket.elements &&
+        bucket.weight.layout.dtype != DType::Fp32)
+      elements += bucket.master.layout.shape[0] * role.buffers[bucket.master.ref.buffer].copies;
+  }
+  return elements;
+}
+
+std::int64_t sum_of(const BytesByKind& bytes) {
+  return std::accumulate(bytes.begin(), bytes.end(), std::int64_t{0});
+}
+
 }  // namespace
 
 StageMemory under_allocator(const Role& role, BytesByKind peak, int communicators,
@@ -46,9 +95,15 @@ StageMemory under_allocator(const Role& role, BytesByKind peak, int communicator
   const auto part = [&](Figure figure, std::int64_t bytes = 1) -> std::int64_t {
     return std::llround(figure_of(cluster, figure) * static_cast<double>(bytes));
   };
+  if (cluster.target->traits.reads_in_chunks) keep_one_chunk(role, cluster, peak);
+  if (const std::int64_t widened = part(Figure::UpdateBytes, updated_elements(role));
+      widened > 0 && role.persistent_bytes + widened > sum_of(peak)) {
+    peak = persistent_by_kind(role);
+    peak[ordinal(MemoryKind::Gradients)] += widened;
+  }
   peak[ordinal(MemoryKind::Workspace)] +=
       part(Figure::WorkspaceBytes) + part(Figure::LayerCopies, layer_weight_bytes(role));
-  const std::int64_t allocated = std::accumulate(peak.begin(), peak.end(), std::int64_t{0});
+  const std::int64_t allocated = sum_of(peak);
   const std::int64_t passing = allocated - role.persistent_bytes;
   const std::int64_t largest = largest_passing_bytes(role);
   const std::int64_t held = allocated + part(Figure::Fragmentation, passing);

@@ -41,7 +41,10 @@ AttentionKernel attention_kernel(const OperatorCall& call, const AttentionOption
 
 /// Context parallelism came after FlashAttention, and rests on it.
 bool is_unfused(const OperatorCall& call, const Sink& sink) {
-  return !sink.traits.flash_attention && sink.plan.layout.cp == 1 &&
+  // transformers has no fused kernel for ALiBi.
+  const bool lacks_kernel =
+      sink.traits.eager_modules && sink.graph.ops[call.op].attributes.scores.alibi != 0;
+  return (!sink.traits.flash_attention || lacks_kernel) && sink.plan.layout.cp == 1 &&
          length(call.inputs) <= kSinksInput;
 }
 

@@ -1,5 +1,6 @@
 #include "planner/lowering/block_steps.hpp"
 
+#include <algorithm>
 #include <ranges>
 #include <set>
 
@@ -9,6 +10,7 @@
 #include "planner/lowering/reshard.hpp"
 #include "planner/lowering/target_steps.hpp"
 #include "planner/lowering/tp_overlap.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -216,16 +218,37 @@ class BlockLowering {
   std::map<int, OperatorCall> calls_;
 };
 
+/// Whether a norm stands apart in Transformer Engine: before experts, or before latent attention.
+bool is_unfused_norm(const Operator& op, const Block& block, const Graph& graph) {
+  if (!op.is_norm()) return false;
+  const auto routes = [&](Use use) { return graph.ops[use.op].kind == OpKind::Experts; };
+  const auto is_latent = [&](int other) {
+    return graph.ops[other].kind == OpKind::LatentAttention;
+  };
+  return std::ranges::any_of(graph.tensors[op.output].uses, routes) ||
+         (op.inputs[0] == block.input && std::ranges::any_of(block.ops, is_latent));
+}
+
+/// Beside experts, which need the room, attention's last product is made again too.
+bool is_saved_product(const Operator& op, const Block& block, const Graph& graph) {
+  if (op.kind != OpKind::Linear) return op.attends();
+  return !graph.has_experts() || std::ranges::none_of(block.ops, [&](int other) {
+    return graph.ops[other].attends() && graph.ops[other].output == op.inputs[0];
+  });
+}
+
 void forget_selectively(const Block& block, BlockLowering& lowering, const Sink& sink) {
+  const SelectiveKind kind = selective_kind(sink.graph, sink.traits);
   int products = 0;
   for (const int index : block.ops) {
     const Operator& op = sink.graph.ops[index];
-    switch (sink.traits.selective) {
+    switch (kind) {
       case SelectiveKind::Attention:
         if (op.attends()) lowering.forget_stash(index);
         break;
-      case SelectiveKind::Norms:
-        if (op.is_norm() && sink.graph.is_kept(op.output)) lowering.forget(index);
+      case SelectiveKind::UnfusedNorms:
+        if (is_unfused_norm(op, block, sink.graph) && sink.graph.is_kept(op.output))
+          lowering.forget(index);
         break;
       case SelectiveKind::NormsAndActivations:
         if ((op.is_norm() || op.kind == OpKind::Activation) && sink.graph.is_kept(op.output))
@@ -233,6 +256,9 @@ void forget_selectively(const Block& block, BlockLowering& lowering, const Sink&
         break;
       case SelectiveKind::Products:  // keeps attention, and every other product
         if (op.kind == OpKind::Linear ? ++products % 2 == 0 : !op.attends()) lowering.forget(index);
+        break;
+      case SelectiveKind::AllButProducts:
+        if (!is_saved_product(op, block, sink.graph)) lowering.forget(index);
         break;
     }
   }

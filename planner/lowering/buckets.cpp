@@ -85,6 +85,8 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
                          layout.across_zero_groups(kind.of_experts)};
   // FSDP keeps weights and gradients whole while micro-batches pass through a pipeline.
   if (layout.pp > 1 && !sink.traits.shards_in_pipeline) bucket.zero = std::min(zero, 1);
+  // It gathers weights once a step only if it also holds the gradients back.
+  if (zero == 2 && sink.traits.defers_gradients && layout.micro_batches > 1) bucket.zero = 1;
   if (bucket.zero_group.size == 1 || (kind.frozen && zero < 3)) bucket.zero = 0;
   bucket.summed_axes =
       axes_with(kind.sharding, {Spread::Replicated}) & ~(axis_bit(layout.first_tp_axis()) - 1);

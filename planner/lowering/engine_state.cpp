@@ -76,6 +76,11 @@ void declare_engine_state(const std::vector<Segment>& segments, RecordingSink& s
     declare("the rotary table", MemoryKind::Weights, rotary_table_bytes(sink.plan));
   if (sink.traits.pads_cache_groups)
     declare("the cache's padding", MemoryKind::KvCache, cache_padding_bytes(segments, sink.plan));
+  int layers = 0;
+  for (const Segment& segment : segments) layers += segment.run.count;
+  declare("the graphs and the sampler's logits", MemoryKind::Workspace,
+          engine_bytes_for_sequences(sink.plan, layers,
+                                     segments.back().run.block == sink.graph.loss().block));
   declare("the experts' padding", MemoryKind::Weights, expert_padding_bytes(segments, sink));
 }
 

@@ -236,8 +236,10 @@ class ExpertLowering {
   /// The routing becomes that of one rank alone, with its own experts.
   void size_gathered_rows(std::int64_t own_tokens, RankStride holders) {
     Routing& routing = *routing_;
-    const int tp = sink_.plan.layout.tp();
-    replicas_ = group_along({{routing.group.size() / tp, tp}});
+    const Layout& layout = sink_.plan.layout;
+    const int tp = layout.tp();
+    const int gap = layout.pipelines_inside ? layout.pp : layout.expert_gap;
+    replicas_ = group_along({{routing.group.size() / tp, tp * gap}});
     const std::int64_t tokens = own_tokens * replicas_.size();
     const double even_share = static_cast<double>(tokens * options_.top_k) / routing.experts;
     limit_capacity(tokens, even_share);

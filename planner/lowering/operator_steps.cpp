@@ -98,10 +98,12 @@ void cross_entropy_forward(OperatorCall& call, Sink& sink) {
   const Operand& labels = call.inputs[1];
   const AxisSet axes = axes_with(logits.layout.sharding, split_on(logits.layout.shape.size() - 1));
   const Operand maxima = sink.allocate(row_statistics(logits.layout, 1));
-  sink.kernel(KernelKind::RowMax, {logits}, {maxima});
+  for (int chunk = 0; chunk < sink.loss_chunks(); ++chunk)
+    sink.kernel(KernelKind::RowMax, {logits}, {maxima});
   if (axes != 0) lower_all_reduce(maxima, maxima, sink.mesh.group(axes), Reduction::Max, sink);
   const Operand sums = sink.allocate(row_statistics(logits.layout, 2));
-  sink.kernel(KernelKind::RowSums, {logits, labels, maxima}, {sums});
+  for (int chunk = 0; chunk < sink.loss_chunks(); ++chunk)
+    sink.kernel(KernelKind::RowSums, {logits, labels, maxima}, {sums});
   if (axes != 0) lower_all_reduce(sums, sums, sink.mesh.group(axes), Reduction::Sum, sink);
   call.stash = {sink.allocate(sums.layout)};
   sink.kernel(KernelKind::CrossEntropy, {labels, maxima, sums},
@@ -262,7 +264,9 @@ void lower_input_gradients(OperatorCall& call, Sink& sink) {
       break;
     }
     case OpKind::CrossEntropy:
-      sink.kernel(KernelKind::CrossEntropyBackward, {in[0], in[1], call.stash[0]}, {gradients[0]});
+      for (int chunk = 0; chunk < sink.loss_chunks(); ++chunk)
+        sink.kernel(KernelKind::CrossEntropyBackward, {in[0], in[1], call.stash[0]},
+                    {gradients[0]});
       break;
     case OpKind::MeanSquare:
       sink.kernel(KernelKind::Scale, in, gradients, ScaleOptions{2 * mean_scale(in[0], sink)});
@@ -274,6 +278,7 @@ void lower_input_gradients(OperatorCall& call, Sink& sink) {
 void lower_parameter_gradients(const OperatorCall& call, Sink& sink) {
   if (has_separate_gradients(sink.graph.ops[call.op].kind))
     lower_separate_gradients(call, true, sink);
+  stage_head_gradient(call, sink);
 }
 
 }  // namespace tp_plan

@@ -1,5 +1,7 @@
 #include "planner/lowering/sink.hpp"
 
+#include <numeric>
+
 #include "planner/lowering/reshard.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -13,7 +15,19 @@ TensorLayout expert_layout(const Graph& graph, int tensor, DType dtype) {
           true};
 }
 
+/// Logits that are made chunk by chunk keep their shape, and take the room of one chunk.
+TensorLayout in_chunks(TensorLayout layout, int tensor, const Sink& sink) {
+  if (sink.traits.loss_chunks > 1 && tensor == sink.graph.loss().inputs[0])
+    layout.packed_bits = static_cast<float>(8 * bytes_per_element(layout.dtype)) /
+                         static_cast<float>(sink.loss_chunks());
+  return layout;
+}
+
 }  // namespace
+
+int Sink::loss_chunks() const {
+  return static_cast<int>(std::gcd(plan.workload.seq_len / plan.layout.cp, traits.loss_chunks));
+}
 
 void Sink::convert(const Operand& from, const Operand& into) { lower_reshard(from, into, *this); }
 
@@ -26,7 +40,7 @@ TensorLayout Sink::value_layout(int tensor, const Sharding& sharding) const {
                                                             as_stored(sharding)};
   if (described.role == TensorRole::Parameter)
     layout.packed_bits = weight_storage(plan, tensor).packed_bits;
-  return layout;
+  return in_chunks(layout, tensor, *this);
 }
 
 bool Sink::multiplies_in_fp8(const Operator& op) const {
@@ -39,9 +53,10 @@ bool Sink::multiplies_in_fp8(const Operator& op) const {
 TensorLayout Sink::gradient_layout(int tensor, const Sharding& sharding) const {
   const Tensor& described = graph.tensors[tensor];
   if (described.of_experts) return expert_layout(graph, tensor, parameter_gradient_dtype());
-  return {
-      described.role == TensorRole::Parameter ? parameter_gradient_dtype() : plan.workload.dtype,
-      graph.shape_of(described.dims), gradient_sharding(sharding)};
+  return in_chunks(
+      {described.role == TensorRole::Parameter ? parameter_gradient_dtype() : plan.workload.dtype,
+       graph.shape_of(described.dims), gradient_sharding(sharding)},
+      tensor, *this);
 }
 
 }  // namespace tp_plan

@@ -67,6 +67,9 @@ class Sink {
   /// `sharding` is the value's.
   [[nodiscard]] TensorLayout gradient_layout(int tensor, const Sharding& sharding) const;
 
+  /// The pieces of the tokens whose logits take turns in one buffer.
+  [[nodiscard]] int loss_chunks() const;
+
   [[nodiscard]] bool multiplies_in_fp8(const Operator& op) const;
 
   const Plan& plan;

@@ -15,16 +15,60 @@ double elements_of(const Operand& operand, const Sink& sink) {
   return static_cast<double>(element_count(largest_shard(operand.layout, sink.mesh)));
 }
 
+/// Of the rows that a rank's experts get.
+double routed_rows(const OperatorCall& call, const Sink& sink) {
+  const Plan& plan = sink.plan;
+  return elements_of(call.output, sink) / static_cast<double>(call.output.layout.shape.back()) *
+         sink.graph.ops[call.op].attributes.routing.top_k *
+         (plan.layout.ep > 1 ? plan.workload.expert_imbalance : 1);
+}
+
+double routed_bytes(const OperatorCall& call, const Sink& sink) {
+  const Shape& down =
+      call.inputs[ExpertInputs(sink.graph, sink.graph.ops[call.op]).down].layout.shape;
+  const Cluster& cluster = sink.plan.cluster;
+  return routed_rows(call, sink) *
+         ((figure_of(cluster, Figure::RoutedBytes) * static_cast<double>(down[1])) +
+          (figure_of(cluster, Figure::RoutedInnerBytes) * static_cast<double>(down[2])));
+}
+
+/// The keys and values of the other ranks of cp.
+double gathered_key_bytes(const OperatorCall& call, const Sink& sink) {
+  const bool is_latent = sink.graph.ops[call.op].kind == OpKind::LatentAttention;
+  const double own = is_latent ? elements_of(call.inputs[0], sink) + elements_of(call.output, sink)
+                               : 2 * elements_of(call.inputs[1], sink);
+  return own * (sink.plan.layout.cp - 1) *
+         static_cast<double>(bytes_per_element(call.output.layout.dtype));
+}
+
+/// What the steps of a module of transformers keep for each element, beyond a fused kernel's input.
+double eager_bytes(const Operator& op, DType dtype, const Graph& graph) {
+  const auto own = static_cast<double>(bytes_per_element(dtype));
+  if (op.kind == OpKind::RmsNorm) {
+    // It keeps its input in fp32, and for the weight's gradient the normalised values too. Gemma
+    // multiplies those in fp32.
+    const bool learns = op.inputs.size() > 1 && graph.tensors[op.inputs[1]].has_gradient();
+    const double normalised = op.attributes.weight_offset != 0 ? 4 : own;
+    return 4 - own + (learns ? normalised : 0);
+  }
+  if (op.kind != OpKind::Activation || op.inputs.size() > 1) return 0;
+  // GPT-2's GELU is written out in Python, and keeps three of its terms.
+  return name_of(op.attributes.activation.function) == "gelu_tanh" ? 3 * own : 0;
+}
+
 double held_bytes(const OperatorCall& call, const Sink& sink) {
   const Operator& op = sink.graph.ops[call.op];
   const Cluster& cluster = sink.plan.cluster;
   if (op.kind == OpKind::CrossEntropy)
     return elements_of(call.inputs[0], sink) * figure_of(cluster, Figure::LogitBytes);
+  if (op.kind == OpKind::Experts) return routed_bytes(call, sink);
+  if (op.attends()) return sink.traits.gathers_keys ? gathered_key_bytes(call, sink) : 0;
   double each = 0;
   if (op.is_norm()) each = figure_of(cluster, Figure::NormBytes);
+  if (sink.traits.eager_modules) each = eager_bytes(op, call.output.layout.dtype, sink.graph);
   if (op.kind == OpKind::Activation && op.inputs.size() > 1 && sink.traits.keeps_activated_gate)
     each = static_cast<double>(bytes_per_element(call.output.layout.dtype));
-  if (!op.attends() && target_dropout(call.op, sink) > 0) each += 1;
+  if (target_dropout(call.op, sink) > 0) each += 1;
   return each * elements_of(call.output, sink);
 }
 
@@ -66,7 +110,23 @@ void release_held(const OperatorCall& call, Sink& sink) {
         elements_of(call.inputs[0], sink) * figure_of(sink.plan.cluster, Figure::LogitScratchBytes),
         sink));
   }
+  if (sink.graph.ops[call.op].kind == OpKind::Experts) {
+    live.push_back(
+        occupy(routed_rows(call, sink) * static_cast<double>(call.output.layout.shape.back()) *
+                   figure_of(sink.plan.cluster, Figure::RoutedScratchBytes),
+               sink));
+  }
   sink.kernel(KernelKind::Stall, std::move(live), {}, kNoStall);
+}
+
+void stage_head_gradient(const OperatorCall& call, Sink& sink) {
+  const double each = figure_of(sink.plan.cluster, Figure::HeadScratchBytes);
+  const Graph& graph = sink.graph;
+  const Operator& op = graph.ops[call.op];
+  if (each == 0 || op.kind != OpKind::Linear || op.block != graph.loss().block ||
+      !graph.tensors[op.inputs[1]].has_gradient() || sink.plan.layout.zero < 2)
+    return;
+  occupy(each * elements_of(call.inputs[1], sink), sink);
 }
 
 JointProduct joint_product(const Operator& op, const Sink& sink) {

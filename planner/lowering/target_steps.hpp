@@ -24,4 +24,8 @@ JointProduct joint_product(const Operator& op, const Sink& sink);
 /// Marks the gathers before products, and the scatters after them, as running beside those.
 void cover_with_products(Loop& loop, const Sink& sink);
 
+/// The head's gradient is the largest, and other software copies it on its way to the other
+/// replicas.
+void stage_head_gradient(const OperatorCall& call, Sink& sink);
+
 }  // namespace tp_plan

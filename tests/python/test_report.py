@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import tp_plan
 
-SECTIONS = ["recommendation", "candidates", "timeline", "memory", "block"]
+SECTIONS = ["recommendation", "launch", "candidates", "timeline", "memory", "block"]
 HOSTILE = "<img src=x onerror=alert(1)></script><!-- /* DATA */"
 
 
