@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <atomic>
 #include <cstring>
 #include <ranges>
 
@@ -11,7 +12,7 @@ namespace tp_plan::cuda {
 namespace {
 
 void check_nccl(ncclResult_t result, std::string_view call) {
-  if (result == ncclSuccess) return;
+  if (result == ncclSuccess || result == ncclInProgress) return;
   fail(call, fmt::format("{} {}\n  run with NCCL_DEBUG=WARN for NCCL's own account",
                          ncclGetErrorString(result), ncclGetLastError(nullptr)));
 }
@@ -22,17 +23,12 @@ ncclDataType_t nccl_type(DType dtype) {
   return dtype == DType::Bf16 ? ncclBfloat16 : ncclFloat16;
 }
 
-/// Sends and receives block the GPU, so those that depend on each other must start as one group.
-template <class Calls>
-void as_one_group(const Calls& calls) {
-  check_nccl(ncclGroupStart(), "ncclGroupStart");
-  try {
-    calls();
-  } catch (...) {
-    ncclGroupEnd();  // it only repeats the error
-    throw;
-  }
-  check_nccl(ncclGroupEnd(), "ncclGroupEnd");
+/// Whether the communicator's last call is over. It throws if that has failed.
+bool is_ready(ncclComm_t communicator, std::string_view call) {
+  ncclResult_t state = ncclSuccess;
+  check_nccl(ncclCommGetAsyncError(communicator, &state), "ncclCommGetAsyncError");
+  check_nccl(state, call);
+  return state == ncclSuccess;
 }
 
 }  // namespace
@@ -49,44 +45,79 @@ NcclCommunicator::NcclCommunicator(const Program& program, int rank, Timeline& t
   ncclUniqueId id{};
   ensure(rendezvous.size() == sizeof id, "the rendezvous is NCCL's");
   std::memcpy(&id, rendezvous.data(), sizeof id);
-  ncclComm_t world = nullptr;
-  check_nccl(ncclCommInitRank(&world, program.ranks(), id, rank), "ncclCommInitRank");
-  owned_.push_back(world);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
   try {
+    const ncclResult_t result =
+        ncclCommInitRankConfig(&owned_.emplace_back(nullptr), program.ranks(), id, rank, &config);
+    complete(result, owned_.front(), "ncclCommInitRankConfig");
     split(program);
   } catch (...) {
     close(false);
     throw;
   }
   timeline_.while_waiting([this] {
-    for (ncclComm_t communicator : owned_) {
-      ncclResult_t state = ncclSuccess;
-      check_nccl(ncclCommGetAsyncError(communicator, &state), "ncclCommGetAsyncError");
-      check_nccl(state, "communication over NCCL");
-    }
+    for (ncclComm_t communicator : owned_) is_ready(communicator, "communication over NCCL");
   });
 }
 
+void NcclCommunicator::complete(ncclResult_t result, ncclComm_t communicator,
+                                std::string_view call) const {
+  check_nccl(result, call);
+  timeline_.wait_until([&] { return is_ready(communicator, call); });
+}
+
+/// Sends and receives block the GPU, so those that depend on each other must start as one group.
+void NcclCommunicator::as_one_group(ncclComm_t communicator,
+                                    const std::function<void()>& calls) const {
+  check_nccl(ncclGroupStart(), "ncclGroupStart");
+  try {
+    calls();
+  } catch (...) {
+    ncclGroupEnd();  // it only repeats the error
+    throw;
+  }
+  complete(ncclGroupEnd(), communicator, "ncclGroupEnd");
+}
+
+/// A new communicator has its parent's settings, and exists once the parent is ready again.
 void NcclCommunicator::split(const Program& program) {
+  ncclComm_t world = owned_.front();
   for (const Group& group : collective_groups(program)) {
-    ncclComm_t& communicator = groups_[group] = owned_.front();
+    groups_[group] = world;
     if (group.size() == program.ranks()) continue;  // each one costs memory
-    check_nccl(
-        ncclCommSplit(owned_.front(), group.members(rank_).front(), rank_, &communicator, nullptr),
-        "ncclCommSplit");
-    owned_.push_back(communicator);
+    ncclComm_t& own = owned_.emplace_back(nullptr);
+    complete(ncclCommSplit(world, group.members(rank_).front(), rank_, &own, nullptr), world,
+             "ncclCommSplit");
+    timeline_.wait_until([&] {
+      ncclComm_t made = std::atomic_ref(own).load();
+      return is_ready(made == nullptr ? world : made, "ncclCommSplit") && made != nullptr;
+    });
+    groups_[group] = own;
   }
 }
 
-/// Destroying waits for pending calls, which only an abort can end if a peer has failed. Aborts go
+/// Unlike destroying, this can be given up if a peer never comes to it.
+bool NcclCommunicator::finalise() noexcept {
+  try {
+    for (ncclComm_t communicator : std::views::reverse(owned_))
+      complete(ncclCommFinalize(communicator), communicator, "ncclCommFinalize");
+    return true;
+  } catch (...) {
+    return false;  // the results are in, and an abort frees as much
+  }
+}
+
+/// Finalising waits for pending calls, which only an abort can end if a peer has failed. Aborts go
 /// in one group, as each would wait for a stuck call of the next communicator.
 void NcclCommunicator::close(bool gracefully) noexcept {
   const auto release = [](ncclResult_t result) {
-    if (result != ncclSuccess) warn("closing a NCCL communicator", ncclGetErrorString(result));
+    if (result != ncclSuccess && result != ncclInProgress)
+      warn("closing a NCCL communicator", ncclGetErrorString(result));
   };
   timeline_.while_waiting(nullptr);
   recorder_.forget_all();
-  if (gracefully) {
+  if (gracefully && finalise()) {
     for (ncclComm_t communicator : std::views::reverse(owned_))
       release(ncclCommDestroy(communicator));
     return;
@@ -105,32 +136,32 @@ std::int64_t NcclCommunicator::run(const Collective& collective, const std::byte
   const ncclRedOp_t operation = collective.reduction == Reduction::Sum ? ncclSum : ncclMax;
   switch (collective.kind) {
     case CommKind::AllReduce:
-      check_nccl(ncclAllReduce(source, destination, count, nccl_type(collective.dtype), operation,
-                               group, stream),
-                 "ncclAllReduce");
+      complete(ncclAllReduce(source, destination, count, nccl_type(collective.dtype), operation,
+                             group, stream),
+               group, "ncclAllReduce");
       break;
     case CommKind::Reduce:
-      check_nccl(ncclReduce(source, destination, count, nccl_type(collective.dtype), operation,
-                            /*root=*/0, group, stream),
-                 "ncclReduce");
+      complete(ncclReduce(source, destination, count, nccl_type(collective.dtype), operation,
+                          /*root=*/0, group, stream),
+               group, "ncclReduce");
       break;
     case CommKind::ReduceScatter:
-      check_nccl(ncclReduceScatter(source, destination, count, nccl_type(collective.dtype),
-                                   operation, group, stream),
-                 "ncclReduceScatter");
+      complete(ncclReduceScatter(source, destination, count, nccl_type(collective.dtype), operation,
+                                 group, stream),
+               group, "ncclReduceScatter");
       break;
     case CommKind::AllGather:
-      check_nccl(ncclAllGather(source, destination, bytes, ncclUint8, group, stream),
-                 "ncclAllGather");
+      complete(ncclAllGather(source, destination, bytes, ncclUint8, group, stream), group,
+               "ncclAllGather");
       break;
     case CommKind::Broadcast:
-      check_nccl(ncclBroadcast(source, destination, bytes, ncclUint8, /*root=*/0, group, stream),
-                 "ncclBroadcast");
+      complete(ncclBroadcast(source, destination, bytes, ncclUint8, /*root=*/0, group, stream),
+               group, "ncclBroadcast");
       break;
     case CommKind::AllToAll:
     case CommKind::Gather:
     case CommKind::Scatter:
-      as_one_group([&] { exchange_chunks(collective, source, destination); });
+      as_one_group(group, [&] { exchange_chunks(collective, source, destination); });
       break;
     case CommKind::SendReceive: fail_invariant("a transfer was issued as a collective");
   }
@@ -167,7 +198,7 @@ std::int64_t NcclCommunicator::run(const UnevenExchange& exchange, const std::by
                                    std::byte* destination) {
   ncclComm_t group = groups_.at(exchange.group);
   cudaStream_t stream = timeline_.current_stream();
-  as_one_group([&] {
+  as_one_group(group, [&] {
     for (const auto& [member, offset, bytes] : exchange.sent)
       check_nccl(ncclSend(source + offset, bytes, ncclUint8, member, group, stream), "ncclSend");
     for (const auto& [member, offset, bytes] : exchange.received)
@@ -180,7 +211,7 @@ std::int64_t NcclCommunicator::run(const UnevenExchange& exchange, const std::by
 std::int64_t NcclCommunicator::run(const Transfer& transfer, const std::byte* source,
                                    std::byte* destination) {
   cudaStream_t stream = timeline_.current_stream();
-  as_one_group([&] {
+  as_one_group(owned_.front(), [&] {
     if (const auto& sent = transfer.send) {
       check_nccl(
           ncclSend(source, sent->bytes, ncclUint8, sent->peer.of(rank_), owned_.front(), stream),

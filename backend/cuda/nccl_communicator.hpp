@@ -2,9 +2,11 @@
 
 #include <nccl.h>
 
+#include <deque>
+#include <functional>
 #include <map>
 #include <string>
-#include <vector>
+#include <string_view>
 
 #include "backend/cuda/graph_recorder.hpp"
 #include "backend/cuda/timeline.hpp"
@@ -14,6 +16,9 @@ namespace tp_plan::cuda {
 
 /// All ranks issue their calls in the Program's order, and NCCL is asked to start a GPU's calls in
 /// that order across streams. So its rule for several communicators holds.
+///
+/// The communicators do not block, as NCCL's guide asks of those that may be aborted: a thread that
+/// is stuck inside a call could not be told that its peer has failed.
 class NcclCommunicator final : public Communicator {
  public:
   static std::string new_rendezvous();
@@ -34,7 +39,11 @@ class NcclCommunicator final : public Communicator {
   [[nodiscard]] bool can_be_recorded() const override { return true; }
 
  private:
+  /// Waits until a call has been issued to its stream, or has made or ended a communicator.
+  void complete(ncclResult_t result, ncclComm_t communicator, std::string_view call) const;
+  void as_one_group(ncclComm_t communicator, const std::function<void()>& calls) const;
   void split(const Program& program);
+  bool finalise() noexcept;
   void close(bool gracefully) noexcept;
   void exchange_chunks(const Collective& collective, const std::byte* source,
                        std::byte* destination);
@@ -42,7 +51,8 @@ class NcclCommunicator final : public Communicator {
   int rank_;
   Timeline& timeline_;
   GraphRecorder& recorder_;
-  std::vector<ncclComm_t> owned_;  // the first has all ranks
+  // The first has all ranks. NCCL fills in the others from a thread of its own, so none may move.
+  std::deque<ncclComm_t> owned_;
   std::map<Group, ncclComm_t> groups_;
 };
 

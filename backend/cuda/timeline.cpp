@@ -98,8 +98,12 @@ std::vector<double> Timeline::take_timers() {
 }
 
 void Timeline::wait_for(cudaStream_t stream) const {
+  wait_until([=] { return is_done(cudaStreamQuery(stream), "work on the GPU"); });
+}
+
+void Timeline::wait_until(const std::function<bool()>& is_over) const {
   constexpr int kPollsWithoutSleep = 1000;
-  for (int polls = 0; !is_done(cudaStreamQuery(stream), "work on the GPU");) {
+  for (int polls = 0; !is_over();) {
     if (abandoned_) throw RankAbandoned();
     if (check_health_) check_health_();
     if (polls < kPollsWithoutSleep) {

@@ -31,6 +31,7 @@ class Timeline {
   cudaStream_t return_to_compute() { return stream(current_ = kComputeStream); }
 
   /// Waits poll, since a blocked thread could not be told that its peer has failed.
+  void wait_until(const std::function<bool()>& is_over) const;
   void wait_for(cudaStream_t stream) const;
   void wait_for_all() const;
   /// `check` is called during waits, and throws if the work can no longer finish.

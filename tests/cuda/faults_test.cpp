@@ -157,6 +157,11 @@ TEST_CASE_FIXTURE(GpuPlan, "an error inside NCCL ends all ranks") {
   check_machine();
 }
 
+TEST_CASE_FIXTURE(GpuPlan, "ranks that wait to connect give up when a peer cannot join") {
+  check_holds(failure({.fault = Fault::NcclPeerFailsToJoin}), {"rank 1", "ncclCommInitRankConfig"});
+  check_machine();
+}
+
 TEST_CASE_FIXTURE(GpuPlan, "a stalled GPU ends the run after the timeout, with the step and peer") {
   const Reply reply = Child({"DOUBLES_FAULT=StalledGpu", TP_PLAN_PROGRAM, "run", plan, "--timeout",
                              "4", "-o", stats})

@@ -26,7 +26,7 @@ std::optional<std::int64_t> environment_number(const char* name) {
 Fault fault_named(std::string_view name) {
   constexpr auto kNames =
       name_list("None", "DroppedEventWait", "WrongLeadingDimension", "StalledGpu", "NcclAsyncError",
-                "WrongFusedAttention", "NoFusedAttention");
+                "NcclPeerFailsToJoin", "WrongFusedAttention", "NoFusedAttention");
   static_assert(kNames.size() == ordinal(Fault::NoFusedAttention) + 1);
   const auto* found = std::ranges::find(kNames, name);
   if (found == kNames.end()) {

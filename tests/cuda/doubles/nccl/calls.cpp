@@ -93,9 +93,9 @@ void launch_on_gpu(World& world, int gpu, const std::vector<GroupedCall>& calls)
   for (const auto& other : other_streams) scheduler.enqueue_wait(*other, scheduler.mark(*stream));
 }
 
-void launch_group(World& world) {
+void launch_group(World& world, const std::vector<GroupedCall>& calls) {
   std::map<int, std::vector<GroupedCall>> calls_by_gpu;
-  for (const GroupedCall& call : std::exchange(open_group(world).calls, {})) {
+  for (const GroupedCall& call : calls) {
     calls_by_gpu[world.communicators.at(call.communicator)->gpu()].push_back(call);
   }
   for (const auto& entry : calls_by_gpu) {
@@ -113,17 +113,31 @@ void launch_group(World& world) {
   }
 }
 
+/// The calls of a communicator that does not block reach their stream only when it is polled, so
+/// whatever the host enqueues before that overtakes them.
+ncclResult_t close_group(World& world) {
+  const std::vector<GroupedCall> calls = std::exchange(open_group(world).calls, {});
+  if (calls.empty()) return ncclSuccess;
+  const auto launch = [&world, calls] {
+    launch_group(world, calls);
+    return true;
+  };
+  Communicator& first = *world.communicators.at(calls[0].communicator);
+  if (!first.blocking) return finish_call(world, first, launch);
+  launch();
+  return ncclSuccess;
+}
+
 ncclResult_t communicate(const Operation& operation, ncclComm_t communicator, cudaStream_t stream) {
   return nccl_call({operation.name()}, [&](World& world) {
     // NCCL sets the device itself, so the current one does not matter.
-    const int gpu = world.communicators.at(communicator)->gpu();
+    const int gpu = ready_communicator(world, communicator)->gpu();
     const int stream_gpu = world.stream_of(stream)->gpu;
     require(stream_gpu == gpu, "the communicator belongs to GPU {} and the stream to GPU {}", gpu,
             stream_gpu);
     OpenGroup& group = open_group(world);
     group.calls.push_back({operation, communicator, stream});
-    if (group.depth == 0) launch_group(world);
-    return ncclSuccess;
+    return group.depth == 0 ? close_group(world) : ncclSuccess;
   });
 }
 
@@ -145,8 +159,7 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   return nccl_call({__func__}, [](World& world) {
     require(open_group(world).depth > 0, "no group is open");
-    if (--open_group(world).depth == 0) launch_group(world);
-    return ncclSuccess;
+    return --open_group(world).depth == 0 ? close_group(world) : ncclSuccess;
   });
 }
 

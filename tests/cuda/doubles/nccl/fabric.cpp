@@ -18,6 +18,22 @@ Fabric& fabric_of(World& world) {
   return *world.fabric;
 }
 
+std::shared_ptr<Communicator> ready_communicator(World& world, ncclComm_t handle) {
+  auto communicator = world.communicators.at(handle);
+  require(!communicator->in_progress, "the communicator's last call is still in progress");
+  return communicator;
+}
+
+ncclResult_t finish_call(World& world, Communicator& communicator, std::function<bool()> rest) {
+  if (!communicator.blocking) {
+    communicator.in_progress = std::move(rest);
+    return ncclInProgress;
+  }
+  bool is_over = false;
+  world.wait_until([&] { return is_over = is_over || rest(); });
+  return ncclSuccess;
+}
+
 ncclResult_t nccl_call(const Origin& origin, const std::function<ncclResult_t(World&)>& body,
                        AfterViolation after) {
   ncclResult_t result = ncclSuccess;
@@ -41,6 +57,7 @@ const char* ncclGetErrorString(ncclResult_t result) {
   switch (result) {
     case ncclSuccess: return "no error";
     case ncclUnhandledCudaError: return "unhandled cuda error";
+    case ncclSystemError: return "unhandled system error";
     case ncclInvalidUsage: return "invalid usage";
     case ncclRemoteError: return "remote process exited or there was a network error";
     default: return "unknown result code";

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -59,6 +60,9 @@ struct Communicator {
   std::shared_ptr<Clique> clique;
   int rank = 0;
   bool aborted = false;
+  bool blocking = true;
+  /// What is left of a call that did not block. Polls run it, until it says that it is over.
+  std::function<bool()> in_progress;
   std::int64_t splits_made = 0;
   std::shared_ptr<int> in_graphs = std::make_shared<int>();    // each captured call shares it
   std::map<std::pair<Channel, int>, std::int64_t> calls_made;  // by channel and seat
@@ -103,6 +107,11 @@ struct Fabric {
 Fabric& fabric_of(World& world);
 /// Whether this thread is between ncclGroupStart and ncclGroupEnd.
 bool is_in_group(const World& world);
+
+/// Refuses one whose last call is still in progress, as NCCL does.
+std::shared_ptr<Communicator> ready_communicator(World& world, ncclComm_t handle);
+/// A blocking communicator waits for `rest` here. Another leaves it to its polls.
+ncclResult_t finish_call(World& world, Communicator& communicator, std::function<bool()> rest);
 
 /// The frame of an NCCL call.
 ncclResult_t nccl_call(const Origin& origin, const std::function<ncclResult_t(World&)>& body,

@@ -13,6 +13,7 @@ enum class Fault : std::uint8_t {
   WrongLeadingDimension,  // products read their first operand with a wrong one
   StalledGpu,             // GPU 1 stops making progress after its first few collectives
   NcclAsyncError,         // after a few collectives, NCCL stops and reports a remote error
+  NcclPeerFailsToJoin,    // GPU 1 cannot make its communicator, so the others wait for ever
   WrongFusedAttention,    // its numbers are wrong
   NoFusedAttention,       // make_fused_attention throws a RunError
 };
