@@ -7,12 +7,12 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <unordered_map>
 #include <utility>
 
-#include <mutex>
 #include "core/error.hpp"
 
 namespace tp_plan::cuda {
@@ -105,6 +105,14 @@ class AttentionGraph {
   /// Validates the graph, and compiles the first kernel that supports it.
   void build(cudnnHandle_t handle) {
     attempt("build", [&] { return graph_.build(handle, {fe::HeurMode_t::A}); });
+    attempt("size", [&] { return graph_.get_workspace_size(workspace_bytes_); });
+  }
+
+  void build_for(const std::string& properties) {
+    const auto device = std::make_shared<fe::DeviceProperties>();
+    attempt("build", [&] { return device->deserialize({properties.begin(), properties.end()}); });
+    attempt("build",
+            [&] { return graph_.set_device_properties(device).build({fe::HeurMode_t::A}); });
     attempt("size", [&] { return graph_.get_workspace_size(workspace_bytes_); });
   }
 
@@ -261,6 +269,13 @@ class CudnnAttention final : public FusedAttention {
 
 std::unique_ptr<FusedAttention> make_fused_attention(cudaStream_t stream) {
   return std::make_unique<CudnnAttention>(stream);
+}
+
+std::int64_t cudnn_workspace_bytes(const FusedShape& shape, Direction direction,
+                                   int compute_capability, const std::string& properties) {
+  AttentionGraph graph(shape, direction, compute_capability);
+  graph.build_for(properties);
+  return graph.workspace_bytes();
 }
 
 std::map<std::string, CudnnTensor> validate_cudnn_attention(const FusedShape& shape,
