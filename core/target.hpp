@@ -38,7 +38,12 @@ struct Traits {
   bool half_gradients = false;
   bool casts_weights = false;  // from the master's shard, as they are gathered
   bool shards_in_pipeline = true;
-  bool defers_gradients = false;  // ZeRO 2 keeps them whole until the last micro-batch
+  bool defers_gradients = false;       // ZeRO 2 keeps them whole until the last micro-batch
+  int frees_gradients_below_zero = 0;  // after a step, at the stages of ZeRO below this one
+  bool fp32_frozen_weights = false;
+  bool gathers_tied_twice = false;  // once for each module that has the weight
+  bool swaps_weights = false;       // as ZeRO 3 gathers them, where FSDP refills one storage
+  bool splits_only_layers = false;  // tp leaves the embedding whole, and gathers the logits
   bool regathers = true;
   bool gathers_keys = false;   // and values, over cp, and keeps them
   bool eager_modules = false;  // those of transformers, which run operator by operator

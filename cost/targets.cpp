@@ -75,6 +75,11 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("casts_weights", traits.casts_weights);
   read("shards_in_pipeline", traits.shards_in_pipeline);
   read("defers_gradients", traits.defers_gradients);
+  read("frees_gradients_below_zero", traits.frees_gradients_below_zero);
+  read("fp32_frozen_weights", traits.fp32_frozen_weights);
+  read("gathers_tied_twice", traits.gathers_tied_twice);
+  read("swaps_weights", traits.swaps_weights);
+  read("splits_only_layers", traits.splits_only_layers);
   read("regathers", traits.regathers);
   read("gathers_keys", traits.gathers_keys);
   read("eager_modules", traits.eager_modules);

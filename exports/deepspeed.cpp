@@ -120,7 +120,11 @@ std::string attention_implementation(const Export& job) {
 
 void add_automatic_splits(const Export& job, Json& config) {
   const Layout& layout = job.plan.layout;
-  if (layout.tp() > 1) config["tensor_parallel"]["autotp_size"] = layout.tp();
+  if (layout.tp() > 1) {
+    config["tensor_parallel"]["autotp_size"] = layout.tp();
+    // It would check this against all ranks before it has set up tp, and derives it anyway.
+    config.erase("train_batch_size");
+  }
   if (layout.cp > 1)
     config.update({{"sequence_parallel_size", layout.cp}, {"data_parallel_size", layout.dp}});
   if (layout.ep > 1) {

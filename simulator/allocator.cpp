@@ -71,16 +71,18 @@ void keep_one_chunk(const Role& role, const Cluster& cluster, BytesByKind& peak)
   }
 }
 
-/// The parameters whose gradients are widened all at once for the update. Under ZeRO 3 they take
-/// turns in small groups.
-std::int64_t updated_elements(const Role& role) {
-  std::int64_t elements = 0;
+/// What the gradients take while an update widens them all at once, at so many bytes each. A shard
+/// is first copied into one piece. Under ZeRO 3 they take turns in small groups, and this is 0.
+std::int64_t widened_gradient_bytes(const Role& role, double each) {
+  double bytes = 0;
   for (const BucketEntry& bucket : role.buckets) {
-    if (bucket.gradient && bucket.weight.layout.shape[0] == bucket.elements &&
-        bucket.weight.layout.dtype != DType::Fp32)
-      elements += bucket.master.layout.shape[0] * role.buffers[bucket.master.ref.buffer].copies;
+    if (each == 0 || !bucket.gradient || bucket.weight.layout.shape[0] < bucket.elements) continue;
+    const std::int64_t own = bucket.master.layout.shape[0];
+    const auto narrow = static_cast<double>(bytes_per_element(bucket.weight.layout.dtype));
+    bytes += static_cast<double>(own * role.buffers[bucket.master.ref.buffer].copies) *
+             ((narrow < each ? each : 0) + ((own < bucket.elements ? 2 : 1) * narrow));
   }
-  return elements;
+  return std::llround(bytes);
 }
 
 std::int64_t sum_of(const BytesByKind& bytes) {
@@ -96,10 +98,12 @@ StageMemory under_allocator(const Role& role, BytesByKind peak, int communicator
     return std::llround(figure_of(cluster, figure) * static_cast<double>(bytes));
   };
   if (cluster.target->traits.reads_in_chunks) keep_one_chunk(role, cluster, peak);
-  if (const std::int64_t widened = part(Figure::UpdateBytes, updated_elements(role));
-      widened > 0 && role.persistent_bytes + widened > sum_of(peak)) {
-    peak = persistent_by_kind(role);
-    peak[ordinal(MemoryKind::Gradients)] += widened;
+  if (const std::int64_t widened =
+          widened_gradient_bytes(role, figure_of(cluster, Figure::UpdateBytes));
+      widened > 0) {
+    BytesByKind in_update = persistent_by_kind(role);
+    in_update[ordinal(MemoryKind::Gradients)] = widened;
+    if (sum_of(in_update) > sum_of(peak)) peak = in_update;
   }
   peak[ordinal(MemoryKind::Workspace)] +=
       part(Figure::WorkspaceBytes) + part(Figure::LayerCopies, layer_weight_bytes(role));

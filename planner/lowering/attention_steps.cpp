@@ -3,6 +3,7 @@
 #include <span>
 #include "core/arithmetic.hpp"
 #include "core/attention.hpp"
+#include "core/own_kernels.hpp"
 #include "planner/lowering/unfused_attention.hpp"
 
 namespace tp_plan {
@@ -32,7 +33,7 @@ AttentionKernel attention_kernel(const OperatorCall& call, const AttentionOption
         !(backward && std::ranges::any_of(std::span(call.input_gradients).first(kSinksInput),
                                           &Operand::accumulate));
     if (!fused) kind = backward ? KernelKind::TiledAttentionBackward : KernelKind::TiledAttention;
-    const std::int64_t bytes = fused ? fused_workspace_bytes(size, backward)
+    const std::int64_t bytes = fused ? own_fused_workspace_bytes(size, backward)
                                      : TiledWorkspace(size, query.dtype, backward).bytes;
     floats = std::max(floats, ceil_div(bytes, sizeof(float)));
   }

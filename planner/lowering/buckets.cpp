@@ -104,7 +104,15 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
   const Workload& workload = sink.plan.workload;
   bucket.master = bucket.weight =
       allocate(flat(kind.packed ? DType::Fp8 : workload.dtype, 3), MemoryKind::Weights);
-  if (!bucket.trained) return bucket;
+  if (!bucket.trained) {
+    if (sink.traits.fp32_frozen_weights && is_half(workload.dtype)) {
+      // Its shard is in fp32, and under ZeRO 3 takes the place of the one in 16 bits.
+      const DType further = bucket.zero == 3 ? workload.dtype : DType::Fp32;
+      allocate({further, {bucket.elements / bucket.zero_group.size}, as_stored(kind.sharding)},
+               MemoryKind::Weights);
+    }
+    return bucket;
+  }
   bucket.gradient = allocate(flat(sink.parameter_gradient_dtype(), 2), MemoryKind::Gradients);
   bucket.master.layout = flat(DType::Fp32, 1);
   bucket.moments = allocate_moments(workload.optimizer, bucket.master.layout, allocate);

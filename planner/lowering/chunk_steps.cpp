@@ -18,11 +18,23 @@ struct SegmentLoops {
   std::vector<Step> reduction{};  // if the last backward makes it
 };
 
+bool uses_buffer(const Step& step, int buffer, const Mesh& mesh) {
+  return std::ranges::any_of(accesses_of(step.action, mesh),
+                             [&](const Access& access) { return access.ref.buffer == buffer; });
+}
+
 bool reads(const Loop& loop, int buffer, const Mesh& mesh) {
-  return std::ranges::any_of(loop.steps, [&](const Step& step) {
-    return std::ranges::any_of(accesses_of(step.action, mesh),
-                               [&](const Access& access) { return access.ref.buffer == buffer; });
-  });
+  return std::ranges::any_of(loop.steps,
+                             [&](const Step& step) { return uses_buffer(step, buffer, mesh); });
+}
+
+/// Moves the step that makes a buffer to just before the next that uses it, if there is one.
+void make_when_needed(int buffer, std::vector<Step>& steps, const Mesh& mesh) {
+  const auto uses = [&](const Step& step) { return uses_buffer(step, buffer, mesh); };
+  const auto first = std::ranges::find_if(steps, uses);
+  if (first == steps.end()) return;
+  const auto next = std::find_if(first + 1, steps.end(), uses);
+  if (next != steps.end()) std::rotate(first, first + 1, next);
 }
 
 class ChunkLowering {
@@ -79,6 +91,17 @@ class ChunkLowering {
     steps = std::move(loop.steps);
   }
 
+  [[nodiscard]] bool is_passing(const Operand& operand) const {
+    return sink_.role.buffers[operand.ref.buffer].region != Region::Persistent;
+  }
+
+  /// A gradient that is not kept between steps takes its memory here, at no cost in time.
+  void begin_gradient(const Operand& gradient, std::vector<Step>& steps, int copies) {
+    record(steps, copies, [&] {
+      sink_.kernel(KernelKind::Stall, {}, {gradient}, StallOptions{StallCause::Nothing, 0});
+    });
+  }
+
   SegmentLoops lower_segment(int index) {
     const LayerRun& run = segments_[index].run;
     const Block& block = graph_.blocks[run.block];
@@ -95,9 +118,21 @@ class ChunkLowering {
     BlockBuffers buffers{state_.shared(), {}};
     boundaries_.bind(index, buffers.fixed);
     std::vector<Operand> backward_weights;
+    std::vector<int> gradient_buffers;
     label();
+    for (const ParameterBucket& bucket : state_.shared_buckets()) {
+      if (run.block != graph_.loss().block || !bucket.trained || !is_passing(bucket.gradient))
+        continue;
+      begin_gradient(bucket.gradient, loops.backward.loop.steps, run.count);
+      gradient_buffers.push_back(bucket.gradient.ref.buffer);
+    }
     for (const ParameterBucket& bucket : buckets) {
       ValueAndGradient whole{bucket.weight, bucket.gradient};
+      const bool passes = bucket.trained && is_passing(bucket.gradient);
+      if (passes)
+        begin_gradient(bucket.gradient,
+                       bucket.zero >= 2 ? loops.backward.behind : loops.backward.loop.steps,
+                       run.count);
       if (bucket.trained && bucket.zero >= 2) {
         whole.gradient = transient(bucket, bucket.gradient.layout.dtype, MemoryKind::Gradients);
         sink_.record_into(loops.backward.loop);
@@ -116,11 +151,18 @@ class ChunkLowering {
         add_views(bucket, {backward_weights.back(), whole.gradient}, sink_, buffers.in_backward);
       }
       add_views(bucket, whole, sink_, buffers.fixed);
+      if (bucket.zero >= 2 ? bucket.trained : passes)
+        gradient_buffers.push_back(whole.gradient.ref.buffer);
     }
     lower_block(block, buffers, segments_[index].recompute,
                 {loops.forward.loop, loops.backward.loop,
                  (splits_backward_ ? loops.weights : loops.backward).loop},
                 sink_);
+    // Autograd makes the head's gradient only once the loss has given its memory back.
+    if (sink_.traits.eager_modules) {
+      for (const int buffer : gradient_buffers)
+        make_when_needed(buffer, loops.backward.loop.steps, sink_.mesh);
+    }
     label();
     for (int i = 0; i < length(backward_weights); ++i) {
       const int buffer = backward_weights[i].ref.buffer;

@@ -32,6 +32,22 @@ std::vector<int> holders_of(const Tensor& tensor, const Plan& plan,
   return all;
 }
 
+/// Where tp leaves the embedding whole, a rank also holds the state of the other ranks' shards.
+void add_unsplit_table(const ParameterBucket& bucket, std::size_t first_buffer,
+                       RecordingSink& sink) {
+  const auto embeds = [&](Use use) { return sink.graph.ops[use.op].kind == OpKind::Embedding; };
+  const int others = sink.plan.layout.tp() - 1;
+  if (!sink.traits.splits_only_layers || others == 0 ||
+      std::ranges::none_of(sink.graph.tensors[bucket.members.front().tensor].uses, embeds))
+    return;
+  for (std::size_t index = first_buffer, end = sink.role.buffers.size(); index < end; ++index) {
+    const Buffer own = sink.role.buffers[index];
+    sink.declare(
+        sink.on_each_rank(DType::Fp8, {own.bytes * others}),
+        {.name = {}, .kind = own.kind, .region = Region::Persistent, .indexing = Indexing::None});
+  }
+}
+
 }  // namespace
 
 StageState::StageState(RecordingSink& sink, int stage,
@@ -88,8 +104,17 @@ ParameterBucket StageState::add_bucket(std::vector<BucketMember> members, const 
                                   .indexing = run.block < 0 ? Indexing::None : Indexing::Layer,
                                   .copies = run.count});
   };
+  const std::size_t first_buffer = sink_.role.buffers.size();
   const int zero = run.block < 0 ? std::min(1, plan_.layout.zero) : plan_.layout.zero;
   ParameterBucket bucket = allocate_bucket(std::move(members), zero, sink_, allocate);
+  add_unsplit_table(bucket, first_buffer, sink_);
+  // With one micro-batch, such gradients appear only as backward frees the activations.
+  const Layout& layout = plan_.layout;
+  const bool passes = bucket.trained && layout.micro_batches == 1 && layout.pp == 1 &&
+                      layout.zero < sink_.traits.frees_gradients_below_zero;
+  if (passes) sink_.role.buffers[bucket.gradient.ref.buffer].region = Region::Scratch;
+  if (run.block < 0 && sink_.traits.gathers_tied_twice)
+    allocate(bucket.weight.layout, MemoryKind::Weights);
   BucketEntry entry{{}, bucket.elements,   bucket.weight, bucket.master,
                     {}, bucket.zero_group, is_duplicate};
   if (bucket.trained) entry.gradient = bucket.own_part(bucket.gradient);
@@ -109,6 +134,7 @@ void StageState::add_shared_parameter(int tensor, const std::vector<int>& holder
   const ParameterBucket bucket =
       add_bucket({{tensor, plan_.homes[tensor].sharding}}, kNoLayers, is_duplicate);
   add_views(bucket, {bucket.weight, bucket.gradient}, sink_, shared_);
+  shared_buckets_.push_back(bucket);
   if (!bucket.trained) return;
   // Stages end at different times, so these come last, where the others have been waited for
   // anyway.

@@ -18,6 +18,9 @@ class StageState {
   /// The parameters that several layers use. ZeRO shards only their optimizer state, as their
   /// weights and gradients are needed at both ends of a micro-batch.
   [[nodiscard]] const FixedTensors& shared() const { return shared_; }
+  [[nodiscard]] const std::vector<ParameterBucket>& shared_buckets() const {
+    return shared_buckets_;
+  }
   [[nodiscard]] const Operand& loss() const { return loss_; }
   /// Whether the last micro-batch reduces a layer's gradients while it works on the next. In a
   /// pipeline that would hold up the earlier stages.
@@ -46,6 +49,7 @@ class StageState {
   Operand loss_;
   Operand squared_norm_;
   FixedTensors shared_;
+  std::vector<ParameterBucket> shared_buckets_;
 };
 
 /// Enters the bucket's parameters, as views of these two flat operands.

@@ -15,6 +15,12 @@ double elements_of(const Operand& operand, const Sink& sink) {
   return static_cast<double>(element_count(largest_shard(operand.layout, sink.mesh)));
 }
 
+/// Those that a rank's loss reads.
+double scored_logits(const OperatorCall& call, const Sink& sink) {
+  return elements_of(call.inputs[0], sink) *
+         (sink.traits.splits_only_layers ? sink.plan.layout.tp() : 1);
+}
+
 /// Of the rows that a rank's experts get.
 double routed_rows(const OperatorCall& call, const Sink& sink) {
   const Plan& plan = sink.plan;
@@ -27,9 +33,16 @@ double routed_bytes(const OperatorCall& call, const Sink& sink) {
   const Shape& down =
       call.inputs[ExpertInputs(sink.graph, sink.graph.ops[call.op]).down].layout.shape;
   const Cluster& cluster = sink.plan.cluster;
-  return routed_rows(call, sink) *
-         ((figure_of(cluster, Figure::RoutedBytes) * static_cast<double>(down[1])) +
-          (figure_of(cluster, Figure::RoutedInnerBytes) * static_cast<double>(down[2])));
+  // Under DeepSpeed's ZeRO 3, the views that backward keeps hold on to the gathered experts.
+  double gathered = 0;
+  if (sink.plan.layout.zero == 3 && sink.traits.swaps_weights) {
+    for (int input = kFirstExpertMatrix; input < length(call.inputs); ++input)
+      gathered += static_cast<double>(largest_shard_bytes(call.inputs[input].layout, sink.mesh));
+  }
+  return gathered +
+         routed_rows(call, sink) *
+             ((figure_of(cluster, Figure::RoutedBytes) * static_cast<double>(down[1])) +
+              (figure_of(cluster, Figure::RoutedInnerBytes) * static_cast<double>(down[2])));
 }
 
 /// The keys and values of the other ranks of cp.
@@ -60,7 +73,7 @@ double held_bytes(const OperatorCall& call, const Sink& sink) {
   const Operator& op = sink.graph.ops[call.op];
   const Cluster& cluster = sink.plan.cluster;
   if (op.kind == OpKind::CrossEntropy)
-    return elements_of(call.inputs[0], sink) * figure_of(cluster, Figure::LogitBytes);
+    return scored_logits(call, sink) * figure_of(cluster, Figure::LogitBytes);
   if (op.kind == OpKind::Experts) return routed_bytes(call, sink);
   if (op.attends()) return sink.traits.gathers_keys ? gathered_key_bytes(call, sink) : 0;
   double each = 0;
@@ -106,9 +119,12 @@ void release_held(const OperatorCall& call, Sink& sink) {
   if (!call.held) return;
   std::vector live = {*call.held};
   if (sink.graph.ops[call.op].kind == OpKind::CrossEntropy) {
-    live.push_back(occupy(
-        elements_of(call.inputs[0], sink) * figure_of(sink.plan.cluster, Figure::LogitScratchBytes),
-        sink));
+    // Gathered logits have a gathered gradient too.
+    const double scored = scored_logits(call, sink);
+    const auto own = static_cast<double>(bytes_per_element(call.inputs[0].layout.dtype));
+    live.push_back(occupy((scored * figure_of(sink.plan.cluster, Figure::LogitScratchBytes)) +
+                              ((scored - elements_of(call.inputs[0], sink)) * own),
+                          sink));
   }
   if (sink.graph.ops[call.op].kind == OpKind::Experts) {
     live.push_back(
@@ -123,10 +139,18 @@ void stage_head_gradient(const OperatorCall& call, Sink& sink) {
   const double each = figure_of(sink.plan.cluster, Figure::HeadScratchBytes);
   const Graph& graph = sink.graph;
   const Operator& op = graph.ops[call.op];
-  if (each == 0 || op.kind != OpKind::Linear || op.block != graph.loss().block ||
-      !graph.tensors[op.inputs[1]].has_gradient() || sink.plan.layout.zero < 2)
-    return;
-  occupy(each * elements_of(call.inputs[1], sink), sink);
+  if (each == 0 || op.kind != OpKind::Linear || op.block != graph.loss().block) return;
+  const Layout& layout = sink.plan.layout;
+  const Tensor& weight = graph.tensors[op.inputs[1]];
+  double copies = layout.zero == 2 && weight.has_gradient() ? 1 : 0;
+  // FSDP copies at every stage, and gathers a tied weight again even if it is frozen.
+  if (sink.traits.casts_weights && (weight.has_gradient() || weight.block < 0)) copies = 1;
+  // It reduces the head's gradient after each micro-batch, also where the Program keeps that whole:
+  // into a shard, or without shards into a second whole.
+  if (sink.traits.casts_weights && weight.has_gradient() && layout.micro_batches > 1 &&
+      (layout.zero < 3 || layout.pp > 1))
+    copies += std::min(1.0, 2.0 / layout.zero_shards);
+  if (copies > 0) occupy(copies * each * elements_of(call.inputs[1], sink), sink);
 }
 
 JointProduct joint_product(const Operator& op, const Sink& sink) {

@@ -17,6 +17,7 @@ class Exported:
         plan = str(folder / "plan.json")
         planned = command("plan", *flags.split(), "--target", target, "-o", plan)
         self.layout, self.workload = planned["layout"], planned["workload"]
+        self.stages = planned["prediction"]["stages"]
         self.launch = command("export", plan, "-o", str(self.path))
         self.parameters = command("inspect", flags.split()[0])["parameters"]
         self.config = json.loads((folder / "plan.json").read_text())["model"]["config"]

@@ -1,13 +1,19 @@
+import os
+import subprocess
+
 import pytest
+import torch
 import vllm.platforms
 from vllm.platforms.cpu import CpuPlatform
 
 # Without a GPU it finds no platform, and cannot build its parser.
 vllm.platforms._current_platform = CpuPlatform()
 
-from vllm.config import ModelConfig, ParallelConfig  # noqa: E402
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config  # noqa: E402
+from vllm.distributed import parallel_state  # noqa: E402
 from vllm.distributed.utils import get_pp_indices  # noqa: E402
 from vllm.entrypoints.cli.serve import ServeSubcommand  # noqa: E402
+from vllm.model_executor.model_loader.utils import initialize_model  # noqa: E402
 from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
 
 JOBS = [
@@ -28,6 +34,17 @@ def parse(words):
     return arguments
 
 
+def parameter_count(model, folder):
+    """Of the whole model, as vLLM builds it on one rank."""
+    config = VllmConfig(model_config=model)
+    with set_current_vllm_config(config):
+        if not parallel_state.model_parallel_is_initialized():
+            parallel_state.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+            parallel_state.initialize_model_parallel(1, 1)
+        with torch.device("meta"):
+            return sum(each.numel() for each in initialize_model(config).parameters())
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_vllm_takes_the_command(export, monkeypatch, job):
     exported = export("vllm", job + " --task infer", "serve.sh")
@@ -45,6 +62,8 @@ def test_vllm_takes_the_command(export, monkeypatch, job):
         dtype=arguments.dtype,
         max_model_len=arguments.max_model_len,
     )
+    assert arguments.max_num_batched_tokens >= arguments.max_num_seqs
+    assert parameter_count(model, exported.path.parent) == exported.parameters
     model.verify_with_parallel_config(
         ParallelConfig(
             tensor_parallel_size=arguments.tensor_parallel_size,
@@ -65,3 +84,37 @@ def test_later_nodes_are_headless(export):
     arguments = parse(exported.run_script("vllm", NODE_RANK="1", MASTER_ADDR="head")[0])
     assert (arguments.nnodes, arguments.node_rank, arguments.master_addr) == (2, 1, "head")
     assert arguments.headless
+
+
+def slurm_tasks(exported, folder):
+    """What each task of the batch script starts, under stand-ins for Slurm and for vLLM."""
+    doubles = {
+        "scontrol": "printf 'node%s\\n' 0 1 2 3",
+        "srun": """tasks=${1#*=} each=${2#*=}; shift 4
+for ((task = 0; task < tasks; task++)); do
+  SLURM_PROCID=$task SLURM_LOCALID=$((task % each)) "$@"
+done""",
+        "vllm": 'echo "${CUDA_VISIBLE_DEVICES:-all}" "$@"',
+    }
+    for name, text in doubles.items():
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{text}\n")
+        (folder / name).chmod(0o755)
+    variables = {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_NODELIST": "node[0-3]"}
+    shown = subprocess.check_output(
+        ["bash", "-c", exported.launch["slurm"]], env=variables, text=True
+    )
+    return [(line.split()[0], parse(line.split()[1:])) for line in shown.splitlines()]
+
+
+def test_slurm_gives_each_server_its_own_head_node(export, tmp_path):
+    job = "llama-3.1-405b --cluster h100:32 --task infer --dp 2 --tp 8 --batch 8"
+    tasks = slurm_tasks(export("vllm", job, "serve.sh"), tmp_path)
+    places = [(each.master_addr, each.node_rank) for _, each in tasks]
+    assert places == [("node0", 0), ("node0", 1), ("node2", 0), ("node2", 1)]
+
+
+def test_slurm_gives_the_servers_of_a_node_their_own_gpus_and_ports(export, tmp_path):
+    job = "llama-3-70b --cluster h100:12 --task infer --dp 3 --tp 4 --batch 6"
+    tasks = slurm_tasks(export("vllm", job, "serve.sh"), tmp_path)
+    places = [(gpus, each.port) for gpus, each in tasks]
+    assert places == [("0,1,2,3", 8000), ("4,5,6,7", 8001), ("0,1,2,3", 8000)]

@@ -1,10 +1,25 @@
 import json
+import os
+import runpy
+import sys
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.tensor_parallel.config import get_tensor_parallel_config
+from torch.distributed.run import get_args_parser
 
+# It is no package, so scripts/target-envs puts its source beside the environments.
+MEGATRON_DEEPSPEED = Path(
+    os.environ.get("MEGATRON_DEEPSPEED", Path(sys.prefix).parent / "Megatron-DeepSpeed")
+)
+MEGATRON_JOBS = [
+    "llama-3-70b --cluster h100:64 --pp 4 --recompute full",
+    "llama-2-7b --cluster h100:8 --tp 2 --pp 1 --sequence-parallel on --zero 2 --recompute selective",
+    "gpt2-xl --cluster v100:8 --pp 2 --optimizer sgd",
+]
 JOBS = [
     "llama-3-8b --cluster h100:8 --tp 1 --pp 1 --zero 3",
     "llama-3-8b --cluster h100:8 --tp 2 --pp 1 --sequence-parallel off --zero 2",
@@ -13,6 +28,7 @@ JOBS = [
     "llama-3-8b --cluster rtx-4090:4 --lora-rank 16",
     "mixtral-8x7b --cluster h100:64",
     "qwen3-30b-a3b --cluster h100:32 --ep 8",
+    "qwen3-30b-a3b --cluster h100:16 --zero 3",
 ]
 
 
@@ -30,3 +46,31 @@ def test_deepspeed_takes_the_config(export, monkeypatch, job):
     assert config.expert_parallel_config.autoep_size == layout["ep"]
     if "pretrain_gpt.py" not in exported.launch["command"]:
         assert max(1, get_tensor_parallel_config(stated).autotp_size) == layout["tp"]
+
+
+@pytest.mark.skipif(not MEGATRON_DEEPSPEED.exists(), reason=f"{MEGATRON_DEEPSPEED} is missing")
+@pytest.mark.parametrize("job", MEGATRON_JOBS)
+def test_megatron_deepspeed_takes_the_command(export, monkeypatch, job):
+    exported = export("deepspeed", job, "ds_config.json")
+    words, environment = exported.run_script("torchrun", DATA="corpus")
+    torchrun = get_args_parser().parse_args(words)
+    for name, value in (environment | {"WORLD_SIZE": str(exported.devices)}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sys, "argv", [torchrun.training_script, *torchrun.training_script_args])
+    # The rest of it needs Apex and a GPU, and its parser needs none of that rest.
+    for module in (
+        "megatron",
+        "megatron.global_vars",
+        "megatron.core",
+        "megatron.core.transformer",
+        "tools",
+        "tools.retro",
+        "tools.retro.utils",
+    ):
+        monkeypatch.setitem(sys.modules, module, mock.Mock(get_retro_args=lambda: None))
+    arguments = runpy.run_path(str(MEGATRON_DEEPSPEED / "megatron/arguments.py"))
+    args, layout = arguments["validate_args"](arguments["parse_args"]()), exported.layout
+    assert args.data_parallel_size == layout["dp"]
+    assert args.pipeline_model_parallel_size == layout["pp"]
+    assert args.sequence_parallel == layout["sequence_parallel"]
+    assert args.rope_theta == exported.config.get("rope_theta", 10000)

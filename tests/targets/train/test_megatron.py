@@ -1,8 +1,14 @@
+import dataclasses
 import sys
 
 import pytest
+import torch
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.training import argument_utils, arguments
 from torch.distributed.run import get_args_parser
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 JOBS = [
     "llama-3-70b --cluster h100:64",
@@ -31,16 +37,71 @@ def checked_arguments(exported, monkeypatch):
     monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
     for name, value in (environment | {"WORLD_SIZE": str(exported.devices)}).items():
         monkeypatch.setenv(name, value)
-    # That fusion needs Transformer Engine, which needs a GPU.
+    # These fusions need Transformer Engine, which needs a GPU.
     flags = [*torchrun.training_script_args, "--no-rope-fusion"]
+    for kernel in (
+        "permute",
+        "permute_with_probs",
+        "sort_chunks_by_index",
+        "sort_chunks_by_index_with_probs",
+        "unpermute",
+    ):
+        monkeypatch.setattr(f"megatron.core.transformer.moe.moe_utils.fused_{kernel}", object())
     monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", *flags])
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(arguments, "get_device_arch_version", lambda: 9)
     return arguments.validate_args(arguments.parse_args())
 
 
+@pytest.fixture(scope="module")
+def one_rank():
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+    yield
+    parallel_state.destroy_model_parallel()
+    torch.distributed.destroy_process_group()
+
+
+def parameter_count(args, config):
+    """Of the whole model, built from Megatron's own layers in place of Transformer Engine's."""
+    whole = dataclasses.replace(
+        config,
+        **{
+            f"{kind}_parallel_size": 1
+            for kind in (
+                "tensor_model",
+                "pipeline_model",
+                "context",
+                "expert_model",
+                "expert_tensor",
+            )
+        },
+        virtual_pipeline_model_parallel_size=None,
+        pipeline_model_parallel_layout=None,
+        sequence_parallel=False,
+        tp_comm_overlap=False,
+        fp8=None,
+        moe_grouped_gemm=False,
+        persist_layer_norm=False,
+        gradient_accumulation_fusion=False,
+        use_cpu_initialization=True,
+        perform_initialization=False,
+        transformer_impl="local",
+    )
+    with torch.device("meta"):
+        model = GPTModel(
+            whole,
+            get_gpt_decoder_block_spec(whole, False, normalization=args.normalization),
+            args.vocab_size,
+            args.max_position_embeddings,
+            share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
+            position_embedding_type=args.position_embedding_type,
+        )
+    return sum(each.numel() for each in model.parameters())
+
+
 @pytest.mark.parametrize("job", JOBS)
-def test_megatron_takes_the_command(export, monkeypatch, job):
+def test_megatron_takes_the_command(export, monkeypatch, one_rank, job):
     exported = export("megatron", job, "launch.sh")
     args, layout = checked_arguments(exported, monkeypatch), exported.layout
     config = argument_utils.core_transformer_config_from_args(args)
@@ -50,3 +111,7 @@ def test_megatron_takes_the_command(export, monkeypatch, job):
     assert config.expert_model_parallel_size == layout["ep"]
     assert (config.virtual_pipeline_model_parallel_size or 1) == layout["virtual_stages"]
     assert config.sequence_parallel == layout["sequence_parallel"]
+    assert not args.create_attention_mask_in_dataloader
+    assert not config.num_moe_experts or config.moe_aux_loss_coeff > 0
+    monkeypatch.setattr("torch.cuda.current_device", lambda: "meta")
+    assert parameter_count(args, config) == exported.parameters
