@@ -17,11 +17,11 @@ PACKAGES := g++ cmake ninja-build libboost-dev libbenchmark-dev libcli11-dev lib
 HAS_CUDA := $(shell PATH="$$PATH:/usr/local/cuda/bin" command -v nvcc)
 PACKAGES += $(if $(HAS_CUDA),python3-pip libboost-context-dev)
 WITH_PYTHON := -DTP_PLAN_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON_ENV)/bin/python
-BUNDLE := bundle/dependencies.tar.gz
+BUNDLE ?= bundle/dependencies.tar.gz
 
 .PHONY: build demo test install python python-test package-test parity export-check bench \
-        versus-pytorch accuracy presets fuzz slow-link bundle gpu-check lint format prerequisites \
-        browser configure clean
+        versus-pytorch accuracy presets fuzz slow-link bundle gpu-check compile-alone lint format prerequisites \
+        browser configure configure-lint clean
 
 build: configure
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan
@@ -99,20 +99,26 @@ slow-link: build
 bundle: configure
 	@scripts/bundle $(BUNDLE)
 
-# With a bundle it installs and downloads nothing.
+# With a bundle it installs and downloads nothing. docs/gpus.md describes its variables.
 gpu-check: $(if $(wildcard $(BUNDLE)),,configure)
-	python3 benchmarks/gpu_check.py $(if $(wildcard $(BUNDLE)),--bundle $(BUNDLE))
+	python3 benchmarks/gpu_check.py $(if $(wildcard $(BUNDLE)),--bundle $(BUNDLE)) \
+	  $(if $(REPORT),--report "$(REPORT)") $(if $(SECTIONS),--sections "$(SECTIONS)") \
+	  $(if $(BUDGET),--seconds $(BUDGET)) $(if $(WEIGHTS),--weights "$(WEIGHTS)")
+
+# The presets build several files as one, and CMake by default builds each by itself.
+compile-alone: configure-lint
+	@scripts/install-packages clang-22
+	scripts/compile-alone build/lint --jobs $(JOBS)
 
 # clang-tidy reads each library as one unit, as third-party headers take long to parse. Versions
 # before 22 also run every check on those headers, which takes three times as long.
 # It reads the CUDA module in its build for the host, which has the kernels too.
-lint: configure $(PYTHON_ENV)/ready
+lint: configure-lint
 	@scripts/install-packages clang-format-22 clang-tidy-22
 	@echo clang-format; clang-format-22 --dry-run --Werror $(CXX_FILES)
 	$(PYTHON_ENV)/bin/ruff check
 	$(PYTHON_ENV)/bin/ruff format --check
 	$(PYTHON_ENV)/bin/mypy
-	cmake --preset lint $(WITH_PYTHON) >/dev/null
 	@echo clang-tidy; sed -n 's/^ *"file": "\(.*\)".*/\1/p' build/lint/compile_commands.json | \
 	  grep -Ev '/tp_plan_cuda.dir/|\.cu$$|/nanobind/' | sort -u | xargs ls -S | xargs -P $(JOBS) -n 1 clang-tidy-22 -p build/lint --config-file=.clang-tidy --quiet
 
@@ -128,6 +134,9 @@ prerequisites:
 configure: prerequisites
 	@test -f $(BUILD)/build.ninja -o -z "$(HAS_CUDA)" || scripts/fetch-cudnn-frontend build/cudnn-frontend
 	@test -f $(BUILD)/build.ninja || cmake --preset $(PRESET)
+
+configure-lint: configure $(PYTHON_ENV)/ready
+	cmake --preset lint $(WITH_PYTHON) >/dev/null
 
 $(PYTHON_ENV)/ready: scripts/python-env
 	@scripts/python-env $(PYTHON_ENV)

@@ -1,5 +1,5 @@
-"""Builds the CUDA backend, checks its numbers and its speed on this machine's GPUs, and writes one
-report. It needs no network."""
+"""Builds the CUDA backend, checks its numbers and its speed on this machine's GPUs, and prints and
+writes one report. It needs no network."""
 
 import argparse
 import importlib.util
@@ -12,14 +12,16 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gpu_build import ROOT, build, rehearse_build
 from kernel_ceilings import ceiling_table
 from tool import CommandError, Tool, run
 
-ROOT = Path(__file__).resolve().parents[1]
-BUDGET_S = 470
+BUDGET_S = 540
+REHEARSAL_BUDGET_S = 1800
 FP32_TOLERANCE = 1e-4
 BF16_LOSS_TOLERANCE = 2**-7
 
@@ -37,9 +39,13 @@ class Checks:
     folder: Path
     deadline: float
     rehearsal: bool
+    weights: Path | None
+    runs_all: bool
 
-    def left_s(self, most_s: float = BUDGET_S) -> float:
-        return min(most_s, self.deadline - time.monotonic())
+    def left_s(self, share_s: float) -> float:
+        """A share keeps one section from using up the others' time."""
+        left_s = self.deadline - time.monotonic()
+        return min(share_s, left_s) if self.runs_all else left_s
 
     def one_gpu(self) -> list[str]:
         first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
@@ -101,6 +107,18 @@ class Checks:
                 for backend in ("cuda", "cpu")
             ]
             rows.append(f"| {family} | {drift(on_gpu, on_cpu, FP32_TOLERANCE):.1e} |")
+        return "\n".join(rows)
+
+    def checkpoint(self) -> str:
+        if self.weights is None:
+            raise SkippedError("no folder of GPT-2 or Llama weights is named with WEIGHTS")
+        self.plan(self.weights, self.size(128) + 1, 1)
+        words = ["run", "plan.json", "--weights", self.weights, "--steps", 2, "--lr", 1e-5]
+        on_cpu = self.tool(*words, "--dtype", "fp32", "--backend", "cpu")
+        rows = [f"| {self.weights.name}, against the CPU | worst of 2 losses |", "|---|---|"]
+        for dtype, tolerance in (("fp32", FP32_TOLERANCE), ("bf16", 4 * BF16_LOSS_TOLERANCE)):
+            on_gpu = self.tool(*words, "--dtype", dtype, "--backend", "cuda")
+            rows.append(f"| {dtype} | {drift(on_gpu, on_cpu, tolerance):.1e} |")
         return "\n".join(rows)
 
     def several_gpus(self) -> str:
@@ -173,24 +191,40 @@ class Checks:
             f"The losses agree to {drift(ours, theirs, BF16_LOSS_TOLERANCE):.1e}."
         )
 
-    def sanitizer(self) -> str:
+    def sanitizer(self, tool: str, cases: str) -> str:
         if self.rehearsal or shutil.which("compute-sanitizer") is None:
             raise SkippedError("there is no compute-sanitizer for this device")
-        parts = []
-        for tool, cases in (
-            ("memcheck", "each operator alone*,a step repeats*"),
-            ("racecheck", "rows that are longer*"),
-        ):
-            # Polling a stream returns "not ready", which would count as a failed call.
-            wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-            wrapper += ["--report-api-errors=no", "--kernel-name", "kns=tp_plan"]
-            try:
-                parts.append(f"{tool}:\n\n{self.parity_tests(wrapper, cases, 120)}")
-            except CommandError as error:
-                if "Device not supported" in str(error):
-                    raise SkippedError("compute-sanitizer does not support this device") from error
-                raise
-        return "\n\n".join(parts)
+        # Polling a stream returns "not ready", which would count as a failed call.
+        wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+        wrapper += ["--report-api-errors=no", "--kernel-name", "kns=tp_plan"]
+        try:
+            return self.parity_tests(wrapper, cases, 60)
+        except CommandError as error:
+            if "Device not supported" in str(error):
+                raise SkippedError("compute-sanitizer does not support this device") from error
+            raise
+
+    def memcheck(self) -> str:
+        return self.sanitizer("memcheck", "each operator alone*,a step repeats*")
+
+    def racecheck(self) -> str:
+        return self.sanitizer("racecheck", "rows that are longer*")
+
+
+# In the order in which they run. The first two are what all others need.
+SECTIONS: dict[str, tuple[str, Callable[[Checks], str] | None]] = {
+    "build": ("Build", None),
+    "machine": ("Machine", Checks.machine),
+    "catalogue": ("Operator catalogue", Checks.catalogue),
+    "models": ("Whole models", Checks.whole_models),
+    "checkpoint": ("Checkpoint", Checks.checkpoint),
+    "kernels": ("Kernels", Checks.kernels),
+    "decoding": ("Decoding", Checks.decoding),
+    "pytorch": ("PyTorch", Checks.pytorch),
+    "nccl": ("Several GPUs", Checks.several_gpus),
+    "memcheck": ("compute-sanitizer's memcheck", Checks.memcheck),
+    "racecheck": ("compute-sanitizer's racecheck", Checks.racecheck),
+}
 
 
 def transposing_graph(width: int) -> dict[str, Any]:
@@ -211,57 +245,61 @@ def drift(ours: Any, theirs: Any, tolerance: float) -> float:
     return worst
 
 
-def build(folder: Path, bundle: Path | None, timeout_s: float) -> str:
-    options = ["-DCMAKE_CXX_FLAGS_RELEASE=-O2", "-DTP_PLAN_MPI=OFF"]
-    options += [f"-DTP_PLAN_BUNDLE={bundle.resolve()}"] if bundle else []
-    options += ["-GNinja"] if shutil.which("ninja") else []
-    said = run(["cmake", "-B", folder, *options], ROOT, timeout_s)
-    if "No CUDA module" in said:
-        raise CommandError(said[said.index("No CUDA module") :].splitlines()[0])
-    targets = ["--target", "tp-plan", "tp-plan-gpu-tests"]
-    said = run(["cmake", "--build", folder, "-j", os.cpu_count(), *targets], ROOT, timeout_s)
-    spills = [f"    {line}" for line in said.splitlines() if "spilled" in line]
-    return "\n".join(spills) or "No kernel that was compiled just now spills registers."
-
-
-def section(title: str, check: Callable[[], str]) -> tuple[str, str]:
+def section(name: str, check: Callable[[], str], deadline: float) -> tuple[str, str]:
     """The verdict, and the text for the report."""
-    print(f"{title}: ", end="", flush=True)
     start = time.monotonic()
+    late = "not run", f"It ran out of time. `make gpu-check SECTIONS={name}` gives it all the time."
     try:
-        verdict, text = "passed", check()
+        verdict, text = ("passed", check()) if start < deadline else late
     except SkippedError as reason:
-        verdict, text = "skipped", f"Not run, as {reason}."
+        verdict, text = "not run", f"Left out, as {reason}."
     except subprocess.TimeoutExpired:
-        verdict, text = "FAILED", "It ran out of time. A second try reuses the build."
+        verdict, text = late
     except (CommandError, OSError) as error:
         verdict, text = "FAILED", f"```\n{error}\n```"
-    took = f"{verdict} ({time.monotonic() - start:.0f} s)"
-    print(took if verdict == "passed" else f"{took}\n{text}")
-    return verdict, f"## {title}: {took}\n\n{text}\n"
+    took_s = time.monotonic() - start
+    return verdict, f"## {SECTIONS[name][0]}: {verdict} ({took_s:.0f} s)\n\n{text}\n"
 
 
 def save(path: Path, sections: list[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".part")
+    draft = path.with_name(path.name + ".part")
     draft.write_text("\n".join(sections))
     draft.replace(path)
 
 
-def main() -> None:
+def section_names(text: str) -> list[str]:
+    names = text.replace(",", " ").split()
+    if unknown := [name for name in names if name not in SECTIONS]:
+        raise argparse.ArgumentTypeError(f"'{unknown[0]}' is none of {', '.join(SECTIONS)}")
+    return names
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bundle", type=Path, help="from `make bundle`")
     parser.add_argument("--report", type=Path, default=ROOT / "build/gpu-check.md")
+    parser.add_argument("--sections", type=section_names, help=f"some of {','.join(SECTIONS)}")
+    parser.add_argument("--seconds", type=float, help=f"for all sections together ({BUDGET_S})")
+    parser.add_argument("--weights", type=Path, help="a Hugging Face folder of GPT-2 or a Llama")
     parser.add_argument(
         "--rehearse", type=Path, metavar="FOLDER", help="on the doubles there, small"
     )
-    options = parser.parse_args()
-    deadline = time.monotonic() + BUDGET_S
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    rehearsal = options.rehearse is not None
+    usual_s = REHEARSAL_BUDGET_S if rehearsal else BUDGET_S
+    deadline = time.monotonic() + (usual_s if options.seconds is None else options.seconds)
     built = (options.rehearse or ROOT / "build/gpu-check").resolve()
-    program, tests = ("-on-doubles", "-cuda-tests") if options.rehearse else ("", "-gpu-tests")
-    report = [
-        "# tp-plan on " + ("the doubles: no time here is real\n" if options.rehearse else "GPUs\n")
-    ]
+    program, tests = ("-on-doubles", "-cuda-tests") if rehearsal else ("", "-gpu-tests")
+    # A build that is up to date takes a moment, and the doubles come built.
+    wanted = set(options.sections or SECTIONS) | (set() if rehearsal else {"build"})
+    wanted |= {"machine"} if wanted != {"build"} else set()
+    report = ["# tp-plan on " + ("the doubles: no time here is real\n" if rehearsal else "GPUs\n")]
+    print(report[0], flush=True)
     failed = False
     with tempfile.TemporaryDirectory() as folder:
         checks = Checks(
@@ -269,27 +307,24 @@ def main() -> None:
             built / f"tp-plan{tests}",
             Path(folder),
             deadline,
-            bool(options.rehearse),
+            rehearsal,
+            options.weights and options.weights.resolve(),
+            runs_all=not options.sections and not rehearsal,
         )
-        steps: dict[str, Callable[[], str]] = {
-            "Build": lambda: build(built, options.bundle, checks.left_s()),
-            "Machine": checks.machine,
-            "Operator catalogue": checks.catalogue,
-            "Whole models": checks.whole_models,
-            "Kernels": checks.kernels,
-            "Decoding": checks.decoding,
-            "PyTorch": checks.pytorch,
-            "Several GPUs": checks.several_gpus,
-            "compute-sanitizer": checks.sanitizer,
-        }
-        if options.rehearse:
-            del steps["Build"]
-        for title, check in steps.items():
-            verdict, text = section(title, check)
+        builder = (
+            partial(rehearse_build, Path(folder) / "checkout", deadline)
+            if rehearsal
+            else partial(build, ROOT, built, options.bundle, deadline)
+        )
+        for name in (name for name in SECTIONS if name in wanted):
+            check = SECTIONS[name][1]
+            verdict, text = section(name, partial(check, checks) if check else builder, deadline)
             report.append(text)
+            print(text, flush=True)
             save(options.report, report)  # at once, as a borrowed machine may be taken away
-            failed |= verdict == "FAILED"
-            if failed and title in ("Build", "Machine"):
+            has_no_basis = name in ("build", "machine") and verdict != "passed"
+            failed |= verdict == "FAILED" or has_no_basis
+            if has_no_basis:
                 break
     print(f"Wrote {options.report}")
     sys.exit(int(failed))

@@ -1,6 +1,9 @@
 """Runs tp-plan for the scripts in this folder."""
 
+import contextlib
 import json
+import os
+import signal
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +17,19 @@ class CommandError(Exception):
 
 def run(words: Sequence[object], folder: Path, timeout_s: float | None = None) -> str:
     command = [str(word) for word in words]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=timeout_s)
-    if done.returncode != 0:
-        raise CommandError(f"{' '.join(command)}\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
-    return done.stdout
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command, cwd=folder, stdout=pipe, stderr=pipe, text=True, start_new_session=True
+    ) as process:
+        try:
+            out, err = process.communicate(timeout=timeout_s)
+        finally:
+            # A build's compilers, or a sanitizer's program, would otherwise outlive a time-out.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode != 0:
+        raise CommandError(f"{' '.join(command)}\n{out[-3000:]}{err[-3000:]}")
+    return out
 
 
 @dataclass

@@ -1,4 +1,4 @@
-# Builds the module tp_plan_cuda, if there is a toolkit with NCCL.
+# Builds the module tp_plan_cuda, if there is a toolkit, and NCCL and cuBLAS.
 find_package(CUDAToolkit 12 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
   message(STATUS "No CUDA module: there is no CUDA toolkit of version 12 or later")
@@ -7,6 +7,14 @@ endif()
 include(${CMAKE_CURRENT_LIST_DIR}/Nccl.cmake)
 if(NOT NCCL_FOUND)
   message(STATUS "No CUDA module: NCCL 2.18 or later is not in the CUDA toolkit, the system or python3's packages")
+  return()
+endif()
+tp_plan_import_nvidia_library(CUBLAS::CUBLAS cublas ${CUDAToolkit_VERSION_MAJOR})
+tp_plan_nvidia_wheel(nvtx_wheels nvtx)
+find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h
+  HINTS ${CUDAToolkit_INCLUDE_DIRS} PATHS ${nvtx_wheels} PATH_SUFFIXES include)
+if(NOT TARGET CUBLAS::CUBLAS OR NOT NVTX_INCLUDE_DIR)
+  message(STATUS "No CUDA module: cuBLAS or NVTX is not in the CUDA toolkit, the system or python3's packages")
   return()
 endif()
 
@@ -30,8 +38,10 @@ file(GLOB TP_PLAN_CUDA_SOURCES CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backend/c
   ${PROJECT_SOURCE_DIR}/backend/cuda/kernels/*.cpp ${PROJECT_SOURCE_DIR}/backend/cuda/kernels/*.cu)
 tp_plan_module(tp_plan_cuda ${TP_PLAN_CUDA_SOURCES})
 set_target_properties(tp_plan_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Shared)
+# The toolkit's headers come first, as a wheel's folder may hold those of another release.
+target_include_directories(tp_plan_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NVTX_INCLUDE_DIR})
 target_link_libraries(tp_plan_cuda PRIVATE
-  tp_plan_fused_attention NCCL::NCCL CUDA::cublas CUDA::cudart)
+  tp_plan_fused_attention NCCL::NCCL CUBLAS::CUBLAS CUDA::cudart)
 #  NDEBUG leaves Span's bounds checks to the host build.
 set(nvcc_options --expt-relaxed-constexpr -DNDEBUG -lineinfo -Xptxas=--warn-on-spills)
 target_compile_options(tp_plan_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")

@@ -11,7 +11,7 @@ endif()
 find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h
   HINTS ${TP_PLAN_BUNDLE_INCLUDE_DIR} ${PROJECT_SOURCE_DIR}/build/cudnn-frontend/include)
 # The frontend calls NVRTC. CUDA::nvrtc would bring in libcuda, which only a driver provides.
-find_library(NVRTC_LIBRARY nvrtc HINTS ${CUDAToolkit_LIBRARY_DIR})
+tp_plan_import_nvidia_library(NVRTC::NVRTC nvrtc ${CUDAToolkit_VERSION_MAJOR})
 
 # Sets `result` to why cuDNN cannot be used, or to nothing.
 function(tp_plan_cudnn_obstacle result)
@@ -19,8 +19,8 @@ function(tp_plan_cudnn_obstacle result)
   set(version_file ${CUDNN_FRONTEND_INCLUDE_DIR}/cudnn_frontend_version.h)
   if(NOT TARGET CUDNN::CUDNN)
     set(obstacle "cuDNN 9 is not in the CUDA toolkit, the system or python3's packages")
-  elseif(NOT NVRTC_LIBRARY)
-    set(obstacle "the CUDA toolkit lacks NVRTC")
+  elseif(NOT TARGET NVRTC::NVRTC)
+    set(obstacle "NVRTC is not in the CUDA toolkit, the system or python3's packages")
   elseif(NOT EXISTS ${version_file})
     set(obstacle "cuDNN's frontend is missing: run scripts/fetch-cudnn-frontend build/cudnn-frontend")
     unset(CUDNN_FRONTEND_INCLUDE_DIR CACHE)
@@ -53,5 +53,5 @@ else()
   target_sources(tp_plan_fused_attention PRIVATE
     ${PROJECT_SOURCE_DIR}/backend/cuda/cudnn/cudnn_attention.cpp)
   target_include_directories(tp_plan_fused_attention SYSTEM PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR})
-  target_link_libraries(tp_plan_fused_attention PRIVATE CUDNN::CUDNN ${NVRTC_LIBRARY})
+  target_link_libraries(tp_plan_fused_attention PRIVATE CUDNN::CUDNN NVRTC::NVRTC)
 endif()

@@ -1,12 +1,16 @@
 include_guard(GLOBAL)
 
-# Sets `result` to the folders where python3 keeps the wheel nvidia/`name`. PyTorch installs these.
+# Sets `result` to the folders where python3 may keep NVIDIA's wheel of `name`. PyTorch installs these.
+# From CUDA 13 on, the toolkit's own libraries share one folder.
 function(tp_plan_nvidia_wheel result name)
   execute_process(
     COMMAND python3 -c "import nvidia; print(*nvidia.__path__, sep=';')"
     OUTPUT_VARIABLE folders OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  list(TRANSFORM folders APPEND /${name})
-  set(${result} ${folders} PARENT_SCOPE)
+  set(wheels "")
+  foreach(folder ${folders})
+    list(APPEND wheels ${folder}/${name} ${folder}/cuda_${name} ${folder}/cu${CUDAToolkit_VERSION_MAJOR})
+  endforeach()
+  set(${result} ${wheels} PARENT_SCOPE)
 endfunction()
 
 # Finds lib`name`.so.`major` and `name`.h in the CUDA toolkit, the system or a wheel, and makes them

@@ -9,7 +9,7 @@ add_library(tp_plan_cuda_doubles SHARED ${sources})
 # include/ comes first, so that its enqueue.cuh hides the backend's.
 target_include_directories(tp_plan_cuda_doubles PUBLIC include ${root} ${root}/include)
 target_include_directories(tp_plan_cuda_doubles SYSTEM PUBLIC
-  ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+  ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR} ${CUBLAS_INCLUDE_DIR} ${NVTX_INCLUDE_DIR})
 target_link_libraries(tp_plan_cuda_doubles PRIVATE Boost::context fmt::fmt Threads::Threads)
 # Span checks its indices with assert. Kernels may hold nvcc's pragmas.
 target_compile_options(tp_plan_cuda_doubles
