@@ -55,8 +55,7 @@ Json answers_document(const Questions& questions, const Answers& answers) {
     document["fewest_devices"] = found ? Json(found->cluster.devices) : Json();
   }
   if (answers.budget)
-    document["budget"] =
-        outcome.shortfall ? Json() : bill_json(*answers.budget, outcome.headline());
+    document["budget"] = outcome.closest ? Json() : bill_json(*answers.budget, outcome.headline());
   for (const SweepPoint& point : answers.sweep)
     document["sweep"].push_back(sweep_point_json(point, answers.budget));
   if (questions.memory_front) document["memory_front"] = Json::array();

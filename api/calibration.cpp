@@ -3,16 +3,19 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "api/benchmark_plans.hpp"
 #include "api/comparison.hpp"
 #include "api/log_evidence.hpp"
+#include "api/planning.hpp"
 #include "api/running.hpp"
 #include "api/saved_output.hpp"
 #include "api/site.hpp"
 #include "api/table_evidence.hpp"
 #include "core/arithmetic.hpp"
+#include "core/caller.hpp"
 #include "core/files.hpp"
 #include "core/host.hpp"
 #include "cost/cluster_presets.hpp"
@@ -169,6 +172,29 @@ Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& fi
     report.warnings.insert(report.warnings.end(), fit.warnings.begin(), fit.warnings.end());
   }
   for (const std::string& warning : report.warnings) reporter.note(warning);
+  return result;
+}
+
+Calibration calibrate_to_plan(const std::string& path, const Observed& observed,
+                              const Reporter& reporter) {
+  if (!std::filesystem::exists(path) && supplied_document(path) == nullptr && path != "-")
+    throw InputError(path + ": is no plan file, which --step-time and --out-of-memory are about",
+                     "name the file that `tp-plan plan -o` wrote");
+  Plan plan = load_plan(path);
+  check_uniform(plan.cluster, "calibrate");
+  const Cluster hardware = running(plan.cluster, {});
+  Calibration result{hardware, hardware};
+  result.report.files.push_back(
+      {path, EvidenceKind::Runs,
+       fmt::format(
+           "{}, which {}", describe_layout(plan),
+           observed.time_s
+               ? "took " + format_seconds(*observed.time_s) + ", and is predicted so from now on"
+               : "ran out of memory; no plan as full is recommended from now on")});
+  const RunFit& fit = result.report.whole_runs.emplace(
+      fit_to_plan(result.after, std::move(plan), observed, reporter));
+  result.report.warnings = fit.warnings;
+  for (const std::string& warning : fit.warnings) reporter.note(warning);
   return result;
 }
 

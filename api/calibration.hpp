@@ -59,6 +59,10 @@ struct Calibration {
 Calibration calibrate(const Cluster& cluster, const std::vector<std::string>& files,
                       const Reporter& reporter = {}, Job& job = lone_job());
 
+/// The cluster of a plan file, fitted to how that plan ran.
+Calibration calibrate_to_plan(const std::string& path, const Observed& observed,
+                              const Reporter& reporter = {});
+
 struct PresetCalibration {
   std::shared_ptr<const Json> fit;  // a file for cost/data/
   FitReport report{};

@@ -35,8 +35,9 @@ void add_terms(const Prediction& prediction, bool is_pinned, Difference& differe
     add_to_term(difference.memory, name_of(static_cast<MemoryKind>(kind)), is_pinned,
                 stage.by_kind[kind]);
   }
-  add_to_term(difference.memory, has_arena ? "idle in the arena" : "held by the allocator",
-              is_pinned, stage.reserved_bytes - stage.allocated_bytes);
+  add_to_term(
+      difference.memory, has_arena ? "idle in the arena" : "held by the allocator", is_pinned,
+      stage.reserved_bytes - stage.cached_bytes + stage.headroom_bytes - stage.allocated_bytes);
   add_to_term(difference.memory, "context, communicators", is_pinned,
               stage.device_bytes - stage.reserved_bytes);
 }

@@ -4,6 +4,7 @@
 
 #include "api/explanation.hpp"
 #include "api/inspection.hpp"
+#include "api/pools.hpp"
 #include "planner/confidence.hpp"
 #include "planner/plan_file.hpp"
 
@@ -21,11 +22,9 @@ Json stage_json(const StageMemory& stage) {
   Json kinds = Json::object();
   for (std::size_t kind = 0; kind < stage.by_kind.size(); ++kind)
     kinds[names_of<MemoryKind>()[kind]] = stage.by_kind[kind];
-  return {{"allocated_bytes", stage.allocated_bytes},
-          {"reserved_bytes", stage.reserved_bytes},
-          {"device_bytes", stage.device_bytes},
-          {"capacity_bytes", stage.capacity_bytes},
-          {"bytes_by_kind", kinds}};
+  return {{"allocated_bytes", stage.allocated_bytes}, {"reserved_bytes", stage.reserved_bytes},
+          {"device_bytes", stage.device_bytes},       {"needed_bytes", stage.needed_bytes()},
+          {"capacity_bytes", stage.capacity_bytes},   {"bytes_by_kind", kinds}};
 }
 
 Json prediction_json(const Plan& plan, const Prediction& prediction) {
@@ -36,15 +35,19 @@ Json prediction_json(const Plan& plan, const Prediction& prediction) {
                 {"total_s", prediction.step_time_s}});
   } else {
     all.update({{"step_time_s", prediction.step_time_s},
-                {"utilisation", utilisation(plan, prediction.step_time_s)}});
+                {"utilisation", utilisation(plan, prediction.step_time_s)},
+                {"flops_per_device", flops_per_device(plan, prediction.step_time_s)},
+                {"peak_flops", peak_flops(plan)}});
   }
   all.update({{"compute_s", prediction.compute_s},
               {"exposed_communication_s", prediction.exposed_communication_s},
               {"bubble_s", prediction.bubble_s},
               {"tokens_per_s", throughput(plan, prediction.step_time_s)},
               {"capacity_bytes", prediction.capacity_bytes},
+              {"devices", plan.cluster.devices},
+              {"headroom_bytes", headroom_bytes(plan, prediction, prediction.fullest_stage())},
               {"near_limit", is_near_limit(plan, prediction)}});
-  const ErrorRange range = error_range(plan);
+  const ErrorRange range = error_range(plan, prediction);
   all.update(
       {{"basis", name_of(range.basis)},
        {"time_range_s",
@@ -81,6 +84,22 @@ Json time_json(const ComparedTime& time) {
   return {{"name", time.name}, {"predicted_s", time.predicted_s}, {"measured_s", time.measured_s}};
 }
 
+/// The batch and the times become those of all pools together.
+void add_pools(const PlanOutcome& outcome, Json& document) {
+  const auto add = [&](const Finalist& pool) {
+    document["pools"].emplace_back(finalist_json(pool))["cluster"] = pool.plan.cluster.name;
+  };
+  add(outcome.headline());
+  std::ranges::for_each(outcome.other_pools, add);
+  const PoolTotals totals = pool_totals(outcome);
+  document["batch"] = totals.batch;
+  document["prediction"].update({{"first_token_s", totals.first_token_s},
+                                 {"token_s", totals.token_s},
+                                 {"total_s", totals.total_s},
+                                 {"tokens_per_s", totals.tokens_per_s},
+                                 {"devices", outcome.devices - outcome.idle_devices()}});
+}
+
 }  // namespace
 
 Json finalist_json(const Finalist& finalist) {
@@ -110,7 +129,11 @@ Json plan_document(const PlanOutcome& outcome) {
   const Finalist& headline = outcome.headline();
   Json document = finalist_json(headline);
   document["workload"] = workload_json(headline.plan.workload, headline.plan.cluster);
-  const std::span ranked(outcome.search.ranked);
+  document["cluster"] = headline.plan.cluster.name;
+  document["idle_devices"] = outcome.idle_devices();
+  if (!outcome.idle_reason.empty()) document["idle_reason"] = outcome.idle_reason;
+  const std::vector<Finalist> plans = outcome.ranking();
+  const std::span ranked(plans);
   document["alternatives"] = list_of(ranked.subspan(ranked.empty() ? 0 : 1), finalist_json);
   if (headline.plan.workload.inference) {
     document["most_sequences"] = outcome.most_sequences;
@@ -118,9 +141,11 @@ Json plan_document(const PlanOutcome& outcome) {
   }
   document["exact"] = outcome.search.exact;
   document["operators"] = operators_json(headline.plan);
-  if (outcome.shortfall) {
-    document["remedies"] = list_of(outcome.shortfall->remedies, [](const Remedy& remedy) {
-      Json entry = {{"change", remedy.change}};
+  if (!outcome.other_pools.empty()) add_pools(outcome, document);
+  if (outcome.closest || !outcome.remedies.empty()) {
+    document["remedies"] = list_of(outcome.remedies, [](const Remedy& remedy) {
+      Json entry = {{"change", remedy.change},
+                    {"command", remedy.command.empty() ? Json() : Json(remedy.command)}};
       entry.update(finalist_json(remedy.best));
       return entry;
     });

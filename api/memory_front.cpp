@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "api/sizing.hpp"
-#include "planner/lowering/lower.hpp"
+#include "api/planning.hpp"
 
 namespace tp_plan {
 namespace {
@@ -16,14 +15,15 @@ SearchRequest within_memory(SearchRequest request, std::int64_t bytes) {
   };
   limit(request.cluster.device);
   for (NodeGroup& group : request.cluster.groups) limit(group.device);
+  request.headroom = {.bytes = 0};
   return request;
 }
 
 /// Keeps the front free of plans that another beats on both counts, or that save under 1%.
 void add_to_front(Finalist finalist, std::vector<Finalist>& front) {
   const Prediction& prediction = finalist.prediction;
-  const std::int64_t last_bytes = most_device_bytes(front.back().prediction);
-  if (most_device_bytes(prediction) >= last_bytes - (last_bytes / 100)) return;
+  const std::int64_t last_bytes = most_needed_bytes(front.back().prediction);
+  if (most_needed_bytes(prediction) >= last_bytes - (last_bytes / 100)) return;
   while (!front.empty() && front.back().prediction.step_time_s >= prediction.step_time_s)
     front.pop_back();
   front.push_back(std::move(finalist));
@@ -31,26 +31,30 @@ void add_to_front(Finalist finalist, std::vector<Finalist>& front) {
 
 }  // namespace
 
-std::int64_t most_device_bytes(const Prediction& prediction) {
-  return std::ranges::max(prediction.stages, {}, &StageMemory::device_bytes).device_bytes;
+std::int64_t most_needed_bytes(const Prediction& prediction) {
+  return std::ranges::max(prediction.stages, {}, &StageMemory::needed_bytes).needed_bytes();
 }
 
-std::vector<Finalist> memory_front(const SearchRequest& request, const Finalist& fastest,
+std::vector<Finalist> memory_front(SearchRequest request, const Finalist& fastest,
                                    const Reporter& reporter) {
+  // Every row is for the devices that the fastest plan uses.
+  request.cluster = fastest.plan.cluster;
+  request.may_idle = false;
   Finalist smallest = smallest_plan(request);
-  const std::int64_t most = most_device_bytes(fastest.prediction);
-  const std::int64_t least = most_device_bytes(smallest.prediction);
+  const std::int64_t most = most_needed_bytes(fastest.prediction);
+  const std::int64_t least = most_needed_bytes(smallest.prediction);
   std::vector<Finalist> front = {fastest};
   // The smallest plan stands for the last limit, under which a search would prune least.
   for (int step = kFrontLimits - 1; step > 0; --step) {
     const std::int64_t limit = least + ((most - least) / kFrontLimits * step);
-    if (most_device_bytes(front.back().prediction) <= limit) continue;
+    if (most_needed_bytes(front.back().prediction) <= limit) continue;
     reporter.progress("planning within " + format_bytes(limit));
     std::optional<Finalist> found = fastest_fit(within_memory(request, limit));
     if (!found) continue;
-    found->plan.cluster = request.cluster;
-    found->prediction = predict(lower(found->plan), request.cluster);
-    add_to_front(*std::move(found), front);
+    Cluster whole = request.cluster;
+    whole.target = found->plan.cluster.target;
+    found->plan.cluster = std::move(whole);
+    add_to_front(evaluate(std::move(found->plan), request.headroom), front);
   }
   if (smallest.prediction.fits) add_to_front(std::move(smallest), front);
   return front;

@@ -6,22 +6,27 @@
 #include <nlohmann/json.hpp>
 
 #include "api/local_cluster.hpp"
+#include "api/pools.hpp"
 #include "api/serving_options.hpp"
 #include "core/arithmetic.hpp"
+#include "core/plain_text.hpp"
 #include "cost/targets.hpp"
+#include "exports/export_plan.hpp"
 #include "models/graph_reader.hpp"
 #include "models/inference.hpp"
 #include "models/load_model.hpp"
+#include "planner/confidence.hpp"
 #include "planner/plan_file.hpp"
 #include "planner/search/pin_checks.hpp"
+#include "planner/search/ranking.hpp"
+#include "planner/search/scopes.hpp"
 #include "planner/serving/batches.hpp"
 #include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 namespace {
 
-Cluster with_target(Cluster cluster, const std::string& title, const std::string& where) {
-  const Software software = parse_software(title, where);
+Cluster with_target(Cluster cluster, const Software& software, const std::string& where) {
   if (software.name != "native" && cluster.device.kind == DeviceKind::Cpu)
     throw InputError(fmt::format("{}: {} runs on GPUs, and {} has CPU ranks", where, software.name,
                                  cluster.name),
@@ -32,16 +37,11 @@ Cluster with_target(Cluster cluster, const std::string& title, const std::string
 /// The defaults keep a GPU busy, and a CPU step short.
 Workload choose_workload(const PlanOptions& options, const Graph& graph, const Cluster& cluster) {
   const bool is_cpu = cluster.device.kind == DeviceKind::Cpu;
-  const std::int64_t seq_len = std::min<std::int64_t>(is_cpu ? 128 : 4096, usable_positions(graph));
-  const int dp = options.pins.dp.value_or(
-      std::max(1, cluster.devices / options.pins.tp.value_or(1) / options.pins.pp.value_or(1) /
-                      options.pins.cp.value_or(1)));
-  const std::int64_t least =
-      std::int64_t{dp} * options.pins.micro_batch.value_or(1) * options.pins.pp.value_or(1);
-  const std::int64_t batch = round_up(std::int64_t{cluster.devices} * (is_cpu ? 2 : 8), least);
-  Workload workload{graph.uses_dim(kSeqDim) ? options.seq_len.value_or(seq_len) : 1,
-                    options.global_batch.value_or(
-                        static_cast<int>(std::min<std::int64_t>(batch, kMaxGlobalBatch))),
+  const std::int64_t usual_len =
+      std::min<std::int64_t>(is_cpu ? 128 : 4096, usable_positions(graph));
+  const std::int64_t seq_len = graph.uses_dim(kSeqDim) ? options.seq_len.value_or(usual_len) : 1;
+  Workload workload{seq_len,
+                    options.global_batch.value_or(usual_batch(cluster, seq_len, options.pins)),
                     {},
                     options.optimizer.value_or(Optimizer::AdamW),
                     options.tp_overlap.value_or(false),
@@ -88,7 +88,66 @@ void warn_of_awkward_batch(const SearchRequest& request, const Reporter& reporte
                   batch, dp, round_up(batch, dp)));
 }
 
+/// For a search that ranked nothing. Its count of bytes is not exact, so the smallest plan may fit.
+Finalist roomiest_plan(const SearchRequest& request, const std::optional<Finalist>& riskier) {
+  Finalist smallest = smallest_plan(request);
+  const auto spare = [](const Finalist& each) {
+    return each.prediction.fullest_stage().spare_bytes();
+  };
+  if (riskier && (!request.goal.admits(smallest.prediction) || spare(*riskier) >= spare(smallest)))
+    return *riskier;
+  return smallest;
+}
+
+PlanOutcome outcome_of(const SearchRequest& request, const Reporter& reporter) {
+  PlanOutcome outcome{search(request, reporter), std::nullopt, request.cluster.devices};
+  SearchResult& found = outcome.search;
+  if (!found.ranked.empty()) return outcome;
+  Finalist roomiest = roomiest_plan(request, found.riskier);
+  if (!request.goal.admits(roomiest.prediction)) {
+    outcome.closest = std::move(roomiest);
+    return outcome;
+  }
+  const Ranking order(request);
+  if (found.riskier && order.score(*found.riskier) >= order.score(roomiest)) found.riskier.reset();
+  found.ranked.push_back(std::move(roomiest));
+  return outcome;
+}
+
 }  // namespace
+
+int usual_batch(const Cluster& cluster, std::int64_t seq_len, const Pins& pins) {
+  // Llama 3.1 405B was trained with 16M tokens a step, and few runs have more.
+  constexpr std::int64_t kMostTokens = std::int64_t{1} << 24U;
+  constexpr std::int64_t kMostSequences = 16384;
+  const std::int64_t most = std::clamp<std::int64_t>(kMostTokens / seq_len, 1, kMostSequences);
+  std::int64_t batch =
+      std::int64_t{cluster.devices} * (cluster.device.kind == DeviceKind::Cpu ? 2 : 8);
+  while (batch > most && batch % 2 == 0) batch /= 2;
+  batch = std::min(batch, most);
+  // Pins may ask for more: a micro-batch for each stage of each replica.
+  const std::int64_t dp =
+      pins.dp.value_or(std::clamp<std::int64_t>(cluster.devices / pinned_devices(pins), 1, batch));
+  const std::int64_t least = dp * pins.micro_batch.value_or(1) * pins.pp.value_or(1);
+  return static_cast<int>(std::min<std::int64_t>(round_up(batch, least), kMaxGlobalBatch));
+}
+
+void plan_for_target(SearchRequest& request, const std::string& title) {
+  Cluster& cluster = request.cluster;
+  cluster = with_target(std::move(cluster), parse_software(title, "--target"), "--target");
+  check_target_task(request);
+  if (const auto obstacle = job_obstacle(request.graph, request.workload, cluster)) {
+    const char* const other = request.workload.inference ? "" : "; generic prices any trainer";
+    throw InputError(
+        fmt::format("{} cannot launch this job: {}", target_title(cluster), obstacle->what()),
+        obstacle->fix().empty()
+            ? fmt::format("use another --target{}", other)
+            : fmt::format("use {}, or another --target{}", shell_line(obstacle->fix()), other));
+  }
+  request.programs.clear();
+  for (const Cluster& program : program_clusters(request.graph, request.workload, cluster))
+    request.programs.push_back(program.target);
+}
 
 std::int64_t usable_positions(const Graph& graph) {
   std::int64_t positions = graph.trained_seq_len > 0 ? graph.trained_seq_len : kMaxSeqLen;
@@ -100,14 +159,19 @@ std::int64_t usable_positions(const Graph& graph) {
 }
 
 SearchRequest make_request(const PlanOptions& options, const Reporter& reporter, Job& job) {
+  return make_request(options, find_cluster(options.cluster, job, reporter), reporter);
+}
+
+SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Reporter& reporter) {
   SearchRequest request{fine_tuned(load_model(options.model), options.fine_tuning, options.model),
-                        find_cluster(options.cluster, job, reporter),
+                        std::move(cluster),
                         {},
                         options.pins,
                         options.finalists};
+  request.headroom = options.headroom;
+  // CPU ranks are there to try a layout out, so all of them are used.
+  request.may_idle = request.cluster.device.kind == DeviceKind::Gpu;
   const Graph& graph = request.graph;
-  request.cluster =
-      with_target(std::move(request.cluster), options.target.value_or("native"), "--target");
   for (const std::string& note : graph.notes) reporter.note(note);
   request.workload = choose_workload(options, graph, request.cluster);
   const bool serves = options.task == "infer";
@@ -150,27 +214,37 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
   if (std::ranges::none_of(graph.ops, norms_tokens)) pins.sequence_parallel.reset();
   if (options.seq_len && !graph.uses_dim(kSeqDim))
     reporter.note("--seq-len has nothing to act on, as the model has no seq");
-  check_target_pins(request);
-  if (!serves) warn_of_awkward_batch(request, reporter);
+  plan_for_target(request, options.target.value_or("native"));
+  if (!serves && (pins.dp || !request.may_idle)) warn_of_awkward_batch(request, reporter);
   return request;
 }
 
+std::vector<Finalist> PlanOutcome::ranking() const {
+  std::vector<Finalist> plans = search.ranked;
+  if (search.riskier && !plans.empty()) plans.insert(plans.begin() + 1, *search.riskier);
+  return plans;
+}
+
+int PlanOutcome::idle_devices() const {
+  int idle = devices - headline().plan.cluster.devices;
+  for (const Finalist& pool : other_pools) idle -= pool.plan.cluster.devices;
+  return idle;
+}
+
+std::optional<Finalist> fastest_fit(SearchRequest request) {
+  request.finalists = 1;
+  request.wants_front = false;
+  SearchResult result = search(request);
+  if (!result.ranked.empty()) return std::move(result.ranked[0]);
+  if (result.solved == 0) return std::nullopt;  // the bound on memory ruled out every layout
+  Finalist roomiest = roomiest_plan(request, result.riskier);
+  if (!request.goal.admits(roomiest.prediction)) return std::nullopt;
+  return roomiest;
+}
+
 PlanOutcome find_plan(const SearchRequest& request, const Reporter& reporter) {
-  PlanOutcome outcome{search(request, reporter), std::nullopt};
-  if (outcome.search.ranked.empty()) {
-    // The search's limit allows for the workspace of fast plans; the smallest may need less.
-    Finalist smallest = smallest_plan(request);
-    if (request.goal.admits(smallest.prediction)) {
-      outcome.search.ranked.push_back(std::move(smallest));
-    } else {
-      // Memory comes first, and its remedies need not keep the limits too.
-      SearchRequest eased = request;
-      if (!smallest.prediction.fits)
-        eased.goal.max_first_token_s = eased.goal.max_token_s = std::nullopt;
-      std::vector<Remedy> remedies = find_remedies(eased, reporter);
-      outcome.shortfall = {std::move(smallest), std::move(remedies)};
-    }
-  }
+  PlanOutcome outcome = outcome_of(request, reporter);
+  serve_in_pools(request, outcome, reporter);
   const Plan& plan = outcome.headline().plan;
   if (const std::string cut = cut_scale_block(plan); !cut.empty())
     reporter.note(cut + "; software that keeps the checkpoint's scales will refuse this layout" +
@@ -182,7 +256,9 @@ PlanOutcome find_plan(const SearchRequest& request, const Reporter& reporter) {
 
 Plan load_plan(const std::string& path) { return read_plan(JsonNode::load(path)); }
 
-Plan on_cluster(Plan plan, const Cluster& cluster) {
+Plan on_cluster(Plan plan, Cluster cluster) {
+  if (cluster.devices > plan.cluster.devices && cluster.device.kind == DeviceKind::Gpu)
+    cluster = resized(cluster, plan.cluster.devices);
   if (cluster.devices != plan.cluster.devices) {
     throw InputError(fmt::format("cluster {}: devices: is {}, but the plan is for {}", cluster.name,
                                  cluster.devices, plan.cluster.devices),
@@ -194,7 +270,7 @@ Plan on_cluster(Plan plan, const Cluster& cluster) {
     throw InputError(fmt::format("cluster {}: {}", cluster.name, fault->problem),
                      "plan again for this cluster");
   }
-  plan.cluster = with_target(cluster, target_title(plan.cluster), "the plan's target");
+  plan.cluster = with_target(cluster, software_of(plan.cluster), "the plan's target");
   return plan;
 }
 
@@ -219,15 +295,22 @@ double throughput(const Plan& plan, double step_time_s) {
   return static_cast<double>(tokens * workload.global_batch) / step_time_s;
 }
 
-double utilisation(const Plan& plan, double step_time_s) {
+double flops_per_device(const Plan& plan, double step_time_s) {
+  return plan.flops_per_step() / (step_time_s * plan.cluster.devices);
+}
+
+double peak_flops(const Plan& plan) {
   const Cluster& cluster = plan.cluster;
   const auto peak_of = [&](const auto& part) {
     return part.devices * part.device.peak_flops[ordinal(plan.workload.precision())];
   };
   double peak = cluster.groups.empty() ? peak_of(cluster) : 0;
   for (const auto& group : cluster.groups) peak += peak_of(group);
-  return plan.flops_per_step() /
-         (step_time_s * peak / ranks_per_core(cluster.devices, cluster.host_cores));
+  return peak / cluster.devices / ranks_per_core(cluster.devices, cluster.host_cores);
+}
+
+double utilisation(const Plan& plan, double step_time_s) {
+  return flops_per_device(plan, step_time_s) / peak_flops(plan);
 }
 
 }  // namespace tp_plan

@@ -7,8 +7,10 @@
 
 #include <ranges>
 #include "api/memory_front.hpp"
+#include "api/remedies.hpp"
 #include "api/sweep_counts.hpp"
 #include "core/arithmetic.hpp"
+#include "planner/search/scopes.hpp"
 
 namespace tp_plan {
 namespace {
@@ -17,8 +19,8 @@ namespace {
 int batch_for_sweep(const SearchRequest& request, std::vector<int> counts) {
   constexpr int kMostGrowth = 4;
   const int devices = request.cluster.devices;
-  const std::int64_t batch =
-      ceil_div(request.workload.global_batch, devices) * std::max(devices, counts.back());
+  const std::int64_t batch = usual_batch(resized(request.cluster, std::max(devices, counts.back())),
+                                         request.workload.seq_len, request.pins);
   counts.push_back(devices);
   const std::int64_t unit = request.pins.micro_batch.value_or(1);
   std::int64_t common = 1;
@@ -48,8 +50,9 @@ void check_questions(const Questions& questions, const SearchRequest& request) {
 
 }  // namespace
 
-Answers answer_questions(SearchRequest request, const Questions& questions, bool batch_is_default,
+Answers answer_questions(PlanOptions options, SearchRequest request, const Questions& questions,
                          const Reporter& reporter) {
+  const bool batch_is_default = !options.global_batch && !request.workload.inference;
   check_questions(questions, request);
   Answers answers;
   if (questions.token_budget)
@@ -57,16 +60,18 @@ Answers answer_questions(SearchRequest request, const Questions& questions, bool
   std::vector<int> counts;
   if (questions.sweep) {
     counts = read_sweep(*questions.sweep, request.cluster.name, largest_size(request.cluster));
-    if (batch_is_default) request.workload.global_batch = batch_for_sweep(request, counts);
+    if (batch_is_default)
+      options.global_batch = request.workload.global_batch = batch_for_sweep(request, counts);
   }
   if (questions.fewest_devices) {
     answers.fewest = fewest_devices(request, batch_is_default, reporter);
     if (answers.fewest->request) request = *answers.fewest->request;
   }
   answers.outcome = find_plan(request, reporter);
+  add_remedies(options, request, answers.outcome, reporter);
   const Finalist& headline = answers.outcome.headline();
   answers.sweep = sweep_devices(request, counts, reporter);
-  if (questions.memory_front && !answers.outcome.shortfall)
+  if (questions.memory_front && !answers.outcome.closest)
     answers.front = memory_front(request, headline, reporter);
   if (questions.why) {
     reporter.progress("planning without the pins");

@@ -19,6 +19,7 @@ struct Questions {
   std::optional<double> price{};
   bool memory_front = false;
   bool why = false;
+  bool operators = false;  // to list them where no pin could change them; it is no further search
 
   [[nodiscard]] bool any() const {
     return fewest_devices || sweep || token_budget || price || memory_front || why;
@@ -35,8 +36,8 @@ struct Answers {
   std::optional<Difference> difference{};  // none if nothing fits even without the pins
 };
 
-/// `batch_is_default` lets the global batch follow the device count.
-Answers answer_questions(SearchRequest request, const Questions& questions, bool batch_is_default,
+/// Unless the options have a global batch, it follows the device count.
+Answers answer_questions(PlanOptions options, SearchRequest request, const Questions& questions,
                          const Reporter& reporter = {});
 
 /// `plan_document`, with a key for each question.

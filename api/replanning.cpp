@@ -6,6 +6,7 @@
 #include "api/serving_options.hpp"
 #include "core/caller.hpp"
 #include "core/target.hpp"
+#include "models/config/quantisation.hpp"
 #include "planner/plan_file.hpp"
 
 namespace tp_plan {
@@ -33,7 +34,8 @@ void inherit_workload(const JsonNode& document, const Plan& plan, PlanOptions& o
   if (const auto& inference = workload.inference) {
     inherit(options.input_len, inference->input_len);
     inherit(options.output_len, inference->output_len);
-    if (inference->kv_dtype != workload.precision()) inherit(options.kv_dtype, inference->kv_dtype);
+    if (inference->kv_dtype != checkpoint_cache_dtype(plan.graph).value_or(workload.precision()))
+      inherit(options.kv_dtype, inference->kv_dtype);
     inherit_goal(document, workload, options);
     return;
   }
@@ -45,6 +47,7 @@ void inherit_workload(const JsonNode& document, const Plan& plan, PlanOptions& o
 
 void inherit_from_plan(const JsonNode& document, PlanOptions& options) {
   const Plan plan = read_plan(document);
+  options.is_from_plan = true;
   const Workload& workload = plan.workload;
   // Other hardware has its own usual type.
   if (options.cluster.empty() || workload.precision() != usual_dtype(plan.cluster.device))

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "models/config/quantisation.hpp"
 #include "models/inference.hpp"
 
 namespace tp_plan {
@@ -60,7 +61,8 @@ void ask_for_inference(const PlanOptions& options, SearchRequest& request,
   Workload& workload = request.workload;
   Inference inference = choose_lengths(options, usable_positions(request.graph),
                                        request.cluster.device.kind == DeviceKind::Cpu);
-  inference.kv_dtype = options.kv_dtype.value_or(workload.precision());
+  inference.kv_dtype = options.kv_dtype.value_or(
+      checkpoint_cache_dtype(request.graph).value_or(workload.precision()));
   workload.inference = inference;
   workload.seq_len = inference.seq_len();
   workload.global_batch = options.batch.value_or(1);

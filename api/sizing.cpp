@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 #include <set>
 
-#include "core/arithmetic.hpp"
+#include "api/planning.hpp"
+#include "planner/confidence.hpp"
+#include "planner/search/pin_checks.hpp"
+#include "planner/search/scopes.hpp"
 
 namespace tp_plan {
 namespace {
@@ -32,12 +34,10 @@ std::vector<int> possible_counts(const Cluster& cluster) {
 }
 
 SearchRequest on_devices(SearchRequest request, int devices, bool scales_batch) {
-  int& batch = request.workload.global_batch;
-  if (scales_batch) {
-    batch = static_cast<int>(std::min<std::int64_t>(
-        ceil_div(batch, request.cluster.devices) * devices, kMaxGlobalBatch));
-  }
   request.cluster = resized(request.cluster, devices);
+  if (scales_batch)
+    request.workload.global_batch =
+        usual_batch(request.cluster, request.workload.seq_len, request.pins);
   return request;
 }
 
@@ -55,80 +55,30 @@ SweepPoint try_size(const SearchRequest& request, const Reporter& reporter) {
 
 }  // namespace
 
-int largest_size(const Cluster& cluster) {
-  return cluster.links.empty() || !cluster.groups.empty() ? cluster.devices
-                                                          : cluster.links.back().devices;
-}
-
-Cluster resized(const Cluster& cluster, int devices) {
-  ensure(devices >= 1 && devices <= largest_size(cluster), "the cluster extends to the count");
-  if (devices == cluster.devices) return cluster;
-  Cluster other = part_of(cluster, 0, devices - 1);
-  other.devices = devices;
-  int left = devices;
-  for (NodeGroup group : cluster.groups) {
-    group.devices = std::min(group.devices, left);
-    left -= group.devices;
-    if (group.devices > 0) other.groups.push_back(std::move(group));
-  }
-  if (other.groups.size() == 1) other.groups.clear();
-  if (cluster.host_cores > 0)
-    other.device.memory_bytes = cluster.device.memory_bytes / devices * cluster.devices;
-  if (cluster.name.ends_with(fmt::format(":{}", cluster.devices))) {
-    other.name = fmt::format("{}:{}", cluster.name.substr(0, cluster.name.rfind(':')), devices);
-  } else {
-    other.name += fmt::format(", {} to {}", devices < cluster.devices ? "cut" : "grown", devices);
-  }
-  return other;
-}
-
-std::optional<Finalist> fastest_fit(SearchRequest request) {
-  request.finalists = 1;
-  request.wants_front = false;
-  SearchResult result = search(request);
-  if (!result.ranked.empty()) return std::move(result.ranked[0]);
-  if (result.solved == 0) return std::nullopt;  // the bound on memory ruled out every layout
-  Finalist smallest = smallest_plan(request);
-  if (!request.goal.admits(smallest.prediction)) return std::nullopt;
-  return smallest;
-}
-
-std::optional<SearchRequest> on_round_count(const SearchRequest& request) {
-  const auto devices = static_cast<unsigned>(request.cluster.devices);
-  if (!request.goal.has_limits() || request.pins.any() || std::has_single_bit(devices))
-    return std::nullopt;
-  return on_devices(request, static_cast<int>(std::bit_floor(devices)), false);
-}
-
-std::optional<Finalist> fastest_fit_on_all_or_round_count(const SearchRequest& request) {
-  if (auto best = fastest_fit(request)) return best;
-  const std::optional<SearchRequest> fewer = on_round_count(request);
-  return fewer ? fastest_fit(*fewer) : std::nullopt;
-}
-
 FewestDevices fewest_devices(const SearchRequest& request, bool scales_batch,
                              const Reporter& reporter) {
   const std::vector<int> counts = possible_counts(request.cluster);
   std::set<int> failed;
-  const auto fits = [&](int devices) {
+  const auto fits = [&](int devices, bool may_idle) {
     if (failed.contains(devices)) return false;
-    if (try_size(on_devices(request, devices, scales_batch), reporter).best) return true;
+    SearchRequest sized = on_devices(request, devices, scales_batch);
+    sized.may_idle = may_idle && request.may_idle;
+    const std::optional<Finalist> best = try_size(sized, reporter).best;
+    if (best && !is_near_limit(best->plan, best->prediction)) return true;
     failed.insert(devices);
     return false;
   };
   // Doubling shows whether anything fits at all, before every count is tried.
-  const Pins& pins = request.pins;
-  const std::int64_t pinned = std::int64_t{pins.dp.value_or(1)} * pins.tp.value_or(1) *
-                              pins.pp.value_or(1) * pins.cp.value_or(1);
   std::set<int> probes = {request.cluster.devices};
-  for (std::int64_t count = pinned; count <= counts.back(); count *= 2) {
+  for (std::int64_t count = pinned_devices(request.pins); count <= counts.back(); count *= 2) {
     if (std::ranges::binary_search(counts, count)) probes.insert(static_cast<int>(count));
   }
-  const auto enough = std::ranges::find_if(probes, fits);
+  const auto enough =
+      std::ranges::find_if(probes, [&](int devices) { return fits(devices, true); });
   if (enough == probes.end()) return {std::nullopt, *probes.rbegin()};
-  // A count may fit where a larger one does not, as 6 does and 7 not. So bisection would not do.
+  // Smaller counts have failed by then, so a count need only be tried with all its devices in use.
   const int fewest = *std::ranges::find_if(
-      counts, [&](int devices) { return devices == *enough || fits(devices); });
+      counts, [&](int devices) { return devices == *enough || fits(devices, false); });
   return {on_devices(request, fewest, scales_batch), *enough};
 }
 

@@ -9,28 +9,13 @@
 // The same job on more or fewer devices.
 namespace tp_plan {
 
-/// The most devices that the cluster's description extends to.
-int largest_size(const Cluster& cluster);
-
-/// The same hardware in another number; of a mixed cluster, its first ranks.
-Cluster resized(const Cluster& cluster, int devices);
-
-/// The fastest plan that fits, if any does.
-std::optional<Finalist> fastest_fit(SearchRequest request);
-
-/// A request to serve on the largest power of two of the devices, if they are no such number and
-/// nothing is pinned. tp can take all of those, which may keep limits that the whole lot misses.
-std::optional<SearchRequest> on_round_count(const SearchRequest& request);
-
-std::optional<Finalist> fastest_fit_on_all_or_round_count(const SearchRequest& request);
-
 struct FewestDevices {
-  std::optional<SearchRequest> request;  // on the smallest cluster where a plan fits
+  std::optional<SearchRequest> request;  // on the smallest cluster where a plan keeps its headroom
   int most_tried = 0;
 };
 
-/// Tries every count within a node, and then whole nodes. With `scales_batch`, each device keeps
-/// its share of the global batch.
+/// Tries every count within a node, and then whole nodes. With `scales_batch`, each count gets
+/// its own default batch.
 FewestDevices fewest_devices(const SearchRequest& request, bool scales_batch,
                              const Reporter& reporter = {});
 

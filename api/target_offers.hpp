@@ -12,7 +12,7 @@ namespace tp_plan {
 struct TargetOffer {
   std::string target;
   std::optional<Finalist> best{};
-  std::string obstacle{};  // to any plan, or to exporting that one
+  std::string obstacle{};  // without one
 };
 
 /// Of the targets that most people launch this task on, under the request's pins.

@@ -3,6 +3,7 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <vector>
 
 #include "core/json.hpp"
 
@@ -17,6 +18,8 @@ struct Answer {
   bool text_is_file = false;  // so that it must be printed as it is
   std::string afterword{};    // comes last and unwrapped; after such a text, as a note
   std::string refusal{};      // in place of a text that would be taken for a file
+  /// More for -o, each with the name that it gets beside the first.
+  std::vector<std::pair<std::string, std::string>> further_files{};
 };
 
 inline Answer answer(Json document, std::string text, bool is_yes = true) {

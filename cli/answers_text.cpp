@@ -6,6 +6,7 @@
 #include "api/memory_front.hpp"
 #include "cli/table.hpp"
 #include "cli/text.hpp"
+#include "planner/confidence.hpp"
 
 namespace tp_plan {
 namespace {
@@ -92,7 +93,9 @@ std::string sweep_text(const Answers& answers) {
       row.push_back(amount_text(bill.days));
       if (bill.cost) row.push_back(amount_text(*bill.cost));
     }
-    row.push_back(describe_layout(plan));
+    const int idle = point.devices - plan.cluster.devices;
+    row.push_back(describe_layout(plan) + (idle > 0 ? fmt::format(", {} idle", idle) : "") +
+                  (is_near_limit(plan, point.best->prediction) ? ", near the memory limit" : ""));
   }
   return "\nSweep: the same workload on each count; scaling is against the first that fits\n" +
          figures_and_layouts(rows);
@@ -103,7 +106,7 @@ std::string front_text(const std::vector<Finalist>& front) {
   for (const Finalist& finalist : front) {
     const double seconds = finalist.prediction.step_time_s;
     rows.push_back(
-        {format_bytes(most_device_bytes(finalist.prediction)), format_seconds(seconds),
+        {format_bytes(most_needed_bytes(finalist.prediction)), format_seconds(seconds),
          rows.size() == 1 ? "" : signed_percent((seconds / front[0].prediction.step_time_s) - 1),
          describe_layout(finalist.plan)});
   }
@@ -151,6 +154,11 @@ std::string why_text(const Finalist& pinned, const std::optional<Difference>& di
                : "\nYour pins are not to blame: nothing fits without them either.\n";
   }
   const Finalist& best = difference->best;
+  if (is_near_limit(pinned.plan, pinned.prediction) &&
+      pinned.prediction.step_time_s < best.prediction.step_time_s)
+    return fmt::format(
+        "\nYour pins lose no time, but leave no headroom. The best without them is\n  {}\n",
+        describe_layout(best.plan));
   if (pinned.prediction.fits &&
       pinned.prediction.step_time_s <= best.prediction.step_time_s * (1 + 1e-9))
     return "\nYour pins lose nothing: without them, the search finds nothing faster.\n";
@@ -172,7 +180,7 @@ std::string answers_text(const Questions& questions, const Answers& answers,
   const Finalist& headline = answers.outcome.headline();
   std::string text = plan_summary_text(answers.outcome, options);
   if (answers.fewest) text += fewest_text(*answers.fewest);
-  if (answers.budget && !answers.outcome.shortfall) text += budget_text(*answers.budget, headline);
+  if (answers.budget && !answers.outcome.closest) text += budget_text(*answers.budget, headline);
   if (!answers.sweep.empty()) text += sweep_text(answers);
   if (!answers.front.empty()) text += front_text(answers.front);
   if (questions.why) text += why_text(headline, answers.difference);

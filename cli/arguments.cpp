@@ -63,7 +63,9 @@ void add_questions(CLI::App& command, Questions& questions) {
         command.add_flag("--memory-front", questions.memory_front,
                          "Show what it costs in step time to use less memory"),
         command.add_flag("--why", questions.why,
-                         "Show why the pinned layout loses to the best, term by term")}) {
+                         "Show why the pinned layout loses to the best, term by term"),
+        command.add_flag("--operators", questions.operators,
+                         "List each operator's sharding, also where no pin could change it")}) {
     option->group("Questions");
   }
 }
@@ -76,6 +78,21 @@ void add_stragglers(CLI::App& command, StragglerOptions& options) {
   command.add_option("--slow-link", options.links, "A rank's link has 1/FACTOR of its bandwidth")
       ->type_name("LINK:RANK=FACTOR")
       ->allow_extra_args(false);
+}
+
+void add_outcome(CLI::App& command, Observed& observed) {
+  CLI::Option* const time = add_time(
+      command, "--step-time",
+      [&observed](double seconds) { observed = {.fitted = true, .time_s = seconds}; },
+      "CLUSTER is a plan file, whose step, or whole generation, took this long");
+  command
+      .add_flag_function(
+          "--out-of-memory",
+          [&observed](std::int64_t count) {
+            if (count > 0) observed = {.fitted = false};
+          },
+          "CLUSTER is a plan file, which ran out of memory")
+      ->excludes(time);
 }
 
 void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
@@ -149,9 +166,10 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
   add_stats_file(compare);
   add_other_cluster(compare);
 
-  CLI::App& calibrate = add(
-      Command::Calibrate, "Fit a cluster to measurements",
-      {"cpu:2 stats.json -o cluster.json", "h100:64 all_reduce.log runs.jsonl -o cluster.json"});
+  CLI::App& calibrate =
+      add(Command::Calibrate, "Fit a cluster to measurements",
+          {"cpu:2 stats.json -o cluster.json", "h100:64 all_reduce.log runs.jsonl -o cluster.json",
+           "plan.json --step-time 19.4s -o cluster.json"});
   calibrate.add_option("CLUSTER", arguments.planning.cluster, kClusterHelp)
       ->required()
       ->type_name("");
@@ -160,6 +178,7 @@ void define_commands(CLI::App& app, Arguments& arguments, bool takes_file) {
                   "Stats, nccl-tests logs, a topology matrix or tables of timings; with none, "
                   "this machine is benchmarked")
       ->type_name("");
+  add_outcome(calibrate, arguments.observed);
   add_path(calibrate, "-o,--output", arguments.output, "Write the calibrated cluster")
       ->required(!takes_file);
 

@@ -10,6 +10,7 @@
 #include "api/running.hpp"
 #include "api/stragglers.hpp"
 #include "api/tuning.hpp"
+#include "planner/calibration/measured_runs.hpp"
 
 namespace tp_plan {
 
@@ -39,6 +40,7 @@ struct Arguments {
   RunOptions running;
   TuneOptions tuning;
   StragglerOptions stragglers;
+  Observed observed;  // of the plan that `calibrate` is given
   std::string plan_file;
   std::vector<std::string> stats_files;
   std::optional<std::string> output;

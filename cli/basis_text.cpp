@@ -18,7 +18,10 @@ std::string grounds(const Cluster& cluster, Basis basis) {
   if (cluster.device.basis == Basis::Measured) text = "this cluster's kernel timings";
   if (std::ranges::count(cluster.links, Basis::Measured, &Link::basis) > 0)
     text += ", this cluster's link timings";
-  if (!cluster.target) return text + "; native itself has not been timed on it";
+  if (!cluster.target)
+    return text +
+           ". tp-plan's own backend has not been timed on it, so it pays the overheads of the best "
+           "measured software";
   return fmt::format("{} and published runs of {}", text,
                      cluster.target->name == "generic" ? "similar software" : cluster.target->name);
 }
@@ -33,7 +36,9 @@ std::string range_remark(const Cluster& cluster, Basis basis) {
 }  // namespace
 
 std::string basis_text(const Plan& plan, const Prediction& prediction) {
-  const ErrorRange range = error_range(plan);
+  const ErrorRange range = error_range(plan, prediction);
+  if (prediction.is_timed)
+    return "This layout's time is the one that was measured on this cluster.\n";
   const bool is_guess =
       plan.cluster.device.kind == DeviceKind::Cpu && range.basis != Basis::Measured;
   return fmt::format("Times rest on {}.\nExpect {} to {}{}.\n",

@@ -20,6 +20,7 @@
 #include "cost/cluster_file.hpp"
 #include "models/load_model.hpp"
 #include "planner/lowering/lower.hpp"
+#include "planner/measured_plans.hpp"
 #include "report/page.hpp"
 #include "simulator/trace.hpp"
 
@@ -40,7 +41,7 @@ void add_model_files(const std::string& folder, std::vector<std::string>& files)
 void check_outputs(const Arguments& arguments) {
   const RunOptions& running = arguments.running;
   std::vector<std::string> inputs = arguments.inputs();
-  if (arguments.command == Command::Calibrate) {
+  if (arguments.command == Command::Calibrate && !arguments.observed.fitted) {
     const auto cluster = std::ranges::find(inputs, arguments.planning.cluster);
     if (cluster != inputs.end()) inputs.erase(cluster);
   }
@@ -94,7 +95,8 @@ Answer simulate(const Arguments& arguments, const Reporter& reporter, Job& job) 
   Slowdown slowdown{read_stragglers(arguments.stragglers, plan.cluster)};
   const Stragglers& stragglers = slowdown.stragglers;
   const Program program = lower(plan);
-  const Simulation simulation = simulate(program, plan.cluster, arguments.all_ranks, stragglers);
+  Simulation simulation = simulate(program, plan.cluster, arguments.all_ranks, stragglers);
+  if (stragglers.empty() && !simulation.finding) apply_measurements(plan, simulation.prediction);
   if (!stragglers.empty())
     slowdown.nominal_step_s =
         simulate(program, plan.cluster, arguments.all_ranks).prediction.step_time_s;
@@ -150,22 +152,32 @@ Answer calibrate(const Arguments& arguments, const Reporter& reporter, Job& job)
     const PresetCalibration all = calibrate_presets(arguments.stats_files, reporter);
     return with_file(answer(calibration_document(all), calibration_text(all)), *all.fit);
   }
-  const Calibration calibration = calibrate(find_cluster(arguments.planning.cluster, job, reporter),
-                                            arguments.stats_files, reporter, job);
+  const Observed& observed = arguments.observed;
+  if (observed.fitted && !arguments.stats_files.empty())
+    throw InputError("--step-time and --out-of-memory are of one plan, and take no further file",
+                     "calibrate on the files first, and then plan on that cluster");
+  const Calibration calibration =
+      observed.fitted ? calibrate_to_plan(arguments.planning.cluster, observed, reporter)
+                      : calibrate(find_cluster(arguments.planning.cluster, job, reporter),
+                                  arguments.stats_files, reporter, job);
   return with_file(answer(calibration_document(calibration), calibration_text(calibration)),
                    cluster_json(calibration.after));
 }
 
 Answer report(const Arguments& arguments, const Reporter& reporter, Job& job) {
   const Plan plan = load_plan(arguments.plan_file);
-  ReportSubject subject{plan, predict(lower(plan), plan.cluster), plan_title(plan), job_text(plan)};
+  ReportSubject subject{plan, evaluate(plan).prediction, plan_title(plan), job_text(plan)};
   subject.basis = basis_text(plan, subject.prediction);
   if (!arguments.stats_files.empty()) {
     const std::string& stats = arguments.stats_files[0];
     subject.comparison = compare(for_native(plan, reporter), load_measurements(stats), stats);
   }
-  subject.rivals =
-      find_rivals(make_request(with_inherited({.model = arguments.plan_file}), {}, job), reporter);
+  try {
+    subject.rivals = find_rivals(
+        make_request(with_inherited({.model = arguments.plan_file}), {}, job), reporter);
+  } catch (const InputError& error) {  // today's target cannot launch the job
+    reporter.note("the report has no other candidates: " + problem_of(error));
+  }
   Answer shown = answer(finalist_json({plan, subject.prediction}),
                         fmt::format("A report on {}, {}\n", subject.title, describe_layout(plan)));
   shown.file = report_page(subject);
@@ -203,7 +215,8 @@ Answer dispatch(const Arguments& arguments, const Reporter& reporter, Job& job) 
 bool uses_ranks(const Arguments& arguments) {
   const Command command = arguments.command;
   return command == Command::Verify || command == Command::Run || command == Command::Tune ||
-         (command == Command::Calibrate && arguments.stats_files.empty()) ||
+         (command == Command::Calibrate && arguments.stats_files.empty() &&
+          !arguments.observed.fitted) ||
          is_local(arguments.planning.cluster);
 }
 
@@ -220,6 +233,10 @@ Answer execute(Arguments arguments, const Reporter& reporter, Job& job) {
     write_atomically(*arguments.output, given.file);
     given.text += fmt::format("{}Wrote {}\n", given.text.empty() ? "" : "\n",
                               written_name(*arguments.output));
+    for (const auto& [name, text] : given.further_files) {
+      write_atomically(name, text);
+      given.text += fmt::format("Wrote {}\n", written_name(name));
+    }
   }
   // Commands to copy are never wrapped.
   if (!given.text_is_file && !given.afterword.empty())

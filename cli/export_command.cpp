@@ -9,6 +9,7 @@
 #include "cli/table.hpp"
 #include "core/plain_text.hpp"
 #include "core/target.hpp"
+#include "cost/targets.hpp"
 #include "exports/export_plan.hpp"
 
 namespace tp_plan {
@@ -39,12 +40,17 @@ std::optional<Obstacle> try_command(const CommandWords& words, const std::string
   const std::optional<Arguments> arguments = parse_arguments(words, unused);
   if (!arguments) fail_invariant("a remedy asked for help");
   try {
-    const SearchRequest request = make_request(with_inherited(arguments->planning));
-    if (auto obstacle = is_planning_target(target)
-                            ? job_obstacle(request.graph, request.workload, request.cluster)
-                            : job_obstacle(request.graph, request.workload, target))
+    PlanOptions options = with_inherited(arguments->planning);
+    // The target comes last, so that what stands against the job keeps its fix.
+    options.target = "native";
+    SearchRequest request = make_request(options);
+    const bool has_rules = is_planning_target(target);
+    if (auto obstacle = has_rules ? job_obstacle(request.graph, request.workload,
+                                                 running(request.cluster, {.name = target}))
+                                  : job_obstacle(request.graph, request.workload, target))
       return obstacle;
-    const std::optional<Finalist> best = fastest_fit_on_all_or_round_count(request);
+    if (has_rules) plan_for_target(request, target);
+    const std::optional<Finalist> best = fastest_fit(request);
     return best ? launch_obstacle(best->plan, target)
                 : Obstacle("nothing fits, or keeps the limits");
   } catch (const InputError& error) {

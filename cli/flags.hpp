@@ -10,6 +10,7 @@
 #include "core/error.hpp"
 #include "core/names.hpp"
 #include "core/numerals.hpp"
+#include "core/units.hpp"
 
 // Kinds of flag, each with its own message for a bad value.
 namespace tp_plan {
@@ -71,6 +72,18 @@ inline CLI::Option* add_choice(CLI::App& command, const std::string& flag,
     take(folded(text));
   };
   return command.add_option_function<std::string>(flag, read, help)->type_name(join(choices, "|"));
+}
+
+inline CLI::Option* add_time(CLI::App& command, const std::string& flag,
+                             const std::function<void(double)>& take, const std::string& help) {
+  const auto read = [=](const std::string& text) {
+    const double seconds = parse_quantity(text, Unit::Seconds).value_or(0);
+    if (seconds < 1e-9 || seconds > 1e9)
+      throw InputError(fmt::format("{}: cannot be '{}'", flag, text),
+                       "give a time with its unit, such as 30ms or 2s");
+    take(seconds);
+  };
+  return command.add_option_function<std::string>(flag, read, help)->type_name("TIME");
 }
 
 template <class Target>

@@ -86,22 +86,28 @@ std::string memory_text(const Plan& plan, const Prediction& prediction) {
   const StageMemory& stage = prediction.fullest_stage();
   Table table("<>><");
   const auto add = [&](std::string_view name, std::int64_t bytes) {
-    const double share = static_cast<double>(bytes) / static_cast<double>(stage.device_bytes);
+    const double share = static_cast<double>(bytes) / static_cast<double>(stage.needed_bytes());
     if (bytes > 0) table.add({std::string(name), format_bytes(bytes), percent(share), bar(share)});
   };
   for (std::size_t kind = 0; kind < stage.by_kind.size(); ++kind)
     add(replace_all(names_of<MemoryKind>()[kind], "kv_", "KV "), stage.by_kind[kind]);
   add(plan.cluster.target ? "allocator's fragments" : "idle in the arena",
-      stage.reserved_bytes - stage.cached_bytes - stage.allocated_bytes);
+      stage.reserved_bytes - stage.cached_bytes + stage.headroom_bytes - stage.allocated_bytes);
   add("context, communicators", stage.device_bytes - stage.reserved_bytes);
-  add("cached, freed on demand", stage.cached_bytes);
+  if (stage.device_bytes > stage.needed_bytes())
+    table.add_line(
+        fmt::format("nvidia-smi may show {}, with blocks that the allocator frees on demand.",
+                    format_bytes(stage.device_bytes)));
+  if (plan.cluster.groups.empty() && stage.capacity_bytes < plan.cluster.device.memory_bytes)
+    table.add_line(
+        "A run on this cluster ran out of memory at that need, so it counts as the capacity.");
   if (is_near_limit(plan, prediction)) {
-    table.add_line(fmt::format("Near the limit: {} is spare, and the need may be off by {}.",
+    table.add_line(fmt::format("Near the limit: {} is spare, where {} should be.",
                                format_bytes(stage.spare_bytes()),
-                               format_bytes(memory_doubt_bytes(plan, prediction))));
+                               format_bytes(headroom_bytes(plan, prediction, stage))));
   }
   return fmt::format("\nMemory: {} of {} on the fullest device\n{}",
-                     format_bytes(stage.device_bytes), format_bytes(prediction.capacity_bytes),
+                     format_bytes(stage.needed_bytes()), format_bytes(prediction.capacity_bytes),
                      table.text());
 }
 
@@ -146,7 +152,7 @@ std::string stages_text(const Plan& plan, const Prediction& prediction) {
     }
     table.add({std::to_string(stage), is_mixed ? stage_gpus(plan, stage) : "", join(layers),
                plan.workload.inference ? "" : levels_text(of_level),
-               format_bytes(prediction.stages[stage].device_bytes)});
+               format_bytes(prediction.stages[stage].needed_bytes())});
   }
   const char* const order = layout.pipelines_inside ? "each pipeline's ranks are consecutive"
                                                     : "each stage's ranks are consecutive";
@@ -194,34 +200,49 @@ std::string operators_text(const Plan& plan) {
 }
 
 std::string overflow_text(const Prediction& prediction) {
-  return format_bytes(prediction.fullest_stage().device_bytes - prediction.capacity_bytes) +
-         " too much on each device";
+  return format_bytes(-prediction.fullest_stage().spare_bytes()) + " too much on each device";
 }
 
-std::string shortfall_text(const Shortfall& shortfall) {
-  const Prediction& closest = shortfall.closest.prediction;
-  const std::string text =
-      closest.fits ? "Nothing that fits keeps the limits. The closest is\n" +
-                         ranking_text({shortfall.closest})
-                   : fmt::format("Nothing fits. The smallest plan found needs {1}:\n  {0}\n{2}",
-                                 describe_layout(shortfall.closest.plan), overflow_text(closest),
-                                 memory_text(shortfall.closest.plan, closest));
-  if (shortfall.remedies.empty())
-    return text + (closest.fits
-                       ? "\nOnly looser limits, a smaller model or faster devices would do.\n"
-                       : "\nOnly a smaller model, or devices with more memory, would fit.\n");
+std::string remedies_text(const std::vector<Remedy>& remedies) {
   Table table("<>><");
-  if (closest.generation) table.add({"", "memory", "first token, later ones", ""});
-  for (const auto& [change, best] : shortfall.remedies) {
+  if (remedies[0].best.prediction.generation)
+    table.add({"", "memory", "first token, later ones", ""});
+  for (const auto& [change, command, best] : remedies) {
     table.add(
-        {change, format_bytes(best.prediction.fullest_stage().device_bytes),
+        {change, format_bytes(best.prediction.fullest_stage().needed_bytes()),
          best.prediction.generation
              ? fmt::format("{}, {}", format_seconds(best.prediction.generation->first_token_s),
                            format_seconds(best.prediction.generation->token_s))
              : format_seconds(best.prediction.step_time_s) + " a step",
          describe_layout(best.plan)});
   }
-  return text + (closest.fits ? "\nWhat would keep them\n" : "\nWhat would fit\n") + table.text();
+  return table.text();
+}
+
+std::string shortfall_text(const PlanOutcome& outcome) {
+  const auto& [plan, closest] = outcome.headline();
+  const std::string text =
+      closest.fits
+          ? "Nothing that fits keeps the limits. The closest is\n" +
+                ranking_text({outcome.headline()})
+          : fmt::format("Nothing fits. The smallest plan found needs {1}:\n  {0}\n{2}",
+                        describe_layout(plan), overflow_text(closest), memory_text(plan, closest));
+  if (outcome.remedies.empty())
+    return text + (closest.fits
+                       ? "\nOnly looser limits, a smaller model or faster devices would do.\n"
+                       : "\nOnly a smaller model, or devices with more memory, would fit.\n");
+  return text + (closest.fits ? "\nWhat would keep them\n" : "\nWhat would fit\n") +
+         remedies_text(outcome.remedies);
+}
+
+std::string idle_text(const PlanOutcome& outcome) {
+  if (outcome.idle_devices() == 0) return "";
+  const std::string text = fmt::format("\nThe best leaves {} of the {} GPUs idle: {}.\n",
+                                       with_separators(outcome.idle_devices()),
+                                       with_separators(outcome.devices), outcome.idle_reason);
+  return outcome.remedies.empty() ? text
+                                  : text + "The nearest batches that use all of them\n" +
+                                        remedies_text(outcome.remedies);
 }
 
 /// Such as "8 × H100 SXM + 8 × A100 SXM 80GB".
@@ -250,8 +271,8 @@ std::string slowdown_text(const Cluster& cluster, const Slowdown& slowdown, doub
 }  // namespace
 
 std::string plan_title(const Plan& plan) {
-  return plan.graph.name + " on " + plan.cluster.name +
-         (plan.cluster.target ? " with " + plan.cluster.target->title : "");
+  return fmt::format("{} on {} with {}", plan.graph.name, plan.cluster.name,
+                     target_label(plan.cluster));
 }
 
 std::string job_text(const Plan& plan) { return workload_text(plan) + "\n" + premises_text(plan); }
@@ -268,19 +289,24 @@ std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& opt
     if (is_default) defaults.emplace_back(flag);
   }
   const std::string text = fmt::format(
-      "{} ({})\n{}{}\n{}\n", plan_title(plan), devices_text(plan.cluster), workload_text(plan),
-      defaults.empty() ? "" : " (default " + join(defaults, " and ") + ")",
+      "{}{} ({})\n{}{}\n{}\n", plan_title(plan),
+      plan.cluster.target ? "" : ", tp-plan's own backend",
+      devices_text(plan.cluster) + (plan.cluster.devices < outcome.devices
+                                        ? fmt::format(", of {} GPUs", outcome.devices)
+                                        : ""),
+      workload_text(plan), defaults.empty() ? "" : " (default " + join(defaults, " and ") + ")",
       premises_text(plan) + (serves ? goal_text(options) : ""));
-  return text + (outcome.shortfall ? shortfall_text(*outcome.shortfall)
-                                   : ranking_text(outcome.search.ranked));
+  if (outcome.closest) return text + shortfall_text(outcome);
+  return text + pools_text(outcome) + ranking_text(outcome.ranking()) + idle_text(outcome);
 }
 
 std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options,
-                      const std::vector<TargetOffer>& offers) {
-  if (outcome.shortfall) return plan_summary_text(outcome, options);
+                      const std::vector<TargetOffer>& offers, bool lists_operators) {
+  if (outcome.closest) return plan_summary_text(outcome, options);
   const Finalist& headline = outcome.headline();
   const Plan& plan = headline.plan;
   const SearchResult& search = outcome.search;
+  const bool can_pin_operators = !plan.cluster.target && plan.layout.tp() > 1;
   const char* const how = search.exact ? "exactly" : "under a cap, so a faster plan may exist";
   const std::string effort =
       plan.workload.inference
@@ -289,10 +315,11 @@ std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options,
           : fmt::format("\nOf {}, bounds left {} to solve {}, and {} to simulate.\n",
                         counted(search.layouts, "layout"), search.solved, how,
                         counted(search.simulated, "plan"));
-  return plan_summary_text(outcome, options) + offers_text(offers, plan.cluster.devices) +
+  return plan_summary_text(outcome, options) + offers_text(offers, outcome.devices) +
          latency_front_text(search.front) + time_text(plan, headline.prediction) +
          memory_text(plan, headline.prediction) + capacity_text(outcome) +
-         stages_text(plan, headline.prediction) + operators_text(plan) + effort +
+         stages_text(plan, headline.prediction) +
+         (lists_operators || can_pin_operators ? operators_text(plan) : "") + effort +
          basis_text(plan, headline.prediction);
 }
 

@@ -1,5 +1,7 @@
 #include "cli/planning_flags.hpp"
 
+#include <cmath>
+
 #include "cli/flags.hpp"
 #include "core/units.hpp"
 #include "cost/targets.hpp"
@@ -42,18 +44,32 @@ CLI::Option* add_dtype(CLI::App& command, const std::string& flag, std::optional
 
 CLI::Option* add_limit(CLI::App& command, const std::string& flag, std::optional<double>& limit_s,
                        const std::string& help) {
-  const auto read = [&limit_s, flag](const std::string& text) {
-    limit_s = parse_quantity(text, Unit::Seconds);
-    if (!(limit_s > 0))
-      throw InputError(fmt::format("{}: cannot be '{}'", flag, text),
-                       "give a time with its unit, such as 30ms or 2s");
-  };
-  return command.add_option_function<std::string>(flag, read, help)->type_name("TIME");
+  return add_time(command, flag, [&limit_s](double seconds) { limit_s = seconds; }, help);
 }
 
 CLI::Option* add_length(CLI::App& command, const std::string& flag,
                         std::optional<std::int64_t>& tokens, const std::string& help) {
   return add_number(command, flag, tokens, std::int64_t{1}, kMaxSeqLen, help, Kilo::Binary);
+}
+
+void add_headroom(CLI::App& command, Headroom& headroom) {
+  const auto read = [&headroom](const std::string& text) {
+    constexpr double kMostBytes = 1e15;
+    const bool is_share = text.ends_with('%');
+    std::optional<double> amount = is_share ? parse_number(text.substr(0, text.size() - 1))
+                                            : parse_quantity(text, Unit::Bytes);
+    if (parse_number(text) == 0.0) amount = 0;
+    if (!(amount >= 0 && amount < (is_share ? 100 : kMostBytes)))
+      throw InputError(fmt::format("--headroom: cannot be '{}'", text),
+                       "give a size with its unit, a share below 100%, or 0: 4GiB, 5%");
+    headroom =
+        is_share ? Headroom{.share = *amount / 100} : Headroom{.bytes = std::llround(*amount)};
+  };
+  command
+      .add_option_function<std::string>(
+          "--headroom", read,
+          "Memory to keep free on each device: 4GiB, 5% or 0 (what the prediction may be off by)")
+      ->type_name("SIZE");
 }
 
 void add_inference(CLI::App& command, PlanOptions& options) {
@@ -107,6 +123,7 @@ void add_planning(CLI::App& command, PlanOptions& options) {
   add_number(command, "--expert-capacity", options.expert_capacity, 1 / kMaxExpertLoad,
              kMaxExpertLoad,
              "Drop what an expert gets from a rank beyond this multiple of an even share");
+  add_headroom(command, options.headroom);
   add_inference(command, options);
   add_fine_tuning(command, options);
   Pins& pins = options.pins;

@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <functional>
 
+#include "api/pools.hpp"
 #include "cli/table.hpp"
 #include "cli/text.hpp"
 #include "core/arithmetic.hpp"
 #include "core/plain_text.hpp"
+#include "core/target.hpp"
 #include "core/units.hpp"
 #include "planner/confidence.hpp"
 
@@ -40,7 +42,15 @@ std::vector<Column> layout_columns(const std::vector<Finalist>& ranked) {
   };
   const bool pipelines = any_above(&Layout::pp, 1);
   const bool trains = !ranked[0].plan.workload.inference;
+  const auto differs = [&](const auto& part) {
+    return std::ranges::any_of(
+        ranked, [&](const Finalist& each) { return part(each.plan) != part(ranked[0].plan); });
+  };
+  const auto cluster = [](const Plan& plan) { return plan.cluster.name; };
+  const auto program = [](const Plan& plan) { return target_label(plan.cluster); };
   return {
+      text("on", '<', cluster, differs(cluster)),
+      text("program", '<', program, differs(program)),
       degree("dp", &Layout::dp, true),
       text("tp", '>',
            [](const Plan& plan) {
@@ -84,10 +94,15 @@ std::vector<Column> layout_columns(const std::vector<Finalist>& ranked) {
           }))};
 }
 
+std::string teraflops(double flops) {
+  return flops >= 1e14 ? fmt::format("{:.0f}", flops / 1e12) : fmt::format("{:.3g}", flops / 1e12);
+}
+
 Column memory_column() {
   return {"memory", '>', [](const Plan& plan, const Prediction& own) {
-            return (is_near_limit(plan, own) ? "! " : "") +
-                   format_bytes(own.fullest_stage().device_bytes);
+            return fmt::format("{}{} of {}", is_near_limit(plan, own) ? "! " : "",
+                               format_bytes(own.fullest_stage().needed_bytes()),
+                               format_bytes(own.capacity_bytes));
           }};
 }
 
@@ -127,6 +142,14 @@ std::vector<Column> figure_columns(const Finalist& best) {
            [](const Plan& plan, const Prediction& own) {
              return format_count(throughput(plan, own.step_time_s));
            }},
+          {"per device", '>',
+           [](const Plan& plan, const Prediction& own) {
+             return format_count(throughput(plan, own.step_time_s) / plan.cluster.devices);
+           }},
+          {"TFLOP/s", '>',
+           [](const Plan& plan, const Prediction& own) {
+             return teraflops(flops_per_device(plan, own.step_time_s));
+           }},
           {"utilisation", '>',
            [](const Plan& plan, const Prediction& own) {
              return percent(utilisation(plan, own.step_time_s));
@@ -163,13 +186,50 @@ std::string plans_text(const std::vector<Finalist>& ranked, bool has_places) {
              : table_of(ranked, layouts, true) + "\n" + table_of(ranked, figures, true);
 }
 
+/// What the figures of the ranking mean.
+std::string legend_text(const std::vector<Finalist>& ranked) {
+  const auto& [plan, prediction] = ranked[0];
+  std::string text;
+  if (!plan.workload.inference)
+    text += fmt::format(
+        "  TFLOP/s are of each device; utilisation is of its {}dense {} peak, {} TFLOP/s.\n",
+        plan.cluster.groups.empty() ? "" : "mean ", name_of(plan.workload.precision()),
+        teraflops(peak_flops(plan)));
+  const std::int64_t headroom = headroom_bytes(plan, prediction, prediction.fullest_stage());
+  if (headroom == 0) return text;
+  const std::string kept =
+      fmt::format("{} ({})", format_bytes(headroom),
+                  prediction.headroom.is_stated() ? "--headroom"
+                                                  : "what the need may be off by; see --headroom");
+  if (is_near_limit(plan, prediction))
+    return text +
+           fmt::format(
+               "  ! No plan keeps {} free.\n    The best is the roomiest one, and may not fit.\n",
+               kept);
+  text += fmt::format("  The best keeps {} free.\n", kept);
+  const auto is_risky = [](const Finalist& each) {
+    return is_near_limit(each.plan, each.prediction);
+  };
+  return text + (std::ranges::any_of(ranked, is_risky)
+                     ? "  ! is faster, but near the memory limit, and may not fit.\n"
+                     : "");
+}
+
 }  // namespace
 
 std::string ranking_text(const std::vector<Finalist>& ranked) {
-  const bool any_is_near = std::ranges::any_of(
-      ranked, [](const Finalist& each) { return is_near_limit(each.plan, each.prediction); });
-  return plans_text(ranked, true) +
-         (any_is_near ? "  ! is near the memory limit, and may not fit\n" : "");
+  return plans_text(ranked, true) + legend_text(ranked);
+}
+
+std::string pools_text(const PlanOutcome& outcome) {
+  if (outcome.other_pools.empty()) return "";
+  std::vector<Finalist> pools = outcome.other_pools;
+  pools.insert(pools.begin(), outcome.headline());
+  return fmt::format(
+      "Each kind of GPU serves as a pool of its own: {} tokens/s in all. Send each its batch.\n{}\n"
+      "The rest is about the pool on {}.\n",
+      format_count(pool_totals(outcome).tokens_per_s), plans_text(pools, false),
+      pools[0].plan.cluster.name);
 }
 
 std::string offers_text(const std::vector<TargetOffer>& offers, int devices) {
@@ -188,7 +248,7 @@ std::string offers_text(const std::vector<TargetOffer>& offers, int devices) {
                   : fmt::format("{:>8}", format_seconds(best->prediction.step_time_s));
     text += fmt::format("  {}{}{}\n", describe_layout(plan),
                         plan.cluster.devices < devices ? " on " + plan.cluster.name : "",
-                        obstacle.empty() ? "" : "; no export, as " + obstacle);
+                        is_near_limit(plan, best->prediction) ? "; near the memory limit" : "");
   }
   return text;
 }

@@ -2,67 +2,110 @@
 
 #include <fmt/format.h>
 
+#include <filesystem>
+
 #include "api/documents.hpp"
-#include "api/launchable.hpp"
 #include "api/local_cluster.hpp"
+#include "api/plan_command_line.hpp"
+#include "api/remedies.hpp"
 #include "api/replanning.hpp"
+#include "api/serving_options.hpp"
 #include "api/site.hpp"
 #include "cli/text.hpp"
+#include "core/arithmetic.hpp"
+#include "core/files.hpp"
 #include "core/plain_text.hpp"
 #include "core/target.hpp"
 #include "exports/export_plan.hpp"
+#include "planner/confidence.hpp"
 
 namespace tp_plan {
 namespace {
 
 constexpr int kTunedFinalists = 3;
 
+/// Such as plan-2.json beside plan.json.
+std::string pool_file(const std::string& first, int number) {
+  std::filesystem::path path = first;
+  return path.replace_filename(
+      fmt::format("{}-{}{}", path.stem().string(), number, path.extension().string()));
+}
+
+bool has_export(const Plan& plan) {
+  return plan.cluster.target &&
+         std::ranges::count(export_target_names(), plan.cluster.target->name) > 0;
+}
+
+/// What there is to do with a plan that has been written.
+std::string command_for(const Plan& plan, const std::string& file) {
+  if (has_export(plan)) return shell_line({"tp-plan", "export", file});
+  if (plan.cluster.target) return shell_line({"tp-plan", "report", file, "-o", "report.html"});
+  return shell_line(
+      {"tp-plan", plan.cluster.device.kind == DeviceKind::Cpu ? "run" : "verify", file});
+}
+
+/// Of the frameworks that a launch can be exported to.
+const TargetOffer* best_offer(const std::vector<TargetOffer>& offers, const PlanOptions& options) {
+  const auto merit = [&](const TargetOffer& offer) {
+    const auto& [plan, prediction] = *offer.best;
+    const bool seeks_latency =
+        plan.workload.inference && serving_goal(options).objective == Objective::Latency;
+    return std::pair(
+        !is_near_limit(plan, prediction),
+        seeks_latency ? -prediction.step_time_s : throughput(plan, prediction.step_time_s));
+  };
+  const TargetOffer* best = nullptr;
+  for (const TargetOffer& offer : offers) {
+    if (offer.best && has_export(offer.best->plan) &&
+        (best == nullptr || merit(offer) > merit(*best)))
+      best = &offer;
+  }
+  return best;
+}
+
+/// The own backend only benchmarks, so from its plan the way to a real job leads to a framework's.
+std::string next_command(PlanOptions options, const PlanOutcome& outcome,
+                         const std::vector<TargetOffer>& offers,
+                         const std::optional<std::string>& output) {
+  if (outcome.closest) return outcome.remedies.empty() ? "" : outcome.remedies[0].command;
+  const TargetOffer* const offer = best_offer(offers, options);
+  const Plan& plan = offer != nullptr ? offer->best->plan : outcome.headline().plan;
+  if (output && is_standard_output(*output)) return "";
+  if (offer == nullptr && output) {
+    std::vector<std::string> commands = {command_for(plan, *output)};
+    for (int pool = 0; has_export(plan) && pool < length(outcome.other_pools); ++pool)
+      commands.push_back(command_for(plan, pool_file(*output, pool + 2)));
+    return join(commands, " && ");
+  }
+  std::string file = options.model == "plan.json" ? "new-plan.json" : "plan.json";
+  if (offer != nullptr) {
+    options.target = offer->target;
+    file = fmt::format("{}-{}", offer->target, file);
+  }
+  return fmt::format("{} -o {} && {}", shell_line(plan_command_line(options)), file,
+                     command_for(plan, file));
+}
+
 /// Only a plan that fits is written.
 Answer with_plan(const PlanOptions& options, const PlanOutcome& outcome, Json document,
-                 std::string text) {
-  Answer shown = answer(std::move(document), std::move(text), !outcome.shortfall);
-  return outcome.shortfall ? shown
-                           : with_file(shown, plan_file_json(outcome.headline().plan, options));
-}
-
-Answer show_plan(const PlanOptions& options, const PlanOutcome& outcome,
-                 const std::vector<TargetOffer>& offers = {}) {
-  return with_plan(options, outcome, plan_document(outcome), plan_text(outcome, options, offers));
-}
-
-/// May change the request, and says so.
-PlanOutcome plan_to_launch(SearchRequest& request, const Reporter& reporter) {
-  const std::optional<SearchRequest> fewer = on_round_count(request);
-  if (fewer && !fastest_fit(request) && fastest_fit(*fewer)) {
-    reporter.note(
-        fmt::format("no layout of all {} devices keeps the limits, so this plan leaves {} idle",
-                    request.cluster.devices, request.cluster.devices - fewer->cluster.devices));
-    request = *fewer;
+                 std::string text, const std::optional<std::string>& output) {
+  Answer shown = answer(std::move(document), std::move(text), !outcome.closest);
+  if (outcome.closest) return shown;
+  if (!outcome.other_pools.empty() && output && is_standard_output(*output))
+    throw InputError(
+        "-o: each pool of this cluster has a plan of its own, and standard output takes one",
+        "name a file; the other pools' plans are written beside it");
+  for (const Finalist& pool : outcome.other_pools) {
+    shown.further_files.emplace_back(
+        pool_file(output.value_or("plan.json"), length(shown.further_files) + 2),
+        json_text(plan_file_json(pool.plan, options)));
   }
-  PlanOutcome outcome = find_plan(request, reporter);
-  const auto narrowing =
-      outcome.shortfall ? std::nullopt : narrowed_for_export(request, outcome.headline());
-  if (!narrowing) return outcome;
-  reporter.note(
-      fmt::format("this search has {}, as the fastest plan ({}, {}) cannot be exported: {}. Pin "
-                  "its layout to have it anyway",
-                  shell_line(narrowing->flags), describe_layout(outcome.headline().plan),
-                  format_seconds(outcome.headline().prediction.step_time_s), narrowing->obstacle));
-  request = narrowing->request;
-  return find_plan(request, reporter);
+  return with_file(shown, plan_file_json(outcome.headline().plan, options));
 }
 
-/// The command that comes next, or why there is none.
-std::string next_step(const Plan& plan, const std::string& file, const Reporter& reporter) {
-  const std::string target = plan.cluster.target ? plan.cluster.target->name : "";
-  if (std::ranges::count(export_target_names(), target) == 0) return "";
-  if (const auto obstacle = launch_obstacle(plan, target)) {
-    reporter.note(fmt::format(
-        "`export` will refuse this plan: {}{}", obstacle->what(),
-        obstacle->fix().empty() ? "" : "; " + shell_line(obstacle->fix()) + " avoids that"));
-    return "";
-  }
-  return "Next: " + shell_line({"tp-plan", "export", file});
+Answer with_next(Answer shown, const std::string& command) {
+  if (!command.empty()) shown.afterword = "\nNext: " + plain_line(command);
+  return shown;
 }
 
 }  // namespace
@@ -70,25 +113,29 @@ std::string next_step(const Plan& plan, const std::string& file, const Reporter&
 Answer plan_command(const Arguments& arguments, const Reporter& reporter, Job& job) {
   const PlanOptions options = with_inherited(arguments.planning);
   const Questions& questions = arguments.questions;
+  const std::optional<std::string>& output = arguments.output;
   SearchRequest request = make_request(options, reporter, job);
   request.wants_front = true;
   if (questions.any()) {
-    const Answers answers = answer_questions(
-        std::move(request), questions, !options.global_batch && options.task != "infer", reporter);
-    return with_plan(options, answers.outcome, answers_document(questions, answers),
-                     answers_text(questions, answers, options));
+    const Answers answers = answer_questions(options, std::move(request), questions, reporter);
+    const Answer shown = with_plan(options, answers.outcome, answers_document(questions, answers),
+                                   answers_text(questions, answers, options), output);
+    // Without a file, the command would have to repeat the questions that chose the plan.
+    return output || answers.outcome.closest
+               ? with_next(shown, next_command(options, answers.outcome, {}, output))
+               : shown;
   }
-  const PlanOutcome outcome = plan_to_launch(request, reporter);
-  if (outcome.shortfall) return show_plan(options, outcome);
-  const bool shows_targets =
-      arguments.shows_targets && !arguments.planning.target && !request.cluster.target &&
-      request.cluster.device.kind == DeviceKind::Gpu && request.graph.document->contains("config");
-  Answer shown = show_plan(
-      options, outcome,
-      shows_targets ? common_target_offers(request, reporter) : std::vector<TargetOffer>{});
-  if (arguments.output)
-    shown.afterword = next_step(outcome.headline().plan, *arguments.output, reporter);
-  return shown;
+  PlanOutcome outcome = find_plan(request, reporter);
+  add_remedies(options, request, outcome, reporter);
+  const bool shows_targets = arguments.shows_targets && !outcome.closest &&
+                             !arguments.planning.target && !request.cluster.target &&
+                             request.cluster.device.kind == DeviceKind::Gpu &&
+                             request.graph.document->contains("config");
+  const std::vector<TargetOffer> offers =
+      shows_targets ? common_target_offers(request, reporter) : std::vector<TargetOffer>{};
+  return with_next(with_plan(options, outcome, plan_document(outcome),
+                             plan_text(outcome, options, offers, questions.operators), output),
+                   next_command(options, outcome, offers, output));
 }
 
 Answer tune_command(const Arguments& arguments, const Reporter& reporter, Job& job) {
@@ -102,8 +149,12 @@ Answer tune_command(const Arguments& arguments, const Reporter& reporter, Job& j
   check_process_count(request.cluster.devices, job);
   warn_of_other_gpu(request.cluster.device, site, reporter);
   request.finalists = kTunedFinalists;
+  request.may_idle = false;  // its plans take turns on the same ranks
   PlanOutcome first = find_plan(request, reporter);
-  if (first.shortfall) return show_plan(options, first);
+  if (first.closest) {
+    add_remedies(options, request, first, reporter);
+    return answer(plan_document(first), plan_text(first, options), false);
+  }
   if (std::exchange(request.goal.searches_batch, false)) {  // only plans of one batch can race
     request.workload.global_batch = first.headline().plan.workload.global_batch;
     first = find_plan(request, reporter);

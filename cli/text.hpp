@@ -27,6 +27,8 @@ std::string job_text(const Plan& plan);
 /// What the predicted times rest on, and how far off they may be.
 std::string basis_text(const Plan& plan, const Prediction& prediction);
 std::string ranking_text(const std::vector<Finalist>& ranked);
+/// The pools of a mixed cluster, and what they serve together; nothing if there is only one.
+std::string pools_text(const PlanOutcome& outcome);
 // Parts of a plan for inference.
 std::string goal_text(const PlanOptions& options);
 std::string passes_text(const GenerationTimes& times, bool has_stages);
@@ -39,7 +41,7 @@ std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& opt
 std::string answers_text(const Questions& questions, const Answers& answers,
                          const PlanOptions& options);
 std::string plan_text(const PlanOutcome& outcome, const PlanOptions& options,
-                      const std::vector<TargetOffer>& offers = {});
+                      const std::vector<TargetOffer>& offers = {}, bool lists_operators = false);
 std::string offers_text(const std::vector<TargetOffer>& offers, int devices);
 std::string simulation_text(const Plan& plan, const Simulation& simulation,
                             const Slowdown& slowdown = {});

@@ -92,6 +92,7 @@ struct NodeGroup {
   std::vector<Link> links;
 };
 
+struct MeasuredLayout;
 struct Target;
 
 struct Cluster {
@@ -110,6 +111,8 @@ struct Cluster {
   std::shared_ptr<const Target> target{};
   /// By target and figure: the factors that this cluster's own measured runs have put on them.
   std::map<std::string, std::map<std::string, double>> target_factors{};
+  /// The plans that its owner has launched on it, and how that went; null if there are none.
+  std::shared_ptr<const std::vector<MeasuredLayout>> measured{};
 
   [[nodiscard]] bool spans_all(const Link& link) const { return link.devices >= devices; }
   /// A CPU rank is one thread, which copies or computes but never does both at once.

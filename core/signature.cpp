@@ -10,6 +10,7 @@
 #include "core/arithmetic.hpp"
 #include "core/attention.hpp"
 #include "core/cluster.hpp"
+#include "core/own_kernels.hpp"
 #include "core/random.hpp"
 #include "core/target.hpp"
 
@@ -216,7 +217,7 @@ void join_product(const Kernel& kernel, const Traits& traits, Signature& signatu
   signature.bytes = once + std::llround(static_cast<double>(own) / share);
 }
 
-Usage usage_of(const Transfer& transfer) {
+Usage transfer_usage(const Transfer& transfer) {
   if (transfer.usage != Usage{}) return transfer.usage;
   const std::optional<Message>& message = transfer.send ? transfer.send : transfer.receive;
   if (message && message->peer.period > 0) return {Purpose::Pipeline};
@@ -246,10 +247,18 @@ std::string_view Signature::name() const {
   return std::visit([](auto value) { return name_of(value); }, kind);
 }
 
+Usage usage_of(const Action& communication) {
+  const auto* collective = std::get_if<Collective>(&communication);
+  return collective != nullptr ? collective->usage
+                               : transfer_usage(std::get<Transfer>(communication));
+}
+
 Signature signature_of(const Action& action, const Mesh& mesh, const Cluster& cluster) {
   if (const auto* kernel = std::get_if<Kernel>(&action)) {
     Signature signature = kernel_signature(*kernel, mesh);
     if (cluster.target) join_product(*kernel, cluster.target->traits, signature);
+    if (!cluster.target && cluster.device.kind == DeviceKind::Gpu)
+      add_own_sizes(*kernel, mesh, signature);
     return signature;
   }
   if (const auto* collective = std::get_if<Collective>(&action)) {
@@ -260,7 +269,7 @@ Signature signature_of(const Action& action, const Mesh& mesh, const Cluster& cl
             cluster.target ? collective->usage : Usage{}};
   }
   Signature signature = transfer_signature(std::get<Transfer>(action), cluster);
-  if (cluster.target) signature.usage = usage_of(std::get<Transfer>(action));
+  if (cluster.target) signature.usage = usage_of(action);
   return signature;
 }
 

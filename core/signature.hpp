@@ -33,6 +33,9 @@ struct Signature {
 /// For the rank with the largest shards.
 Signature signature_of(const Action& action, const Mesh& mesh, const Cluster& cluster);
 
+/// What a collective or a transfer is for.
+Usage usage_of(const Action& communication);
+
 /// The bytes that one rank sends in a communication step, by a bandwidth-optimal algorithm.
 double wire_bytes(const Signature& signature);
 

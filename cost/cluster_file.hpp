@@ -8,7 +8,7 @@
 
 namespace tp_plan {
 
-constexpr int kClusterFormatVersion = 2;
+constexpr int kClusterFormatVersion = 3;
 
 /// `cluster` is GPU:COUNT, several of those joined by +, cpu:RANKS or a cluster file.
 Cluster load_cluster(const std::string& cluster);

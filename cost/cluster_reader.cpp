@@ -10,6 +10,7 @@
 #include "cost/cluster_groups.hpp"
 #include "cost/cluster_presets.hpp"
 #include "cost/hardware_reader.hpp"
+#include "cost/measured_layouts.hpp"
 #include "cost/targets.hpp"
 
 namespace tp_plan {
@@ -169,7 +170,7 @@ Cluster shorthand_cluster(const std::string& given) {
 Cluster read_cluster(const JsonNode& document) {
   document.check_format("cluster", kClusterFormatVersion);
   document.allow_keys({"format", "format_version", "name", "preset", "devices", "device", "links",
-                       "groups", "host_cores", "calibration", "targets"});
+                       "groups", "host_cores", "calibration", "targets", "measured"});
   Cluster cluster = document.has("groups") ? read_mixed(document) : read_uniform(document);
   if (cluster.name.empty()) cluster.name = std::filesystem::path(document.source()).stem().string();
   if (const auto name = document.find("name")) cluster.name = name->text();
@@ -187,6 +188,7 @@ Cluster read_cluster(const JsonNode& document) {
   const auto version = document.find("format_version");
   if (!version || version->count(1, kClusterFormatVersion) == 1) infer_basis(cluster);
   read_target_factors(document, cluster);
+  if (const auto measured = document.find("measured")) read_measured_layouts(*measured, cluster);
   return cluster;
 }
 

@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cost/cluster_file.hpp"
+#include "cost/measured_layouts.hpp"
 
 namespace tp_plan {
 namespace {
@@ -91,7 +92,8 @@ Json cluster_json(const Cluster& cluster) {
   }
   if (cluster.host_cores > 0) document["host_cores"] = cluster.host_cores;
   if (!cluster.target_factors.empty()) document["targets"] = cluster.target_factors;
-  if (cluster.calibration_runs == 0) return document;
+  if (cluster.measured) document["measured"] = measured_layouts_json(*cluster.measured);
+  if (cluster.calibration_runs == 0 && cluster.jitter == 1) return document;
   Json timings = Json::array();
   for (const auto& [signature, seconds] : cluster.timings) {
     timings.push_back(signature_json(signature));

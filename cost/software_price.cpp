@@ -102,35 +102,6 @@ double kernel_price(KernelKind kind, const Signature& signature, const Cluster& 
   }
 }
 
-double exposed_share(const Usage& usage, const Target& target) {
-  constexpr std::array kByPurpose = {Figure::TensorExposed,    Figure::ContextExposed,
-                                     Figure::ExpertsExposed,   Figure::ZeroExposed,
-                                     Figure::GradientsExposed, Figure::PipelineExposed};
-  const bool in_pieces = usage.purpose == Purpose::Tensor && usage.cover_flops > 0;
-  return std::min(
-      1.0, target[in_pieces ? Figure::TpOverlapExposed : kByPurpose[ordinal(usage.purpose)]]);
-}
-
-/// Whether the price is only the part that is not hidden.
-bool is_discounted(const Usage& usage) {
-  return usage.cover_flops > 0 || usage.purpose == Purpose::Pipeline;
-}
-
-double slowdown_of(const Signature& signature, const Cluster& cluster) {
-  const Target& target = *cluster.target;
-  const bool leaves_node =
-      cluster.links.size() > 1 && outermost_link(signature, cluster) + 1 == length(cluster.links);
-  const double network = leaves_node ? target[Figure::Network] : 1;
-  switch (signature.usage.purpose) {
-    case Purpose::Experts:
-      return network * target[Figure::ExpertExchange] *
-             (leaves_node ? target[Figure::ExpertNetwork] : 1);
-    case Purpose::Layers: return network * target[Figure::ZeroExchange];
-    case Purpose::Gradients: return network * target[Figure::GradientExchange];
-    default: return network * target[Figure::Collectives];
-  }
-}
-
 double communication_price(CommKind kind, const Signature& signature, const Cluster& cluster) {
   const Target& target = *cluster.target;
   const Usage& usage = signature.usage;
@@ -138,14 +109,52 @@ double communication_price(CommKind kind, const Signature& signature, const Clus
                              ? engine_all_reduce_seconds(signature, cluster)
                              : modelled_seconds(signature, cluster);
   const double whole_s =
-      (alone_s * slowdown_of(signature, cluster)) + target[Figure::CollectiveDelay];
+      (alone_s * exchange_slowdown(usage.purpose, leaves_node(signature, cluster), target)) +
+      target[Figure::CollectiveDelay];
   if (!is_discounted(usage)) return whole_s;
   const DeviceSpec& device = cluster.device;
   const double rate =
       std::max(device.peak_flops[ordinal(DType::Bf16)], device.peak_flops[ordinal(DType::Fp16)]) *
       device.rates(KernelKind::Matmul).compute_efficiency * device.sustained_share;
   const double cover_s = usage.purpose == Purpose::Pipeline ? whole_s : usage.cover_flops / rate;
-  return whole_s - ((1 - exposed_share(usage, target)) * std::min(whole_s, cover_s));
+  return whole_s - ((1 - exposed_share(usage.purpose, true, target)) * std::min(whole_s, cover_s));
+}
+
+}  // namespace
+
+double jitter_factor(const Target& target, int devices) {
+  constexpr double kOneNode = 8;
+  return 1 + (target[Figure::Jitter] * std::log2(std::max(1.0, devices / kOneNode)));
+}
+
+double exposed_share(Purpose purpose, bool in_pieces, const Target& target) {
+  constexpr std::array kByPurpose = {Figure::TensorExposed,    Figure::ContextExposed,
+                                     Figure::ExpertsExposed,   Figure::ZeroExposed,
+                                     Figure::GradientsExposed, Figure::PipelineExposed};
+  const bool is_overlapped = in_pieces && purpose == Purpose::Tensor;
+  return std::min(1.0,
+                  target[is_overlapped ? Figure::TpOverlapExposed : kByPurpose[ordinal(purpose)]]);
+}
+
+bool is_discounted(const Usage& usage) {
+  return usage.cover_flops > 0 || usage.purpose == Purpose::Pipeline;
+}
+
+bool leaves_node(const Signature& signature, const Cluster& cluster) {
+  return cluster.links.size() > 1 &&
+         outermost_link(signature, cluster) + 1 == length(cluster.links);
+}
+
+double exchange_slowdown(Purpose purpose, bool leaves_node, const Target& target) {
+  const double network = leaves_node ? target[Figure::Network] : 1;
+  switch (purpose) {
+    case Purpose::Experts:
+      return network * target[Figure::ExpertExchange] *
+             (leaves_node ? target[Figure::ExpertNetwork] : 1);
+    case Purpose::Layers: return network * target[Figure::ZeroExchange];
+    case Purpose::Gradients: return network * target[Figure::GradientExchange];
+    default: return network * target[Figure::Collectives];
+  }
 }
 
 double launch_seconds(const Signature& signature, const Target& target) {
@@ -159,38 +168,16 @@ double launch_seconds(const Signature& signature, const Target& target) {
          signature.usage.share * (one_for_each ? static_cast<double>(signature.sizes[0]) : 1);
 }
 
-}  // namespace
-
 double price_seconds(const Signature& signature, const Cluster& cluster) {
   // Exact timings and `jitter` were measured on the native backend.
   if (!cluster.target)
     return busy_seconds(signature, cluster) * ranks_per_core(cluster.devices, cluster.host_cores) *
            cluster.jitter;
-  // The more devices, the slower the slowest.
-  constexpr double kOneNode = 8;
-  const double jitter = 1 + ((*cluster.target)[Figure::Jitter] *
-                             std::log2(std::max(1.0, cluster.devices / kOneNode)));
   const auto* kernel = std::get_if<KernelKind>(&signature.kind);
-  return jitter * (*cluster.target)[Figure::Pace] *
+  return jitter_factor(*cluster.target, cluster.devices) * (*cluster.target)[Figure::Pace] *
          (kernel != nullptr
               ? kernel_price(*kernel, signature, cluster)
               : communication_price(std::get<CommKind>(signature.kind), signature, cluster));
-}
-
-double host_seconds(const Signature& signature, const Cluster& cluster) {
-  return cluster.target
-             ? launch_seconds(signature, *cluster.target) * (*cluster.target)[Figure::Pace]
-             : 0;
-}
-
-double host_wait_seconds(double host_s, double device_s, double exposed_share) {
-  return std::max(0.0, host_s - device_s) +
-         (std::min(1.0, exposed_share) * std::min(host_s, device_s));
-}
-
-double hindering_share(const Signature& signature, const Cluster& cluster) {
-  if (!cluster.target || !signature.communicates()) return 0;
-  return is_discounted(signature.usage) ? 1 : exposed_share(signature.usage, *cluster.target);
 }
 
 }  // namespace tp_plan

@@ -2,18 +2,29 @@
 
 #include "core/cluster.hpp"
 #include "core/signature.hpp"
+#include "core/target.hpp"
 
-// What a step costs besides its price, under a target. For `native`, all are 0.
+// What a target's figures say of one step.
 
 namespace tp_plan {
 
-/// How long the host takes to issue it.
-double host_seconds(const Signature& signature, const Cluster& cluster);
+/// The factor on all times: the more devices there are, the slower is the slowest of them.
+double jitter_factor(const Target& target, int devices);
 
-/// What a layer's launches add to its time on the device. The host runs ahead, but for a share.
-double host_wait_seconds(double host_s, double device_s, double exposed_share);
+/// How long the host takes to issue the step.
+double launch_seconds(const Signature& signature, const Target& target);
 
-/// The share of its price for which communication holds up any arithmetic beside it.
-double hindering_share(const Signature& signature, const Cluster& cluster);
+/// The factor on the links' own time, for communication with this purpose.
+double exchange_slowdown(Purpose purpose, bool leaves_node, const Target& target);
+
+/// Whether the step's ranks lie in several nodes.
+bool leaves_node(const Signature& signature, const Cluster& cluster);
+
+/// The share of communication with this purpose that holds up the arithmetic beside it. `in_pieces`
+/// is for tp's collectives that are overlapped with their products.
+double exposed_share(Purpose purpose, bool in_pieces, const Target& target);
+
+/// Whether the step's price is only the part that is not hidden.
+bool is_discounted(const Usage& usage);
 
 }  // namespace tp_plan

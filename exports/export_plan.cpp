@@ -9,7 +9,7 @@
 #include "exports/exporters.hpp"
 #include "exports/retarget.hpp"
 #include "planner/confidence.hpp"
-#include "planner/lowering/lower.hpp"
+#include "planner/search/search.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -99,7 +99,7 @@ std::string prediction_line(const Prediction& prediction) {
 
 void add_prediction(Export& job, const Reporter& reporter) {
   const Plan& plan = job.plan;
-  const Prediction prediction = predict(lower(plan), plan.cluster);
+  const Prediction prediction = evaluate(plan).prediction;
   const StageMemory& stage = prediction.fullest_stage();
   if (!prediction.fits)
     throw Obstacle(fmt::format("this layout needs {} there, and a GPU has {}",

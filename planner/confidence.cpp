@@ -1,22 +1,71 @@
 #include "planner/confidence.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <limits>
+
+#include "core/target.hpp"
+#include "cost/measured_layouts.hpp"
 
 namespace tp_plan {
+namespace {
 
-ErrorRange error_range(const Plan& plan) {
-  return error_range(plan.cluster, plan.workload.inference.has_value());
+/// Of the memory that the driver and NCCL take.
+constexpr double kContextDoubt = 0.5;
+/// What is allowed for between two runs of one launch.
+constexpr double kRunToRun = 0.02;
+
+}  // namespace
+
+ErrorRange error_range(const Plan& plan, const Prediction& prediction) {
+  ErrorRange range = error_range(plan.cluster, plan.workload.inference.has_value());
+  if (prediction.is_timed) range = {Basis::Measured, kRunToRun, range.memory};
+  return range;
 }
 
-std::int64_t memory_doubt_bytes(const Plan& plan, const Prediction& prediction) {
-  const StageMemory& stage = prediction.fullest_stage();
-  if (!plan.cluster.target) return (stage.device_bytes - stage.reserved_bytes) / 2;
-  return std::llround(static_cast<double>(stage.needed_bytes()) * error_range(plan).memory);
+std::int64_t headroom_bytes(const Plan& plan, const Prediction& prediction,
+                            const StageMemory& stage) {
+  if (prediction.headroom.is_stated()) return prediction.headroom.of(stage.capacity_bytes);
+  if (prediction.has_run) return 0;
+  return std::llround(
+      plan.cluster.target
+          ? error_range(plan, prediction).memory * static_cast<double>(stage.needed_bytes())
+          : kContextDoubt * static_cast<double>(stage.device_bytes - stage.reserved_bytes));
+}
+
+std::int64_t margin_bytes(const Plan& plan, const Prediction& prediction) {
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  for (const StageMemory& stage : prediction.stages)
+    least = std::min(least, stage.spare_bytes() - headroom_bytes(plan, prediction, stage));
+  return least;
 }
 
 bool is_near_limit(const Plan& plan, const Prediction& prediction) {
-  return prediction.fits &&
-         prediction.fullest_stage().spare_bytes() < memory_doubt_bytes(plan, prediction);
+  return prediction.fits && margin_bytes(plan, prediction) < 0;
+}
+
+MemoryBudget::MemoryBudget(const Cluster& cluster, const Headroom& headroom)
+    : cluster_(&cluster),
+      headroom_(headroom),
+      doubt_(cluster.target ? error_range(cluster, false).memory : 0) {}
+
+double MemoryBudget::most_bytes(const DeviceSpec& device) const {
+  const std::int64_t capacity = usable_bytes(*cluster_, device.memory_bytes);
+  return static_cast<double>(capacity - device.context_bytes - headroom_.of(capacity));
+}
+
+double MemoryBudget::bytes(const DeviceSpec& device, int communicators, bool keeps_headroom) const {
+  const Cluster& cluster = *cluster_;
+  const std::int64_t usable = usable_bytes(cluster, device.memory_bytes);
+  const auto capacity = static_cast<double>(usable);
+  const double outside = static_cast<double>(device.context_bytes) +
+                         figure_of(cluster, Figure::ContextBytes) +
+                         (static_cast<double>(communicators * device.communicator_bytes) *
+                          (cluster.target ? figure_of(cluster, Figure::Communicators) : 1));
+  const double room = capacity - outside - figure_of(cluster, Figure::WorkspaceBytes);
+  if (!keeps_headroom) return room;
+  if (headroom_.is_stated()) return room - static_cast<double>(headroom_.of(usable));
+  return room - (cluster.target ? capacity * doubt_ / (1 + doubt_) : kContextDoubt * outside);
 }
 
 }  // namespace tp_plan

@@ -45,6 +45,11 @@ struct Prediction {
   std::vector<TimeShare> shares;  // longest first
   std::optional<GenerationTimes> generation{};
 
+  // The planner sets these.
+  Headroom headroom{};    // that it is judged by
+  bool is_timed = false;  // the times are those that the cluster's owner measured
+  bool has_run = false;   // this very plan is known to fit there
+
   /// The one with least to spare.
   [[nodiscard]] const StageMemory& fullest_stage() const;
 };

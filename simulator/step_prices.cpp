@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "cost/overheads.hpp"
 #include "cost/price.hpp"
 #include "simulator/rank_classes.hpp"
 
@@ -51,9 +52,14 @@ const Cluster& StepPrices::part(int rank) const {
   return parts_[all_ranks_ ? rank : program_.role_index(rank)];
 }
 
+double StepPrices::nominal_seconds(const Step& step, const Signature& signature,
+                                   const Cluster& part) const {
+  return Overheads(part, program_.generation.has_value()).seconds(step.action, signature);
+}
+
 double StepPrices::seconds(const Step& step, const Signature& signature, int rank) const {
   if (!step.communicates()) {
-    double seconds = price_seconds(signature, part(rank));
+    double seconds = nominal_seconds(step, signature, part(rank));
     for (const Straggler& straggler : stragglers_) {
       if (straggler.link < 0 && straggler.rank == rank) seconds *= straggler.factor;
     }
@@ -69,7 +75,7 @@ double StepPrices::seconds(const Step& step, const Signature& signature, int ran
 
 double StepPrices::communication_seconds(const Step& step, const Signature& signature, int rank,
                                          const Cluster& part) const {
-  const double nominal_s = price_seconds(signature, part);
+  const double nominal_s = nominal_seconds(step, signature, part);
   double seconds = nominal_s;
   for (const Straggler& straggler : stragglers_) {
     if (straggler.link < 0 || !takes_part(straggler.rank, step.action, rank)) continue;

@@ -23,6 +23,8 @@ class StepPrices {
   [[nodiscard]] double seconds(const Step& step, const Signature& signature, int rank) const;
 
  private:
+  [[nodiscard]] double nominal_seconds(const Step& step, const Signature& signature,
+                                       const Cluster& part) const;
   [[nodiscard]] double communication_seconds(const Step& step, const Signature& signature, int rank,
                                              const Cluster& part) const;
 

@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
-#include "core/target.hpp"
 #include "cost/price.hpp"
-#include "cost/software_price.hpp"
 
 namespace tp_plan {
 namespace {
@@ -34,24 +32,26 @@ void Resources::hold(const Step& step, const StepPrice& price, double round_star
   step_ends_s_.push_back(until_s);
 }
 
-RoundTimes round_times(const Loop& loop, const Mesh& mesh, const Cluster& cluster) {
+RoundTimes round_times(const Loop& loop, const Mesh& mesh, const Cluster& cluster, bool serves) {
+  const Overheads overheads(cluster, serves);
   RoundTimes times;
   Resources resources;
   double host_s = 0;
   for (const Step& step : loop.steps) {
     const Signature signature = signature_of(step.action, mesh, cluster);
-    const double seconds = price_seconds(signature, cluster);
+    const double seconds = overheads.seconds(step.action, signature);
     const LinkSide links = side_of(signature, cluster);
     const double end_s = resources.ready_s(step, links) + seconds;
-    resources.hold(step, {seconds, links, seconds * hindering_share(signature, cluster)}, 0, end_s);
-    host_s += host_seconds(signature, cluster);
+    resources.hold(step,
+                   {seconds, links, seconds * overheads.hindering_share(step.action, signature)}, 0,
+                   end_s);
+    host_s += overheads.host_seconds(signature);
     times.seconds = std::max(times.seconds, end_s);
     (step.communicates() ? times.communication_s : times.compute_s) += seconds;
   }
-  const double wait_s =
-      host_wait_seconds(host_s, times.seconds, figure_of(cluster, Figure::HostExposed));
-  times.compute_s += wait_s;
-  times.seconds += wait_s;
+  times.host_wait_s = overheads.host_wait_seconds(host_s, times.seconds);
+  times.compute_s += times.host_wait_s;
+  times.seconds += times.host_wait_s;
   return times;
 }
 
@@ -60,7 +60,7 @@ Timeline::Timeline(const Program& program, const StepPrices& prices, const Repla
     : role_(program.role_of(rank)),
       options_(options),
       times_{rank},
-      host_exposed_(figure_of(prices.part(rank), Figure::HostExposed)) {
+      overheads_(prices.part(rank), program.generation.has_value()) {
   for (const Body& body : role_.bodies) {
     std::vector<LoopRecord>& records = records_.emplace_back();
     for (const Loop& each : body.loops) {
@@ -69,12 +69,11 @@ Timeline::Timeline(const Program& program, const StepPrices& prices, const Repla
       for (const Step& priced : each.steps) {
         const Signature signature = prices.signature(priced);
         const double seconds = prices.seconds(priced, signature, rank);
-        const Cluster& part = prices.part(rank);
-        record.prices.push_back(
-            {seconds, side_of(signature, part), seconds * hindering_share(signature, part)});
+        record.prices.push_back({seconds, side_of(signature, prices.part(rank)),
+                                 seconds * overheads_.hindering_share(priced.action, signature)});
         // A message between stages is issued while its neighbours work.
-        if (signature.usage.purpose != Purpose::Pipeline)
-          record.host_s += host_seconds(signature, part);
+        if (!priced.communicates() || usage_of(priced.action).purpose != Purpose::Pipeline)
+          record.host_s += overheads_.host_seconds(signature);
         if (!priced.communicates()) record.compute_s += seconds;
       }
       if (each.steps.empty()) record.round_s = 0;
@@ -106,8 +105,7 @@ void Timeline::finish_step(double start_s, double end_s, bool with_others) {
 
 void Timeline::finish_round() {
   LoopRecord& record = *record_at_;
-  record.host_wait_s =
-      host_wait_seconds(record.host_s, times_.end_s - round_start_s_, host_exposed_);
+  record.host_wait_s = overheads_.host_wait_seconds(record.host_s, times_.end_s - round_start_s_);
   times_.end_s += record.host_wait_s;
   if (!round_met_others_) record.round_s = times_.end_s - round_start_s_;
   times_.compute_s += record.compute_s + record.host_wait_s;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "cost/overheads.hpp"
 #include "simulator/replay.hpp"
 #include "simulator/step_prices.hpp"
 
@@ -37,10 +38,12 @@ struct RoundTimes {
   double seconds = 0;
   double compute_s = 0;        // with any wait for the host
   double communication_s = 0;  // hidden or not
+  double host_wait_s = 0;
 };
 
 /// One round of a loop, on a rank that need not wait for partners.
-RoundTimes round_times(const Loop& loop, const Mesh& mesh, const Cluster& cluster);
+RoundTimes round_times(const Loop& loop, const Mesh& mesh, const Cluster& cluster,
+                       bool serves = false);
 
 /// One rank's way through its schedule: where it stands, and when its streams and links are free.
 class Timeline {
@@ -80,7 +83,7 @@ class Timeline {
   const ReplayOptions& options_;
   std::vector<std::vector<LoopRecord>> records_;
   RankTimes times_;
-  double host_exposed_;
+  Overheads overheads_;
 
   int entry_ = 0;
   int loop_ = 0;

@@ -294,6 +294,11 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   if (serves) read_run_goal(node, request.goal);
   request.pins = read_pins(node, request);
   request.pins.was_run = true;
+  if (run.software.program.empty()) {
+    request.cluster = program_for_layout(
+        request.cluster, request.pins.pp > 1 || request.pins.sequence_parallel == true);
+    run.software.program = software_of(request.cluster).program;
+  }
   request.finalists = 1;
   if (const auto measured = node.find("measured")) run.observed = read_observed(*measured);
   return run;

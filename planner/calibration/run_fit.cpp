@@ -13,6 +13,8 @@
 #include "cost/network.hpp"
 #include "planner/calibration/own_evidence.hpp"
 #include "planner/calibration/run_problem.hpp"
+#include "planner/measured_plans.hpp"
+#include "planner/search/scopes.hpp"
 
 namespace tp_plan {
 namespace {
@@ -65,6 +67,14 @@ struct UsableRun {
   std::optional<double> time_error;  // before the fit, as a logarithm
 };
 
+UsableRun usable_run(RunCase run, std::string source, const Prediction& prediction) {
+  std::optional<double> error;
+  if (run.observed.first_token_s && prediction.generation)
+    error = std::log(prediction.generation->first_token_s / *run.observed.first_token_s);
+  if (run.observed.time_s) error = std::log(prediction.step_time_s / *run.observed.time_s);
+  return {std::move(run), std::move(source), error};
+}
+
 std::vector<UsableRun> usable_runs(const std::vector<RunLine>& lines,
                                    const std::optional<Cluster>& own, const Reporter& reporter) {
   std::vector<UsableRun> usable;
@@ -81,11 +91,7 @@ std::vector<UsableRun> usable_runs(const std::vector<RunLine>& lines,
         throw InputError(line.id + ": cluster: names no preset",
                          R"(write {"gpu": "h100", "gpus": 8})");
       const Prediction prediction = plan_of(line, run).prediction;
-      std::optional<double> error;
-      if (run.observed.first_token_s && prediction.generation)
-        error = std::log(prediction.generation->first_token_s / *run.observed.first_token_s);
-      if (run.observed.time_s) error = std::log(prediction.step_time_s / *run.observed.time_s);
-      usable.push_back({std::move(run), line.source, error});
+      usable.push_back(usable_run(std::move(run), line.source, prediction));
     } catch (const InputError& error) {
       if (first_fault.empty()) first_fault = error.what();
       reporter.note(fmt::format("run {} is left out: {}", line.id, error.what()));
@@ -155,10 +161,10 @@ void add_warnings(const RunProblem& problem, const Cluster& cluster, RunFit& fit
         "layouts, and time the links with nccl-tests",
         100 * fit.time.after));
   if (const int missed = problem.missed_out_of_memory(); missed > 0)
-    fit.warnings.push_back(
-        fmt::format("{} of the runs that ran out of memory would still be taken to fit; check what "
-                    "else used the GPUs, or lower the cluster's device.memory",
-                    missed));
+    fit.warnings.push_back(fmt::format(
+        "{} of the runs that ran out of memory should have fitted, so the least of their needs now "
+        "counts as the capacity under their target; check what else used the GPUs",
+        missed));
 }
 
 /// The nearest relative that states its own limit of power, and that figure.
@@ -258,10 +264,8 @@ RunProblem::Weights weights_of(const UsableRun& one, const std::vector<UsableRun
       weight([](const Observed& /*observed*/) { return true; })};
 }
 
-}  // namespace
-
-RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const Reporter& reporter) {
-  const std::vector<UsableRun> runs = usable_runs(lines, cluster, reporter);
+RunFit fit_to_usable(Cluster& cluster, const std::vector<UsableRun>& runs,
+                     const Reporter& reporter) {
   // What the runs state of their network is that of the cluster.
   cluster.links = std::ranges::max(runs, {}, [](const UsableRun& each) {
                     return each.run.request.cluster.devices;
@@ -296,6 +300,57 @@ RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const Re
     cluster.target_factors[error.target].try_emplace("pace", 1);
   RunFit fit = summary_of(problem, length(runs));
   add_warnings(problem, cluster, fit);
+  return fit;
+}
+
+/// So that the fit sees the model's own errors.
+Cluster without_measured(Cluster cluster) {
+  cluster.measured = nullptr;
+  return cluster;
+}
+
+void remember_run(Plan plan, const Software& software, const Observed& observed, Cluster& cluster) {
+  plan.cluster = running(resized(without_measured(cluster), plan.cluster.devices), software);
+  MeasuredLayout layout = measured_layout_of(plan);
+  if (observed.fitted == false) {
+    layout.failed_bytes = evaluate(std::move(plan)).prediction.fullest_stage().needed_bytes();
+  } else {
+    layout.seconds = observed.time_s.value_or(0);
+    layout.first_token_s = observed.first_token_s.value_or(0);
+  }
+  add_measured_layout(layout, cluster);
+}
+
+}  // namespace
+
+RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const Reporter& reporter) {
+  const std::vector<UsableRun> runs = usable_runs(lines, without_measured(cluster), reporter);
+  RunFit fit = fit_to_usable(cluster, runs, reporter);
+  for (const UsableRun& each : runs) {
+    if (each.run.request.cluster.devices <= largest_size(cluster))
+      remember_run(plan_of(each.run.request).plan, each.run.software, each.run.observed, cluster);
+  }
+  return fit;
+}
+
+RunFit fit_to_plan(Cluster& cluster, Plan plan, const Observed& observed,
+                   const Reporter& reporter) {
+  plan.cluster.measured = nullptr;
+  const Software software = software_of(plan.cluster);
+  const Prediction prediction = evaluate(plan).prediction;
+  RunFit fit{1};
+  if (plan.cluster.target) {
+    SearchRequest request =
+        pinned_to(measured_layout_of(plan).launch, {plan.graph, plan.cluster, plan.workload});
+    request.pins.was_run = true;
+    fit = fit_to_usable(cluster, {usable_run({request, software, "", observed}, "", prediction)},
+                        reporter);
+  } else if (observed.time_s) {
+    // Without the times of its steps, a run of the own backend shows only its pace.
+    cluster.jitter =
+        std::clamp(cluster.jitter * *observed.time_s / prediction.step_time_s, 0.01, 100.0);
+  }
+  remember_run(std::move(plan), software, observed, cluster);
   return fit;
 }
 

@@ -23,9 +23,12 @@ struct RunFit {
   std::vector<std::string> warnings{};
 };
 
-/// Fits the cluster, and the figures of the targets on it, to runs that it made. Runs that cannot
-/// be predicted on it are left out, each with a note.
+/// Fits the cluster, and the figures of the targets on it, to runs that it made, and has it
+/// remember their layouts. Runs that cannot be predicted on it are left out, each with a note.
 RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const Reporter& reporter);
+
+/// The same for one plan that was made for the cluster.
+RunFit fit_to_plan(Cluster& cluster, Plan plan, const Observed& observed, const Reporter& reporter);
 
 /// Fits every target, GPU and kind of network that the runs have, starting from their data files.
 /// `document` becomes run_fit.json.

@@ -21,7 +21,8 @@ const RunKeys& flag_keys() {
 
 const RunKeys& software_keys() {
   static const RunKeys keys = split(
-      "target year version flash_attention grad_dtype tp_overlap fused_cross_entropy compiled "
+      "target year version program flash_attention grad_dtype tp_overlap fused_cross_entropy "
+      "compiled "
       "cp_exchange fsdp_precision moe_dispatcher ends_take_layer_slot",
       ' ');
   return keys;

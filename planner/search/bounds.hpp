@@ -9,10 +9,6 @@ namespace tp_plan {
 /// A floor holds for larger pieces of work. Smaller ones can fill a GPU's waves this much better.
 constexpr double kFloorMargin = 0.97;
 
-inline double room_on(const DeviceSpec& device) {
-  return static_cast<double>(device.memory_bytes - device.context_bytes);
-}
-
 /// `micro_batch_s` is the least time that one micro-batch takes in the whole model, and `slowest_s`
 /// in the slowest stage, if that is known to be more than an even share.
 double least_step_seconds(const Layout& layout, double micro_batch_s, int layers,

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "cost/overheads.hpp"
 #include "cost/price.hpp"
 #include "planner/lowering/expert_steps.hpp"
 #include "planner/lowering/recording_sink.hpp"
@@ -150,9 +151,13 @@ const ExpertDemand& ExpertBounds::demand(std::int64_t tokens, int ep, int expert
     if (graph.ops[index].kind != OpKind::Experts) continue;
     const Strategy strategy = data_placements(plan_.layout, factor_dims(graph.ops[index].rule));
     const Cost cost = TermPrices(plan_, Pass::Training, 1).operation(index, strategy);
-    // Of up to five exchanges, nothing hides the two of forward.
-    const double exposed_s = cost.communication_s * 2 / 5;
-    own.seconds += std::max(cost.seconds - cost.communication_s + exposed_s, cost.communication_s);
+    // Of up to five exchanges, nothing hides the two of forward, and the rest hold up a share.
+    const Overheads overheads(plan_.cluster, false);
+    const double exposed_s = overheads.borrowed_jitter() * cost.communication_s * 2 / 5;
+    const double unhidden = std::max(2.0 / 5, overheads.hindering_share(Purpose::Experts));
+    own.seconds +=
+        overheads.borrowed_jitter() *
+        std::max(cost.seconds - ((1 - unhidden) * cost.communication_s), cost.communication_s);
     own.added_bytes += cost.bytes;
     if (graph.tensors[graph.ops[index].output].has_gradient() &&
         can_recompute(graph, graph.ops[index].block))

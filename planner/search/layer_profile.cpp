@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "cost/overheads.hpp"
 #include "planner/lowering/boundaries.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/lowering/optimizer_steps.hpp"
@@ -80,6 +81,7 @@ std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_bac
       double& gradients_s = body.phase == Phase::Backward ? work.backward_s : work.weights_s;
       (body.phase == Phase::Forward ? work.forward_s : gradients_s) = times.seconds;
       work.communication_s += times.seconds - times.compute_s;
+      work.host_wait_s = std::max(work.host_wait_s, times.host_wait_s);
       work.scratch = std::max(work.scratch, static_cast<double>(scratch_extent(role, loop)));
       add_frame_bytes(loop, body.phase, role, counted, work);
     }
@@ -116,6 +118,9 @@ StateProfile profile_state(const Plan& plan) {
     return bytes;
   };
   StateProfile profile{std::vector<LayerState>(graph.blocks.size()), {new_bytes()}};
+  const Overheads overheads(cluster, false);
+  profile.zero_hindering = overheads.hindering_share(Purpose::Layers);
+  profile.reduction_hindering = overheads.hindering_share(Purpose::Gradients);
   for (const int block : graph.blocks_in_order()) {
     LayerState& layer = profile.layers[block];
     const std::vector<ParameterBucket> buckets = state.add_parameters({block, 1, 0});

@@ -18,6 +18,7 @@ struct LayerWork {
   double backward_s = 0;
   double weights_s = 0;        // if backward is split
   double communication_s = 0;  // the part of those in which nothing computes
+  double host_wait_s = 0;      // the most of one of them that is a wait for launches
 
   // Bytes that pass from one body to another.
   double until_backward = 0;
@@ -88,6 +89,9 @@ struct LayerState {
 struct StateProfile {
   std::vector<LayerState> layers;  // by block
   LayerState shared;
+  // The shares of ZeRO's traffic and of the gradients' reduction that hold up the arithmetic.
+  double zero_hindering = 0;
+  double reduction_hindering = 0;
 };
 
 /// Of the plan's layout, only the chunks and the schedule are not read.

@@ -28,14 +28,16 @@ void check_context(const SearchRequest& request) {
                    "change --cp, --cp-exchange or --seq-len");
 }
 
+std::string pinned_expert_obstacle(Layout layout, const SearchRequest& request) {
+  layout.ep = request.pins.ep.value_or(1);
+  layout.expert_tp = request.pins.expert_tp.value_or(1);
+  return expert_obstacle(request.graph, layout);
+}
+
 void keep_pinned_experts(std::vector<Layout>& layouts, const SearchRequest& request) {
-  std::string obstacle;
-  std::erase_if(layouts, [&](Layout layout) {
-    layout.ep = request.pins.ep.value_or(1);
-    layout.expert_tp = request.pins.expert_tp.value_or(1);
-    const std::string own = expert_obstacle(request.graph, layout);
-    if (obstacle.empty()) obstacle = own;
-    return !own.empty();
+  const std::string obstacle = pinned_expert_obstacle(layouts.front(), request);
+  std::erase_if(layouts, [&](const Layout& layout) {
+    return !pinned_expert_obstacle(layout, request).empty();
   });
   if (!layouts.empty()) return;
   throw InputError(fmt::format("--ep {} and --expert-tp {}: {}", request.pins.ep.value_or(1),
@@ -50,22 +52,51 @@ std::string refusal(const Layout& layout, const SearchRequest& request, bool is_
              : target_obstacle(request.graph, request.cluster, request.workload, layout);
 }
 
-void keep_target_layouts(std::vector<Layout>& layouts, const SearchRequest& request) {
+std::string target_refusal_of(Layout layout, const SearchRequest& request) {
+  if (!request.cluster.target) return "";
   const Pins& pins = request.pins;
-  std::string obstacle;
-  std::erase_if(layouts, [&](Layout layout) {
-    layout.zero = layout.replicas() > 1 ? pins.zero.value_or(0) : 0;
-    layout.ep = pins.ep.value_or(1);
-    layout.expert_tp = pins.expert_tp.value_or(1);
-    std::string own = refusal(layout, request, pins.tp && pins.pp);
-    if (own.empty() && pins.sequence_parallel && !pins.was_run)
-      own = sequence_parallel_obstacle(request.graph, request.workload, layout,
-                                       *pins.sequence_parallel);
-    // That the batch does not divide is seldom what stands against the pins.
-    if (obstacle.empty() || obstacle.starts_with("dp =")) obstacle = own;
-    return !own.empty();
-  });
-  if (layouts.empty()) fail_for_target(obstacle, request);
+  layout.zero = layout.replicas() > 1 ? pins.zero.value_or(0) : 0;
+  layout.ep = pins.ep.value_or(1);
+  layout.expert_tp = pins.expert_tp.value_or(1);
+  std::string obstacle = refusal(layout, request, pins.tp && pins.pp);
+  if (!obstacle.empty() || !pins.sequence_parallel || pins.was_run) return obstacle;
+  return sequence_parallel_obstacle(request.graph, request.workload, layout,
+                                    *pins.sequence_parallel);
+}
+
+/// Names what stands against the layout that comes closest. That is the batch, if another batch
+/// would do, and else a rule that the pins break, rather than a degree that the search tried.
+[[noreturn]] void fail_for_layouts(const std::vector<Layout>& layouts,
+                                   const SearchRequest& request) {
+  const int batch = request.workload.global_batch;
+  SearchRequest evened = request;
+  for (const Layout& layout : layouts) {
+    const int unit = layout.dp * request.pins.micro_batch.value_or(1);
+    evened.workload.global_batch = unit * layout.micro_batches;
+    if (batch % unit == 0 || !target_refusal_of(layout, evened).empty()) continue;
+    throw InputError(
+        fmt::format("{} refuses this layout: dp = {} does not divide the global batch of {}",
+                    target_title(request.cluster), layout.dp, batch),
+        batch < unit ? fmt::format("use --global-batch {}", unit)
+                     : fmt::format("use --global-batch {} or {}", batch / unit * unit,
+                                   round_up(batch, unit)));
+  }
+  Layout plainest = std::ranges::max(layouts, {}, &Layout::dp);
+  const Pins& pins = request.pins;
+  plainest.tp_axes = conventional_mesh(request.graph, pins.tp.value_or(1));
+  plainest.pp = pins.pp.value_or(1);
+  plainest.cp = pins.cp.value_or(1);
+  evened.workload.global_batch = plainest.dp * plainest.micro_batches;
+  const std::string of_pins = target_refusal_of(plainest, evened);
+  fail_for_target(of_pins.empty() ? target_refusal_of(layouts.front(), request) : of_pins, request);
+}
+
+void keep_target_layouts(std::vector<Layout>& layouts, const SearchRequest& request) {
+  const auto is_refused = [&](const Layout& layout) {
+    return !target_refusal_of(layout, request).empty();
+  };
+  if (std::ranges::all_of(layouts, is_refused)) fail_for_layouts(layouts, request);
+  std::erase_if(layouts, is_refused);
 }
 
 [[noreturn]] void fail_without_layout(int devices, int global_batch, int layers, const Pins& pins) {
@@ -120,25 +151,6 @@ std::vector<int> micro_batch_counts(int dp, int global_batch, std::optional<int>
   return counts;
 }
 
-/// With each micro-batch size and tp mesh.
-void add_layouts_of(Layout grid, int tp, const SearchRequest& request,
-                    std::vector<Layout>& layouts) {
-  const Pins& pins = request.pins;
-  const int least_chunks =
-      std::min(total_layers(request.graph), grid.pp * pins.virtual_stages.value_or(2));
-  const std::vector<std::vector<int>> meshes =
-      request.cluster.target ? std::vector<std::vector<int>>{conventional_mesh(request.graph, tp)}
-                             : tp_meshes(tp);
-  for (const int count :
-       micro_batch_counts(grid.dp, request.workload.global_batch, pins.micro_batch)) {
-    grid.micro_batches = count;
-    if ((pins.schedule || pins.virtual_stages) &&
-        schedules_for(grid, least_chunks, request).empty())
-      continue;
-    for (const std::vector<int>& axes : meshes) layouts.emplace_back(grid).tp_axes = axes;
-  }
-}
-
 bool target_takes_experts(const Layout& layout, const SearchRequest& request) {
   // The layout may stand for several grids, so only its experts are judged.
   const Layout experts{.dp = 1, .tp_axes = {}, .ep = layout.ep, .expert_tp = layout.expert_tp};
@@ -182,23 +194,56 @@ std::vector<Layout> all_grids(const SearchRequest& request) {
 
 }  // namespace
 
+void add_layouts_of(Layout grid, int tp, const SearchRequest& request, std::vector<Layout>& layouts,
+                    const std::function<bool(const Layout&)>& keeps) {
+  const Pins& pins = request.pins;
+  const int least_chunks =
+      std::min(total_layers(request.graph), grid.pp * pins.virtual_stages.value_or(2));
+  if (tp > 1) grid.tp_axes = {tp};
+  std::vector<std::vector<int>> meshes;
+  for (const int count :
+       micro_batch_counts(grid.dp, request.workload.global_batch, pins.micro_batch)) {
+    grid.micro_batches = count;
+    if ((keeps && !keeps(grid)) || ((pins.schedule || pins.virtual_stages) &&
+                                    schedules_for(grid, least_chunks, request).empty()))
+      continue;
+    if (meshes.empty())
+      meshes = request.cluster.target
+                   ? std::vector<std::vector<int>>{conventional_mesh(request.graph, tp)}
+                   : tp_meshes(tp);
+    for (const std::vector<int>& axes : meshes) layouts.emplace_back(grid).tp_axes = axes;
+  }
+}
+
+std::string pinned_obstacle(const Layout& layout, const SearchRequest& request) {
+  std::string obstacle = target_refusal_of(layout, request);
+  if (!obstacle.empty() || (!request.pins.ep && !request.pins.expert_tp)) return obstacle;
+  return pinned_expert_obstacle(layout, request);
+}
+
+bool divides_heads(const Graph& graph, int tp) {
+  return std::ranges::all_of(graph.ops, [&](const Operator& op) {
+    if (!op.attends()) return true;
+    const Shape query = graph.shape_of(graph.tensors[op.output].dims);
+    return element_count(query.slice(2, query.size() - 1)) % tp == 0;
+  });
+}
+
 std::vector<Layout> list_layouts(const SearchRequest& request) {
   const Pins& pins = request.pins;
   const int devices = request.cluster.devices;
   const int global_batch = request.workload.global_batch;
   const int layers = total_layers(request.graph);
-  check_degrees(devices, pins);
+  check_degrees(devices, pins, request.may_idle);
   check_pipeline(layers, pins);
   check_context(request);
   std::vector<Layout> layouts = all_grids(request);
   // A pinned schedule asks for a pipeline, wherever there can be one.
-  const bool wants_pipeline =
-      pins.virtual_stages > 1 || pins.schedule.value_or(Schedule::OneFOneB) != Schedule::OneFOneB;
   const auto has_pipeline = [](const Layout& layout) { return layout.pp > 1; };
   const bool has_room =
       pins.pp != 1 && layers > 1 &&
       devices > std::int64_t{pins.dp.value_or(1)} * pins.tp.value_or(1) * pins.cp.value_or(1);
-  if (wants_pipeline && has_room && !layouts.empty() &&
+  if (pins.wants_pipeline() && has_room && !layouts.empty() &&
       std::erase_if(layouts, std::not_fn(has_pipeline)) > 0 && layouts.empty()) {
     throw InputError(
         fmt::format("no pipeline suits the pinned schedule, with {} layers and --global-batch {}",
@@ -284,10 +329,11 @@ std::vector<Layout> replica_arrangements(const Layout& layout, const SearchReque
   return arranged;
 }
 
-bool target_takes_mesh(const Layout& layout, const SearchRequest& request) {
-  const Pins& pins = request.pins;
-  return pins.was_run || pins.ep || pins.expert_tp > 1 || pins.zero == 0 ||
-         mesh_obstacle(request.graph, request.cluster, layout).empty();
+std::string launch_rule_against(const Layout& layout, bool sequence_parallel,
+                                const SearchRequest& request) {
+  return request.pins.was_run ? ""
+                              : layout_obstacle(request.graph, request.cluster, request.workload,
+                                                layout, sequence_parallel);
 }
 
 bool has_needless_cp(const Layout& layout, const SearchRequest& request) {
@@ -296,12 +342,7 @@ bool has_needless_cp(const Layout& layout, const SearchRequest& request) {
   if (layout.cp == 1 || pins.cp || pins.dp || pins.micro_batch || !pins.strategies.empty() ||
       !pins.shardings.empty() || samples % layout.dp != 0)
     return false;
-  const Graph& graph = request.graph;
-  const bool heads_divide = std::ranges::all_of(graph.ops, [&](const Operator& op) {
-    if (!op.attends()) return true;
-    const Shape query = graph.shape_of(graph.tensors[op.output].dims);
-    return element_count(query.slice(2, query.size() - 1)) % layout.tp() == 0;
-  });
+  const bool heads_divide = divides_heads(request.graph, layout.tp());
   // Otherwise tp may need the samples to share attention out evenly.
   const int micro_batch = samples / layout.dp;
   return std::gcd(micro_batch / (heads_divide ? 1 : std::gcd(micro_batch, layout.tp())),

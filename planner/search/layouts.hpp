@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "planner/search/pins.hpp"
@@ -11,6 +12,17 @@ namespace tp_plan {
 /// first. Pins that contradict the model, the cluster or the batch are an InputError.
 std::vector<Layout> list_layouts(const SearchRequest& request);
 
+/// Adds the grid with each micro-batch size that `keeps` takes, and each mesh of this tp. `keeps`
+/// sees tp on one axis.
+void add_layouts_of(Layout grid, int tp, const SearchRequest& request, std::vector<Layout>& layouts,
+                    const std::function<bool(const Layout&)>& keeps = {});
+
+/// Why the target or the pinned mesh of experts rules the layout out; empty if neither does.
+std::string pinned_obstacle(const Layout& layout, const SearchRequest& request);
+
+/// Whether tp shares out the heads of every attention evenly.
+bool divides_heads(const Graph& graph, int tp);
+
 /// The forms of context parallelism that the pins and the sequence allow at this cp.
 std::vector<ContextExchange> context_exchanges(int cp, const SearchRequest& request);
 
@@ -20,8 +32,10 @@ std::vector<Layout> expert_meshes(const Layout& layout, const SearchRequest& req
 /// `layout` with each ZeRO stage and group, and each order of stages and replicas on the links.
 std::vector<Layout> replica_arrangements(const Layout& layout, const SearchRequest& request);
 
-/// False for a complete layout that the target's mesh rules out, unless the pins ask for it.
-bool target_takes_mesh(const Layout& layout, const SearchRequest& request);
+/// Why the target cannot launch a layout that lacks only its schedule and chunks. Empty if it can,
+/// or if the layout has been run.
+std::string launch_rule_against(const Layout& layout, bool sequence_parallel,
+                                const SearchRequest& request);
 
 struct ScheduleChoice {
   Schedule schedule{};

@@ -3,7 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <cmath>
+#include <array>
+#include <functional>
 #include <ranges>
 
 #include "core/arithmetic.hpp"
@@ -11,24 +12,60 @@
 
 namespace tp_plan {
 
-void check_degrees(int devices, const Pins& pins) {
+namespace {
+
+using Degree = std::pair<const char*, std::optional<int>>;
+
+std::array<Degree, 4> degrees_of(const Pins& pins) {
+  return {{{"--dp", pins.dp}, {"--tp", pins.tp}, {"--pp", pins.pp}, {"--cp", pins.cp}}};
+}
+
+std::string degree_flags(const Pins& pins) {
   std::vector<std::string> flags;
-  double pinned = 1;
-  for (const auto& [flag, degree] : {std::pair{"--dp", pins.dp}, std::pair{"--tp", pins.tp},
-                                     std::pair{"--pp", pins.pp}, std::pair{"--cp", pins.cp}}) {
-    if (!degree) continue;
-    flags.push_back(fmt::format("{} {}", flag, *degree));
-    pinned *= *degree;
-    if (devices % *degree == 0) continue;
+  for (const auto& [flag, degree] : degrees_of(pins)) {
+    if (degree) flags.push_back(fmt::format("{} {}", flag, *degree));
+  }
+  return join(flags, " and ");
+}
+
+void check_choice(const Cluster& cluster, const char* flag, std::string_view word,
+                  std::vector<std::string> LayoutRules::* list) {
+  if (target_allows(cluster, list, word)) return;
+  const std::vector<std::string>& known = cluster.target->rules.*list;
+  throw InputError(fmt::format("{} {}: {} has no such choice", flag, word, target_label(cluster)),
+                   (known.empty() ? "leave the flag out" : "use " + join(known, " or ")) +
+                       ", or another --target");
+}
+
+}  // namespace
+
+std::int64_t pinned_devices(const Pins& pins) {
+  std::int64_t product = 1;
+  for (const auto& [flag, degree] : degrees_of(pins))
+    product = std::min<std::int64_t>(product * degree.value_or(1), kMaxDevices + 1);
+  return product;
+}
+
+void check_enough_devices(int devices, const Pins& pins) {
+  if (pinned_devices(pins) <= devices) return;
+  throw InputError(
+      fmt::format("{}: that takes more than the cluster's {} devices", degree_flags(pins), devices),
+      "dp × tp × pp × cp is the count of devices used; lower one, or leave it out");
+}
+
+void check_degrees(int devices, const Pins& pins, bool may_idle) {
+  for (const auto& [flag, degree] : degrees_of(pins)) {
+    if (!degree || devices % *degree == 0) continue;
     throw InputError(
-        fmt::format("{} does not divide the {} devices", flags.back(), devices),
+        fmt::format("{} {} does not divide the {} devices", flag, *degree, devices),
         fmt::format("use one of {}, or a cluster of {} devices", fmt::join(divisors(devices), ", "),
                     std::max(1, devices / *degree) * *degree));
   }
   // With the other three pinned, a remainder is more likely a slip than a wish for cp.
-  if (std::fmod(devices, pinned) != 0 || (pins.dp && pins.tp && pins.pp && pinned != devices)) {
+  const std::int64_t pinned = pinned_devices(pins);
+  if (devices % pinned != 0 || (!may_idle && pins.dp && pins.tp && pins.pp && pinned != devices)) {
     throw InputError(
-        fmt::format("{} do not make the cluster's {} devices", join(flags, " and "), devices),
+        fmt::format("{} do not make the cluster's {} devices", degree_flags(pins), devices),
         "dp × tp × pp × cp is the device count; leave one of them out, and it is derived");
   }
 }
@@ -52,19 +89,17 @@ void check_pipeline(int layers, const Pins& pins) {
   }
 }
 
+void check_target_task(const SearchRequest& request) {
+  check_choice(request.cluster, "--task", request.workload.inference ? "infer" : "train",
+               &LayoutRules::tasks);
+}
+
 void check_target_pins(const SearchRequest& request) {
   const Cluster& cluster = request.cluster;
   if (!cluster.target) return;
   const Pins& pins = request.pins;
-  const auto check = [&](const char* flag, std::string_view word,
-                         std::vector<std::string> LayoutRules::* list) {
-    if (target_allows(cluster, list, word)) return;
-    const std::vector<std::string>& known = cluster.target->rules.*list;
-    throw InputError(fmt::format("{} {}: {} has no such choice", flag, word, cluster.target->title),
-                     (known.empty() ? "leave the flag out" : "use " + join(known, " or ")) +
-                         ", or another --target");
-  };
-  check("--task", request.workload.inference ? "infer" : "train", &LayoutRules::tasks);
+  const auto check = std::bind_front(check_choice, std::cref(cluster));
+  check_target_task(request);
   if (pins.zero) check("--zero", std::to_string(*pins.zero), &LayoutRules::zero);
   if (pins.recompute) check("--recompute", name_of(*pins.recompute), &LayoutRules::recompute);
   if (pins.cp_exchange)
@@ -101,13 +136,12 @@ void fail_for_target(const std::string& obstacle, const SearchRequest& request) 
       offers.push_back(fmt::format("--tp {} --pp {}", tp, wanted / tp));
   }
   for (int tp = wanted - 1; tp > 1; --tp) {
-    if (devices % tp == 0 || !is_taken(tp, 1)) continue;
-    offers.push_back(
-        fmt::format("--tp {} on {} of the {} devices", tp, devices / tp * tp, devices));
+    if ((devices % tp != 0 && !request.may_idle) || !is_taken(tp, 1)) continue;
+    offers.push_back(fmt::format("--tp {}", tp));
     break;
   }
   throw InputError(
-      fmt::format("{} refuses this layout: {}", target_title(request.cluster), obstacle),
+      fmt::format("{} refuses this layout: {}", target_label(request.cluster), obstacle),
       offers.empty() ? "pin less, change the batch, or use another --target"
                      : "it takes " + join(offers, "; or "));
 }

@@ -31,6 +31,10 @@ struct Pins {
   std::map<int, PinWords> shardings{};   // by tensor
   bool was_run = false;  // so that a target's rules hold only for what is not pinned
 
+  /// A pinned schedule asks for a pipeline, but for the one that every plan without has.
+  [[nodiscard]] bool wants_pipeline() const {
+    return virtual_stages > 1 || schedule.value_or(Schedule::OneFOneB) != Schedule::OneFOneB;
+  }
   [[nodiscard]] bool any() const {
     return dp || tp || micro_batch || sequence_parallel || pp || schedule || virtual_stages ||
            zero || recompute || cp || cp_exchange || ep || expert_tp || !strategies.empty() ||

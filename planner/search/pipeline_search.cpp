@@ -1,11 +1,18 @@
 #include "planner/search/pipeline_search.hpp"
 
 #include "core/arithmetic.hpp"
-#include "planner/lowering/lower.hpp"
 #include "planner/search/bounds.hpp"
 #include "planner/search/layouts.hpp"
+#include "planner/search/scopes.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
+namespace {
+
+/// The planner may count this much too many bytes, so only a simulation can rule such a cut out.
+constexpr double kMostOvercount = 1.01;
+
+}  // namespace
 
 void PipelineSearch::add(const std::shared_ptr<Variant>& variant, const Layout& grid,
                          const Demand& demand, double bound_s) {
@@ -19,11 +26,11 @@ void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, c
 
   const double busiest_bytes = demand.scratch_bytes + demand.redone_bytes;
   for (Layout& each : replica_arrangements(grid, request_)) {
-    if (!target_takes_mesh(each, request_)) continue;
+    if (!launch_rule_against(each, variant->sequence_parallel, request_).empty()) continue;
     const auto arranged = std::make_shared<const Arranged>(variant, states, std::move(each));
     const Layout& layout = arranged->layout;
     const StageProfile profile = profile_of(*arranged, hardware_.strongest());
-    const ModelTimes model = planner_for(layout, {profile}).model_times();
+    const ModelTimes model = planner_for(layout, {profile}, request_.pins.recompute).model_times();
     demand.state_bytes = 0;
     for (const int block : recompute_.blocks()) {
       const LayerState& state = profile.state->layers[block];
@@ -68,9 +75,10 @@ void PipelineSearch::add_next_schedule(const Shared& arranged,
   jobs_.add(schedules->back().first,
             PlanKind(arranged->layout, arranged->variant->sequence_parallel), [=, this] {
               Layout layout = arranged->layout;
-              schedules->back().second.apply_to(layout);
+              const auto [bound_s, choice] = schedules->back();
               schedules->pop_back();
-              cut_into_chunks(arranged, layout, rooms(layout), 0);
+              choice.apply_to(layout);
+              add_cuts(arranged, layout, bound_s);
               add_next_schedule(arranged, schedules);
             });
 }
@@ -93,67 +101,111 @@ std::vector<StageProfile> PipelineSearch::profiles_of(const Arranged& arranged) 
   return profiles;
 }
 
-/// The planner's count of bytes is close but not exact. So each stage's room is corrected by what
-/// the simulator finds: once if all fit, and else until they do.
-void PipelineSearch::cut_into_chunks(const Shared& arranged, Layout layout,
-                                     std::vector<double> room, int attempt) {
-  StagePlanner stages = planner_for(layout, profiles_of(*arranged));
-  std::optional<std::vector<Chunk>> chunks = stages.balance(room);
-  if (!chunks || *chunks == layout.chunks) return;
+/// Where memory forces recomputation, two more kinds of cut can be the fastest: one that gives up
+/// the headroom, and one with a single level in all layers, which never restarts ZeRO's
+/// prefetching.
+void PipelineSearch::add_cuts(const Shared& arranged, const Layout& layout, double bound_s) {
+  const std::optional<Recompute> pinned = request_.pins.recompute;
+  const std::vector<double> room = rooms(layout, true);
+  const std::optional<Recompute> level =
+      cut_into_chunks(arranged, layout, {Aim::AnyPlace, pinned, room});
+  if (level == pinned.value_or(Recompute::None)) return;
+  const auto add = [&](double least_s, Cut cut) {
+    const PlanKind kind(layout, arranged->variant->sequence_parallel, cut.aim);
+    jobs_.add(least_s, kind,
+              [=, this, own = std::move(cut)] { cut_into_chunks(arranged, layout, own); });
+  };
+  if (std::vector<double> whole = rooms(layout, false); whole != room)
+    add(bound_s, {Aim::Riskier, pinned, std::move(whole)});
+  if (!level || request_.cluster.target ||
+      !jobs_.is_open(bound_s, {layout, arranged->variant->sequence_parallel, Aim::FirstPlace}))
+    return;
+  const ModelTimes model =
+      planner_for(layout, {profile_of(*arranged, hardware_.strongest())}, level).model_times();
+  add(std::max(bound_s, least_step_seconds(layout, model, 0, 0)), {Aim::FirstPlace, level, room});
+}
+
+std::optional<Recompute> PipelineSearch::cut_into_chunks(const Shared& arranged, Layout layout,
+                                                         const Cut& cut) {
+  StagePlanner stages = planner_for(layout, profiles_of(*arranged), cut.level);
+  // Under a target all layers recompute alike, so a few bytes too many would cost a whole level.
+  const bool is_estimate = cut.attempt == 0;
+  std::optional<std::vector<Chunk>> chunks;
+  if (!is_estimate || !request_.cluster.target) chunks = stages.balance(cut.room);
+  if (!chunks && is_estimate) {
+    std::vector<double> generous = cut.room;
+    for (double& bytes : generous) bytes *= kMostOvercount;
+    chunks = stages.balance(generous);
+  }
+  if (!chunks || *chunks == layout.chunks) return std::nullopt;
   layout.chunks = *std::move(chunks);
   const PipelineTimes times =
       pipeline_times(request_.graph, layout, stages, arranged->variant->work(hardware_.strongest()),
                      hardware_.strongest());
-  const std::vector<double> counted = stages.bytes(layout.chunks);
-  const auto check = [=, this] {
-    const std::vector<double> excess = simulate(*arranged->variant->solved, layout);
-    const bool fits = std::ranges::max(excess) <= 0;
-    if (attempt == kMaxRefits || (fits && (attempt > 0 || layout.recompute() == Recompute::None)))
-      return;
-    std::vector<double> corrected(layout.pp);
-    std::ranges::transform(counted, excess, corrected.begin(), std::minus<>());
-    if (attempt > 0) std::ranges::transform(corrected, room, corrected.begin(), std::ranges::min);
-    cut_into_chunks(arranged, layout, corrected, attempt + 1);
-  };
-  const PlanKind kind(layout, arranged->variant->sequence_parallel);
-  const double bound_s = least_step_seconds(layout, times);
-  if (jobs_.is_open(bound_s, kind))
+  const PlanKind kind(layout, arranged->variant->sequence_parallel, cut.aim);
+  if (const double bound_s = least_step_seconds(layout, times); jobs_.is_open(bound_s, kind)) {
+    const auto check = [=, this, counted = stages.bytes(layout.chunks)] {
+      refit(arranged, layout, cut, counted);
+    };
     jobs_.add(bound_s, kind,
               [=, this] { jobs_.add(estimator_.seconds(layout, times), kind, check); });
+  }
+  return layout.recompute();
 }
 
-std::vector<double> PipelineSearch::simulate(const Plan& solved, const Layout& layout) {
+/// The planner's count of bytes is close but not exact. So each stage's room is corrected by what
+/// the simulator finds: once if all fit, and else until they do.
+void PipelineSearch::refit(const Shared& arranged, const Layout& layout, const Cut& cut,
+                           const std::vector<double>& counted) {
+  if (std::ranges::count(contenders_, arranged->variant) == 0)
+    contenders_.push_back(arranged->variant);
+  const Excess found = simulate(*arranged->variant->solved, layout);
+  const std::vector<double>& excess =
+      cut.aim == Aim::Riskier ? found.over_capacity : found.over_headroom;
+  const bool fits = std::ranges::max(excess) <= 0;
+  if (cut.attempt == kMaxRefits ||
+      (fits && (cut.attempt > 0 || layout.recompute() == Recompute::None)))
+    return;
+  Cut next{cut.aim, cut.level, counted, cut.attempt + 1};
+  for (int stage = 0; stage < layout.pp; ++stage) {
+    next.room[stage] -= excess[stage];
+    if (cut.attempt > 0) next.room[stage] = std::min(next.room[stage], cut.room[stage]);
+  }
+  cut_into_chunks(arranged, layout, next);
+}
+
+PipelineSearch::Excess PipelineSearch::simulate(const Plan& solved, const Layout& layout) {
   ++simulated_;
-  Plan plan = with_layout(solved, request_.cluster, request_.workload, layout);
-  Prediction prediction = predict(lower(plan), plan.cluster);
-  std::vector<double> excess;
-  excess.reserve(prediction.stages.size());
-  for (const StageMemory& stage : prediction.stages)
-    excess.push_back(-static_cast<double>(stage.spare_bytes()));
-  if (prediction.fits) jobs_.rank({std::move(plan), std::move(prediction)});
+  Finalist finalist = evaluate(
+      with_layout(solved, resized(request_.cluster, layout.devices()), request_.workload, layout),
+      request_.headroom);
+  Excess excess;
+  for (const StageMemory& stage : finalist.prediction.stages) {
+    const std::int64_t headroom = headroom_bytes(finalist.plan, finalist.prediction, stage);
+    excess.over_capacity.push_back(-static_cast<double>(stage.spare_bytes()));
+    excess.over_headroom.push_back(static_cast<double>(headroom - stage.spare_bytes()));
+  }
+  if (request_.pins.was_run || target_refusal(finalist.plan).empty())
+    jobs_.rank(std::move(finalist));
   return excess;
 }
 
-/// At most, as there may be more communicators.
-std::vector<double> PipelineSearch::rooms(const Layout& layout) {
-  const int groups =
+std::vector<double> PipelineSearch::rooms(const Layout& layout, bool keeps_headroom) {
+  // At least, as there may be more.
+  const int communicators =
       (layout.replicas() > 1 ? 1 : 0) + length(layout.tp_axes) + (layout.pp > 1 ? 2 : 0);
   std::vector<double> room(layout.pp);
   for (int stage = 0; stage < layout.pp; ++stage) {
-    const DeviceSpec& device = hardware_.of_stage(layout, stage).device;
-    room[stage] = room_on(device) - static_cast<double>(groups * device.communicator_bytes);
+    room[stage] =
+        budget_.bytes(hardware_.of_stage(layout, stage).device, communicators, keeps_headroom);
   }
   return room;
 }
 
-StagePlanner PipelineSearch::planner_for(const Layout& layout,
-                                         std::vector<StageProfile> profiles) const {
-  return {request_.graph,
-          layout,
-          request_.cluster.overlaps_communication(),
-          std::move(profiles),
-          request_.pins.recompute,
-          request_.cluster.target.get()};
+StagePlanner PipelineSearch::planner_for(const Layout& layout, std::vector<StageProfile> profiles,
+                                         std::optional<Recompute> level) const {
+  return {request_.graph,      layout, request_.cluster.overlaps_communication(),
+          std::move(profiles), level,  request_.cluster.target.get()};
 }
 
 }  // namespace tp_plan

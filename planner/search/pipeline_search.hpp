@@ -22,15 +22,28 @@ class PipelineSearch {
         hardware_(hardware),
         recompute_(recompute),
         jobs_(jobs),
-        states_(request.workload) {}
+        states_(request.workload),
+        budget_(request.cluster, request.headroom) {}
 
   /// `grid` has the variant's cp and mesh of experts.
   void add(const std::shared_ptr<Variant>& variant, const Layout& grid, const Demand& demand,
            double bound_s);
 
-  /// Ranks the plan if it fits, and returns the bytes by which each stage does not.
-  std::vector<double> simulate(const Plan& solved, const Layout& layout);
+  /// The bytes by which each stage does not fit, and by which it does not keep its headroom.
+  struct Excess {
+    std::vector<double> over_capacity;
+    std::vector<double> over_headroom;
+  };
+  /// Ranks the plan if it fits.
+  Excess simulate(const Plan& solved, const Layout& layout);
 
+  /// What the buffers of each stage may take, before a simulation shows better.
+  std::vector<double> rooms(const Layout& layout, bool keeps_headroom);
+
+  /// The variants that have come close enough to a place to be simulated.
+  [[nodiscard]] const std::vector<std::shared_ptr<Variant>>& contenders() const {
+    return contenders_;
+  }
   [[nodiscard]] int simulated() const { return simulated_; }
 
  private:
@@ -41,21 +54,30 @@ class PipelineSearch {
     Layout layout;
   };
   using Shared = std::shared_ptr<const Arranged>;
+  /// What a cut into chunks is made for.
+  struct Cut {
+    Aim aim;
+    std::optional<Recompute> level;  // of every layer; else as few recompute as memory demands
+    std::vector<double> room;        // of each stage
+    int attempt = 0;
+  };
   /// Each has its bound, and the lowest is last.
   using Schedules = std::vector<std::pair<double, ScheduleChoice>>;
 
   void add_arrangements(const std::shared_ptr<Variant>& variant, const Layout& grid, Demand demand);
   void add_schedules(const Shared& arranged, const ModelTimes& model, const Demand& demand);
   void add_next_schedule(const Shared& arranged, const std::shared_ptr<Schedules>& schedules);
-  void cut_into_chunks(const Shared& arranged, Layout layout, std::vector<double> room,
-                       int attempt);
+  void add_cuts(const Shared& arranged, const Layout& layout, double bound_s);
+  /// The level that the chunks recompute at; nothing if none fit.
+  std::optional<Recompute> cut_into_chunks(const Shared& arranged, Layout layout, const Cut& cut);
+  void refit(const Shared& arranged, const Layout& layout, const Cut& cut,
+             const std::vector<double>& counted);
 
   StageProfile profile_of(const Arranged& arranged, const Cluster& cluster);
   std::vector<StageProfile> profiles_of(const Arranged& arranged);
 
-  std::vector<double> rooms(const Layout& layout);
-  [[nodiscard]] StagePlanner planner_for(const Layout& layout,
-                                         std::vector<StageProfile> profiles) const;
+  [[nodiscard]] StagePlanner planner_for(const Layout& layout, std::vector<StageProfile> profiles,
+                                         std::optional<Recompute> level) const;
 
   const SearchRequest& request_;
   int layers_;
@@ -63,7 +85,9 @@ class PipelineSearch {
   RecomputeBound& recompute_;
   JobQueue& jobs_;
   StateProfiles states_;
+  MemoryBudget budget_;
   StepEstimator estimator_;
+  std::vector<std::shared_ptr<Variant>> contenders_;
   int simulated_ = 0;
 };
 

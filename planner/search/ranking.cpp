@@ -3,55 +3,77 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "planner/confidence.hpp"
 
 namespace tp_plan {
 namespace {
 
 constexpr double kSlowestRunnerUp = 1.5;  // against the second best
 
+constexpr double kWorthARisk = 0.999;  // against the best
+
 /// A later plan must win by more than rounding, so that ties go to the plainer layout.
-bool beats(double seconds, double other_s) { return seconds < other_s * (1 - 1e-9); }
+bool beats(double score, double other) { return score < other * (1 - 1e-9); }
 
 }  // namespace
 
-bool Ranking::is_open_to(double seconds) const {
-  // Places that stay empty would have the whole space searched, for plans that nobody wants.
-  if (ranked_.size() > 1 && seconds > kSlowestRunnerUp * ranked_[1].seconds()) return false;
-  return length(ranked_) < places_ || beats(seconds, ranked_.back().seconds());
+Ranking::Ranking(const SearchRequest& request)
+    : places_(request.finalists),
+      goal_(request.goal),
+      serves_(request.workload.inference.has_value()),
+      is_by_sequence_(serves_ && goal_.objective == Objective::Throughput) {}
+
+/// Places that stay empty would have all of training's layouts searched, for plans that nobody
+/// wants.
+bool Ranking::is_far_behind(double score) const {
+  return !serves_ && ranked_.size() > 1 && score > kSlowestRunnerUp * ranked_[1].score;
 }
 
-bool Ranking::is_open_to(double seconds, const PlanKind& kind) const {
+bool Ranking::is_open_to(double score) const {
+  return beats(score, ceiling_) && !is_far_behind(score) &&
+         (length(ranked_) < places_ || beats(score, ranked_.back().score));
+}
+
+bool Ranking::is_open_to(double score, const PlanKind& kind) const {
+  if (kind.aim == Aim::FirstPlace) return beats(score, best());
+  if (kind.aim == Aim::Riskier) {
+    // With one place, it is sought only in case no plan keeps its headroom.
+    return (places_ > 1 || ranked_.empty()) && score < kWorthARisk * best() &&
+           (!riskier_ || beats(score, this->score(*riskier_)));
+  }
   const auto beats_rival = [&](bool setting) {
     PlanKind known = kind;
     known.sequence_parallel = setting;
     const auto rival = std::ranges::find(ranked_, known, &Entry::kind);
     return kind.sequence_parallel.value_or(setting) == setting &&
-           (rival == ranked_.end() || beats(seconds, rival->seconds()));
+           (rival == ranked_.end() || beats(score, rival->score));
   };
-  return is_open_to(seconds) && (beats_rival(false) || (kind.tp > 1 && beats_rival(true)));
+  return is_open_to(score) && (beats_rival(false) || (kind.tp > 1 && beats_rival(true)));
 }
 
 void Ranking::add(Finalist finalist) {
-  const double seconds = finalist.prediction.step_time_s;
+  if (!goal_.admits(finalist.prediction)) return;
+  const double own = score(finalist);
+  if (is_near_limit(finalist.plan, finalist.prediction)) {
+    if (!riskier_ || beats(own, score(*riskier_))) riskier_ = std::move(finalist);
+    return;
+  }
+  if (!beats(own, ceiling_)) return;
   const PlanKind kind(finalist.plan.layout, finalist.plan.sequence_parallel());
   const auto rival = std::ranges::find(ranked_, kind, &Entry::kind);
   if (rival != ranked_.end()) {
-    if (!beats(seconds, rival->seconds())) return;
+    if (finalist.prediction.has_run ? beats(rival->score, own) : !beats(own, rival->score)) return;
     ranked_.erase(rival);
   }
-  const auto place = std::ranges::find_if(
-      ranked_, [&](const Entry& other) { return beats(seconds, other.seconds()); });
-  ranked_.insert(place, {kind, std::move(finalist)});
-  while (length(ranked_) > places_ ||
-         (ranked_.size() > 2 && ranked_.back().seconds() > kSlowestRunnerUp * ranked_[1].seconds()))
-    ranked_.pop_back();
+  const auto place =
+      std::ranges::find_if(ranked_, [&](const Entry& other) { return beats(own, other.score); });
+  ranked_.insert(place, {kind, own, std::move(finalist)});
+  while (length(ranked_) > places_ || is_far_behind(ranked_.back().score)) ranked_.pop_back();
 }
 
-std::vector<Finalist> Ranking::take() && {
-  std::vector<Finalist> finalists;
-  finalists.reserve(ranked_.size());
-  for (Entry& entry : ranked_) finalists.push_back(std::move(entry.finalist));
-  return finalists;
+void Ranking::move_into(SearchResult& result) && {
+  if (riskier_ && score(*riskier_) < kWorthARisk * best()) result.riskier = std::move(riskier_);
+  for (Entry& entry : ranked_) result.ranked.push_back(std::move(entry.finalist));
 }
 
 }  // namespace tp_plan

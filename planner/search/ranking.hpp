@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -7,39 +8,65 @@
 
 namespace tp_plan {
 
+/// The place in a ranking that a plan is sought for.
+enum class Aim : std::uint8_t {
+  AnyPlace,
+  FirstPlace,
+  Riskier,  // faster than the first place, by not keeping its headroom
+};
+
 /// What sets the places of a ranking apart.
 struct PlanKind {
-  PlanKind(const Layout& layout, std::optional<bool> sequence_parallel)
-      : tp(layout.tp()), pp(layout.pp), sequence_parallel(sequence_parallel) {}
+  PlanKind(const Layout& layout, std::optional<bool> sequence_parallel, Aim aim = Aim::AnyPlace)
+      : tp(layout.tp()), pp(layout.pp), sequence_parallel(sequence_parallel), aim(aim) {}
   friend bool operator==(const PlanKind&, const PlanKind&) = default;
 
   int tp;
   int pp;
   std::optional<bool> sequence_parallel;  // either, if it is not known yet
+  Aim aim;
 };
 
-/// The fastest plans so far, with one of each kind.
+/// The best plans so far, with one of each kind. Less is better: a plan's score is its step time,
+/// or where throughput is sought, its time for each sequence.
 class Ranking {
  public:
-  explicit Ranking(int places) : places_(places) {}
+  explicit Ranking(const SearchRequest& request);
 
-  /// Whether any plan that takes `seconds` could enter.
-  [[nodiscard]] bool is_open_to(double seconds) const;
+  [[nodiscard]] double score(int batch, double seconds) const {
+    return is_by_sequence_ ? seconds / batch : seconds;
+  }
+  [[nodiscard]] double score(const Finalist& finalist) const {
+    return score(finalist.plan.workload.global_batch, finalist.prediction.step_time_s);
+  }
+
+  /// While it is closed, only plans that beat the present first place can enter.
+  void set_closed(bool is_closed) { ceiling_ = is_closed ? best() : INFINITY; }
+  /// Whether any plan with this score could enter.
+  [[nodiscard]] bool is_open_to(double score) const;
   /// Whether one of this kind could.
-  [[nodiscard]] bool is_open_to(double seconds, const PlanKind& kind) const;
+  [[nodiscard]] bool is_open_to(double score, const PlanKind& kind) const;
+  /// Takes it if the goal admits it, and there is a place for it.
   void add(Finalist finalist);
-  std::vector<Finalist> take() &&;
+  void move_into(SearchResult& result) &&;
 
  private:
   struct Entry {
     PlanKind kind;
+    double score;
     Finalist finalist;
-
-    [[nodiscard]] double seconds() const { return finalist.prediction.step_time_s; }
   };
 
+  [[nodiscard]] double best() const { return ranked_.empty() ? INFINITY : ranked_[0].score; }
+  [[nodiscard]] bool is_far_behind(double score) const;
+
   int places_;
+  ServingGoal goal_;
+  bool serves_;
+  bool is_by_sequence_;
+  double ceiling_ = INFINITY;
   std::vector<Entry> ranked_;
+  std::optional<Finalist> riskier_;
 };
 
 }  // namespace tp_plan

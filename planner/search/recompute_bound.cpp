@@ -79,7 +79,7 @@ class RecomputeBound::Capacity {
 };
 
 RecomputeBound::RecomputeBound(const SearchRequest& request, Hardware& hardware, bool is_sound)
-    : request_(request), hardware_(hardware) {
+    : request_(request), hardware_(hardware), budget_(request.cluster, request.headroom) {
   if (!is_sound) return;
   std::vector<int> blocks = request.graph.blocks_in_order();
   std::erase_if(blocks, [&](int block) { return !can_recompute(request.graph, block); });
@@ -92,6 +92,7 @@ RecomputeBound::RecomputeBound(const SearchRequest& request, Hardware& hardware,
   WorkProfile whole = whole_profile(hardware.strongest());
   const double share = kFloorMargin / request.workload.global_batch;
   const LayerWork split = whole.layers(Recompute::None, true)[most_];
+  layer_s_ = share * whole.layers(Recompute::None, false)[most_].seconds();
   least_kept_bytes_ = share * whole.layers(Recompute::Full, false)[most_].until_backward;
   waiting_bytes_ = share * (split.until_weights + split.from_backward);
   // What is gathered for experts says nothing of a layer that has none.
@@ -114,7 +115,7 @@ bool RecomputeBound::holds_whole_layers(const Layout& layout, const Demand& dema
                  ? total_layers(request_.graph) / layout.pp * layout.pp
                  : layout.pp;
   const double room =
-      room_on(hardware_.strongest().device) - demand.scratch_bytes - demand.redone_bytes;
+      budget_.most_bytes(hardware_.strongest().device) - demand.scratch_bytes - demand.redone_bytes;
   if (longest_run_ > chunks && 2 * (demand.layer_bytes + demand.gathered_bytes) > room)
     return false;
   double taken = 0;
@@ -170,7 +171,7 @@ double RecomputeBound::least_stage_seconds(const Layout& layout, const Demand& d
     const Cluster& own = hardware_.of_stage(layout, stage);
     if (capacity && &own == cluster) return *capacity;
     cluster = &own;
-    return capacity.emplace(unsharded_on(own), samples, room_on(own.device), demand,
+    return capacity.emplace(unsharded_on(own), samples, budget_.most_bytes(own.device), demand,
                             request_.pins.recompute);
   };
 
@@ -192,7 +193,7 @@ double RecomputeBound::least_stage_seconds(const Layout& layout, const Demand& d
     if (slope == 0) return INFINITY;
     stage_s += (1 - taken) / slope;
   }
-  return stage_s;
+  return std::max(stage_s, static_cast<double>(ceil_div(layers_, layout.pp)) * samples * layer_s_);
 }
 
 }  // namespace tp_plan

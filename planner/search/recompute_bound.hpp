@@ -3,6 +3,7 @@
 #include <array>
 
 #include <map>
+#include "planner/confidence.hpp"
 #include "planner/search/search.hpp"
 #include "planner/search/variant.hpp"
 
@@ -54,12 +55,14 @@ class RecomputeBound {
 
   const SearchRequest& request_;
   Hardware& hardware_;
+  MemoryBudget budget_;
   double sample_s_ = 0;
   std::vector<int> blocks_;
   // Of the most numerous kind.
   int most_ = -1;  // its block
   int layers_ = 0;
   int longest_run_ = 1;
+  double layer_s_ = 0;           // of one layer, for one sample
   double least_kept_bytes_ = 0;  // by one layer, for one sample
   double waiting_bytes_ = 0;     // likewise, for its weights' gradients under zero bubble
   std::map<const Cluster*, Unsharded> known_;

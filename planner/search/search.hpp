@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -40,16 +41,23 @@ struct SearchRequest {
   bool prune = true;  // off only to check that pruning loses nothing
   ServingGoal goal{};
   bool wants_front = false;  // of inference
+  Headroom headroom{};
+  bool may_idle = false;  // whether a plan may leave GPUs unused
+  /// The programs that the cluster's target stands for, if they are to be searched in its place.
+  std::vector<std::shared_ptr<const Target>> programs{};
 };
 
 struct Finalist {
-  Plan plan;
-  Prediction prediction;  // the simulator's
+  Plan plan;  // its cluster is the part of the request's that it uses
+  Prediction prediction;
 };
 
 struct SearchResult {
-  /// Best first. The goal admits all, and each is the best of its tp, pp and sequence parallelism.
-  std::vector<Finalist> ranked;
+  /// Best first. All keep the goal's limits and their headroom, and each is the best of its tp, pp
+  /// and sequence parallelism. Those that leave GPUs idle beat every plan that does not.
+  std::vector<Finalist> ranked{};
+  /// The best plan that fits without keeping its headroom, if it beats all of those.
+  std::optional<Finalist> riskier{};
   int layouts = 0;  // meshes and micro-batch sizes
   int solved = 0;   // inner searches, each of which serves several of those
   int simulated = 0;
@@ -57,6 +65,9 @@ struct SearchResult {
   /// In inference: plans of any batch, each slower than the one before and of more throughput.
   std::vector<Finalist> front{};
 };
+
+/// What is to be expected of the plan: the simulator's prediction, or what was measured of it.
+Finalist evaluate(Plan plan, const Headroom& headroom = {});
 
 /// Pins that no layout can meet are an InputError.
 SearchResult search(const SearchRequest& request, const Reporter& reporter = {});

@@ -1,16 +1,18 @@
 #include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
+#include <exception>
 #include <map>
 #include <set>
 
-#include "planner/lowering/lower.hpp"
 #include "planner/obstacles.hpp"
 #include "planner/search/bounds.hpp"
 #include "planner/search/inner_search.hpp"
 #include "planner/search/layouts.hpp"
+#include "planner/search/smaller_layouts.hpp"
 #include "planner/search/stages.hpp"
 #include "planner/serving/search.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -20,10 +22,19 @@ std::int64_t excess_of(const Finalist& finalist) {
 }
 
 /// With the most ZeRO, the schedule that keeps least in flight, and stages balanced by memory.
-Finalist leanest(Plan plan, const SearchRequest& request) {
-  Layout layout =
-      std::ranges::max(replica_arrangements(plan.layout, request), {},
-                       [](const Layout& each) { return std::pair(each.zero, each.zero_shards); });
+std::optional<Finalist> leanest(Plan plan, const SearchRequest& request, std::string& obstacle) {
+  const auto refuses = [&](const std::string& rule) {
+    if (rule.empty()) return false;
+    obstacle = fmt::format("{} refuses it: {}", target_label(request.cluster), rule);
+    return true;
+  };
+  std::vector<Layout> arrangements = replica_arrangements(plan.layout, request);
+  std::erase_if(arrangements, [&](const Layout& each) {
+    return refuses(launch_rule_against(each, plan.sequence_parallel(), request));
+  });
+  if (arrangements.empty()) return std::nullopt;
+  Layout layout = std::ranges::max(
+      arrangements, {}, [](const Layout& each) { return std::pair(each.zero, each.zero_shards); });
   schedules_for(layout, total_layers(request.graph), request).front().apply_to(layout);
   plan.layout = layout;
   WorkProfile work(plan, layout, plan.cluster);
@@ -32,36 +43,52 @@ Finalist leanest(Plan plan, const SearchRequest& request) {
       StagePlanner(plan.graph, layout, false, std::vector<StageProfile>(layout.pp, {&work, &state}),
                    request.pins.recompute, request.cluster.target.get())
           .smallest();
-  Prediction prediction = predict(lower(plan), plan.cluster);
-  return {std::move(plan), std::move(prediction)};
+  if (!request.pins.was_run && refuses(target_refusal(plan))) return std::nullopt;
+  return evaluate(std::move(plan), request.headroom);
 }
 
-/// With the first possible form of cp, and experts on as few ranks and on as many as can be.
+/// With each possible form of cp, and experts on as few ranks and on as many as can be.
 std::vector<Plan> lean_forms(const Plan& solved, Layout layout, const SearchRequest& request,
                              std::string& obstacle) {
+  const Cluster cluster = resized(request.cluster, layout.devices());
+  std::vector<Plan> plans;
   for (const ContextExchange exchange : context_exchanges(layout.cp, request)) {
     layout.cp_exchange = exchange;
     const std::vector<Layout> meshes = expert_meshes(layout, request);
     if (meshes.empty()) continue;
-    std::vector plans = {with_layout(solved, request.cluster, request.workload, meshes.front())};
-    if (const std::string own = plan_obstacle(plans[0]); !own.empty()) {
+    Plan narrowest = with_layout(solved, cluster, request.workload, meshes.front());
+    if (const std::string own = plan_obstacle(narrowest); !own.empty()) {
       obstacle = fmt::format("at tp={} and cp={}, {}", layout.tp(), layout.cp, own);
       continue;
     }
+    plans.push_back(std::move(narrowest));
     const Layout widest = std::ranges::max(meshes, {}, &Layout::ep);
     if (widest != meshes.front())
-      plans.push_back(with_layout(solved, request.cluster, request.workload, widest));
-    return plans;
+      plans.push_back(with_layout(solved, cluster, request.workload, widest));
   }
-  return {};
+  return plans;
+}
+
+/// Those on all of the scope's devices, and on over half of them, or else on the most that have
+/// any.
+std::vector<Layout> widest_layouts(const Scope& scope) {
+  std::exception_ptr refusal;
+  std::vector<Layout> layouts = full_layouts(scope, refusal);
+  for (const CountRange& counts : smaller_counts(scope)) {
+    if (!layouts.empty() && 2 * counts.most <= scope.request.cluster.devices) break;
+    std::ranges::move(smaller_layouts(scope.request, counts, [](const Layout&) { return true; }),
+                      std::back_inserter(layouts));
+  }
+  if (layouts.empty()) std::rethrow_exception(refusal);
+  return layouts;
 }
 
 /// Of each mesh, pp and cp, the one with the smallest micro-batches; the most promising come first.
-std::vector<Layout> lean_layouts(const SearchRequest& request, const MemoryBound& bound) {
+std::vector<Layout> lean_layouts(const Scope& scope, const MemoryBound& bound) {
   std::map<std::tuple<std::vector<int>, int, int>, Layout> kinds;
-  for (const Layout& layout : list_layouts(request)) {
+  for (const Layout& layout : widest_layouts(scope)) {
     Layout& known = kinds.try_emplace({layout.tp_axes, layout.pp, layout.cp}, layout).first->second;
-    if (layout.micro_batches > known.micro_batches) known = layout;
+    if (bound.least_bytes(layout) < bound.least_bytes(known)) known = layout;
   }
   std::vector<Layout> layouts;
   layouts.reserve(kinds.size());
@@ -83,21 +110,20 @@ std::vector<Solution> solutions_near(const Solution& least, Solver& solver) {
   return solutions;
 }
 
-}  // namespace
-
-Finalist smallest_plan(const SearchRequest& request) {
-  if (request.workload.inference) return closest_serving_plan(request);
+/// Replaces `smallest` if the scope has a plan with more to spare.
+void find_smaller(const Scope& scope, std::optional<Finalist>& smallest) {
+  const SearchRequest& request = scope.request;
+  const std::int64_t capacity = strongest_of(request.cluster).device.memory_bytes;
   constexpr int kMostTried = 12;  // on one tp axis, and again on two
   const MemoryBound bound(request);
-  std::optional<Finalist> smallest;
   std::string obstacle =
       "--sequence-parallel contradicts the other pins, or there are fewer tokens than tp ranks";
   std::map<bool, int> tried;
-  for (const Layout& layout : lean_layouts(request, bound)) {
+  for (const Layout& layout : lean_layouts(scope, bound)) {
     int& count = tried[layout.tp_axes.size() > 1];
-    if (smallest && (count >= kMostTried ||
-                     bound.least_bytes(layout) >=
-                         static_cast<double>(smallest->prediction.fullest_stage().needed_bytes())))
+    if (smallest &&
+        (count >= kMostTried ||
+         bound.least_bytes(layout) >= static_cast<double>(capacity + excess_of(*smallest))))
       continue;
     InnerSearch inner(request, layout.tp_axes, micro_batch_of(layout, request.workload));
     if (!inner.obstacle().empty()) {
@@ -115,8 +141,9 @@ Finalist smallest_plan(const SearchRequest& request) {
     const auto consider = [&](const Solution& solution) {
       if (!seen.insert(solution.values).second) return;
       for (Plan& plan : lean_forms(inner.plan_for(solution), layout, request, obstacle)) {
-        Finalist finalist = leanest(std::move(plan), request);
-        if (!smallest || excess_of(finalist) < excess_of(*smallest)) smallest = std::move(finalist);
+        std::optional<Finalist> finalist = leanest(std::move(plan), request, obstacle);
+        if (finalist && (!smallest || excess_of(*finalist) < excess_of(*smallest)))
+          smallest = std::move(finalist);
       }
     };
     consider(*least);
@@ -124,6 +151,15 @@ Finalist smallest_plan(const SearchRequest& request) {
       std::ranges::for_each(solutions_near(*least, solver), consider);
   }
   if (!smallest) fail_unplannable(obstacle);
+}
+
+}  // namespace
+
+Finalist smallest_plan(const SearchRequest& request) {
+  const std::vector<Scope> scopes = scopes_of(request);
+  if (request.workload.inference) return closest_serving_plan(scopes);
+  std::optional<Finalist> smallest;
+  for_each_scope(scopes, [&](const Scope& scope) { find_smaller(scope, smallest); });
   return *std::move(smallest);
 }
 

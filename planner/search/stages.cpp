@@ -26,6 +26,13 @@ int earliest_accepted(int least, int end, int guess, const Accepts& accepts) {
   return -1;
 }
 
+/// A pass through a layer with traffic beside it. A share of the traffic holds up the arithmetic,
+/// which costs nothing while the device would wait for its host anyway.
+double overlapped_seconds(double work_s, double traffic_s, double hindering,
+                          const LayerWork& layer) {
+  return std::max(traffic_s, work_s + std::max(0.0, (hindering * traffic_s) - layer.host_wait_s));
+}
+
 }  // namespace
 
 StagePlanner::StagePlanner(const Graph& graph, const Layout& layout, bool overlaps,
@@ -58,8 +65,10 @@ ChunkTimes StagePlanner::run_times(const LayerRun& run, int stage, Recompute rec
   const auto beside = [&](double work_s, double gather_s, double scatter_s) {
     const double traffic_s = gather_s + scatter_s;
     if (!overlaps_ || run.count == 1) return run.count * (work_s + traffic_s);
-    return traffic_s + std::max(work_s, gather_s) + std::max(work_s, scatter_s) +
-           ((run.count - 2) * std::max(work_s, traffic_s));
+    const auto with = [&](double beside_s) {
+      return overlapped_seconds(work_s, beside_s, profiles_[stage].state->zero_hindering, layer);
+    };
+    return traffic_s + with(gather_s) + with(scatter_s) + ((run.count - 2) * with(traffic_s));
   };
   const bool splits = layout_.schedule == Schedule::ZeroBubble;
   const double regather_s =
@@ -336,8 +345,11 @@ StageTail StagePlanner::tail(const std::vector<std::vector<Segment>>& chunks, in
   for (int chunk = stage; chunk < length(chunks); chunk += layout_.pp) {
     for (const auto& [run, recompute] : chunks[chunk]) {
       const LayerState& state = profiles_[stage].state->layers[run.block];
+      const LayerWork& layer = work(run.block, stage, recompute);
       const double unhidden_s =
-          std::max(0.0, state.hideable_s - work(run.block, stage, recompute).backward_s);
+          overlapped_seconds(layer.backward_s, state.hideable_s,
+                             profiles_[stage].state->reduction_hindering, layer) -
+          layer.backward_s;
       sum.reduce_s +=
           (run.count * state.reduce_s) + state.hideable_s + ((run.count - 1) * unhidden_s);
       sum.update_s += run.count * state.update_s;

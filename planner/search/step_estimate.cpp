@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/arithmetic.hpp"
+#include "cost/overheads.hpp"
 #include "cost/price.hpp"
 
 namespace tp_plan {
@@ -17,9 +18,8 @@ double longest_update_s(const PipelineTimes& times) {
 /// From `chunk` to the next.
 double transfer_seconds(const Layout& layout, int chunk, std::int64_t bytes,
                         const Cluster& cluster) {
-  const Message message{
-      layout.peer_in_stage(chunk % layout.pp, (chunk + 1) % layout.pp), {}, bytes};
-  return price_seconds(signature_of(Transfer{message, {}}, {}, cluster), cluster);
+  const Action send = Transfer{stage_message(layout, chunk % layout.pp, bytes, cluster), {}};
+  return Overheads(cluster, false).seconds(send, signature_of(send, {}, cluster));
 }
 
 double stall_seconds(StallCause cause, const Cluster& cluster) {
@@ -40,6 +40,13 @@ std::optional<Task> counterpart(const Task& task) {
 }
 
 }  // namespace
+
+Message stage_message(const Layout& layout, int stage, std::int64_t bytes, const Cluster& cluster) {
+  Message message{layout.peer_in_stage(stage, (stage + 1) % layout.pp), {}, bytes};
+  // On a part of the cluster, the stages do not repeat in the idle rest.
+  if (message.peer.period == layout.devices()) message.peer.period = cluster.devices;
+  return message;
+}
 
 PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlanner& stages,
                              const WorkProfile& work, const Cluster& cluster) {

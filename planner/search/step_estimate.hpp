@@ -17,6 +17,9 @@ struct PipelineTimes {
   double start_s = 0;  // until then, a target waits for its host
 };
 
+/// From a stage to the next, to be priced on a cluster that the layout may use only a part of.
+Message stage_message(const Layout& layout, int stage, std::int64_t bytes, const Cluster& cluster);
+
 /// `work` is read for the sizes of messages, which are priced on the uniform `cluster`.
 PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlanner& stages,
                              const WorkProfile& work, const Cluster& cluster);

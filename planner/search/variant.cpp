@@ -6,7 +6,7 @@ namespace tp_plan {
 const Cluster& Hardware::of_stage(const Layout& layout, int stage) {
   if (cluster_.groups.empty()) return strongest_;
   const Peer span = layout.peer_in_stage(stage, stage);
-  const int last_rank = span.last_rank + cluster_.devices - span.period;
+  const int last_rank = span.last_rank + layout.devices() - span.period;
   const auto group_of = [&](int rank) {
     int group = 0;
     while ((rank -= cluster_.groups[group].devices) >= 0) ++group;
@@ -34,7 +34,9 @@ const StateProfile& StateProfiles::of(const Variant& variant, Known& known, cons
   const int micro_batch = cluster.target ? variant.solved->micro_batch() : 0;
   const auto [entry, is_new] = known.try_emplace(
       {&cluster,
-       {layout.pp, layout.pipelines_inside ? 1 : 0, layout.zero, layout.zero_shards, layout.ep,
+       {layout.replicas(),
+        cluster.target || layout.pipelines_inside ? layout.pp : std::min(layout.pp, 2),
+        layout.pipelines_inside ? 1 : 0, layout.zero, layout.zero_shards, layout.ep,
         layout.expert_tp, micro_batch, cluster.target ? layout.cp : 0}});
   if (!is_new) return entry->second;
   Plan plan = with_layout(*variant.solved, cluster, workload_, layout);

@@ -59,7 +59,7 @@ class StateProfiles {
   explicit StateProfiles(const Workload& workload) : workload_(workload) {}
 
   /// For one way to shard the parameters over tp.
-  using Known = std::map<std::pair<const Cluster*, std::array<int, 8>>, StateProfile>;
+  using Known = std::map<std::pair<const Cluster*, std::array<int, 9>>, StateProfile>;
   Known& known_for(const Variant& variant);
   /// The cluster must outlive this.
   const StateProfile& of(const Variant& variant, Known& known, const Layout& layout,

@@ -5,8 +5,7 @@
 #include "core/arithmetic.hpp"
 #include "core/target.hpp"
 #include "planner/kv_cache.hpp"
-#include "planner/lowering/lower.hpp"
-#include "simulator/simulate.hpp"
+#include "planner/search/search.hpp"
 
 namespace tp_plan {
 namespace {
@@ -54,7 +53,7 @@ int most_sequences(const Plan& plan, std::optional<int> micro_batch) {
   const int dp = plan.layout.dp;
   const int most = std::max(1, kMaxGlobalBatch / dp);
   const auto predicted = [&](int replica_batch) {
-    return predict(lower(with_batch(plan, replica_batch * dp, micro_batch)), plan.cluster);
+    return evaluate(with_batch(plan, replica_batch * dp, micro_batch)).prediction;
   };
   // Each guess assumes that only the cache grows.
   int guess = plan.replica_batch();

@@ -6,8 +6,9 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
-#include "cost/price.hpp"
-#include "planner/lowering/lower.hpp"
+#include "cost/overheads.hpp"
+#include "planner/confidence.hpp"
+#include "planner/search/step_estimate.hpp"
 #include "planner/serving/batches.hpp"
 #include "planner/target_rules.hpp"
 
@@ -39,41 +40,35 @@ std::vector<Chunk> balanced_chunks(const std::vector<double>& loads,
   return cut_at(high);
 }
 
-/// Micro-batches through stages whose sends block: the time until the first is through, and that
-/// between two.
-std::pair<double, double> latency_and_period(const std::vector<std::pair<double, double>>& stages) {
-  double latency_s = 0;
-  double period_s = 0;
-  double receive_s = 0;
-  for (const auto& [work_s, send_s] : stages) {
-    latency_s += work_s + send_s;
-    period_s = std::max(period_s, std::exchange(receive_s, send_s) + work_s + send_s);
-  }
-  return {latency_s, period_s};
-}
-
 }  // namespace
 
-Deployment::Deployment(const SearchRequest& request, std::shared_ptr<LayerCosts> costs,
-                       Layout layout, Hardware& hardware, Balance balance, int replica_batch)
-    : request_(&request), costs_(std::move(costs)), layout_(std::move(layout)) {
+Deployment::Deployment(const Scope& scope, StageCosts costs, Layout layout, Balance balance,
+                       int replica_batch)
+    : request_(&scope.request),
+      costs_(std::move(costs)),
+      layout_(std::move(layout)),
+      leaves_devices_idle_(!scope.is_whole || layout_.devices() < request_->cluster.devices) {
+  const SearchRequest& request = scope.request;
+  const MemoryBudget budget(request.cluster, request.headroom);
   std::vector<double> speeds;
-  for (int stage = 0; stage < layout_.pp; ++stage) {
-    const DeviceSpec& device = hardware.of_stage(layout_, stage).device;
-    const std::int64_t communicators = costs_->communicators + (layout_.pp > 1 ? 1 : 0);
-    capacity_bytes_.push_back(static_cast<double>(device.memory_bytes - device.context_bytes -
-                                                  (communicators * device.communicator_bytes)));
+  for (const std::shared_ptr<LayerCosts>& own : costs_) {
+    const DeviceSpec& device = own->plan().cluster.device;
+    const int communicators = own->communicators + (layout_.pp > 1 ? 1 : 0);
+    capacity_bytes_.push_back(budget.bytes(device, communicators, false));
+    headroom_bytes_.push_back(capacity_bytes_.back() - budget.bytes(device, communicators, true));
     speeds.push_back(balance == Balance::Time ? device.memory_bandwidth
                                               : static_cast<double>(device.memory_bytes));
   }
-  const PassCosts decoding = costs_->decode(
+  LayerCosts& first = *costs_[0];
+  const PassCosts decoding = first.at(
+      Pass::Decode,
       static_cast<int>(std::bit_floor(static_cast<unsigned>(ceil_div(replica_batch, layout_.pp)))));
   std::vector<double> loads;
-  for (const auto& [block, count, first] : request.graph.layers)
+  for (const auto& [block, count, first_layer] : request.graph.layers)
     loads.insert(loads.end(), count,
                  balance == Balance::Time
                      ? decoding.seconds[block]
-                     : costs_->weight_bytes[block] + (replica_batch * costs_->cache_bytes[block]));
+                     : first.weight_bytes[block] + (replica_batch * first.cache_bytes[block]));
   layout_.chunks = balanced_chunks(loads, speeds);
   if (const auto& target = request.cluster.target) {
     layout_.chunks.clear();
@@ -90,20 +85,35 @@ double Deployment::over_stage(int stage, const std::vector<double>& value) const
   return total;
 }
 
-std::vector<std::pair<double, double>> Deployment::stage_seconds(const PassCosts& costs,
-                                                                 std::int64_t tokens) const {
+std::vector<Deployment::StagePass> Deployment::passes(Pass pass, int size,
+                                                      std::int64_t tokens) const {
   const Cluster& cluster = request_->cluster;
-  std::vector<std::pair<double, double>> seconds;
+  const Overheads overheads(cluster, true);
+  std::vector<StagePass> all;
+  all.reserve(layout_.pp);
+  PassCosts costs;
   for (int stage = 0; stage < layout_.pp; ++stage) {
+    if (stage == 0 || costs_[stage] != costs_[stage - 1]) costs = costs_[stage]->at(pass, size);
+    all.push_back({costs.other_s + over_stage(stage, costs.seconds), 0, costs.scratch_bytes});
+    if (layout_.pp == 1) break;
     const auto bytes =
-        static_cast<std::int64_t>(costs_->output_bytes[stages_[stage].back().run.block]) * tokens;
-    const Transfer send{Message{layout_.peer_in_stage(stage, (stage + 1) % layout_.pp), {}, bytes},
-                        {}};
-    seconds.emplace_back(
-        costs.other_s + over_stage(stage, costs.seconds),
-        layout_.pp == 1 ? 0 : price_seconds(signature_of(send, {}, cluster), cluster));
+        static_cast<std::int64_t>(costs_[0]->output_bytes[stages_[stage].back().run.block]) *
+        tokens;
+    const Action send = Transfer{stage_message(layout_, stage, bytes, cluster), {}};
+    all.back().send_s = overheads.seconds(send, signature_of(send, {}, cluster));
   }
-  return seconds;
+  return all;
+}
+
+std::pair<double, double> Deployment::latency_and_period(const std::vector<StagePass>& stages) {
+  double latency_s = 0;
+  double period_s = 0;
+  double receive_s = 0;
+  for (const auto& [work_s, send_s, scratch_bytes] : stages) {
+    latency_s += work_s + send_s;
+    period_s = std::max(period_s, std::exchange(receive_s, send_s) + work_s + send_s);
+  }
+  return {latency_s, period_s};
 }
 
 ServingEstimate Deployment::estimate(int batch) const {
@@ -112,13 +122,13 @@ ServingEstimate Deployment::estimate(int batch) const {
   const Layout layout =
       batched(layout_, request_->workload, request_->cluster, own, request_->pins.micro_batch);
   const auto sequences = static_cast<int>(ceil_div(own, layout.micro_batches));
-  const PassCosts decoding = costs_->decode(sequences);
-  const PassCosts prefill = costs_->prefill(layout.prefill_batch);
+  const std::vector<StagePass> decoding = passes(Pass::Decode, sequences, sequences);
+  const std::vector<StagePass> prefill =
+      passes(Pass::Prefill, layout.prefill_batch, layout.prefill_batch * inference.input_len);
 
-  ServingEstimate estimate{batch, {}, 0, INFINITY};
-  const auto [prompt_s, next_prompt_s] =
-      latency_and_period(stage_seconds(prefill, layout.prefill_batch * inference.input_len));
-  const auto [round_s, turn_s] = latency_and_period(stage_seconds(decoding, sequences));
+  ServingEstimate estimate{batch, {}, 0, INFINITY, INFINITY};
+  const auto [prompt_s, next_prompt_s] = latency_and_period(prefill);
+  const auto [round_s, turn_s] = latency_and_period(decoding);
   estimate.times.first_token_s =
       prompt_s + (static_cast<double>(ceil_div(own, layout.prefill_batch) - 1) * next_prompt_s);
   if (inference.output_len > 1)
@@ -126,24 +136,30 @@ ServingEstimate Deployment::estimate(int batch) const {
   estimate.total_s = estimate.times.first_token_s +
                      (static_cast<double>(inference.output_len - 1) * estimate.times.token_s);
   for (int stage = 0; stage < layout.pp; ++stage) {
-    const double bytes =
-        over_stage(stage, costs_->weight_bytes) -
-        (layout.pp == 1 ? costs_->shared_twice_bytes : 0) +
-        (over_stage(stage, costs_->cache_bytes) * sequences * layout.micro_batches) +
-        std::max(decoding.scratch_bytes, prefill.scratch_bytes);
-    estimate.spare_bytes = std::min(estimate.spare_bytes, capacity_bytes_[stage] - bytes);
+    const LayerCosts& costs = *costs_[stage];
+    const double bytes = over_stage(stage, costs.weight_bytes) -
+                         (layout.pp == 1 ? costs.shared_twice_bytes : 0) +
+                         (over_stage(stage, costs.cache_bytes) * sequences * layout.micro_batches) +
+                         std::max(decoding[stage].scratch_bytes, prefill[stage].scratch_bytes);
+    const double spare = capacity_bytes_[stage] - bytes;
+    estimate.spare_bytes = std::min(estimate.spare_bytes, spare);
+    estimate.margin_bytes = std::min(estimate.margin_bytes, spare - headroom_bytes_[stage]);
   }
   return estimate;
 }
 
-Finalist Deployment::simulate(int batch) const {
-  Plan whole = costs_->plan();
+Plan Deployment::plan_for(int batch) const {
+  Plan whole = costs_[0]->plan();
   whole.graph.layers = request_->graph.layers;
-  Plan plan =
-      with_batch(with_layout(std::move(whole), request_->cluster, request_->workload, layout_),
-                 batch, request_->pins.micro_batch);
-  Prediction prediction = predict(lower(plan), plan.cluster);
-  return {std::move(plan), std::move(prediction)};
+  return with_batch(with_layout(std::move(whole), resized(request_->cluster, layout_.devices()),
+                                request_->workload, layout_),
+                    batch, request_->pins.micro_batch);
+}
+
+std::string Deployment::refusal() const { return target_refusal(plan_for(least_batch())); }
+
+Finalist Deployment::simulate(int batch) const {
+  return evaluate(plan_for(batch), request_->headroom);
 }
 
 }  // namespace tp_plan

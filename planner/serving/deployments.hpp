@@ -1,18 +1,28 @@
 #pragma once
 
+#include "planner/search/scopes.hpp"
 #include "planner/serving/deployment.hpp"
 
 namespace tp_plan {
 
 struct Deployments {
-  std::vector<Deployment> all;  // plainest first
+  std::vector<Deployment> all{};  // plainest first
   int solved = 0;
   bool exact = true;
+
+  /// Leaves out those with a flaw, if any without that flaw fits.
+  void drop_flawed();
 };
 
-/// Every dp, tp, pp and mesh of experts that the pins allow, each with the best strategies for its
-/// tp. Those with idle replicas, or shards that cut through a block of quantised weights, are there
-/// only if nothing else fits. If there are none, it is an InputError.
-Deployments list_deployments(const SearchRequest& request, const Reporter& reporter);
+enum class Listing : std::uint8_t {
+  ThatMayFit,     // by their weights alone
+  OnMostDevices,  // whether they fit or not, but only those with a replica as large as can be
+};
+
+/// Every tp, pp and mesh of experts that the pins allow, each with as many replicas as there are
+/// devices or sequences for, and with the best strategies for its tp. If the pins allow none, it is
+/// an InputError. The scope must outlive the deployments.
+void add_deployments(const Scope& scope, Listing listing, Deployments& deployments,
+                     const Reporter& reporter = {});
 
 }  // namespace tp_plan

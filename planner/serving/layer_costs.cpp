@@ -6,9 +6,11 @@
 #include <set>
 
 #include "core/arithmetic.hpp"
+#include "core/target.hpp"
 #include "planner/kv_cache.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/lowering/recording_sink.hpp"
+#include "planner/weight_storage.hpp"
 #include "simulator/liveness.hpp"
 #include "simulator/timeline.hpp"
 
@@ -49,6 +51,7 @@ LayerCosts::LayerCosts(const Plan& solved, const Layout& layout)
     for (const int block : blocks) weight_bytes[block] += bytes_of(index);
     shared_twice_bytes += bytes_of(index) * std::max(0, length(blocks) - 1);
   }
+  cuts_scale_blocks = !cut_scale_block(one_of_each_).empty();
   measured(1);
 }
 
@@ -63,10 +66,13 @@ const std::map<Pass, PassCosts>& LayerCosts::measured(int size) {
     for (const Loop& loop : body.loops) {
       const auto block = std::ranges::find(graph.blocks, loop.block, &Block::name);
       (block == graph.blocks.end() ? costs.other_s : costs.seconds[block - graph.blocks.begin()]) +=
-          round_times(loop, program.mesh, one_of_each_.cluster).seconds;
+          round_times(loop, program.mesh, one_of_each_.cluster, true).seconds;
       costs.scratch_bytes = std::max(costs.scratch_bytes,
                                      static_cast<double>(scratch_extent(program.roles[0], loop)));
     }
+    if (body.pass == Pass::Prefill)
+      costs.scratch_bytes *= live_prompt_share(
+          one_of_each_.cluster, size * inference_of(one_of_each_.workload).input_len);
   }
   return entry->second;
 }

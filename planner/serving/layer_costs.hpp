@@ -20,9 +20,8 @@ class LayerCosts {
  public:
   LayerCosts(const Plan& solved, const Layout& layout);
 
-  /// Sizes between powers of two are interpolated.
-  PassCosts decode(int sequences) { return at(Pass::Decode, sequences); }
-  PassCosts prefill(int prompts) { return at(Pass::Prefill, prompts); }
+  /// For so many sequences or prompts. Sizes between powers of two are interpolated.
+  PassCosts at(Pass pass, int size);
 
   /// On as few ranks as the layout allows.
   [[nodiscard]] const Plan& plan() const { return one_of_each_; }
@@ -33,9 +32,9 @@ class LayerCosts {
   std::vector<double> output_bytes;  // for one token
   double shared_twice_bytes = 0;  // what a single stage saves, as it holds shared parameters once
   int communicators = 0;
+  bool cuts_scale_blocks = false;
 
  private:
-  PassCosts at(Pass pass, int size);
   const std::map<Pass, PassCosts>& measured(int size);
 
   Plan one_of_each_;

@@ -4,17 +4,11 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
-#include "planner/serving/batches.hpp"
+#include "planner/serving/batch_search.hpp"
 #include "planner/serving/deployments.hpp"
 
 namespace tp_plan {
 namespace {
-
-/// Throughput has stopped growing long before.
-constexpr int kMostReplicaBatch = 4096;
-
-/// An estimate this much worse than what has been simulated is not simulated.
-constexpr double kEstimateMargin = 1.03;
 
 constexpr int kFrontPoints = 8;
 
@@ -43,133 +37,97 @@ void keep_front(std::vector<Item>& items, const Figures& batch_and_seconds) {
   items = std::move(kept);
 }
 
+Deployments deployments_of(const std::vector<Scope>& scopes, Listing listing,
+                           const Reporter& reporter) {
+  Deployments all;
+  for_each_scope(scopes,
+                 [&](const Scope& scope) { add_deployments(scope, listing, all, reporter); });
+  all.drop_flawed();
+  return all;
+}
+
 class ServingSearch {
  public:
-  ServingSearch(const SearchRequest& request, const Reporter& reporter)
-      : request_(request), goal_(request.goal), deployments_(list_deployments(request, reporter)) {}
+  ServingSearch(const std::vector<Scope>& scopes, Ranking& ranking, const Reporter& reporter)
+      : request_(scopes[0].request),
+        goal_(request_.goal),
+        ranking_(ranking),
+        deployments_(deployments_of(scopes, Listing::ThatMayFit, reporter)) {}
 
-  SearchResult run() && {
-    SearchResult result{{}, length(deployments_.all), deployments_.solved, 0, deployments_.exact};
-    result.ranked = rank();
-    if (request_.wants_front && !result.ranked.empty()) result.front = front();
+  /// Deployments on all devices come first, as the others are ranked only if they beat those.
+  void run(SearchResult& result) && {
+    for (const bool idles : {false, true}) {
+      ranking_.set_closed(idles);
+      rank(best_points(idles, true), Aim::AnyPlace);
+    }
+    for (const bool idles : {false, true}) rank(best_points(idles, false), Aim::Riskier);
+    if (request_.wants_front && has_plan_) result.front = front();
+    result.layouts = length(deployments_.all);
+    result.solved = deployments_.solved;
+    result.exact = deployments_.exact;
     result.simulated = simulated_;
-    return result;
-  }
-
-  Finalist closest() {
-    const auto distance = [&](const ServingPoint& point) {
-      const ServingEstimate& estimate = point.estimate;
-      return std::pair(std::max(0.0, -estimate.spare_bytes), goal_.strain(estimate.times));
-    };
-    std::vector<ServingPoint> points;
-    points.reserve(deployments_.all.size());
-    for (const Deployment& deployment : deployments_.all)
-      points.push_back({&deployment, deployment.estimate(deployment.least_batch())});
-    const ServingPoint best = std::ranges::min(points, {}, distance);
-    return simulate(*best.deployment, best.estimate.batch);
   }
 
  private:
-  static int most_replica_batch(const Deployment& deployment) {
-    return std::clamp(kMaxGlobalBatch / deployment.layout().dp, 1, kMostReplicaBatch);
-  }
-
-  /// Less is better.
-  [[nodiscard]] double score(int batch, double total_s) const {
-    return goal_.objective == Objective::Latency ? total_s : total_s / batch;
-  }
-  [[nodiscard]] double score(const ServingPoint& point) const {
-    return score(point.estimate.batch, point.estimate.total_s);
-  }
-  [[nodiscard]] double score(const Finalist& finalist) const {
-    return score(finalist.plan.workload.global_batch, finalist.prediction.step_time_s);
+  [[nodiscard]] double score(const ServingEstimate& estimate) const {
+    return ranking_.score(estimate.batch, estimate.total_s);
   }
 
   [[nodiscard]] bool grows_batch() const {
     return goal_.searches_batch && goal_.objective == Objective::Throughput;
   }
 
-  /// Powers of two on each replica, and the largest batch that the goal admits.
-  static std::vector<ServingPoint> batches_of(const Deployment& deployment,
-                                              const ServingGoal& goal) {
-    const int dp = deployment.layout().dp;
-    const int largest = largest_passing(1, most_replica_batch(deployment), [&](int own) {
-      const ServingEstimate estimate = deployment.estimate(own * dp);
-      return estimate.spare_bytes >= 0 && goal.strain(estimate.times) <= 1;
-    });
-    std::vector<ServingPoint> points;
-    for (int own = 1; own < 2 * largest; own *= 2)
-      points.push_back({&deployment, deployment.estimate(std::min(own, largest) * dp)});
-    return points;
-  }
-
   /// Each deployment's best batch, best first. Those that only just miss the goal are there too.
-  [[nodiscard]] std::vector<ServingPoint> best_points() const {
-    const auto by_score = [&](const ServingPoint& point) { return score(point); };
-    const double slack_bytes =
-        static_cast<double>(request_.cluster.device.memory_bytes) * (kEstimateMargin - 1);
+  [[nodiscard]] std::vector<ServingPoint> best_points(bool idles, bool keeps_headroom) const {
+    const auto by_score = [&](const ServingEstimate& estimate) { return score(estimate); };
     std::vector<ServingPoint> best;
     for (const Deployment& deployment : deployments_.all) {
+      if (deployment.leaves_devices_idle() != idles) continue;
+      const BatchSearch batches(deployment, goal_, keeps_headroom);
       const ServingEstimate least = deployment.estimate(deployment.least_batch());
-      if (least.spare_bytes < -slack_bytes || goal_.strain(least.times) > kEstimateMargin) continue;
-      std::vector<ServingPoint> points =
-          grows_batch() ? batches_of(deployment, goal_) : std::vector<ServingPoint>{};
-      points.push_back({&deployment, least});
-      best.push_back(std::ranges::min(points, {}, by_score));
+      if (!batches.allows(least, kEstimateMargin)) continue;
+      std::vector<ServingEstimate> estimates =
+          grows_batch() ? batches.allowed_batches() : std::vector<ServingEstimate>{};
+      estimates.push_back(least);
+      best.push_back({&deployment, std::ranges::min(estimates, {}, by_score)});
     }
-    std::ranges::stable_sort(best, {}, by_score);
+    std::ranges::stable_sort(best, {},
+                             [&](const ServingPoint& point) { return score(point.estimate); });
     return best;
   }
 
-  Finalist simulate(const Deployment& deployment, int batch) {
-    ++simulated_;
-    return deployment.simulate(batch);
-  }
-
-  /// The estimate's batch, or the largest below it that the goal really admits.
-  std::optional<Finalist> confirm(const ServingPoint& point, const ServingGoal& goal) {
-    const int dp = point.deployment->layout().dp;
-    std::optional<Finalist> admitted;
-    const auto admits = [&](int batch) {
-      Finalist finalist = simulate(*point.deployment, batch);
-      if (!goal.admits(finalist.prediction)) return false;
-      admitted = std::move(finalist);
-      return true;
-    };
-    if (const int own = point.estimate.batch / dp;
-        !admits(point.estimate.batch) && goal.searches_batch && own > 1)
-      largest_passing(own - 1, own - 1, [&](int fewer) { return admits(fewer * dp); });
-    return admitted;
-  }
-
-  /// The best of each tp and pp.
-  std::vector<Finalist> rank() {
-    std::vector<Finalist> ranked;
-    for (const ServingPoint& point : best_points()) {
-      const Layout& layout = point.deployment->layout();
-      const auto rival = std::ranges::find_if(ranked, [&](const Finalist& other) {
-        return other.plan.layout.tp() == layout.tp() && other.plan.layout.pp == layout.pp;
-      });
-      const bool is_full = length(ranked) == request_.finalists;
-      const auto displaced = rival == ranked.end() && is_full ? ranked.end() - 1 : rival;
-      if (displaced != ranked.end() && score(point) > kEstimateMargin * score(*displaced)) continue;
-      std::optional<Finalist> finalist = confirm(point, goal_);
-      if (!finalist ||
-          (displaced != ranked.end() && score(*finalist) >= score(*displaced) * (1 - 1e-9)))
-        continue;
-      if (displaced != ranked.end()) ranked.erase(displaced);
-      ranked.push_back(*std::move(finalist));
-      std::ranges::stable_sort(ranked, {}, [&](const Finalist& each) { return score(each); });
+  void rank(const std::vector<ServingPoint>& points, Aim aim) {
+    for (const auto& [deployment, estimate] : points) {
+      const Layout& layout = deployment->layout();
+      // With few sequences, one more than the estimate allows makes a large difference.
+      const double growth =
+          grows_batch() ? 1 + (static_cast<double>(layout.dp) / estimate.batch) : 1;
+      const double least = score(estimate) / (kEstimateMargin * growth);
+      if (!ranking_.is_open_to(least, {layout, false, aim})) continue;
+      BatchSearch batches(*deployment, goal_, aim != Aim::Riskier);
+      if (std::optional<Finalist> finalist = batches.confirm(estimate.batch)) {
+        const PlanKind first(layout, false, aim == Aim::Riskier ? aim : Aim::FirstPlace);
+        if (grows_batch() && ranking_.is_open_to(least, first))
+          finalist = batches.refine(*std::move(finalist));
+        idling_wins_ = idling_wins_ || (aim != Aim::Riskier && deployment->leaves_devices_idle() &&
+                                        ranking_.is_open_to(ranking_.score(*finalist), first));
+        ranking_.add(*std::move(finalist));
+        has_plan_ = true;
+      }
+      simulated_ += batches.simulated();
     }
-    return ranked;
   }
 
-  /// Over all batches and without the limits. Points are about equal ratios of latency apart.
+  /// Over all batches and without the limits, and on all devices unless fewer have won.
+  /// Points are about equal ratios of latency apart.
   std::vector<Finalist> front() {
     const ServingGoal open{.searches_batch = true};
     std::vector<ServingPoint> points;
-    for (const Deployment& deployment : deployments_.all)
-      std::ranges::copy(batches_of(deployment, open), std::back_inserter(points));
+    for (const Deployment& deployment : deployments_.all) {
+      if (deployment.leaves_devices_idle() && !idling_wins_) continue;
+      for (const ServingEstimate& estimate : BatchSearch(deployment, open, true).allowed_batches())
+        points.push_back({&deployment, estimate});
+    }
     keep_front(points, [](const ServingPoint& point) {
       return std::pair(point.estimate.batch, point.estimate.total_s);
     });
@@ -180,8 +138,10 @@ class ServingSearch {
       next_s = point.estimate.total_s *
                std::pow(points.back().estimate.total_s / points.front().estimate.total_s,
                         1.0 / (kFrontPoints - 1));
-      if (std::optional<Finalist> finalist = confirm(point, open))
+      BatchSearch batches(*point.deployment, open, true);
+      if (std::optional<Finalist> finalist = batches.confirm(point.estimate.batch))
         finalists.push_back(*std::move(finalist));
+      simulated_ += batches.simulated();
     }
     keep_front(finalists, [](const Finalist& each) {
       return std::pair(each.plan.workload.global_batch, each.prediction.step_time_s);
@@ -191,18 +151,32 @@ class ServingSearch {
 
   const SearchRequest& request_;
   const ServingGoal& goal_;
+  Ranking& ranking_;
   Deployments deployments_;
+  bool has_plan_ = false;
+  bool idling_wins_ = false;
   int simulated_ = 0;
 };
 
 }  // namespace
 
-SearchResult search_serving(const SearchRequest& request, const Reporter& reporter) {
-  return ServingSearch(request, reporter).run();
+void search_serving(const std::vector<Scope>& scopes, Ranking& ranking, SearchResult& result,
+                    const Reporter& reporter) {
+  ServingSearch(scopes, ranking, reporter).run(result);
 }
 
-Finalist closest_serving_plan(const SearchRequest& request) {
-  return ServingSearch(request, {}).closest();
+Finalist closest_serving_plan(const std::vector<Scope>& scopes) {
+  Deployments deployments = deployments_of(scopes, Listing::ThatMayFit, {});
+  if (deployments.all.empty()) deployments = deployments_of(scopes, Listing::OnMostDevices, {});
+  ensure(!deployments.all.empty(), "a scope that is not refused has a deployment");
+  const ServingGoal& goal = scopes[0].request.goal;
+  const auto distance = [&](const Deployment& deployment) {
+    const ServingEstimate estimate = deployment.estimate(deployment.least_batch());
+    return std::tuple(std::max(0.0, -estimate.spare_bytes),
+                      std::max(1.0, goal.strain(estimate.times)), -estimate.spare_bytes);
+  };
+  const Deployment& closest = *std::ranges::min_element(deployments.all, {}, distance);
+  return closest.simulate(closest.least_batch());
 }
 
 }  // namespace tp_plan

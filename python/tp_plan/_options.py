@@ -23,6 +23,7 @@ class SearchOptions(TypedDict, total=False):
     tp_overlap: bool | None
     expert_imbalance: float | None
     expert_capacity: float | None
+    headroom: str | Literal[0] | None  # "4GiB" or "5%"
 
     input_len: int | None
     output_len: int | None
@@ -62,10 +63,16 @@ class PlanOptions(SearchOptions, total=False):
     price: float | None
     memory_front: bool | None
     why: bool | None
+    operators: bool | None
 
 
 class LaunchOptions(TypedDict, total=False):
     timeout: float | None  # acts only under mpirun or srun
+
+
+class CalibrateOptions(LaunchOptions, total=False):
+    step_time: Time | None
+    out_of_memory: bool | None
 
 
 class TuneOptions(SearchOptions, LaunchOptions, total=False):
@@ -96,7 +103,7 @@ class RunOptions(VerifyOptions, total=False):
 
 
 _KEYWORDS = {"cluster", "tokens", "to"}.union(
-    *(kind.__annotations__ for kind in (PlanOptions, TuneOptions, SimulateOptions, RunOptions))
+    *(kind.__annotations__ for kind in (PlanOptions, CalibrateOptions, TuneOptions, SimulateOptions, RunOptions))
 )
 
 
@@ -110,7 +117,7 @@ def _words(name: str, value: object) -> list[str]:
     if isinstance(value, Iterable):
         words = [str(each) for each in value]
         return [",".join(words)] if name == "sweep" else words
-    if name in ("max_first_token", "max_token_time"):
+    if name in ("max_first_token", "max_token_time", "step_time"):
         return [f"{value}s"]
     return [str(int(value) if isinstance(value, float) and value.is_integer() else value)]
 

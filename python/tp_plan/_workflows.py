@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tp_plan import _core
 from tp_plan._options import (
     ExportTarget,
-    LaunchOptions,
+    CalibrateOptions,
     PlanOptions,
     RunOptions,
     SimulateOptions,
@@ -93,10 +93,13 @@ def compare_runs(runs: Runs, *, cluster: Source | None = None) -> Result:
 
 
 def calibrate(
-    cluster: Source, *measurements: Source | Runs, **options: Unpack[LaunchOptions]
+    cluster: Source, *measurements: Source | Runs, **options: Unpack[CalibrateOptions]
 ) -> Result:
-    """Fits a cluster to stats, logs, a topology or measured runs; with none, to this machine."""
-    words = flags("calibrate", options, LaunchOptions)
+    """Fits a cluster to stats, logs, a topology or measured runs; with none, to this machine.
+
+    With `step_time` or `out_of_memory`, `cluster` is the plan that was measured.
+    """
+    words = flags("calibrate", options, CalibrateOptions)
     files = [source(each, "measurements") for each in measurements]
     return _call(_core.calibrate, source(cluster, "cluster"), files, words, _log.info)
 

@@ -72,14 +72,16 @@ TEST_CASE("limits that nothing keeps are answered with the closest plan") {
                       {"--max-token-time", "25ms", "--fewest-devices"}))["layout"]["tp"] == 4);
 }
 
-TEST_CASE("where memory is short, remedies are offered whatever the limits") {
+TEST_CASE(
+    "where memory is short and no count keeps the limits, looser ones come with the devices") {
   check_holds(command(serve("llama-3-70b", "h100:1", {"--max-token-time", "1ms"})).out,
-              {"What would fit", "--dtype fp8", "2 devices"});
+              {"What would fit", "2 devices, --max-token-time"});
 }
 
-TEST_CASE("a batch that is quicker on fewer devices is pointed out") {
-  check_holds(command(serve("gpt2", "h100:8", {"--batch", "1"})).err,
-              {"--dp 8 would serve this batch"});
+TEST_CASE("a batch that is quicker on fewer devices gets those") {
+  const Json answer = json_of(serve("gpt2", "h100:8", {"--batch", "1"}));
+  CHECK(answer["layout"]["tp"] == 1);
+  CHECK(answer["idle_devices"] == 7);
 }
 
 TEST_CASE("tune writes no plan that misses a limit when it runs") {

@@ -1,5 +1,5 @@
-#include "api/sizing.hpp"
 #include "cost/cluster_file.hpp"
+#include "planner/search/scopes.hpp"
 #include "support/command.hpp"
 
 namespace tp_plan::testing {

@@ -59,6 +59,34 @@ TEST_CASE("a version 2 cluster opens whole") {
   check_whole("cluster", cluster_json(load_cluster(sample("cluster", "v4"))), "v4");
 }
 
+TEST_CASE("a version 3 cluster opens whole, and still knows the layouts that were measured") {
+  const std::string cluster = sample("cluster", "v5");
+  check_whole("cluster", cluster_json(load_cluster(cluster)), "v5");
+  const Json answer = json_of({"plan",
+                               "llama-3-8b",
+                               "--cluster",
+                               cluster,
+                               "--target",
+                               "megatron",
+                               "--tp",
+                               "4",
+                               "--pp",
+                               "2",
+                               "--cp",
+                               "1",
+                               "--micro-batch",
+                               "1",
+                               "--zero",
+                               "1",
+                               "--sequence-parallel",
+                               "on",
+                               "--schedule",
+                               "1f1b",
+                               "--recompute",
+                               "none"});
+  CHECK(answer["prediction"]["step_time_s"].get<double>() == about(4.2));
+}
+
 TEST_CASE("a plan's goal opens whole, and serves a new search") {
   const std::string plan = sample("plan-with-goal", "v4");
   const PlanOptions options = with_inherited({.model = plan});

@@ -1,4 +1,4 @@
-#include "api/planning.hpp"
+#include "api/remedies.hpp"
 #include "core/arithmetic.hpp"
 #include "cost/price.hpp"
 #include "planner/lowering/lower.hpp"
@@ -233,7 +233,7 @@ TEST_CASE("tp may pass the KV-head count, and need not divide the heads") {
   CHECK(best_of(options_for(ten_kv_heads, "h100:4", 2048, 4, {.tp = 4})).plan.layout.tp() == 4);
   CHECK(best_of(options_for("llama-3-8b", "h100:6", 2048, 6, {.tp = 6})).prediction.fits);
   check_refused(
-      [] { find_plan(make_request(options_for("llama-3-8b", "h100:6", 2048, 6, {.tp = 4}))); },
+      [] { find_plan(make_request(options_for("llama-tiny", "cpu:6", 128, 6, {.tp = 4}))); },
       {"--tp 4", "1, 2, 3, 6", "a cluster of 4 devices"});
 }
 
@@ -258,20 +258,25 @@ TEST_CASE("the smallest plan allows for workspace") {
 TEST_CASE("a global batch with few divisors is pointed out, and a rounder one offered") {
   Words notes;
   const Reporter reporter{.note = [&](const std::string& note) { notes.push_back(note); }};
-  const SearchRequest request =
-      make_request(options_for("llama-3-8b", "h100:8", 4096, 101, {.dp = 2}), reporter);
+  const PlanOptions options = options_for("llama-3-8b", "h100:8", 4096, 101, {.dp = 2});
+  const SearchRequest request = make_request(options, reporter);
   CHECK(notes.size() == 1);
-  CHECK(std::ranges::count(find_remedies(request, {}), "--global-batch 96", &Remedy::change) == 1);
+  PlanOutcome outcome = find_plan(request);
+  add_remedies(options, request, outcome);
+  CHECK(std::ranges::count(outcome.remedies, "--global-batch 96", &Remedy::change) == 1);
 }
 
 TEST_CASE("when nothing fits, the answer says by how much and what would") {
-  const PlanOutcome outcome = find_plan(make_request(
-      {.model = "llama-2-7b", .cluster = "a100:1", .seq_len = 2048, .global_batch = 8}));
-  REQUIRE(outcome.shortfall.has_value());
+  const PlanOptions options{
+      .model = "llama-2-7b", .cluster = "a100:1", .seq_len = 2048, .global_batch = 8};
+  const SearchRequest request = make_request(options);
+  PlanOutcome outcome = find_plan(request);
+  add_remedies(options, request, outcome);
+  REQUIRE(outcome.closest.has_value());
   CHECK_FALSE(outcome.headline().prediction.fits);
   CHECK(outcome.headline().plan.micro_batch() == 1);
   Words changes;
-  for (const Remedy& remedy : outcome.shortfall.value_or(Shortfall{}).remedies) {
+  for (const Remedy& remedy : outcome.remedies) {
     changes.push_back(remedy.change);
     CHECK(remedy.best.prediction.fits);
   }

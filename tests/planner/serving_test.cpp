@@ -96,8 +96,7 @@ TEST_CASE("no shard cuts through a block of fp8 scales, unless it is pinned so a
   check_holds(notes_with({"--tp", "32"}), {"18432 features in 32 shards", "blocks of 128"});
   check_holds(notes_with({"--tp", "8", "--expert-tp", "32"}),
               {"2048 features in 32 shards", "ep splits no matrix"});
-  // A slow machine also prints its progress there.
-  CHECK(notes_with({"--tp", "8", "--ep", "32"}).find("features in") == std::string::npos);
+  CHECK(notes_with({"--tp", "8", "--ep", "32"}).empty());
 }
 
 TEST_CASE("fp8 halves the layers' weights, and speeds up both passes") {
@@ -131,7 +130,11 @@ TEST_CASE(
     options.output_len = 40;
     options.batch = 44;
     const SearchRequest request = make_request(options);
-    for (const Deployment& deployment : list_deployments(request, {}).all) {
+    const Scope scope{request, request.cluster.devices};
+    Deployments deployments;
+    add_deployments(scope, Listing::ThatMayFit, deployments);
+    REQUIRE(deployments.all.size() > 5);
+    for (const Deployment& deployment : deployments.all) {
       const auto [plan, prediction] = deployment.simulate(44);
       INFO(describe_layout(plan));
       CHECK(predict(lower(plan, {.whole_generation = true}), plan.cluster).step_time_s ==

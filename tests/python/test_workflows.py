@@ -40,7 +40,7 @@ def test_a_function_gives_what_its_command_prints_and_writes(tmp_path):
         ("simulate", _options.SimulateOptions),
         ("verify", _options.VerifyOptions),
         ("run", _options.RunOptions),
-        ("calibrate", _options.LaunchOptions),
+        ("calibrate", _options.CalibrateOptions),
     ],
 )
 def test_the_typed_options_are_the_commands_flags(name, kind):

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/cluster.hpp"
+#include "core/json.hpp"
+
+namespace tp_plan {
+
+/// A plan that a cluster's owner has launched, and how that went.
+struct MeasuredLayout {
+  /// What tells launches apart. Words are those of the flags.
+  struct Launch {
+    std::string target;
+    std::string job;  // a fingerprint of the model and the workload
+    int batch = 1;
+    int dp = 1;
+    int tp = 1;
+    int pp = 1;
+    int cp = 1;
+    int ep = 1;
+    int expert_tp = 1;
+    int micro_batch = 1;
+    int virtual_stages = 1;
+    int zero = 0;
+    int zero_shards = 1;
+    std::string sequence_parallel{};
+    std::string schedule{};
+    std::string recompute{};
+    std::string cp_exchange{};
+
+    friend bool operator==(const Launch&, const Launch&) = default;
+  };
+
+  Launch launch;
+  std::string details{};  // a fingerprint of the rest: the stages' layers, and the strategies
+  // 0 if they were not measured.
+  double seconds = 0;  // of a step, or of a whole generation
+  double first_token_s = 0;
+  std::int64_t failed_bytes = 0;  // its predicted need, if it ran out of memory
+};
+
+/// Adds it to the cluster's, in place of any earlier one of the same launch.
+void add_measured_layout(const MeasuredLayout& layout, Cluster& cluster);
+
+/// The memory of one of the cluster's devices, or less if its target has run out of memory with a
+/// smaller need.
+std::int64_t usable_bytes(const Cluster& cluster, std::int64_t memory_bytes);
+
+/// The `measured` of a cluster file.
+void read_measured_layouts(const JsonNode& list, Cluster& cluster);
+Json measured_layouts_json(const std::vector<MeasuredLayout>& layouts);
+
+}  // namespace tp_plan
