@@ -66,6 +66,7 @@ Json cluster_changes(const Cluster& before, const Cluster& after) {
   const auto leaves_of = [](const Cluster& cluster) {
     Json document = cluster_json(cluster);
     if (document.contains("calibration")) document["calibration"].erase("timings");
+    document.erase("measured");  // outcomes, and no figures
     return document.flatten();
   };
   const Json earlier = leaves_of(before);

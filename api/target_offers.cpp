@@ -18,6 +18,7 @@ TargetOffer offer_of(const std::string& target, SearchRequest request) {
     }
   } catch (const InputError& error) {  // the job or the pins do not suit it
     offer.obstacle = problem_of(error);
+    if (offer.obstacle.starts_with(target + " ")) offer.obstacle.erase(0, target.size() + 1);
   }
   return offer;
 }

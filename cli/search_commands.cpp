@@ -24,11 +24,11 @@ namespace {
 
 constexpr int kTunedFinalists = 3;
 
-/// Such as plan-2.json beside plan.json.
+/// Such as plan.pool2.json beside plan.json: a name that no file of the user's is likely to have.
 std::string pool_file(const std::string& first, int number) {
   std::filesystem::path path = first;
   return path.replace_filename(
-      fmt::format("{}-{}{}", path.stem().string(), number, path.extension().string()));
+      fmt::format("{}.pool{}{}", path.stem().string(), number, path.extension().string()));
 }
 
 bool has_export(const Plan& plan) {

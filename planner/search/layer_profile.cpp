@@ -82,6 +82,7 @@ std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_bac
       (body.phase == Phase::Forward ? work.forward_s : gradients_s) = times.seconds;
       work.communication_s += times.seconds - times.compute_s;
       work.host_wait_s = std::max(work.host_wait_s, times.host_wait_s);
+      work.all_host_waits_s += times.host_wait_s;
       work.scratch = std::max(work.scratch, static_cast<double>(scratch_extent(role, loop)));
       add_frame_bytes(loop, body.phase, role, counted, work);
     }
@@ -96,6 +97,7 @@ LayerWork WorkProfile::total() {
     sum.forward_s += run.count * work.forward_s;
     sum.backward_s += run.count * work.backward_s;
     sum.communication_s += run.count * work.communication_s;
+    sum.all_host_waits_s += run.count * work.all_host_waits_s;
     sum.until_backward += run.count * work.until_backward;
   }
   return sum;

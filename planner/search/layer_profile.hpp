@@ -19,6 +19,7 @@ struct LayerWork {
   double weights_s = 0;        // if backward is split
   double communication_s = 0;  // the part of those in which nothing computes
   double host_wait_s = 0;      // the most of one of them that is a wait for launches
+  double all_host_waits_s = 0;
 
   // Bytes that pass from one body to another.
   double until_backward = 0;

@@ -101,28 +101,36 @@ std::vector<StageProfile> PipelineSearch::profiles_of(const Arranged& arranged) 
   return profiles;
 }
 
-/// Where memory forces recomputation, two more kinds of cut can be the fastest: one that gives up
-/// the headroom, and one with a single level in all layers, which never restarts ZeRO's
-/// prefetching.
+/// Where memory forces recomputation, a cut that gives up the headroom can be faster.
 void PipelineSearch::add_cuts(const Shared& arranged, const Layout& layout, double bound_s) {
   const std::optional<Recompute> pinned = request_.pins.recompute;
   const std::vector<double> room = rooms(layout, true);
   const std::optional<Recompute> level =
       cut_into_chunks(arranged, layout, {Aim::AnyPlace, pinned, room});
   if (level == pinned.value_or(Recompute::None)) return;
-  const auto add = [&](double least_s, Cut cut) {
-    const PlanKind kind(layout, arranged->variant->sequence_parallel, cut.aim);
-    jobs_.add(least_s, kind,
-              [=, this, own = std::move(cut)] { cut_into_chunks(arranged, layout, own); });
-  };
   if (std::vector<double> whole = rooms(layout, false); whole != room)
-    add(bound_s, {Aim::Riskier, pinned, std::move(whole)});
-  if (!level || request_.cluster.target ||
-      !jobs_.is_open(bound_s, {layout, arranged->variant->sequence_parallel, Aim::FirstPlace}))
+    add_cut(arranged, layout, {Aim::Riskier, pinned, std::move(whole)}, bound_s);
+  if (level) add_uniform_cut(arranged, layout, {Aim::FirstPlace, level, room}, bound_s);
+}
+
+void PipelineSearch::add_cut(const Shared& arranged, const Layout& layout, Cut cut,
+                             double bound_s) {
+  const PlanKind kind(layout, arranged->variant->sequence_parallel, cut.aim);
+  jobs_.add(bound_s, kind,
+            [=, this, own = std::move(cut)] { cut_into_chunks(arranged, layout, own); });
+}
+
+/// One level in all layers recomputes more than memory demands. It can still be the fastest, as
+/// traffic that runs beside the layers then never has to start again.
+void PipelineSearch::add_uniform_cut(const Shared& arranged, const Layout& layout, Cut cut,
+                                     double bound_s) {
+  if (request_.cluster.target ||
+      !jobs_.is_open(bound_s, {layout, arranged->variant->sequence_parallel, cut.aim}))
     return;
   const ModelTimes model =
-      planner_for(layout, {profile_of(*arranged, hardware_.strongest())}, level).model_times();
-  add(std::max(bound_s, least_step_seconds(layout, model, 0, 0)), {Aim::FirstPlace, level, room});
+      planner_for(layout, {profile_of(*arranged, hardware_.strongest())}, cut.level).model_times();
+  add_cut(arranged, layout, std::move(cut),
+          std::max(bound_s, least_step_seconds(layout, model, 0, 0)));
 }
 
 std::optional<Recompute> PipelineSearch::cut_into_chunks(const Shared& arranged, Layout layout,
@@ -171,7 +179,9 @@ void PipelineSearch::refit(const Shared& arranged, const Layout& layout, const C
     next.room[stage] -= excess[stage];
     if (cut.attempt > 0) next.room[stage] = std::min(next.room[stage], cut.room[stage]);
   }
-  cut_into_chunks(arranged, layout, next);
+  const std::optional<Recompute> level = cut_into_chunks(arranged, layout, next);
+  if (cut.aim == Aim::AnyPlace && !cut.level && level > layout.recompute())
+    add_uniform_cut(arranged, layout, {Aim::FirstPlace, level, next.room}, 0);
 }
 
 PipelineSearch::Excess PipelineSearch::simulate(const Plan& solved, const Layout& layout) {

@@ -68,6 +68,8 @@ class PipelineSearch {
   void add_schedules(const Shared& arranged, const ModelTimes& model, const Demand& demand);
   void add_next_schedule(const Shared& arranged, const std::shared_ptr<Schedules>& schedules);
   void add_cuts(const Shared& arranged, const Layout& layout, double bound_s);
+  void add_cut(const Shared& arranged, const Layout& layout, Cut cut, double bound_s);
+  void add_uniform_cut(const Shared& arranged, const Layout& layout, Cut cut, double bound_s);
   /// The level that the chunks recompute at; nothing if none fit.
   std::optional<Recompute> cut_into_chunks(const Shared& arranged, Layout layout, const Cut& cut);
   void refit(const Shared& arranged, const Layout& layout, const Cut& cut,

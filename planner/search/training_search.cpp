@@ -149,13 +149,15 @@ class Search {
     jobs_.run();
   }
 
-  /// Of one sample on a mesh that may not be solved yet. A larger tp exposes at least as much
-  /// communication as a smaller one.
+  /// Of one sample on a mesh that may not be solved yet. It exposes at least as much communication
+  /// as a tp that divides it.
   [[nodiscard]] double least_sample_s(const std::vector<int>& axes) const {
     const int tp = Layout{1, axes}.tp();
-    const auto above = communication_s_.upper_bound(tp);
-    return (recompute_.sample_seconds() / tp) +
-           (above == communication_s_.begin() ? 0 : kFloorMargin * std::prev(above)->second);
+    double least_s = 0;
+    for (const auto& [known, seconds] : communication_s_) {
+      if (tp % known == 0) least_s = seconds;
+    }
+    return (recompute_.sample_seconds() / tp) + (kFloorMargin * least_s);
   }
 
   /// Queues a job for several layouts, as long as any of them could rank.
@@ -229,9 +231,11 @@ class Search {
     return all;
   }
 
-  /// Of a micro-batch on one rank, without the experts.
+  /// Of a micro-batch on one rank, without the experts. Waits for the host are left out too, as a
+  /// rank with fewer experts has fewer launches.
   double rest_of(Variant& variant) {
-    return total_of(variant).seconds() -
+    const LayerWork total = total_of(variant);
+    return total.seconds() - total.all_host_waits_s -
            experts_.local(variant.layout, variant.solved->micro_batch()).seconds;
   }
 

@@ -56,7 +56,7 @@ TEST_CASE("shrinking keeps uneven sizes uneven, and even ones even") {
 TEST_CASE("a plan that reduces in two levels is verified in two levels") {
   const Plan small = verified({.model = "gpt2",
                                .cluster = source_path("examples/ethernet-cluster.json"),
-                               .pins = {.tp = 1, .pp = 1, .zero = 0}})
+                               .pins = {.dp = 16, .tp = 1, .pp = 1, .zero = 0}})
                          .shrunken;
   CHECK(std::ranges::count(
             communication_in(lower(small, {.force_two_level = true}), Phase::Reduce, ""),

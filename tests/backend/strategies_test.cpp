@@ -70,6 +70,7 @@ TEST_CASE("the experts' exchanges and the overlapped reductions keep one order o
 TEST_CASE("imbalance slows the prediction only where experts are on different ranks") {
   const auto ratio = [](const Layout& layout) {
     Plan plan = for_gpus(HandPlan(small_experts("mixtral", 2, 8), layout, 4, 4096).plan);
+    plan.cluster = as_timed(plan.cluster);
     const double usual_s = predict(lower(plan), plan.cluster).step_time_s;
     plan.workload.expert_imbalance = 3;
     return predict(lower(plan), plan.cluster).step_time_s / usual_s;

@@ -25,12 +25,19 @@ TEST_CASE("wrong arguments") {
     check_wrong(words, parts);
   };
   with_flags({"--tp", "1.5"}, {"--tp", "whole number"});
-  with_flags({"--tp", "2", "--dp", "2", "--pp", "1"}, {"--dp 2", "8 devices"});
+  with_flags({"--tp", "4", "--dp", "4"}, {"--dp 4", "8 devices"});
+  // GPUs may stay idle, but every CPU rank is used.
+  const auto on_ranks = [](const std::string& line, const Words& parts) {
+    check_wrong(split("plan --cluster cpu:8 " + line, ' '), parts);
+  };
+  on_ranks("gpt2 --tp 2 --dp 2 --pp 1", {"--dp 2", "8 devices"});
+  on_ranks("gpt2 --schedule interleaved --global-batch 7", {"no pipeline suits"});
+  on_ranks("gpt2 --cp 3", {"--cp 3", "8 devices"});
+  on_ranks("mixtral-8x7b --ep 3", {"--ep 3", "does not divide"});
   with_flags({"--seq-len", "2048"}, {"--seq-len", "1024"});
   with_flags({"--dp", "8", "--global-batch", "4"}, {"--global-batch 4", "multiple of 8"});
-  with_flags({"--schedule", "interleaved", "--global-batch", "7"}, {"no pipeline suits"});
   with_flags({"--micro-batch", "2", "--global-batch", "1"}, {"--micro-batch 2 is more"});
-  with_flags({"--cp", "3"}, {"--cp 3", "8 devices"});
+  with_flags({"--cp", "9"}, {"--cp 9", "8 devices"});
   with_flags({"--cp", "4", "--cp-exchange", "ring", "--seq-len", "100"},
              {"--cp 4", "multiple of 8"});
   with_flags({"--freeze", "decodr"}, {"--freeze decodr", "names nothing"});
@@ -40,8 +47,6 @@ TEST_CASE("wrong arguments") {
   with_flags({"--expert-imbalance", "0.5"}, {"--expert-imbalance"});
   check_wrong({"plan", "mixtral-8x7b", "--cluster", "h100:16", "--ep", "16"},
               {"--ep 16", "8 experts"});
-  check_wrong({"plan", "mixtral-8x7b", "--cluster", "h100:16", "--ep", "3"},
-              {"--ep 3", "does not divide"});
   with_flags({"--pp", "4", "--virtual-stages", "4"}, {"--pp 4", "16 chunks", "14 layers"});
   with_flags({"--schedule", "gpipe", "--virtual-stages", "2"},
              {"--schedule gpipe", "--virtual-stages 2"});

@@ -74,10 +74,7 @@ TEST_CASE("plan shows the ranking, the breakdowns and the collectives, in 100 co
   check_holds(reply.out, {"tokens/s", "utilisation", "exposed communication", "optimizer",
                           "decoder × 32", "[seq:tp, batch:dp, hidden]", "reduce_scatter over tp",
                           "over dp", "default --global-batch"});
-  for (const std::string& line : split(reply.out, '\n')) {
-    CHECK(std::ranges::count_if(line, [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; }) <=
-          100);
-  }
+  check_width(reply.out);
 }
 
 TEST_CASE("a model written as a graph file is the same model") {

@@ -130,8 +130,7 @@ TEST_CASE("serving on six GPUs within a limit takes two commands") {
   const std::string job = "qwen2.5-72b --cluster h100:6 --task infer --max-token-time 30ms";
   const Reply reply =
       command(split("plan " + job + " --target vllm -o " + scratch.path("vllm.json"), ' '));
-  check_holds(reply.err, {"leaves 2 idle"});
-  check_holds(reply.out, {"Next: tp-plan export "});
+  check_holds(reply.out, {"leaves 2 of the 6 GPUs idle", "Next: tp-plan export "});
   const Json launch = json_of({"export", scratch.path("vllm.json")});
   check_holds(launch["text"], {"vllm serve Qwen/Qwen2.5-72B "});
   check_holds(flags_of(launch), {" --tensor-parallel-size 4 ", " --max-model-len "});

@@ -6,8 +6,7 @@ namespace tp_plan::testing {
 namespace {
 
 void check_fits_plainly(const std::string& text) {
-  for (const std::string& line : split(text, '\n'))
-    CHECK_MESSAGE(text_width(line) <= kTextWidth, line);
+  check_width(text);
   CHECK(text.find('\033') == std::string::npos);
 }
 
@@ -30,14 +29,14 @@ TEST_CASE("a plan without a target shows its defaults, and what other software c
   check_holds(serving, {"\n  vllm ", " a token"});
   check_fits_plainly(serving);
   check_holds(command({"plan", "gemma-2-9b", "--cluster", "h100:8", "--pp", "1", "--tp", "1"}).out,
-              {"megatron    cannot express it: the model has norms after"});
+              {"megatron    cannot launch this job: the model has norms after"});
   CHECK(command({"plan", "gpt2", "--cluster", "h100:2", "--target", "megatron"})
             .out.find("deepspeed") == std::string::npos);
 }
 
-TEST_CASE("a large cluster is not searched for other software unasked") {
+TEST_CASE("a large cluster has the lines of other software too") {
   check_holds(command({"plan", "gpt2", "--cluster", "h100:1024", "--dp", "1024"}).out,
-              {"only --target megatron searches"});
+              {"\n  megatron ", "\n  deepspeed "});
 }
 
 TEST_CASE("adapters are offered where a whole model does not fit on one node") {

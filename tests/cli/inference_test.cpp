@@ -59,9 +59,7 @@ TEST_CASE("the text has both times, the front and the most sequences, within 100
   check_holds(reply.out, {"first token", "tokens/s", "Latency against throughput", "KV cache",
                           "fit at once", "within 25.0 ms"});
   check_holds(reply.err, {"--zero has nothing to act on in inference"});
-  for (const std::string& line : split(reply.out, '\n'))
-    CHECK_MESSAGE(
-        std::ranges::count_if(line, [](char byte) { return (byte & 0xC0) != 0x80; }) <= 100, line);
+  check_width(reply.out);
 }
 
 TEST_CASE("limits that nothing keeps are answered with the closest plan") {

@@ -182,7 +182,7 @@ TEST_CASE(
 TEST_CASE("a run that ran out of memory makes the like of it a refusal") {
   const Scratch scratch;
   Json run = Json::parse(R"({"model": "llama-3-8b", "cluster": {"gpu": "h100", "gpus": 8},
-      "workload": {"seq_len": 4608, "global_batch": 64}, "software": {"target": "megatron"},
+      "workload": {"seq_len": 4096, "global_batch": 64}, "software": {"target": "megatron"},
       "layout": {"dp": 8, "micro_batch": 1, "zero": 1, "recompute": "selective"},
       "measured": {"status": "oom"}})");
   const std::string path = scratch.file("runs.jsonl", lines_of({run}));
@@ -216,7 +216,7 @@ TEST_CASE("a target refuses what it cannot express, and names what it can") {
   };
   check_refusal(
       {"llama-3-70b", "--cluster", "h100:6", "--task", "infer", "--target", "vllm", "--tp", "6"},
-      {"does not divide the 64 heads", "--tp 2 --pp 3", "--tp 1 --pp 6", "--tp 4 on 4 of the 6"});
+      {"does not divide the 64 heads", "--tp 2 --pp 3", "--tp 1 --pp 6", "or --tp 4\n"});
   check_refusal(
       {"phi-3-medium", "--cluster", "h100:4", "--task", "infer", "--target", "vllm", "--tp", "4"},
       {"10 KV heads"});
@@ -225,7 +225,7 @@ TEST_CASE("a target refuses what it cannot express, and names what it can") {
   check_refusal({"gpt2", "--cluster", "h100:4", "--target", "deepspeed", "--pp", "2", "--dp", "2",
                  "--zero", "3"},
                 {"at most ZeRO 1"});
-  check_refusal({"gpt2", "--cluster", "h100:4", "--target", "torchtitan", "--zero", "1"},
+  check_refusal({"llama-3-8b", "--cluster", "h100:4", "--target", "torchtitan", "--zero", "1"},
                 {"--zero 1", "0 or 2 or 3"});
   check_refusal({"gpt2", "--cluster", "h100:4", "--target", "vllm"}, {"--task train", "infer"});
   check_refusal({"mixtral-8x7b", "--cluster", "h100:32", "--target", "megatron", "--tp", "2",

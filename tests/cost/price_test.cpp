@@ -147,7 +147,7 @@ TEST_CASE("a malformed cluster is refused by its field") {
   refused(
       R"("device": {"memory": "8 GB", "memory_bandwidth": "1 TB/s", "peak": {"bf16": "1 TFLOP/s"}})",
       {"links"});
-  refused(R"("preset": "h100", "format_version": 3)", {"format_version", "upgrade"});
+  refused(R"("preset": "h100", "format_version": 4)", {"format_version", "upgrade"});
   check_refused([] { load_cluster("h100:0"); }, {"device count"});
   check_refused([] { load_cluster("h100"); }, {"h100:8"});
 }

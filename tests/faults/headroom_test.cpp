@@ -3,8 +3,6 @@
 namespace tp_plan::testing {
 namespace {
 
-constexpr double kGibibyte = 1U << 30U;
-
 TEST_CASE("the recommended plan keeps free what its memory may be off by") {
   for (const char* job :
        {"llama-3-70b --cluster h100:64", "llama-3-8b --cluster a100-40gb:8 --target megatron",

@@ -4,18 +4,12 @@
 #include <nlohmann/json.hpp>
 
 #include "core/files.hpp"
-#include "support/command.hpp"
+#include "support/advice.hpp"
 
 namespace tp_plan::testing {
 namespace {
 
-constexpr double kGibibyte = 1 << 30;
-const std::string kServe = " --task infer --target vllm";
 const std::string kOneReplica = " --tp 1 --pp 1 --cp 1 --micro-batch 1";
-
-Json plan_for(const std::string& flags, int status = 0) {
-  return json_of(split("plan " + flags, ' '), status);
-}
 
 struct Launched {
   Json plan;
@@ -23,7 +17,7 @@ struct Launched {
 
   explicit Launched(const std::string& flags) {
     const Scratch scratch;
-    plan = plan_for(flags + " -o " + scratch.path("plan.json"));
+    plan = planned(flags + " -o " + scratch.path("plan.json"));
     launch = json_of({"export", scratch.path("plan.json")});
   }
 
@@ -38,12 +32,12 @@ struct Launched {
   }
 };
 
-double first_stage_gib(const Json& planned, const char* key = "allocated_bytes") {
-  return planned["prediction"]["stages"][0][key].get<double>() / kGibibyte;
+double first_stage_gib(const Json& answer, const char* key = "allocated_bytes") {
+  return answer["prediction"]["stages"][0][key].get<double>() / kGibibyte;
 }
 
-double activations_gib(const Json& planned) {
-  return planned["prediction"]["stages"][0]["bytes_by_kind"]["activations"].get<double>() /
+double activations_gib(const Json& answer) {
+  return answer["prediction"]["stages"][0]["bytes_by_kind"]["activations"].get<double>() /
          kGibibyte;
 }
 
@@ -73,7 +67,7 @@ TEST_CASE("Megatron recomputes a norm only where Transformer Engine leaves it un
     const std::string flags = job + kOneReplica + " --target megatron --zero 1 --recompute ";
     const Launched selective(flags + "selective");
     check_holds(selective.flags(), {std::string(" --recompute-modules ") + module + " "});
-    return activations_gib(plan_for(flags + "none")) - activations_gib(selective.plan);
+    return activations_gib(planned(flags + "none")) - activations_gib(selective.plan);
   };
   CHECK(saving("llama-3-8b --cluster h200:8", "core_attn") < 0.05);
   // One norm of each of the 48 layers: 4,096 tokens of 2,048 features.
@@ -90,13 +84,13 @@ TEST_CASE("a Megatron script builds no attention mask, and balances its experts"
 
 TEST_CASE("DeepSpeed without a pipeline has the memory of transformers") {
   const std::string lora = "llama-3.2-1b --target deepspeed --seq-len 16384 --lora-rank 8";
-  CHECK(plan_for(lora + " --cluster l4:1", 1)["prediction"]["fits"] == false);
-  const Json roomy = plan_for(lora + " --cluster h100:1 --micro-batch 1 --recompute full");
+  CHECK(planned(lora + " --cluster l4:1", 1)["prediction"]["fits"] == false);
+  const Json roomy = planned(lora + " --cluster h100:1 --micro-batch 1 --recompute full");
   CHECK(roomy["workload"]["program"] == "transformers");
   CHECK(first_stage_gib(roomy) == about(26.9, 0.02));
-  CHECK(activations_gib(plan_for("llama-3-8b --cluster h200:8 --target deepspeed --zero 2 "
-                                 "--recompute none" +
-                                 kOneReplica)) == about(24.5, 0.03));
+  CHECK(activations_gib(planned("llama-3-8b --cluster h200:8 --target deepspeed --zero 2 "
+                                "--recompute none" +
+                                kOneReplica)) == about(24.5, 0.03));
 }
 
 TEST_CASE("each of DeepSpeed's programs has its own rules, which its plan file keeps") {
@@ -111,14 +105,13 @@ TEST_CASE("each of DeepSpeed's programs has its own rules, which its plan file k
   for (const auto& [pins, program] :
        {std::pair{" --pp 2", "megatron-deepspeed"}, std::pair{" --pp 1 --tp 1", "transformers"}}) {
     const std::string path = scratch.path("plan.json");
-    const Json planned =
-        plan_for("llama-2-7b --cluster h200:4 --target deepspeed -o " + path + pins);
+    const Json answer = planned("llama-2-7b --cluster h200:4 --target deepspeed -o " + path + pins);
     Json file = Json::parse(read_text(path));
     CHECK(file["workload"]["program"] == program);
     // Earlier releases did not name it.
     file["workload"].erase("program");
     CHECK(json_of({"simulate", scratch.file("older.json", file.dump())})["prediction"]["stages"] ==
-          planned["prediction"]["stages"]);
+          answer["prediction"]["stages"]);
   }
 }
 
@@ -136,8 +129,8 @@ TEST_CASE("torchtitan is priced as the generation that is exported") {
   check_holds(qwen.launch["text"], {"num_chunks=8", "*routed_experts.*"});
 
   const std::string job = "llama-3-8b --cluster h200:8 --zero 3 --recompute none" + kOneReplica;
-  const Json today = plan_for(job + " --target torchtitan");
-  const Json earlier = plan_for(job + " --target torchtitan@2025");
+  const Json today = planned(job + " --target torchtitan");
+  const Json earlier = planned(job + " --target torchtitan@2025");
   CHECK(today["prediction"]["step_time_s"] < earlier["prediction"]["step_time_s"]);
   CHECK(first_stage_gib(today) < first_stage_gib(earlier));
 }
@@ -164,12 +157,12 @@ TEST_CASE("quantised weights are launched as they are priced, or refused") {
 }
 
 TEST_CASE("vLLM's replicas lie outside its pipelines, so their experts meet across nodes") {
-  const Json planned =
-      plan_for("deepseek-v3 --cluster h200:16 --batch 256 --dp 8 --pp 2 --ep 8" + kServe);
-  CHECK(planned["layout"]["pipelines_inside"] == true);
-  CHECK(planned["prediction"]["total_s"].get<double>() == about(16.9, 0.03));
-  CHECK(plan_for("llama-3-8b --cluster h100:4 --batch 8 --dp 2 --pp 2" +
-                 kServe)["layout"]["pipelines_inside"] == true);
+  const Json answer =
+      planned("deepseek-v3 --cluster h200:16 --batch 256 --dp 8 --pp 2 --ep 8" + kServe);
+  CHECK(answer["layout"]["pipelines_inside"] == true);
+  CHECK(answer["prediction"]["total_s"].get<double>() == about(16.9, 0.03));
+  CHECK(planned("llama-3-8b --cluster h100:4 --batch 8 --dp 2 --pp 2" +
+                kServe)["layout"]["pipelines_inside"] == true);
 }
 
 TEST_CASE("a request that is longer than the model's positions is refused") {
@@ -231,12 +224,12 @@ TEST_CASE("vLLM's cache on PCIe cards holds what users' caches held") {
                                        {"num_key_value_heads", 8},
                                        {"max_position_embeddings", 131072}});
   const std::string cards = " --cluster rtx-4090:2 --tp 2 --headroom 0" + kServe;
-  CHECK(plan_for(qwen + cards + " --input-len 81280")["prediction"]["fits"] == true);
-  CHECK(plan_for(qwen + cards + " --input-len 100000", 1)["prediction"]["fits"] == false);
+  CHECK(planned(qwen + cards + " --input-len 81280")["prediction"]["fits"] == true);
+  CHECK(planned(qwen + cards + " --input-len 100000", 1)["prediction"]["fits"] == false);
   const std::string awq = quantised(scratch, "llama-3-70b", "awq") + cards +
                           " --kv-dtype fp8 --input-len 1744 --batch ";
-  CHECK(plan_for(awq + "19")["prediction"]["fits"] == true);
-  CHECK(plan_for(awq + "28", 1)["prediction"]["fits"] == false);
+  CHECK(planned(awq + "19")["prediction"]["fits"] == true);
+  CHECK(planned(awq + "28", 1)["prediction"]["fits"] == false);
 }
 
 TEST_CASE("no name can become a recipe's encoding line") {
@@ -254,7 +247,7 @@ TEST_CASE("no name can become a recipe's encoding line") {
 TEST_CASE("a launch on several nodes comes with a batch script, and is in the report") {
   const Scratch scratch;
   const std::string plan = scratch.path("plan.json");
-  plan_for("gpt2 --cluster h100:16 --target megatron --dp 16 -o " + plan);
+  planned("gpt2 --cluster h100:16 --target megatron --dp 16 -o " + plan);
   const Json launch = json_of({"export", plan});
   check_holds(launch["slurm"], {"#SBATCH --nodes=2\n", "#SBATCH --gpus-per-node=8\n", "MASTER_ADDR",
                                 "  bash launch.sh\n", "srun --ntasks=2 "});

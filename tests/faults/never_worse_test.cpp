@@ -3,8 +3,6 @@
 namespace tp_plan::testing {
 namespace {
 
-const std::string kServe = " --task infer --target vllm";
-
 void check_no_worse(const std::string& more, const std::string& less) {
   INFO(more, " against ", less);
   CHECK(tokens_per_s(planned(more)) >= tokens_per_s(planned(less)) * (1 - 1e-9));
@@ -51,7 +49,7 @@ TEST_CASE("independent replicas on mixed GPUs take shares by their speed") {
   CHECK(tokens_per_s(both) ==
         about(tokens_per_s(planned(job + "h100:8")) + tokens_per_s(planned(job + "l4:8"))));
   REQUIRE(both["pools"].size() == 2);
-  for (const auto& [file, pool] : {std::pair{"plan.json", 0}, std::pair{"plan-2.json", 1}}) {
+  for (const auto& [file, pool] : {std::pair{"plan.json", 0}, std::pair{"plan.pool2.json", 1}}) {
     CHECK(json_of({"simulate", scratch.path(file)})["prediction"] ==
           both["pools"][pool]["prediction"]);
     CHECK(command({"export", scratch.path(file)}).status == 0);

@@ -4,7 +4,7 @@
 #include "cost/cluster_file.hpp"
 #include "models/load_model.hpp"
 #include "planner/plan_file.hpp"
-#include "support/command.hpp"
+#include "support/advice.hpp"
 
 // Files as earlier releases wrote them. The samples never change: a new version gets a new folder.
 
@@ -62,29 +62,20 @@ TEST_CASE("a version 2 cluster opens whole") {
 TEST_CASE("a version 3 cluster opens whole, and still knows the layouts that were measured") {
   const std::string cluster = sample("cluster", "v5");
   check_whole("cluster", cluster_json(load_cluster(cluster)), "v5");
-  const Json answer = json_of({"plan",
-                               "llama-3-8b",
-                               "--cluster",
-                               cluster,
-                               "--target",
-                               "megatron",
-                               "--tp",
-                               "4",
-                               "--pp",
-                               "2",
-                               "--cp",
-                               "1",
-                               "--micro-batch",
-                               "1",
-                               "--zero",
-                               "1",
-                               "--sequence-parallel",
-                               "on",
-                               "--schedule",
-                               "1f1b",
-                               "--recompute",
-                               "none"});
-  CHECK(answer["prediction"]["step_time_s"].get<double>() == about(4.2));
+  const std::string job =
+      "llama-3-8b --target megatron --pp 2 --cp 1 --zero 1 --schedule 1f1b --recompute none "
+      "--micro-batch 1 --cluster " +
+      cluster;
+  CHECK(step_s(planned(job + " --dp 2 --tp 4 --sequence-parallel on")) == about(4.2));
+  CHECK(planned(job + " --dp 8 --tp 1", 1)["prediction"]["fits"] == false);
+}
+
+TEST_CASE("a plan names its target's program, or is given the one that it was exported to") {
+  const std::string plan = sample("plan-with-program", "v5");
+  check_whole("plan-with-program", plan_json(load_plan(plan)), "v5");
+  const Plan earlier = load_plan(sample("plan-without-program", "v4"));
+  check_whole("plan-without-program", plan_json(earlier), "v4");
+  CHECK(plan_json(earlier)["workload"]["program"] == "megatron-deepspeed");
 }
 
 TEST_CASE("a plan's goal opens whole, and serves a new search") {

@@ -10,7 +10,7 @@ namespace {
 constexpr double kLlama3Parameters = 8'030'261'248;
 
 Prediction predicted(PlanOptions options) {
-  options.pins.micro_batch = options.pins.pp = 1;
+  options.pins.micro_batch = options.pins.pp = options.pins.cp = 1;
   options.pins.zero = options.pins.zero.value_or(0);
   options.pins.recompute = options.pins.recompute.value_or(Recompute::None);
   return smallest_plan(make_request(options)).prediction;

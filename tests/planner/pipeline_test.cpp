@@ -2,6 +2,7 @@
 
 #include "api/planning.hpp"
 #include "core/arithmetic.hpp"
+#include "planner/confidence.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/lowering/schedule.hpp"
 #include "simulator/replay.hpp"
@@ -164,18 +165,19 @@ TEST_CASE("each stage recomputes only as many layers as its memory demands") {
   for (Chunk& chunk : less.layout.chunks) {
     if (chunk.full > 0) chunk = {chunk.layers, chunk.full - 1, chunk.selective + 1};
   }
-  CHECK_FALSE(predict(lower(less), less.cluster).fits);
+  CHECK(margin_bytes(less, predict(lower(less), less.cluster)) < 0);
 }
 
 TEST_CASE("ZeRO's traffic and the gradients' reduction run beside the layers' work") {
   for (const int zero : {0, 1, 2, 3}) {
     CAPTURE(zero);
-    const Prediction prediction = best_for({.model = "llama-3.2-3b",
-                                            .cluster = "h100:8",
-                                            .seq_len = 2048,
-                                            .global_batch = 16,
-                                            .pins = {.dp = 8, .micro_batch = 2, .zero = zero}})
-                                      .prediction;
+    const Plan plan = best_for({.model = "llama-3.2-3b",
+                                .cluster = "h100:8",
+                                .seq_len = 2048,
+                                .global_batch = 16,
+                                .pins = {.dp = 8, .micro_batch = 2, .zero = zero}})
+                          .plan;
+    const Prediction prediction = predict(lower(plan), as_timed(plan.cluster));
     double sent_s = 0;
     for (const TimeShare& share : prediction.shares)
       sent_s += share.communicates ? share.seconds : 0;

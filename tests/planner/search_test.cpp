@@ -97,6 +97,7 @@ TEST_CASE("a slow link moves the choice to whichever sends less") {
   const auto tp_at = [](const PlanOptions& options, double slowdown) {
     SearchRequest request = make_request(options);
     request.cluster.links[0].bandwidth /= slowdown;
+    request.may_idle = false;
     return best_of(request).plan.layout.tp();
   };
   const PlanOptions many_tokens = options_for("llama-3.2-3b", "h100:2", 1024, 24);
@@ -157,7 +158,7 @@ TEST_CASE("the search's total for a plan is the sum over its Program") {
                                  finalist.plan.cluster);
       }
       CHECK(solution.cost.seconds == about(seconds));
-      CHECK(predict(program, plan.cluster).step_time_s <= seconds * (1 + 1e-9));
+      CHECK(predict(program, as_timed(plan.cluster)).step_time_s <= seconds * (1 + 1e-9));
 
       std::int64_t uncounted = 2 * kBufferAlignment;  // the loss and the gradient norm
       for (const InputEntry& input : role.inputs) {
@@ -192,7 +193,7 @@ TEST_CASE("pruning loses nothing, and no pin beats the free search") {
 TEST_CASE("pinned strategies and shardings hold") {
   PlanOptions options = options_for("gpt2", "h100:4", 512, 8);
   options.strategies = {"decoder.up=2d", "token_embedding=vocabulary", "attention=batch",
-                        "*_norm=replicated"};
+                        "*_norm=replicated", "activation=ffn"};
   options.shardings = {"activation=single"};
   const Plan plan = best_of(options).plan;
   CHECK(plan.layout.tp_axes == std::vector{2, 2});

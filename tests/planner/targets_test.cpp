@@ -86,8 +86,9 @@ TEST_CASE("old Megatron keeps the activations that Korthikanti et al. count") {
 
 TEST_CASE("targets hold their own bytes for each parameter") {
   const auto state_bytes = [](const Software& software, int zero) {
-    const SearchRequest request = with_bare_buffers(request_for(
-        "llama-3-8b", "h100:8", software, {1024, 8, DType::Bf16}, {.dp = 8, .zero = zero}));
+    const SearchRequest request =
+        with_bare_buffers(request_for("llama-3-8b", "h100:8", software, {1024, 16, DType::Bf16},
+                                      {.dp = 8, .micro_batch = 1, .zero = zero}));
     const Role role = lower(smallest_plan(request).plan).roles[0];
     return static_cast<double>(role.persistent_bytes) / 8.03e9;
   };

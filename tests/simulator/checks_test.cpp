@@ -157,7 +157,7 @@ TEST_CASE("a Program fits exactly when its device bytes do") {
 }
 
 TEST_CASE("streams overlap, a link carries one collective at a time, and waiting is a bubble") {
-  const Cluster cluster = load_cluster("h100:2");
+  const Cluster cluster = as_timed(load_cluster("h100:2"));
   Step hidden = all_reduce({2, 1});
   hidden.stream = kCommStream;
   const double link_s = seconds_of(hidden, cluster);

@@ -38,7 +38,7 @@ TEST_CASE("each stage is priced on its own GPUs and held against their memory") 
   Cluster mixed = load_cluster("h100:8+a100-sxm-40gb:8");
   const Program program = program_for(mixed, 2, 2);
   const auto compute_s = [&](const Cluster& cluster, int stage) {
-    return replay(program, cluster).ranks[stage].compute_s;
+    return replay(program, as_timed(cluster)).ranks[stage].compute_s;
   };
   CHECK(compute_s(mixed, 0) == about(compute_s(load_cluster("h100:16"), 0)));
   CHECK(compute_s(mixed, 1) == about(compute_s(load_cluster("a100-sxm-40gb:16"), 1)));
@@ -54,8 +54,8 @@ TEST_CASE("each stage is priced on its own GPUs and held against their memory") 
 }
 
 TEST_CASE("a message between groups goes at the pace of its weaker end") {
-  const Cluster mixed = cluster_from(R"({"groups": [{"preset": "h100", "devices": 8},
-    {"preset": "h100", "devices": 8, "links": {"network": {"bandwidth": "1 Mb/s"}}}]})");
+  const Cluster mixed = as_timed(cluster_from(R"({"groups": [{"preset": "h100", "devices": 8},
+    {"preset": "h100", "devices": 8, "links": {"network": {"bandwidth": "1 Mb/s"}}}]})"));
   const Program program = program_for(mixed, 2, 2);
   int messages = 0;
   const auto observe = [&](const ReplayEvent& event) {
@@ -80,7 +80,7 @@ TEST_CASE("steps that leave the node take turns, however far they go") {
       sum.chunk_elements = 1 << 24;
       loop.steps.push_back({sum, "", kCommStream + static_cast<int>(loop.steps.size())});
     }
-    return round_times(loop, {}, cluster).seconds;
+    return round_times(loop, {}, as_timed(cluster)).seconds;
   };
   CHECK(seconds({16}) > 3 * seconds({8}));
   CHECK(seconds({8, 16}) == about(seconds({8}) + seconds({16})));
@@ -88,8 +88,8 @@ TEST_CASE("steps that leave the node take turns, however far they go") {
 }
 
 TEST_CASE("stragglers cost the same whether or not every rank is replayed") {
-  const Cluster cluster = cluster_from(R"({"preset": "h100", "devices": 32, "links": {
-    "node": {"devices": 4, "bandwidth": "1 GB/s"}, "network": {"bandwidth": "0.1 GB/s"}}})");
+  const Cluster cluster = as_timed(cluster_from(R"({"preset": "h100", "devices": 32, "links": {
+    "node": {"devices": 4, "bandwidth": "1 GB/s"}, "network": {"bandwidth": "0.1 GB/s"}}})"));
   for (const Program& program : {program_for(cluster, 2, 1), program_for(cluster, 2, 4, false, 3),
                                  program_for(cluster, 2, 2, true, 1)}) {
     const double nominal_s = step_with(program, cluster);
@@ -104,7 +104,7 @@ TEST_CASE("stragglers cost the same whether or not every rank is replayed") {
 }
 
 TEST_CASE("all ranks wait for one slow device, and few need replaying") {
-  const Cluster cluster = load_cluster("h100:16384");
+  const Cluster cluster = as_timed(load_cluster("h100:16384"));
   const Program program = program_for(cluster, 2, 1);
   const Stragglers one = {{9999, 2}};
   CHECK(RankClasses(program, false, one).spans().size() == 4);

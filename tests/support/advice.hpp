@@ -6,6 +6,9 @@
 
 namespace tp_plan::testing {
 
+constexpr double kGibibyte = 1U << 30U;
+inline const std::string kServe = " --task infer --target vllm";
+
 /// A command as a user types it, without the program's name and without quotes.
 inline Words typed(const std::string& line) { return split(line, ' '); }
 

@@ -5,6 +5,7 @@
 
 #include "cli/application.hpp"
 #include "core/json.hpp"
+#include "core/plain_text.hpp"
 #include "support/support.hpp"
 
 namespace tp_plan::testing {
@@ -34,6 +35,13 @@ inline Json json_of(Words words, int status = 0) {
   const Reply reply = command(words);
   REQUIRE_MESSAGE(reply.status == status, reply.err);
   return Json::parse(reply.out);
+}
+
+/// The command to run next is exempt: it stays on one line, so that it can be pasted.
+inline void check_width(const std::string& text) {
+  for (const std::string& line : split(text, '\n')) {
+    if (!line.starts_with("Next: ")) CHECK_MESSAGE(text_width(line) <= 100, line);
+  }
 }
 
 inline void check_holds(const std::string& text, const Words& parts) {

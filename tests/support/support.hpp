@@ -50,6 +50,11 @@ inline doctest::Approx about(double value, double tolerance = 1e-9) {
 Graph graph_from(const std::string& text);
 Graph config_from(const std::string& text);
 Cluster cluster_from(const std::string& text);
+/// As if the own backend had been timed there, so that steps cost their prices and nothing else.
+inline Cluster as_timed(Cluster cluster) {
+  cluster.calibration_runs = 1;
+  return cluster;
+}
 
 /// With sizes that few meshes divide, and with biases.
 Graph small_experts(const std::string& family = "mixtral", int layers = 2, int experts = 5,
