@@ -49,6 +49,15 @@ target_compile_definitions(tp_plan_cli PRIVATE TP_PLAN_VERSION="${PROJECT_VERSIO
 
 add_executable(tp-plan cli/main.cpp)
 target_link_libraries(tp-plan PRIVATE tp_plan_cli)
+# A search spends a quarter of its time in glibc's malloc. Sanitizers bring their own.
+if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "sanitize")
+  find_library(MIMALLOC_LIBRARY mimalloc)
+  if(MIMALLOC_LIBRARY)
+    target_link_libraries(tp-plan PRIVATE ${MIMALLOC_LIBRARY})
+  else()
+    message(STATUS "No mimalloc, so searches will take about a quarter longer")
+  endif()
+endif()
 include(cmake/Library.cmake)
 include(cmake/Modules.cmake)
 if(TP_PLAN_PYTHON)

@@ -12,7 +12,7 @@ CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*
 
 PACKAGES := g++ cmake ninja-build libboost-dev libbenchmark-dev libcli11-dev libfmt-dev \
             libopenblas-pthread-dev nlohmann-json3-dev doctest-dev libopenmpi-dev openmpi-bin \
-            python3-dev
+            libmimalloc-dev python3-dev
 # For the CUDA module's cuDNN frontend and its test doubles.
 HAS_CUDA := $(shell PATH="$$PATH:/usr/local/cuda/bin" command -v nvcc)
 PACKAGES += $(if $(HAS_CUDA),python3-pip libboost-context-dev)

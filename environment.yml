@@ -13,6 +13,7 @@ dependencies:
   - doctest
   - fmt
   - libboost-devel
+  - mimalloc
   - nlohmann_json
   - openblas=*=*pthreads*
   - openmpi

@@ -323,7 +323,9 @@ Finalist plan_of(const SearchRequest& run) {
 
 Finalist plan_of(const RunLine& line, const RunCase& run) {
   try {
-    return plan_of(run.request);
+    Finalist found = plan_of(run.request);
+    found.prediction.headroom = {};  // it is searched without one, but judged as any plan is
+    return found;
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}: layout: {}", line.node ? line.node->place() : line.id,
                                  replace_all(error.what(), "--", "")));

@@ -27,7 +27,7 @@ void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, c
   const double busiest_bytes = demand.scratch_bytes + demand.redone_bytes;
   for (Layout& each : replica_arrangements(grid, request_)) {
     if (!launch_rule_against(each, variant->sequence_parallel, request_).empty()) continue;
-    const auto arranged = std::make_shared<const Arranged>(variant, states, std::move(each));
+    const auto arranged = std::make_shared<Arranged>(variant, states, std::move(each));
     const Layout& layout = arranged->layout;
     const StageProfile profile = profile_of(*arranged, hardware_.strongest());
     const ModelTimes model = planner_for(layout, {profile}, request_.pins.recompute).model_times();
@@ -110,7 +110,7 @@ void PipelineSearch::add_cuts(const Shared& arranged, const Layout& layout, doub
   if (level == pinned.value_or(Recompute::None)) return;
   if (std::vector<double> whole = rooms(layout, false); whole != room)
     add_cut(arranged, layout, {Aim::Riskier, pinned, std::move(whole)}, bound_s);
-  if (level) add_uniform_cut(arranged, layout, {Aim::FirstPlace, level, room}, bound_s);
+  if (level) add_uniform_cut(arranged, layout, {Aim::AnyPlace, level, room}, bound_s);
 }
 
 void PipelineSearch::add_cut(const Shared& arranged, const Layout& layout, Cut cut,
@@ -167,7 +167,13 @@ void PipelineSearch::refit(const Shared& arranged, const Layout& layout, const C
                            const std::vector<double>& counted) {
   if (std::ranges::count(contenders_, arranged->variant) == 0)
     contenders_.push_back(arranged->variant);
-  const Excess found = simulate(*arranged->variant->solved, layout);
+  auto& simulated = arranged->simulated;
+  auto known = std::ranges::find_if(simulated, [&](const auto& each) {
+    return each.first.schedule == layout.schedule && each.first.chunks == layout.chunks;
+  });
+  if (known == simulated.end())
+    known = simulated.emplace(known, layout, simulate(*arranged->variant->solved, layout));
+  const Excess found = known->second;
   const std::vector<double>& excess =
       cut.aim == Aim::Riskier ? found.over_capacity : found.over_headroom;
   const bool fits = std::ranges::max(excess) <= 0;
@@ -181,7 +187,7 @@ void PipelineSearch::refit(const Shared& arranged, const Layout& layout, const C
   }
   const std::optional<Recompute> level = cut_into_chunks(arranged, layout, next);
   if (cut.aim == Aim::AnyPlace && !cut.level && level > layout.recompute())
-    add_uniform_cut(arranged, layout, {Aim::FirstPlace, level, next.room}, 0);
+    add_uniform_cut(arranged, layout, {Aim::AnyPlace, level, next.room}, 0);
 }
 
 PipelineSearch::Excess PipelineSearch::simulate(const Plan& solved, const Layout& layout) {

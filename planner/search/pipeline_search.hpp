@@ -52,8 +52,10 @@ class PipelineSearch {
     std::shared_ptr<Variant> variant;
     StateProfiles::Known* states;
     Layout layout;
+    // Cuts that are made for different aims often come out the same.
+    std::vector<std::pair<Layout, Excess>> simulated{};
   };
-  using Shared = std::shared_ptr<const Arranged>;
+  using Shared = std::shared_ptr<Arranged>;
   /// What a cut into chunks is made for.
   struct Cut {
     Aim aim;

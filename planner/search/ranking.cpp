@@ -51,6 +51,14 @@ bool Ranking::is_open_to(double score, const PlanKind& kind) const {
   return is_open_to(score) && (beats_rival(false) || (kind.tp > 1 && beats_rival(true)));
 }
 
+bool Ranking::is_within_reach(int tp, double share) const {
+  if (ranked_.empty()) return true;
+  const auto own = std::ranges::find(ranked_, tp, [](const Entry& each) { return each.kind.tp; });
+  // A tp without a place is behind the last one, or else does not fit.
+  if (own == ranked_.end() && length(ranked_) < places_) return true;
+  return beats(share * (own == ranked_.end() ? ranked_.back() : *own).score, best());
+}
+
 void Ranking::add(Finalist finalist) {
   if (!goal_.admits(finalist.prediction)) return;
   const double own = score(finalist);

@@ -46,6 +46,9 @@ class Ranking {
   [[nodiscard]] bool is_open_to(double score) const;
   /// Whether one of this kind could.
   [[nodiscard]] bool is_open_to(double score, const PlanKind& kind) const;
+  /// Whether the first place could fall to a plan of this tp that takes `share` of the time of the
+  /// best such plan. All that could rank must have been added.
+  [[nodiscard]] bool is_within_reach(int tp, double share) const;
   /// Takes it if the goal admits it, and there is a place for it.
   void add(Finalist finalist);
   void move_into(SearchResult& result) &&;

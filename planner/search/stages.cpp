@@ -45,38 +45,67 @@ StagePlanner::StagePlanner(const Graph& graph, const Layout& layout, bool overla
       pinned_(pinned),
       target_(target),
       uses_shared_(graph.blocks.size()) {
+  in_flight_.reserve(layout.pp);
   for (int stage = 0; stage < layout.pp; ++stage)
     in_flight_.push_back(forwards_in_flight(layout, stage));
+  int kind = 0;
+  kinds_.reserve(profiles_.size());
+  for (int stage = 0; stage < length(profiles_); ++stage) {
+    if (stage > 0 && profiles_[stage] != profiles_[stage - 1]) ++kind;
+    kinds_.push_back(kind);
+  }
+  prices_.resize((kind + 1) * graph.blocks.size());
   for (const Tensor& tensor : graph.tensors) {
     if (tensor.role != TensorRole::Parameter || tensor.block >= 0) continue;
     for (const Use use : tensor.uses) uses_shared_[graph.ops[use.op].block] = true;
   }
 }
 
-const LayerWork& StagePlanner::work(int block, int stage, Recompute recompute) {
-  return profiles_[stage].work->layers(recompute, layout_.schedule == Schedule::ZeroBubble)[block];
+/// ZeRO's traffic for all layers but one runs beside another layer's work.
+StagePlanner::LayerPrice StagePlanner::price_layer(int block, int stage, Recompute recompute) {
+  const StageProfile& profile = profiles_[stage];
+  const bool splits = layout_.schedule == Schedule::ZeroBubble;
+  const LayerWork& layer = profile.work->layers(recompute, splits)[block];
+  const LayerState& state = profile.state->layers[block];
+  LayerPrice price{&layer};
+  const auto set = [&](double ChunkTimes::* pass, double work_s, double gather_s,
+                       double scatter_s) {
+    const double traffic_s = gather_s + scatter_s;
+    const auto with = [&](double beside_s) {
+      return overlaps_ ? overlapped_seconds(work_s, beside_s, profile.state->zero_hindering, layer)
+                       : work_s + beside_s;
+    };
+    price.one.*pass = work_s + traffic_s;
+    // The first layer has no reduction beside it, and the last no gather.
+    price.two.*pass = traffic_s + with(gather_s) + with(scatter_s);
+    price.further.*pass = with(traffic_s);
+  };
+  const double regather_s =
+      graph_.blocks[block].input < 0 ? 0 : state.gather_s;  // a table is not needed again
+  set(&ChunkTimes::forward_s, layer.forward_s, state.gather_s, 0);
+  set(&ChunkTimes::backward_s, layer.backward_s + (splits ? 0 : state.accumulate_s), regather_s,
+      splits ? 0 : state.scatter_s);
+  if (splits) set(&ChunkTimes::weights_s, layer.weights_s + state.accumulate_s, 0, state.scatter_s);
+  return price;
 }
 
-/// ZeRO's traffic for all layers but one runs beside another layer's work.
+const StagePlanner::LayerPrice& StagePlanner::layer_price(int block, int stage,
+                                                          Recompute recompute) {
+  const int index = (kinds_[stage] * length(graph_.blocks)) + block;
+  LayerPrice& known = prices_[index][ordinal(recompute)];
+  if (known.work == nullptr) known = price_layer(block, stage, recompute);
+  return known;
+}
+
+ChunkTimes StagePlanner::LayerPrice::times(int layers) const {
+  if (layers == 1) return one;
+  const double more = layers - 2;
+  return {two.forward_s + (more * further.forward_s), two.backward_s + (more * further.backward_s),
+          two.weights_s + (more * further.weights_s)};
+}
+
 ChunkTimes StagePlanner::run_times(const LayerRun& run, int stage, Recompute recompute) {
-  const LayerWork& layer = work(run.block, stage, recompute);
-  const LayerState& state = profiles_[stage].state->layers[run.block];
-  // The first layer has no reduction beside it, and the last no gather.
-  const auto beside = [&](double work_s, double gather_s, double scatter_s) {
-    const double traffic_s = gather_s + scatter_s;
-    if (!overlaps_ || run.count == 1) return run.count * (work_s + traffic_s);
-    const auto with = [&](double beside_s) {
-      return overlapped_seconds(work_s, beside_s, profiles_[stage].state->zero_hindering, layer);
-    };
-    return traffic_s + with(gather_s) + with(scatter_s) + ((run.count - 2) * with(traffic_s));
-  };
-  const bool splits = layout_.schedule == Schedule::ZeroBubble;
-  const double regather_s =
-      graph_.blocks[run.block].input < 0 ? 0 : state.gather_s;  // a table is not needed again
-  return {beside(layer.forward_s, state.gather_s, 0),
-          beside(layer.backward_s + (splits ? 0 : state.accumulate_s), regather_s,
-                 splits ? 0 : state.scatter_s),
-          splits ? beside(layer.weights_s + state.accumulate_s, 0, state.scatter_s) : 0};
+  return layer_price(run.block, stage, recompute).times(run.count);
 }
 
 StagePlanner::Load StagePlanner::load(std::span<const Span> spans, int stage, Recompute recompute) {
@@ -90,11 +119,12 @@ StagePlanner::Load StagePlanner::load(std::span<const Span> spans, int stage, Re
       const int count = std::min(span.end, first + run.count) - std::max(span.first, first);
       first += run.count;
       if (count <= 0) continue;
-      const LayerWork& layer = work(run.block, stage, recompute);
+      const LayerPrice& price = layer_price(run.block, stage, recompute);
+      const LayerWork& layer = *price.work;
       const LayerState& state = profiles_[stage].state->layers[run.block];
       const bool turns_at_once =
           layout_.schedule == Schedule::Interleaved && run.block == graph_.layers.back().block;
-      sum.seconds += run_times({run.block, count}, stage, recompute).seconds();
+      sum.seconds += price.times(count).seconds();
       sum.bytes +=
           count * (state.bytes + ((turns_at_once ? 1 : in_flight) * layer.until_backward) +
                    (std::min<double>(layout_.micro_batches, layout_.pp) * layer.until_weights) +
@@ -345,7 +375,7 @@ StageTail StagePlanner::tail(const std::vector<std::vector<Segment>>& chunks, in
   for (int chunk = stage; chunk < length(chunks); chunk += layout_.pp) {
     for (const auto& [run, recompute] : chunks[chunk]) {
       const LayerState& state = profiles_[stage].state->layers[run.block];
-      const LayerWork& layer = work(run.block, stage, recompute);
+      const LayerWork& layer = *layer_price(run.block, stage, recompute).work;
       const double unhidden_s =
           overlapped_seconds(layer.backward_s, state.hideable_s,
                              profiles_[stage].state->reduction_hindering, layer) -

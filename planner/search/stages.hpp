@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
 #include <vector>
@@ -38,6 +39,8 @@ struct ModelTimes {
 struct StageProfile {
   WorkProfile* work;
   const StateProfile* state;
+
+  friend bool operator==(const StageProfile&, const StageProfile&) = default;
 };
 
 /// Cuts a model into chunks, and prices them, from the profiles of its layers.
@@ -79,7 +82,19 @@ class StagePlanner {
     double share = 0;
   };
 
-  const LayerWork& work(int block, int stage, Recompute recompute);
+  /// One kind of layer on one stage. A cut asks for these thousands of times.
+  struct LayerPrice {
+    const LayerWork* work = nullptr;
+    // The times of a run of one, of a run of two, and of each further layer.
+    ChunkTimes one{};
+    ChunkTimes two{};
+    ChunkTimes further{};
+
+    [[nodiscard]] ChunkTimes times(int layers) const;
+  };
+
+  LayerPrice price_layer(int block, int stage, Recompute recompute);
+  const LayerPrice& layer_price(int block, int stage, Recompute recompute);
   ChunkTimes run_times(const LayerRun& run, int stage, Recompute recompute);
   Load load(std::span<const Span> spans, int stage, Recompute recompute);
   Fit fit(std::span<const Span> spans, int stage, double room);
@@ -100,6 +115,8 @@ class StagePlanner {
   const Target* target_;
   std::vector<double> in_flight_;  // by stage
   std::vector<bool> uses_shared_;  // by block
+  std::vector<int> kinds_;         // by stage; neighbours with the same profile are of one kind
+  std::vector<std::array<LayerPrice, kEnumSize<Recompute>>> prices_;  // by kind and block
 };
 
 }  // namespace tp_plan

@@ -52,15 +52,23 @@ PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlan
                              const WorkProfile& work, const Cluster& cluster) {
   const std::vector<std::vector<Segment>> chunks = segments_of(graph, layout.chunks);
   const double task_stall_s = stall_seconds(StallCause::Task, cluster);
+  const auto bytes_after = [&](int chunk) {
+    return work.output_bytes(chunks[chunk].back().run.block);
+  };
   PipelineTimes times;
+  times.chunks.reserve(chunks.size());
+  times.transfers_s.reserve(chunks.size());
   times.start_s = stall_seconds(StallCause::Step, cluster);
   for (int chunk = 0; chunk < length(chunks); ++chunk) {
     ChunkTimes& own = times.chunks.emplace_back(stages.times(chunks[chunk], chunk % layout.pp));
     own.forward_s += task_stall_s;
     own.backward_s += task_stall_s;
     if (chunk + 1 == length(chunks)) break;
-    times.transfers_s.push_back(transfer_seconds(
-        layout, chunk, work.output_bytes(chunks[chunk].back().run.block), cluster));
+    const std::int64_t bytes = bytes_after(chunk);
+    const int earlier = chunk - layout.pp;  // of the same stage, and so on the same link
+    times.transfers_s.push_back(earlier >= 0 && bytes_after(earlier) == bytes
+                                    ? times.transfers_s[earlier]
+                                    : transfer_seconds(layout, chunk, bytes, cluster));
   }
   for (int stage = 0; stage < layout.pp; ++stage) times.tails.push_back(stages.tail(chunks, stage));
   return times;

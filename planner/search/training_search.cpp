@@ -275,6 +275,8 @@ class Search {
     }
     if (solved == nullptr) return;
     const double sample_s = floor_of(*solved->fastest) / largest;
+    if (axes.size() == 1) sample_s_[axes[0]] = sample_s;
+    if (is_hopeless(axes, sample_s)) return;
     for (const auto& [micro_batch, layouts] : sizes | std::views::reverse) {
       if (micro_batch == largest) {
         take_up_size(*solved, layouts);
@@ -288,6 +290,19 @@ class Search {
     }
   }
 
+  /// Two axes are taken to gain most over one with the largest micro-batch, where the latency of
+  /// their further collectives counts least.
+  [[nodiscard]] bool is_hopeless(const std::vector<int>& axes, double sample_s) const {
+    const int tp = Layout{1, axes}.tp();
+    const auto on_one_axis = sample_s_.find(tp);
+    return has_floors_ && is_challenger(axes) && on_one_axis != sample_s_.end() &&
+           !ranking_.is_within_reach(tp, sample_s / on_one_axis->second);
+  }
+
+  [[nodiscard]] bool is_challenger(const std::vector<int>& axes) const {
+    return axes.size() == 2 && axes != conventional_mesh(request_.graph, axes[0] * axes[1]);
+  }
+
   /// Two axes a×b send at least (a + b − 2) / (a·b − 1) of what one does, and compute no faster
   /// than the device's best products. They take ten times as long to solve, so unless the KV heads
   /// call for them, they wait until the others are done, and then have to beat their best.
@@ -298,10 +313,10 @@ class Search {
                                   ? (recompute_.sample_seconds() / tp) +
                                         (communication_s * (axes[0] + axes[1] - 2) / (tp - 1))
                                   : 0;
-      if (axes == conventional_mesh(request_.graph, tp)) {
-        add_mesh(axes, sample_s);
-      } else {
+      if (is_challenger(axes)) {
         challengers_.emplace_back(axes, sample_s);
+      } else {
+        add_mesh(axes, sample_s);
       }
     }
   }
@@ -487,7 +502,9 @@ class Search {
   std::map<std::vector<int>, std::map<int, Solved>> solved_;  // by mesh and micro-batch size
   std::map<std::tuple<const Plan*, int, ContextExchange, int, int>, std::shared_ptr<Variant>>
       forms_;
-  std::map<int, double> communication_s_;  // that one tp axis exposes for a sample, by its size
+  // Of a sample on one tp axis, by its size.
+  std::map<int, double> sample_s_;
+  std::map<int, double> communication_s_;  // the part that is exposed
 };
 
 }  // namespace
