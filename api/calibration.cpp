@@ -26,6 +26,7 @@
 #include "planner/calibration/rate_fit.hpp"
 #include "planner/calibration/text_lines.hpp"
 #include "planner/calibration/timing_table.hpp"
+#include "planner/search/scopes.hpp"
 
 namespace tp_plan {
 namespace {
@@ -182,7 +183,8 @@ Calibration calibrate_to_plan(const std::string& path, const Observed& observed,
                      "name the file that `tp-plan plan -o` wrote");
   Plan plan = load_plan(path);
   check_uniform(plan.cluster, "calibrate");
-  const Cluster hardware = running(plan.cluster, {});
+  const Cluster hardware =
+      resized(running(plan.cluster, {}), std::max(plan.cluster.devices, plan.offered_devices));
   Calibration result{hardware, hardware};
   result.report.files.push_back(
       {path, EvidenceKind::Runs,

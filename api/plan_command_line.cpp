@@ -36,7 +36,7 @@ class FlagWriter {
 std::vector<std::string> plan_command_line(const PlanOptions& options) {
   const std::string& model = options.model;
   std::vector<std::string> words = {"tp-plan", "plan",
-                                    model.starts_with('-') ? "./" + model : model};
+                                    model.starts_with('-') && model != "-" ? "./" + model : model};
   FlagWriter write(words);
   if (options.cluster != model) write("--cluster", std::optional(options.cluster));
   write("--task", options.task);

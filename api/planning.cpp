@@ -88,6 +88,35 @@ void warn_of_awkward_batch(const SearchRequest& request, const Reporter& reporte
                   batch, dp, round_up(batch, dp)));
 }
 
+/// Why the request's GPUs cannot take its job; empty if they can.
+std::string unfitness(const SearchRequest& request) {
+  if (const auto fault = workload_fault(request.graph, request.cluster, request.workload))
+    return fault->problem;
+  const auto obstacle = job_obstacle(request.graph, request.workload, request.cluster);
+  return obstacle ? obstacle->what() : "";
+}
+
+/// A mixed cluster has the weakest of each ability, so one old GPU would refuse the job for all.
+void leave_out_unfit_gpus(SearchRequest& request) {
+  if (!request.may_idle || request.cluster.groups.empty()) return;
+  std::vector<int> able;
+  std::string reason;
+  for (const std::vector<int>& kind : gpu_kinds(request.cluster)) {
+    const SearchRequest alone = on_groups(request, kind);
+    if (const std::string why = unfitness(alone); why.empty()) {
+      able.insert(able.end(), kind.begin(), kind.end());
+    } else {
+      reason = fmt::format("the {} cannot take this job, as {}", alone.cluster.device.name, why);
+    }
+  }
+  if (able.empty() || reason.empty()) return;
+  std::ranges::sort(able);
+  const int devices = request.cluster.devices;
+  request = on_groups(std::move(request), able);
+  request.unfit_devices += devices - request.cluster.devices;
+  request.unfit_reason = reason;
+}
+
 /// For a search that ranked nothing. Its count of bytes is not exact, so the smallest plan may fit.
 Finalist roomiest_plan(const SearchRequest& request, const std::optional<Finalist>& riskier) {
   Finalist smallest = smallest_plan(request);
@@ -100,7 +129,8 @@ Finalist roomiest_plan(const SearchRequest& request, const std::optional<Finalis
 }
 
 PlanOutcome outcome_of(const SearchRequest& request, const Reporter& reporter) {
-  PlanOutcome outcome{search(request, reporter), std::nullopt, request.cluster.devices};
+  PlanOutcome outcome{search(request, reporter), std::nullopt,
+                      request.cluster.devices + request.unfit_devices};
   SearchResult& found = outcome.search;
   if (!found.ranked.empty()) return outcome;
   Finalist roomiest = roomiest_plan(request, found.riskier);
@@ -136,6 +166,7 @@ void plan_for_target(SearchRequest& request, const std::string& title) {
   Cluster& cluster = request.cluster;
   cluster = with_target(std::move(cluster), parse_software(title, "--target"), "--target");
   check_target_task(request);
+  leave_out_unfit_gpus(request);
   if (const auto obstacle = job_obstacle(request.graph, request.workload, cluster)) {
     const char* const other = request.workload.inference ? "" : "; generic prices any trainer";
     throw InputError(
@@ -159,7 +190,9 @@ std::int64_t usable_positions(const Graph& graph) {
 }
 
 SearchRequest make_request(const PlanOptions& options, const Reporter& reporter, Job& job) {
-  return make_request(options, find_cluster(options.cluster, job, reporter), reporter);
+  Cluster cluster = find_cluster(options.cluster, job, reporter);
+  if (options.offered_devices > 0) cluster = resized(cluster, options.offered_devices);
+  return make_request(options, std::move(cluster), reporter);
 }
 
 SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Reporter& reporter) {
@@ -169,6 +202,7 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
                         options.pins,
                         options.finalists};
   request.headroom = options.headroom;
+  request.has_usual_dtype = !options.dtype;
   // CPU ranks are there to try a layout out, so all of them are used.
   request.may_idle = request.cluster.device.kind == DeviceKind::Gpu;
   const Graph& graph = request.graph;
@@ -181,6 +215,7 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
     note_inference_flags(options, reporter);
     note_unpacked_weights(graph, reporter);
   }
+  leave_out_unfit_gpus(request);
   if (const auto fault = workload_fault(graph, request.cluster, request.workload)) {
     throw InputError(fmt::format("--{}: {}", replace_all(fault->field, "_", "-"), fault->problem),
                      fault->remedy);
@@ -245,6 +280,10 @@ std::optional<Finalist> fastest_fit(SearchRequest request) {
 PlanOutcome find_plan(const SearchRequest& request, const Reporter& reporter) {
   PlanOutcome outcome = outcome_of(request, reporter);
   serve_in_pools(request, outcome, reporter);
+  for (Finalist& ranked : outcome.search.ranked) {
+    if (request.cluster.groups.empty() && ranked.plan.cluster.devices < request.cluster.devices)
+      ranked.plan.offered_devices = request.cluster.devices;
+  }
   const Plan& plan = outcome.headline().plan;
   if (const std::string cut = cut_scale_block(plan); !cut.empty())
     reporter.note(cut + "; software that keeps the checkpoint's scales will refuse this layout" +
@@ -271,6 +310,7 @@ Plan on_cluster(Plan plan, Cluster cluster) {
                      "plan again for this cluster");
   }
   plan.cluster = with_target(cluster, software_of(plan.cluster), "the plan's target");
+  plan.offered_devices = 0;
   return plan;
 }
 

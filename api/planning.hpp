@@ -42,6 +42,7 @@ struct PlanOptions {
   int finalists = 5;
   Headroom headroom{};
   bool is_from_plan = false;  // MODEL is a plan file, which other options have been taken from
+  int offered_devices = 0;    // of that plan, if its cluster is taken too
 };
 
 /// Loads the model and the cluster, and checks the options against them.

@@ -69,7 +69,7 @@ void serve_in_pools(const SearchRequest& request, PlanOutcome& outcome, const Re
     return;
   std::vector<Pool> pools;
   for (const std::vector<int>& kind : gpu_kinds(request.cluster))
-    pools.emplace_back(request).request.cluster = of_groups(request.cluster, kind);
+    pools.emplace_back(on_groups(request, kind));
   if (pools.empty()) return;
   const int batch = request.workload.global_batch;
   if (goal.searches_batch) {

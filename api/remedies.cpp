@@ -12,6 +12,7 @@
 #include "core/units.hpp"
 #include "planner/search/layouts.hpp"
 #include "planner/search/scopes.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -85,6 +86,7 @@ class RemedySearch {
   }
 
   void find_what_fits() {
+    if (outcome_.idle_devices() > 0) outcome_.idle_reason = why_not_all();
     Change unpinned = given_;
     unpinned.options.pins = {};
     unpinned.options.strategies = unpinned.options.shardings = {};
@@ -96,6 +98,9 @@ class RemedySearch {
       try_less_to_train();
     }
     if (!pins_matter) try_more_devices(unpinned);
+    // Otherwise adapters are offered only on one node, where people fine-tune.
+    if (outcome_.remedies.empty() && request_.cluster.devices > kMostDevicesForAdapters)
+      try_adapters();
   }
 
   void explain_idle_devices() {
@@ -127,11 +132,18 @@ class RemedySearch {
   }
 
   [[nodiscard]] std::string idle_reason() const {
+    if (outcome_.idle_devices() == request_.unfit_devices) return request_.unfit_reason;
     if (!outcome_.other_pools.empty()) return "no layout of a pool is faster with them";
     for (const Finalist& other : outcome_.search.ranked) {
       if (other.plan.cluster.devices == request_.cluster.devices)
         return "every layout that uses them is slower";
     }
+    const std::string obstacle = why_not_all();
+    return obstacle.empty() ? "no layout that uses them does better" : obstacle;
+  }
+
+  /// Empty if some layout uses all devices.
+  [[nodiscard]] std::string why_not_all() const {
     try {
       SearchRequest all = request_;
       all.may_idle = false;
@@ -141,7 +153,7 @@ class RemedySearch {
     } catch (const InputError& error) {
       return "with them, " + problem_of(error);
     }
-    return "no layout that uses them does better";
+    return request_.unfit_reason;
   }
 
   [[nodiscard]] std::optional<SearchRequest> request_of(const Change& change) const {
@@ -197,8 +209,12 @@ class RemedySearch {
     const Graph& graph = request_.graph;
     if (graph.uses_dim(kSeqDim))
       try_halving("--seq-len", &PlanOptions::seq_len, request_.workload.seq_len, kShortestSequence);
-    // People fine-tune on one node.
-    if (devices > kMostDevicesForAdapters || !graph.document->contains("config") ||
+    if (devices <= kMostDevicesForAdapters) try_adapters();
+  }
+
+  void try_adapters() {
+    const Graph& graph = request_.graph;
+    if (request_.workload.inference || !graph.document->contains("config") ||
         trained_parameter_count(graph) < parameter_count(graph))
       return;
     Change adapted = given_;
@@ -246,6 +262,14 @@ class RemedySearch {
     }
   }
 
+  [[nodiscard]] Change on_devices(Change change, int devices) const {
+    change.cluster = resized(request_.cluster, devices);
+    const std::string& name = change.cluster.name;
+    change.options.cluster = is_counted(given_.options.cluster, name) ? name : "";
+    change.words.insert(change.words.begin(), fmt::format("{} devices", devices));
+    return change;
+  }
+
   /// If no count keeps the limits, the first that fits is offered with limits that it does keep.
   void try_more_devices(const Change& unpinned) {
     const Cluster& cluster = request_.cluster;
@@ -254,12 +278,13 @@ class RemedySearch {
     std::vector<Change> tried;
     for (int devices = 2 * cluster.devices;
          length(tried) < kMostDoublings && devices <= largest_size(cluster); devices *= 2) {
-      Change& larger = tried.emplace_back(unpinned);
-      larger.cluster = resized(cluster, devices);
-      const std::string& name = larger.cluster.name;
-      larger.options.cluster = is_counted(given_.options.cluster, name) ? name : "";
-      larger.words.insert(larger.words.begin(), fmt::format("{} devices", devices));
-      if (!is_too_small(larger) && try_change(larger)) return;
+      const Change& larger = tried.emplace_back(on_devices(unpinned, devices));
+      std::optional<Finalist> best = is_too_small(larger) ? std::nullopt : plan_of(larger);
+      if (!best) continue;
+      const auto used = static_cast<int>(round_up(best->plan.cluster.devices, host_size(cluster)));
+      if (used >= devices || used <= cluster.devices || !try_change(on_devices(unpinned, used)))
+        add(larger, *std::move(best));
+      return;
     }
     if (!request_.goal.has_limits() || outcome_.headline().prediction.fits) return;
     for (const Change& larger : tried) {

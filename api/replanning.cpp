@@ -52,7 +52,11 @@ void inherit_from_plan(const JsonNode& document, PlanOptions& options) {
   // Other hardware has its own usual type.
   if (options.cluster.empty() || workload.precision() != usual_dtype(plan.cluster.device))
     inherit(options.dtype, workload.precision());
-  if (options.cluster.empty()) options.cluster = options.model;
+  if (options.cluster.empty()) {
+    options.cluster = options.model;
+    options.offered_devices = plan.offered_devices;
+  }
+  if (!options.headroom.is_stated()) options.headroom = plan.headroom;
   if (plan.graph.has_experts()) {
     inherit(options.expert_imbalance, workload.expert_imbalance);
     inherit(options.expert_capacity, workload.expert_capacity);

@@ -43,7 +43,7 @@ std::vector<Timing> apply_saved_outputs(const std::vector<SavedOutput>& outputs,
     TopologyReading reading = apply_topology(*output.topology, file.path, cluster);
     file.summary = std::move(reading.summary);
     file.inferred = std::move(reading.inferred);
-    file.device_order = std::move(reading.device_order);
+    cluster.device_order = file.device_order = std::move(reading.device_order);
     std::ranges::move(reading.warnings, std::back_inserter(report.warnings));
   }
   std::vector<Timing> timings;

@@ -12,7 +12,8 @@ namespace {
 
 /// The defaults share `room` tokens as four to one, which a chat's are near.
 Inference choose_lengths(const PlanOptions& options, std::int64_t room, bool is_cpu) {
-  const std::int64_t left = std::min(room / 5, room - options.input_len.value_or(1));
+  const std::int64_t spare = room - options.input_len.value_or(1);
+  const std::int64_t left = spare > 0 ? std::min(room / 5, spare) : room / 5;
   const std::int64_t output_len =
       options.output_len.value_or(std::clamp<std::int64_t>(left, 1, is_cpu ? 16 : 256));
   return {options.input_len.value_or(
@@ -63,6 +64,7 @@ void ask_for_inference(const PlanOptions& options, SearchRequest& request,
                                        request.cluster.device.kind == DeviceKind::Cpu);
   inference.kv_dtype = options.kv_dtype.value_or(
       checkpoint_cache_dtype(request.graph).value_or(workload.precision()));
+  request.has_usual_kv_dtype = !options.kv_dtype && !checkpoint_cache_dtype(request.graph);
   workload.inference = inference;
   workload.seq_len = inference.seq_len();
   workload.global_batch = options.batch.value_or(1);

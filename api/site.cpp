@@ -1,8 +1,10 @@
 #include "api/site.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "api/attention_check.hpp"
 #include "api/local_cluster.hpp"
@@ -52,6 +54,12 @@ Plan on_site(const Plan& plan, const Site& site, std::optional<DType> dtype,
     reporter.note("this plan was chosen for CPU ranks, and may not suit GPUs");
   }
   warn_of_other_gpu(moved.cluster.device, site, reporter);
+  const std::vector<int>& order = moved.cluster.device_order;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing sets it
+  if (site.gpus != nullptr && !order.empty() && std::getenv("CUDA_VISIBLE_DEVICES") == nullptr)
+    throw InputError("the cluster's links hold only if ranks take the GPUs in its device_order",
+                     fmt::format("set CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={}",
+                                 fmt::join(order, ",")));
   if (dtype) moved.workload.set_precision(*dtype);
   if (const auto fault = workload_fault(moved.graph, moved.cluster, moved.workload))
     throw InputError("--dtype: " + fault->problem, fault->remedy);

@@ -53,11 +53,11 @@ SweepPoint try_size(const SearchRequest& request, const Reporter& reporter) {
   return point;
 }
 
-}  // namespace
-
-FewestDevices fewest_devices(const SearchRequest& request, bool scales_batch,
-                             const Reporter& reporter) {
-  const std::vector<int> counts = possible_counts(request.cluster);
+/// Of the cluster's first devices, and at most `most`.
+FewestDevices fewest_first_devices(const SearchRequest& request, int most, bool scales_batch,
+                                   const Reporter& reporter) {
+  std::vector<int> counts = possible_counts(request.cluster);
+  std::erase_if(counts, [&](int count) { return count > most; });
   std::set<int> failed;
   const auto fits = [&](int devices, bool may_idle) {
     if (failed.contains(devices)) return false;
@@ -80,6 +80,23 @@ FewestDevices fewest_devices(const SearchRequest& request, bool scales_batch,
   const int fewest = *std::ranges::find_if(
       counts, [&](int devices) { return devices == *enough || fits(devices, false); });
   return {on_devices(request, fewest, scales_batch), *enough};
+}
+
+}  // namespace
+
+FewestDevices fewest_devices(const SearchRequest& request, bool scales_batch,
+                             const Reporter& reporter) {
+  FewestDevices fewest = fewest_first_devices(request, kMaxDevices, scales_batch, reporter);
+  for (const std::vector<int>& kind : gpu_kinds(request.cluster)) {
+    const SearchRequest alone = on_groups(request, kind);
+    const FewestDevices own =
+        fewest_first_devices(alone, alone.cluster.devices, scales_batch, reporter);
+    if (own.request &&
+        (!fewest.request || own.request->cluster.devices < fewest.request->cluster.devices))
+      fewest.request = own.request;
+  }
+  if (fewest.request) fewest.request->unfit_devices = 0;
+  return fewest;
 }
 
 std::vector<SweepPoint> sweep_devices(const SearchRequest& request, const std::vector<int>& counts,

@@ -184,6 +184,7 @@ std::string answers_text(const Questions& questions, const Answers& answers,
   if (!answers.sweep.empty()) text += sweep_text(answers);
   if (!answers.front.empty()) text += front_text(answers.front);
   if (questions.why) text += why_text(headline, answers.difference);
+  if (answers.outcome.closest) return text;
   return text + "\n" + basis_text(headline.plan, headline.prediction);
 }
 

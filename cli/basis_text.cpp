@@ -4,6 +4,7 @@
 #include "cli/text.hpp"
 #include "core/target.hpp"
 #include "core/units.hpp"
+#include "cost/measured_layouts.hpp"
 #include "planner/confidence.hpp"
 
 namespace tp_plan {
@@ -33,9 +34,7 @@ std::string range_remark(const Cluster& cluster, Basis basis) {
   return fmt::format("; {:.0f}% of published runs were missed by less", 100 * kRangeCoverage);
 }
 
-}  // namespace
-
-std::string basis_text(const Plan& plan, const Prediction& prediction) {
+std::string times_basis_text(const Plan& plan, const Prediction& prediction) {
   const ErrorRange range = error_range(plan, prediction);
   if (prediction.is_timed)
     return "This layout's time is the one that was measured on this cluster.\n";
@@ -47,6 +46,22 @@ std::string basis_text(const Plan& plan, const Prediction& prediction) {
                      format_seconds(prediction.step_time_s / (1 + range.time)),
                      format_seconds(prediction.step_time_s * (1 + range.time)),
                      range_remark(plan.cluster, range.basis));
+}
+
+}  // namespace
+
+std::string failure_text(const Plan& plan) {
+  const std::int64_t memory = plan.cluster.device.memory_bytes;
+  const std::int64_t usable = usable_bytes(plan.cluster, memory);
+  if (usable == memory) return "";
+  return fmt::format(
+      "A plan that needed {} has run out of memory on this cluster, so that counts as the capacity "
+      "in place of {}.\n",
+      format_bytes(usable), format_bytes(memory));
+}
+
+std::string basis_text(const Plan& plan, const Prediction& prediction) {
+  return failure_text(plan) + times_basis_text(plan, prediction);
 }
 
 }  // namespace tp_plan

@@ -69,7 +69,8 @@ std::string changes_text(const Calibration& calibration) {
     return value.is_string() ? value.get<std::string>() : value.dump();
   };
   const Json changes = cluster_changes(calibration.before, calibration.after);
-  if (changes.empty()) return fmt::format("\n{} is as it was.\n", calibration.after.name);
+  if (changes.empty())
+    return fmt::format("\nNo figure of {} has changed.\n", calibration.after.name);
   Table table("<>>");
   table.add({"", "before", "after"});
   for (const Json& change : changes)

@@ -96,6 +96,7 @@ Answer simulate(const Arguments& arguments, const Reporter& reporter, Job& job) 
   const Stragglers& stragglers = slowdown.stragglers;
   const Program program = lower(plan);
   Simulation simulation = simulate(program, plan.cluster, arguments.all_ranks, stragglers);
+  simulation.prediction.headroom = plan.headroom;
   if (stragglers.empty() && !simulation.finding) apply_measurements(plan, simulation.prediction);
   if (!stragglers.empty())
     slowdown.nominal_step_s =

@@ -200,7 +200,10 @@ std::string operators_text(const Plan& plan) {
 }
 
 std::string overflow_text(const Prediction& prediction) {
-  return format_bytes(-prediction.fullest_stage().spare_bytes()) + " too much on each device";
+  const std::int64_t excess = -prediction.fullest_stage().spare_bytes();
+  // The capacity that a failure sets is one byte below that plan's need.
+  return excess == 1 ? "as much as a plan that ran out of memory"
+                     : format_bytes(excess) + " too much on each device";
 }
 
 std::string remedies_text(const std::vector<Remedy>& remedies) {
@@ -221,16 +224,21 @@ std::string remedies_text(const std::vector<Remedy>& remedies) {
 
 std::string shortfall_text(const PlanOutcome& outcome) {
   const auto& [plan, closest] = outcome.headline();
-  const std::string text =
+  std::string text =
       closest.fits
           ? "Nothing that fits keeps the limits. The closest is\n" +
                 ranking_text({outcome.headline()})
           : fmt::format("Nothing fits. The smallest plan found needs {1}:\n  {0}\n{2}",
                         describe_layout(plan), overflow_text(closest), memory_text(plan, closest));
+  text += failure_text(plan);
+  if (!outcome.idle_reason.empty())
+    text += fmt::format("It leaves {} of the {} GPUs idle: {}.\n",
+                        with_separators(outcome.idle_devices()), with_separators(outcome.devices),
+                        outcome.idle_reason);
   if (outcome.remedies.empty())
     return text + (closest.fits
                        ? "\nOnly looser limits, a smaller model or faster devices would do.\n"
-                       : "\nOnly a smaller model, or devices with more memory, would fit.\n");
+                       : "\nOnly a smaller model, or more memory in all, would fit.\n");
   return text + (closest.fits ? "\nWhat would keep them\n" : "\nWhat would fit\n") +
          remedies_text(outcome.remedies);
 }
@@ -288,12 +296,15 @@ std::string plan_summary_text(const PlanOutcome& outcome, const PlanOptions& opt
         std::pair{"--output-len", serves && !options.output_len}}) {
     if (is_default) defaults.emplace_back(flag);
   }
+  std::string devices = devices_text(plan.cluster);
+  for (const Finalist& pool : outcome.other_pools)
+    devices += ", beside " + devices_text(pool.plan.cluster);
   const std::string text = fmt::format(
       "{}{} ({})\n{}{}\n{}\n", plan_title(plan),
       plan.cluster.target ? "" : ", tp-plan's own backend",
-      devices_text(plan.cluster) + (plan.cluster.devices < outcome.devices
-                                        ? fmt::format(", of {} GPUs", outcome.devices)
-                                        : ""),
+      devices + (outcome.other_pools.empty() && plan.cluster.devices < outcome.devices
+                     ? fmt::format(", of {} GPUs", outcome.devices)
+                     : ""),
       workload_text(plan), defaults.empty() ? "" : " (default " + join(defaults, " and ") + ")",
       premises_text(plan) + (serves ? goal_text(options) : ""));
   if (outcome.closest) return text + shortfall_text(outcome);

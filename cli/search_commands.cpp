@@ -63,27 +63,36 @@ const TargetOffer* best_offer(const std::vector<TargetOffer>& offers, const Plan
   return best;
 }
 
+/// For the file of each pool, where a launch can be exported.
+std::string commands_for(const Plan& plan, const std::string& file, int other_pools) {
+  std::vector<std::string> commands = {command_for(plan, file)};
+  for (int pool = 0; has_export(plan) && pool < other_pools; ++pool)
+    commands.push_back(command_for(plan, pool_file(file, pool + 2)));
+  return join(commands, " && ");
+}
+
 /// The own backend only benchmarks, so from its plan the way to a real job leads to a framework's.
 std::string next_command(PlanOptions options, const PlanOutcome& outcome,
                          const std::vector<TargetOffer>& offers,
-                         const std::optional<std::string>& output) {
+                         const std::optional<std::string>& output,
+                         const std::vector<std::string>& further_words = {}) {
   if (outcome.closest) return outcome.remedies.empty() ? "" : outcome.remedies[0].command;
-  const TargetOffer* const offer = best_offer(offers, options);
-  const Plan& plan = offer != nullptr ? offer->best->plan : outcome.headline().plan;
   if (output && is_standard_output(*output)) return "";
-  if (offer == nullptr && output) {
-    std::vector<std::string> commands = {command_for(plan, *output)};
-    for (int pool = 0; has_export(plan) && pool < length(outcome.other_pools); ++pool)
-      commands.push_back(command_for(plan, pool_file(*output, pool + 2)));
-    return join(commands, " && ");
-  }
+  const bool can_repeat = options.model != "-" && options.cluster != "-";
+  const TargetOffer* const offer = can_repeat ? best_offer(offers, options) : nullptr;
+  const Plan& plan = offer != nullptr ? offer->best->plan : outcome.headline().plan;
+  const int other_pools = offer != nullptr ? 0 : length(outcome.other_pools);
+  if (offer == nullptr && output) return commands_for(plan, *output, other_pools);
+  if (!can_repeat) return "";
   std::string file = options.model == "plan.json" ? "new-plan.json" : "plan.json";
   if (offer != nullptr) {
     options.target = offer->target;
     file = fmt::format("{}-{}", offer->target, file);
   }
-  return fmt::format("{} -o {} && {}", shell_line(plan_command_line(options)), file,
-                     command_for(plan, file));
+  std::vector<std::string> words = plan_command_line(options);
+  words.insert(words.end(), further_words.begin(), further_words.end());
+  return fmt::format("{} -o {} && {}", shell_line(words), file,
+                     commands_for(plan, file, other_pools));
 }
 
 /// Only a plan that fits is written.
@@ -120,10 +129,13 @@ Answer plan_command(const Arguments& arguments, const Reporter& reporter, Job& j
     const Answers answers = answer_questions(options, std::move(request), questions, reporter);
     const Answer shown = with_plan(options, answers.outcome, answers_document(questions, answers),
                                    answers_text(questions, answers, options), output);
-    // Without a file, the command would have to repeat the questions that chose the plan.
-    return output || answers.outcome.closest
-               ? with_next(shown, next_command(options, answers.outcome, {}, output))
-               : shown;
+    // These two questions choose the plan's devices and its batch.
+    std::vector<std::string> words;
+    if (questions.fewest_devices) words = {"--fewest-devices"};
+    if (questions.sweep && !options.global_batch)
+      words = {"--global-batch",
+               std::to_string(answers.outcome.headline().plan.workload.global_batch)};
+    return with_next(shown, next_command(options, answers.outcome, {}, output, words));
   }
   PlanOutcome outcome = find_plan(request, reporter);
   add_remedies(options, request, outcome, reporter);

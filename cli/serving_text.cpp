@@ -53,8 +53,9 @@ std::string capacity_text(const PlanOutcome& outcome) {
   const std::int64_t bytes =
       outcome.headline().prediction.fullest_stage().by_kind[ordinal(MemoryKind::KvCache)] /
       cache_slots(plan);
-  std::string text = fmt::format("  A sequence's cache takes {} there. At most {} fit at once.\n",
-                                 format_bytes(bytes), counted(outcome.most_sequences, "sequence"));
+  std::string text =
+      fmt::format("  A sequence's cache takes {} there. At most {} can fit at once.\n",
+                  format_bytes(bytes), counted(outcome.most_sequences, "sequence"));
   const std::int64_t idle =
       plan.layout.dp - ceil_div(plan.workload.global_batch, plan.replica_batch());
   if (idle > 0)

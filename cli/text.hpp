@@ -26,6 +26,8 @@ std::string plan_title(const Plan& plan);
 std::string job_text(const Plan& plan);
 /// What the predicted times rest on, and how far off they may be.
 std::string basis_text(const Plan& plan, const Prediction& prediction);
+/// Empty unless a plan that ran out of memory has lowered the capacity.
+std::string failure_text(const Plan& plan);
 std::string ranking_text(const std::vector<Finalist>& ranked);
 /// The pools of a mixed cluster, and what they serve together; nothing if there is only one.
 std::string pools_text(const PlanOutcome& outcome);

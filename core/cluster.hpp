@@ -113,6 +113,9 @@ struct Cluster {
   std::map<std::string, std::map<std::string, double>> target_factors{};
   /// The plans that its owner has launched on it, and how that went; null if there are none.
   std::shared_ptr<const std::vector<MeasuredLayout>> measured{};
+  /// A node's GPUs, as `nvidia-smi` numbers them, in the order in which its ranks must take them to
+  /// have these links; empty if that is as they are numbered.
+  std::vector<int> device_order{};
 
   [[nodiscard]] bool spans_all(const Link& link) const { return link.devices >= devices; }
   /// A CPU rank is one thread, which copies or computes but never does both at once.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/arithmetic.hpp"
 #include "core/caller.hpp"
@@ -165,12 +166,22 @@ Cluster shorthand_cluster(const std::string& given) {
       {groups.size() == 1 ? groups[0] : Json{{"groups", groups}}, "cluster " + given});
 }
 
+void read_device_order(const JsonNode& list, Cluster& cluster) {
+  const int node = cluster.links.empty() ? 1 : cluster.links[node_level(cluster)].devices;
+  std::set<int> seen;
+  for (const JsonNode& item : list.items())
+    seen.insert(cluster.device_order.emplace_back(item.count(0, kMaxDevices)));
+  if (seen.size() != cluster.device_order.size() || length(seen) < std::min(node, cluster.devices))
+    list.fail("must name each GPU of a node once", "write it as in [0, 2, 1, 3], or remove it");
+}
+
 }  // namespace
 
 Cluster read_cluster(const JsonNode& document) {
   document.check_format("cluster", kClusterFormatVersion);
   document.allow_keys({"format", "format_version", "name", "preset", "devices", "device", "links",
-                       "groups", "host_cores", "calibration", "targets", "measured"});
+                       "groups", "host_cores", "calibration", "targets", "measured",
+                       "device_order"});
   Cluster cluster = document.has("groups") ? read_mixed(document) : read_uniform(document);
   if (cluster.name.empty()) cluster.name = std::filesystem::path(document.source()).stem().string();
   if (const auto name = document.find("name")) cluster.name = name->text();
@@ -189,6 +200,7 @@ Cluster read_cluster(const JsonNode& document) {
   if (!version || version->count(1, kClusterFormatVersion) == 1) infer_basis(cluster);
   read_target_factors(document, cluster);
   if (const auto measured = document.find("measured")) read_measured_layouts(*measured, cluster);
+  if (const auto order = document.find("device_order")) read_device_order(*order, cluster);
   return cluster;
 }
 

@@ -92,6 +92,7 @@ Json cluster_json(const Cluster& cluster) {
   }
   if (cluster.host_cores > 0) document["host_cores"] = cluster.host_cores;
   if (!cluster.target_factors.empty()) document["targets"] = cluster.target_factors;
+  if (!cluster.device_order.empty()) document["device_order"] = cluster.device_order;
   if (cluster.measured) document["measured"] = measured_layouts_json(*cluster.measured);
   if (cluster.calibration_runs == 0 && cluster.jitter == 1) return document;
   Json timings = Json::array();

@@ -1,5 +1,7 @@
 #include "exports/shell.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -30,6 +32,9 @@ Hosts::Hosts(const Cluster& cluster, int devices)
     kinds.push_back(fmt::format("{} from node {} on", group.device.name, first / gpus));
     first += group.devices;
   }
+  if (cluster.device_order.empty()) return;
+  environment = {{"CUDA_DEVICE_ORDER", "PCI_BUS_ID"},
+                 {"CUDA_VISIBLE_DEVICES", fmt::format("{}", fmt::join(cluster.device_order, ","))}};
 }
 
 std::string Hosts::instructions() const {
@@ -45,9 +50,12 @@ std::string torchrun(const Hosts& hosts) {
                                 ? std::to_string(hosts.gpus)
                                 : fmt::format(R"x("$((${{NODE_RANK:-0}} == {} ? {} : {}))")x",
                                               hosts.count - 1, hosts.last_gpus, hosts.gpus);
-  if (hosts.count == 1) return "torchrun --nproc_per_node " + ranks;
-  return fmt::format("torchrun --nproc_per_node {} --nnodes {} --node_rank {} --master_addr {}",
-                     ranks, hosts.count, kNodeRank, kMasterAddress);
+  std::string command;
+  for (const auto& [name, value] : hosts.environment) command += fmt::format("{}={} ", name, value);
+  command += "torchrun --nproc_per_node " + ranks;
+  if (hosts.count == 1) return command;
+  return fmt::format("{} --nnodes {} --node_rank {} --master_addr {}", command, hosts.count,
+                     kNodeRank, kMasterAddress);
 }
 
 std::string slurm_script(const std::string& command, const Cluster& cluster, const Hosts& hosts,

@@ -37,9 +37,10 @@ struct Hosts {
   Hosts(const Cluster& cluster, int devices);
 
   int count = 1;
-  int gpus = 1;                    // of each
-  int last_gpus = 1;               // but the last
-  std::vector<std::string> kinds;  // in a mixed cluster: which hosts have which GPU
+  int gpus = 1;                                    // of each
+  int last_gpus = 1;                               // but the last
+  std::vector<std::string> kinds;                  // in a mixed cluster: which hosts have which GPU
+  std::map<std::string, std::string> environment;  // that gives ranks the GPUs they were priced on
 
   /// Where a command must be run; empty for one host.
   [[nodiscard]] std::string instructions() const;

@@ -161,11 +161,12 @@ Launch vllm_launch(const Export& job) {
       .paragraphs = job.heading,
       .program = "vllm serve " + shell_word(model.starts_with('-') ? "./" + model : model)};
   script.installs = vllm_installs(job.plan);
+  script.environment = hosts.environment;
   script.paragraphs.push_back(
-      fmt::format("Put your own checkpoint's name or folder after `serve`. The times hold while a "
-                  "replica serves "
-                  "up to {} sequences of the planned lengths. It admits as many as fit, which then "
-                  "take longer. {}",
+      fmt::format("Put your own checkpoint's name or folder after `serve`. The times hold for the "
+                  "planned lengths, "
+                  "at a batch of up to {} on each replica. It admits as many sequences as fit, "
+                  "which then take longer. {}",
                   job.plan.replica_batch(), hosts.instructions()));
   if (servers > 1) add_servers(servers, hosts, Hosts(cluster, layout.devices()), script);
   script.flags.add("--tensor-parallel-size", layout.tp());

@@ -43,6 +43,12 @@ ServerLimits server_limits(const Export& job) {
   // vLLM counts all but the context against its share, and fills the rest of that with the cache.
   std::vector<double> needs;
   double share = kUsualMemoryShare;
+  if (plan.headroom.is_stated()) {
+    const std::int64_t capacity = job.prediction->capacity_bytes;
+    const auto room = static_cast<double>(capacity - plan.headroom.of(capacity) -
+                                          plan.cluster.device.context_bytes);
+    share = std::min(share, std::floor(1000 * room / static_cast<double>(capacity)) / 1000);
+  }
   for (int stage = 0; stage < layout.pp; ++stage) {
     const StageMemory& memory = job.prediction->stages[stage];
     const auto set_aside = [&](const Plan& own) {

@@ -79,6 +79,8 @@ Plan with_layout(Plan plan, Cluster cluster, const Workload& workload, Layout la
   const Graph& graph = moved.graph;
   moved.strategies = std::move(plan.strategies);
   moved.homes = std::move(plan.homes);
+  moved.headroom = plan.headroom;
+  moved.offered_devices = plan.offered_devices;
   for (int op = 0; op < length(graph.ops); ++op)
     move(moved.strategies[op], factor_dims(graph.ops[op].rule));
   for (int index = 0; index < length(graph.tensors); ++index) {

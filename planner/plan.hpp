@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/cluster.hpp"
+#include "core/headroom.hpp"
 #include "models/graph.hpp"
 #include "planner/layout.hpp"
 
@@ -73,6 +74,9 @@ struct Plan {
   Layout layout;
   std::vector<Strategy> strategies{};  // of each operator
   std::vector<Home> homes{};           // of each tensor; inputs are fed as each reader wants them
+  // What its search was given. Its file keeps these for the launch, and for later searches.
+  Headroom headroom{};
+  int offered_devices = 0;  // if its cluster is the part that it uses of so many GPUs of one kind
 
   /// Samples in a micro-batch of the fullest rank.
   [[nodiscard]] int micro_batch() const;

@@ -13,6 +13,7 @@
 #include "models/graph_reader.hpp"
 #include "models/inference.hpp"
 #include "planner/obstacles.hpp"
+#include "planner/search/scopes.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -91,6 +92,17 @@ Cluster read_running_cluster(const JsonNode& document) {
   const auto by_token = document["layout"].find("sequence_parallel");
   return program_for_layout(
       cluster, (pp && pp->count(1, kMaxDevices) > 1) || (by_token && by_token->boolean()));
+}
+
+void read_search_terms(const JsonNode& document, Plan& plan) {
+  if (const auto headroom = document.find("headroom")) {
+    headroom->allow_keys({"bytes", "share"});
+    if (const auto bytes = headroom->find("bytes"))
+      plan.headroom.bytes = bytes->integer(0, std::int64_t{1} << 60U);
+    if (const auto share = headroom->find("share")) plan.headroom.share = share->number(0, 1);
+  }
+  if (const auto offered = document.find("offered_devices"))
+    plan.offered_devices = offered->count(plan.cluster.devices, largest_size(plan.cluster));
 }
 
 void read_chunks(const JsonNode& node, const Graph& graph, Layout& layout) {
@@ -309,6 +321,9 @@ Json plan_json(const Plan& plan) {
                    {"layout", layout_json(plan)},
                    {"workload", workload_json(plan.workload, plan.cluster)}};
   write_choices(plan, document);
+  if (plan.headroom.bytes) document["headroom"]["bytes"] = *plan.headroom.bytes;
+  if (plan.headroom.share) document["headroom"]["share"] = *plan.headroom.share;
+  if (plan.offered_devices > 0) document["offered_devices"] = plan.offered_devices;
   document["cluster"] = cluster_json(plan.cluster);
   document["model"] = *plan.graph.document;
   return document;
@@ -321,7 +336,7 @@ Plan read_plan(const JsonNode& document) {
   }
   document.check_format("plan", kFormatVersion);
   document.allow_keys({"format", "format_version", "layout", "workload", "strategies", "shardings",
-                       "regathered", "cluster", "model", "goal"});
+                       "regathered", "cluster", "model", "goal", "headroom", "offered_devices"});
   const int version = document["format_version"].count(1, kFormatVersion);
   document["workload"].refuse_slips({"task", "target"});
   Graph graph = read_graph(document["model"]);
@@ -332,6 +347,7 @@ Plan read_plan(const JsonNode& document) {
   Layout layout = read_layout(document["layout"], graph, workload, cluster.devices, version);
   Plan plan = empty_plan(std::move(graph), std::move(cluster), workload, std::move(layout));
   read_choices(document, plan);
+  read_search_terms(document, plan);
   if (const std::string obstacle = plan_obstacle(plan); !obstacle.empty())
     document["layout"].fail("is impossible: " + obstacle, kPlanAgain);
   check_summary(document["layout"], plan, version);

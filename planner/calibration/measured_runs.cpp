@@ -324,7 +324,8 @@ Finalist plan_of(const SearchRequest& run) {
 Finalist plan_of(const RunLine& line, const RunCase& run) {
   try {
     Finalist found = plan_of(run.request);
-    found.prediction.headroom = {};  // it is searched without one, but judged as any plan is
+    found.prediction.headroom =
+        found.plan.headroom = {};  // it is searched without one, but judged as any plan is
     return found;
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}: layout: {}", line.node ? line.node->place() : line.id,

@@ -3,8 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <numeric>
+#include <set>
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
@@ -112,10 +115,20 @@ void for_each_figure(const Visit& visit) {
 
 OwnEvidence evidence_for(const std::string& target, const std::vector<UsableRun>& runs) {
   std::vector<double> errors;
+  std::set<std::array<std::int64_t, 3>> jobs;
   for (const UsableRun& each : runs) {
-    if (each.run.software.name == target && each.time_error) errors.push_back(*each.time_error);
+    if (each.run.software.name != target || !each.time_error) continue;
+    errors.push_back(*each.time_error);
+    const SearchRequest& request = each.run.request;
+    jobs.insert(
+        {parameter_count(request.graph), request.workload.seq_len, request.workload.global_batch});
   }
-  return weigh_errors(errors);
+  OwnEvidence evidence = weigh_errors(errors);
+  // Measured layouts are predicted as measured. If the rest of their job kept a part of the error,
+  // an untried neighbour would seem to beat them.
+  if (jobs.size() == 1)
+    evidence.pace = std::exp(-std::reduce(errors.begin(), errors.end()) / length(errors));
+  return evidence;
 }
 
 /// Each is a factor on what the cluster has now. Those of time are as free as the evidence is
@@ -261,7 +274,10 @@ RunProblem::Weights weights_of(const UsableRun& one, const std::vector<UsableRun
   return {
       weight([](const Observed& observed) { return observed.time_s || observed.first_token_s; }),
       weight([](const Observed& observed) { return observed.memory.has_value(); }),
-      weight([](const Observed& /*observed*/) { return true; })};
+      // A cluster remembers a failure as its capacity, which holds for every layout and program.
+      of_one_cluster && one.run.observed.fitted == false
+          ? 0
+          : weight([](const Observed& /*observed*/) { return true; })};
 }
 
 RunFit fit_to_usable(Cluster& cluster, const std::vector<UsableRun>& runs,

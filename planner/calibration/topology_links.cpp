@@ -127,7 +127,7 @@ class NodeBuilder {
   void describe_order() {
     reading.device_order = order_;
     reading.inferred.emplace_back(
-        "the GPUs that NVLink joins are not numbered in a row, so start every job with");
+        "the GPUs that NVLink joins are not numbered in a row, so launches start with");
     reading.inferred.push_back(fmt::format("  CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={}",
                                            fmt::join(order_, ",")));
   }

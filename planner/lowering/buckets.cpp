@@ -87,6 +87,8 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
   if (layout.pp > 1 && !sink.traits.shards_in_pipeline) bucket.zero = std::min(zero, 1);
   // It gathers weights once a step only if it also holds the gradients back.
   if (zero == 2 && sink.traits.defers_gradients && layout.micro_batches > 1) bucket.zero = 1;
+  // FSDP drops its 16-bit copies after use, also of experts that only one rank has.
+  const bool drops_copies = bucket.zero == 3;
   if (bucket.zero_group.size == 1 || (kind.frozen && zero < 3)) bucket.zero = 0;
   bucket.summed_axes =
       axes_with(kind.sharding, {Spread::Replicated}) & ~(axis_bit(layout.first_tp_axis()) - 1);
@@ -120,7 +122,7 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
     bucket.pass_flops = pass_flops(bucket, kind.of_experts, sink.plan);
     allocate_target_state(bucket, sink, allocate);
   }
-  if (sink.traits.casts_weights && bucket.zero == 3 && is_half(workload.dtype)) {
+  if (sink.traits.casts_weights && drops_copies && is_half(workload.dtype)) {
     // There is no shard in 16 bits. It stands for one half of the master.
     bucket.master = allocate(flat(workload.dtype, 1), MemoryKind::Optimizer);
     return bucket;

@@ -69,8 +69,18 @@ std::string target_refusal_of(Layout layout, const SearchRequest& request) {
 [[noreturn]] void fail_for_layouts(const std::vector<Layout>& layouts,
                                    const SearchRequest& request) {
   const int batch = request.workload.global_batch;
+  const Pins& pins = request.pins;
+  Layout plainest = std::ranges::max(layouts, {}, &Layout::dp);
+  plainest.tp_axes = conventional_mesh(request.graph, pins.tp.value_or(1));
+  plainest.pp = pins.pp.value_or(1);
+  plainest.cp = pins.cp.value_or(1);
+  // Layouts with more replicas than sequences are not listed.
+  std::vector<Layout> wanted = layouts;
+  const int replica = plainest.tp() * plainest.pp * plainest.cp;
+  if (!pins.dp && request.cluster.devices % replica == 0)
+    wanted.emplace_back(plainest).dp = request.cluster.devices / replica;
   SearchRequest evened = request;
-  for (const Layout& layout : layouts) {
+  for (const Layout& layout : wanted) {
     const int unit = layout.dp * request.pins.micro_batch.value_or(1);
     evened.workload.global_batch = unit * layout.micro_batches;
     if (batch % unit == 0 || !target_refusal_of(layout, evened).empty()) continue;
@@ -81,11 +91,6 @@ std::string target_refusal_of(Layout layout, const SearchRequest& request) {
                      : fmt::format("use --global-batch {} or {}", batch / unit * unit,
                                    round_up(batch, unit)));
   }
-  Layout plainest = std::ranges::max(layouts, {}, &Layout::dp);
-  const Pins& pins = request.pins;
-  plainest.tp_axes = conventional_mesh(request.graph, pins.tp.value_or(1));
-  plainest.pp = pins.pp.value_or(1);
-  plainest.cp = pins.cp.value_or(1);
   evened.workload.global_batch = plainest.dp * plainest.micro_batches;
   const std::string of_pins = target_refusal_of(plainest, evened);
   fail_for_target(of_pins.empty() ? target_refusal_of(layouts.front(), request) : of_pins, request);

@@ -60,8 +60,8 @@ std::vector<int> part_sizes(const Cluster& cluster, const SearchRequest& request
   return {sizes.begin(), sizes.end()};
 }
 
-void add_parts(const Cluster& cluster, const SearchRequest& request, bool is_whole,
-               std::vector<Scope>& scopes) {
+void add_parts(const SearchRequest& request, bool is_whole, std::vector<Scope>& scopes) {
+  const Cluster& cluster = request.cluster;
   // Without its last group, a mixed cluster is another choice of groups.
   const int least =
       cluster.groups.empty() ? 1 : cluster.devices - cluster.groups.back().devices + 1;
@@ -82,9 +82,9 @@ void add_scopes(const SearchRequest& request, std::vector<Scope>& scopes) {
     return;
   }
   check_enough_devices(cluster.devices, request.pins);
-  add_parts(cluster, request, true, scopes);
+  add_parts(request, true, scopes);
   for (const std::vector<int>& choice : group_choices(cluster))
-    add_parts(of_groups(cluster, choice), request, false, scopes);
+    add_parts(on_groups(request, choice), false, scopes);
 }
 
 }  // namespace
@@ -159,6 +159,17 @@ Cluster of_groups(const Cluster& cluster, const std::vector<int>& indices) {
   part.name = all_names.empty() ? fmt::format("{} of {}", join(names, " + "), cluster.name)
                                 : join(names, "+");
   return part;
+}
+
+SearchRequest on_groups(SearchRequest request, const std::vector<int>& indices) {
+  request.cluster = of_groups(request.cluster, indices);
+  Workload& workload = request.workload;
+  if (!request.has_usual_dtype) return request;
+  const std::optional<Inference> stated = workload.inference;
+  workload.set_precision(usual_dtype(request.cluster.device));
+  if (stated && workload.inference)
+    workload.inference->kv_dtype = request.has_usual_kv_dtype ? workload.dtype : stated->kv_dtype;
+  return request;
 }
 
 std::vector<Scope> scopes_of(const SearchRequest& request) {

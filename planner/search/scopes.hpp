@@ -20,6 +20,8 @@ std::vector<std::vector<int>> gpu_kinds(const Cluster& cluster);
 
 /// The groups of a mixed cluster that have these indices, as a cluster of their own.
 Cluster of_groups(const Cluster& cluster, const std::vector<int>& indices);
+/// The job on those groups alone.
+SearchRequest on_groups(SearchRequest request, const std::vector<int>& indices);
 
 /// One program on one part of the cluster. Its layouts have from `least_devices` up to all of that
 /// part's, and between those counts no link level starts or stops to matter.

@@ -11,7 +11,8 @@ namespace tp_plan {
 
 Finalist evaluate(Plan plan, const Headroom& headroom) {
   Prediction prediction = predict(lower(plan), plan.cluster);
-  prediction.headroom = headroom;
+  if (headroom.is_stated()) plan.headroom = headroom;
+  prediction.headroom = plan.headroom;
   apply_measurements(plan, prediction);
   return {std::move(plan), std::move(prediction)};
 }

@@ -45,6 +45,12 @@ struct SearchRequest {
   bool may_idle = false;  // whether a plan may leave GPUs unused
   /// The programs that the cluster's target stands for, if they are to be searched in its place.
   std::vector<std::shared_ptr<const Target>> programs{};
+  // Whether these are defaults, which each part of a mixed cluster chooses for itself.
+  bool has_usual_dtype = false;
+  bool has_usual_kv_dtype = false;
+  // GPUs that cannot take the job are not in the cluster.
+  int unfit_devices = 0;
+  std::string unfit_reason{};
 };
 
 struct Finalist {

@@ -75,6 +75,7 @@ TEST_CASE("groups that are not numbered in a row are read, with the order to use
     check_holds(levels_after(words[1], file, scratch), {levels});
     check_holds(command(words).out, {"CUDA_VISIBLE_DEVICES=" + order});
     CHECK(json_of(words)["files"][0]["device_order"].dump() == "[" + order + "]");
+    CHECK(JsonNode::load(words.back())["device_order"].value().dump() == "[" + order + "]");
   };
   const auto crossed = [](int gpu, int other) { return gpu % 2 == other % 2 ? "NV4" : "PHB"; };
   check_order(4, crossed, "nvlink 2 100, pcie 4 32", "0,2,1,3");

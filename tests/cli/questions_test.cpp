@@ -48,10 +48,7 @@ double excess_of(const Json& terms, const std::string& unit) {
 
 std::string narrow_text(const Words& words) {
   std::string text = command(words).out;
-  for (const std::string& line : split(text, '\n')) {
-    const auto starts_letter = [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; };
-    CHECK_MESSAGE(std::ranges::count_if(line, starts_letter) <= 100, line);
-  }
+  check_width(text);
   return text;
 }
 

@@ -257,5 +257,36 @@ TEST_CASE("a launch on several nodes comes with a batch script, and is in the re
               {launch["text"].dump(), "#SBATCH --nodes=2", "Transformer Engine"});
 }
 
+TEST_CASE("a vLLM server leaves a stated headroom free") {
+  const Launched kept("llama-3-8b --cluster h100:1 --headroom 20GiB" + kServe);
+  const double capacity = kept.plan["prediction"]["capacity_bytes"];
+  CHECK(capacity * (1 - kept.value_of("--gpu-memory-utilization")) >= 20 * kGibibyte);
+}
+
+TEST_CASE("a prompt that is too long is cut so that the usual output still fits") {
+  check_unlaunchable("llama-3-8b --cluster h100:1 --input-len 8192" + kServe,
+                     {"--input-len 7936 --output-len 256"});
+}
+
+TEST_CASE("every launch takes the GPUs in the order of the cluster's links") {
+  const Scratch scratch;
+  const std::string cluster = scratch.file(
+      "cluster.json", R"({"preset": "h100", "devices": 4, "device_order": [0, 2, 1, 3]})");
+  const std::string job = "llama-3-8b --cluster " + cluster + " --target ";
+  for (const char* target : {"megatron", "torchtitan", "deepspeed", "vllm --task infer"}) {
+    const Json launch = Launched(job + target).launch;
+    check_holds(launch["text"].get<std::string>() + launch["command"].get<std::string>(),
+                {"CUDA_DEVICE_ORDER=PCI_BUS_ID", "CUDA_VISIBLE_DEVICES=0,2,1,3"});
+  }
+}
+
+TEST_CASE("FSDP keeps no 16-bit copy of experts that only one rank has") {
+  const Json answer = planned(
+      "qwen3-30b-a3b --cluster b200:8 --global-batch 8 --ep 8 --zero 3 "
+      "--recompute none --expert-imbalance 1 --target torchtitan" +
+      kOneReplica);
+  CHECK(first_stage_gib(answer) == about(72.78, 0.05));  // as counted on fake tensors
+}
+
 }  // namespace
 }  // namespace tp_plan::testing

@@ -77,5 +77,33 @@ TEST_CASE("one more pin never finds a better plan") {
     check_no_worse(job, job + pin);
 }
 
+TEST_CASE("GPUs that cannot take the job stay idle, and do not choose its dtype") {
+  const std::string train = "llama-3-8b --global-batch 64 --target ";
+  for (const auto& [job, weak] :
+       {std::pair{train + "torchtitan", "v100"}, std::pair{train + "megatron --dtype fp8", "a100"},
+        std::pair{"gemma-3-27b" + kServe, "v100"}}) {
+    const Json mixed = planned(job + " --cluster " + weak + ":8+h100:8");
+    CHECK(tokens_per_s(mixed) == about(tokens_per_s(planned(job + " --cluster h100:8"))));
+    CHECK(mixed["idle_devices"] == 8);
+    check_holds(mixed["idle_reason"], {"cannot take this job"});
+  }
+  CHECK(planned(train + "fsdp --cluster v100:8+h100:8")["workload"]["dtype"] == "bf16");
+}
+
+TEST_CASE("the fewest devices of a mixed cluster may be those of any kind") {
+  const std::string job = "llama-3-8b --target fsdp --global-batch 64 --fewest-devices --cluster ";
+  CHECK(devices_used(planned(job + "l4:8+h200:8")) == devices_used(planned(job + "h200:8")));
+}
+
+TEST_CASE("a plan file remembers the GPUs that it leaves idle") {
+  const Scratch scratch;
+  const std::string plan = scratch.path("plan.json");
+  const std::string cluster = scratch.path("cluster.json");
+  REQUIRE(devices_used(planned("llama-3-70b --cluster h100:7 -o " + plan + kServe)) == 4);
+  CHECK(devices_used(planned(plan + " --tp 1 --pp 7")) == 7);
+  json_of({"calibrate", plan, "--out-of-memory", "-o", cluster});
+  CHECK(JsonNode::load(cluster)["devices"].value() == 7);
+}
+
 }  // namespace
 }  // namespace tp_plan::testing

@@ -109,5 +109,26 @@ TEST_CASE("an outcome is of one plan") {
   check_holds(command(typed("calibrate h100:8 --step-time 1s") + out).err, {"h100:8", "plan file"});
 }
 
+TEST_CASE("one measured time moves the other layouts of its job with it") {
+  const MeasuredJob measured(kMegatronJob);
+  const double slower_s = 1.3 * step_s(measured.before);
+  measured.report(fmt::format("--step-time {}s", slower_s));
+  CHECK(step_s(measured.replanned()) == about(slower_s, 0.005));
+}
+
+TEST_CASE("running out of memory bounds every program of the target") {
+  const MeasuredJob measured("llama-3-8b --target deepspeed", " --pp 2");
+  measured.report("--out-of-memory");
+  const auto most_needed = [](const Json& answer) {
+    double most = 0;
+    for (const Json& stage : answer["prediction"]["stages"])
+      most = std::max(most, stage["needed_bytes"].get<double>());
+    return most;
+  };
+  const Json other = measured.replanned(" --pp 1 --tp 1");
+  CHECK(other["workload"]["program"] == "transformers");
+  CHECK(most_needed(other) < most_needed(measured.before));
+}
+
 }  // namespace
 }  // namespace tp_plan::testing

@@ -126,5 +126,19 @@ TEST_CASE("the default batch is eight sequences a GPU, up to 16M tokens") {
   CHECK(usual_batch(load_cluster("h100:16384"), 4096, {.dp = 8192}) == 8192);
 }
 
+TEST_CASE("a batch is named as the cause also where it is below the GPUs, or nothing fits") {
+  const std::string job = "llama-3-8b --target fsdp --cluster ";
+  check_holds(planned(job + "h100:16 --global-batch 8")["idle_reason"],
+              {"dp = 16 does not divide the global batch of 8"});
+  check_holds(command(typed("plan " + job + "h100:8 --global-batch 17")).out,
+              {"Nothing fits", "dp = 8 does not divide", "24 devices"});
+}
+
+TEST_CASE("a question's answer leads to the launch of its plan too") {
+  check_holds(
+      command(typed("plan llama-3-8b --cluster h100:8 --target megatron --fewest-devices")).out,
+      {"--fewest-devices -o plan.json && tp-plan export plan.json"});
+}
+
 }  // namespace
 }  // namespace tp_plan::testing

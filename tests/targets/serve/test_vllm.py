@@ -8,6 +8,8 @@ from vllm.platforms.cpu import CpuPlatform
 
 # Without a GPU it finds no platform, and cannot build its parser.
 vllm.platforms._current_platform = CpuPlatform()
+# That platform's own checks ask for kernels, and no model runs here.
+CpuPlatform.check_and_update_config = lambda *_: None
 
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config  # noqa: E402
 from vllm.distributed import parallel_state  # noqa: E402
@@ -38,9 +40,9 @@ def parameter_count(model, folder):
     """Of the whole model, as vLLM builds it on one rank."""
     config = VllmConfig(model_config=model)
     with set_current_vllm_config(config):
-        if not parallel_state.model_parallel_is_initialized():
-            parallel_state.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-            parallel_state.initialize_model_parallel(1, 1)
+        parallel_state.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        parallel_state.destroy_model_parallel()  # its groups depend on the model
+        parallel_state.initialize_model_parallel(1, 1)
         with torch.device("meta"):
             return sum(each.numel() for each in initialize_model(config).parameters())
 

@@ -66,7 +66,9 @@ def peak_bytes(exported):
         trained = [each for each in model.parameters() if each.requires_grad]
         optimizer = torch.optim.AdamW(trained, fused=True)
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
-        assert engine.train_batch_size() == exported.workload["global_batch"]
+        # Beside tp, the engine's own train_batch_size counts every rank as a replica.
+        samples = engine.train_micro_batch_size_per_gpu() * engine.gradient_accumulation_steps()
+        assert samples * engine.dp_world_size == exported.workload["global_batch"]
         if layout["tp"] > 1:
             engine.first_dataloader_check.remove()  # which compares the ranks' values
         ids = torch.zeros(layout["micro_batch"], exported.workload["seq_len"], dtype=torch.int64)

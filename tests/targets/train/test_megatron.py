@@ -4,8 +4,10 @@ import sys
 import pytest
 import torch
 from megatron.core import parallel_state
+from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.training import argument_utils, arguments
 from torch.distributed.run import get_args_parser
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -62,6 +64,20 @@ def one_rank():
     torch.distributed.destroy_process_group()
 
 
+class MetaForCuda(torch.overrides.TorchFunctionMode):
+    """The experts' dispatcher names its device."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs = kwargs | {"device": "meta"}
+        return func(*args, **kwargs)
+
+
+def without_parameters(module, *_, **__):
+    torch.nn.Module.__init__(module)
+
+
 def parameter_count(args, config):
     """Of the whole model, built from Megatron's own layers in place of Transformer Engine's."""
     whole = dataclasses.replace(
@@ -83,12 +99,15 @@ def parameter_count(args, config):
         fp8=None,
         moe_grouped_gemm=False,
         persist_layer_norm=False,
+        layernorm_zero_centered_gamma=False,
         gradient_accumulation_fusion=False,
         use_cpu_initialization=True,
         perform_initialization=False,
         transformer_impl="local",
     )
-    with torch.device("meta"):
+    # These are no fields, so the copy lacks them.
+    vars(whole).update({key: value for key, value in vars(config).items() if "yarn_" in key})
+    with torch.device("meta"), MetaForCuda():
         model = GPTModel(
             whole,
             get_gpt_decoder_block_spec(whole, False, normalization=args.normalization),
@@ -114,4 +133,11 @@ def test_megatron_takes_the_command(export, monkeypatch, one_rank, job):
     assert not args.create_attention_mask_in_dataloader
     assert not config.num_moe_experts or config.moe_aux_loss_coeff > 0
     monkeypatch.setattr("torch.cuda.current_device", lambda: "meta")
-    assert parameter_count(args, config) == exported.parameters
+    monkeypatch.setattr(YarnRotaryEmbedding, "_set_cos_sin_cache", lambda *_, **__: None)
+    monkeypatch.setattr("torch.cuda.Stream", object)
+    # Its own attention cannot stand in for Transformer Engine's under latent attention.
+    if config.multi_latent_attention:
+        monkeypatch.setattr(DotProductAttention, "__init__", without_parameters)
+    # Latent attention with whole queries needs a fused norm, which only Transformer Engine has.
+    if not config.multi_latent_attention or config.q_lora_rank:
+        assert parameter_count(args, config) == exported.parameters
