@@ -103,7 +103,7 @@ void add_prediction(Export& job, const Reporter& reporter) {
   const StageMemory& stage = prediction.fullest_stage();
   if (!prediction.fits)
     throw Obstacle(fmt::format("this layout needs {} there, and a GPU has {}",
-                               format_bytes(stage.device_bytes),
+                               format_bytes(stage.needed_bytes()),
                                format_bytes(prediction.capacity_bytes)));
   if (is_near_limit(plan, prediction))
     reporter.note("this plan is near the memory limit, and may not fit");

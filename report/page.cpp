@@ -24,7 +24,7 @@ Json candidate_json(const Finalist& candidate, bool is_chosen) {
   entry["prediction"].erase("stages");
   entry["layout"] = describe_layout(candidate.plan);
   const StageMemory& stage = candidate.prediction.fullest_stage();
-  entry["bytes"] = stage.device_bytes - stage.cached_bytes;
+  entry["bytes"] = stage.needed_bytes();
   entry["chosen"] = is_chosen;
   return entry;
 }

@@ -10,7 +10,7 @@ _TRAINING = ["schedule", "micro_batch", "zero", "sequence_parallel", "recompute"
 _TIMES = ["step_time_s", "first_token_s", "token_s", "tokens_per_s", "utilisation"]
 # Of the tables that have more columns than a page has room for.
 _COLUMNS = {
-    "candidates": [*_LAYOUT, *_TRAINING, *_TIMES, "device_bytes", "fits"],
+    "candidates": [*_LAYOUT, *_TRAINING, *_TIMES, "needed_bytes", "near_limit", "fits"],
     "trials": ["round", *_LAYOUT, *_TRAINING, "predicted_s", "measured_s"],
 }
 _SHARES = ("utilisation", "parallel_efficiency", "relative_error", "_error", "_bias")

@@ -103,7 +103,10 @@ class RunOptions(VerifyOptions, total=False):
 
 
 _KEYWORDS = {"cluster", "tokens", "to"}.union(
-    *(kind.__annotations__ for kind in (PlanOptions, CalibrateOptions, TuneOptions, SimulateOptions, RunOptions))
+    *(
+        kind.__annotations__
+        for kind in (PlanOptions, CalibrateOptions, TuneOptions, SimulateOptions, RunOptions)
+    )
 )
 
 

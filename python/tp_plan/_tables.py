@@ -28,7 +28,7 @@ def _flat(entry: Mapping[str, Any]) -> Row:
     row: Row = {}
     for key, value in entry.items():
         if key == "stages":
-            for counter in ("allocated_bytes", "reserved_bytes", "device_bytes"):
+            for counter in ("allocated_bytes", "reserved_bytes", "device_bytes", "needed_bytes"):
                 row[counter] = max(stage[counter] for stage in value)
         elif key == "bytes_by_kind":
             row |= {f"{kind}_bytes": size for kind, size in value.items()}

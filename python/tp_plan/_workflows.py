@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from tp_plan import _core
 from tp_plan._options import (
-    ExportTarget,
     CalibrateOptions,
+    ExportTarget,
     PlanOptions,
     RunOptions,
     SimulateOptions,

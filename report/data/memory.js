@@ -8,7 +8,7 @@ function memoryParts(stage) {
   }));
   parts.push({
     name: "allocator, context",
-    value: stage.device_bytes - stage.allocated_bytes,
+    value: stage.needed_bytes - stage.allocated_bytes,
     colour: colour("grey"),
   });
   return parts.map((part) => ({ ...part, label: `${part.name} ${bytes(part.value)}` }));
@@ -16,19 +16,19 @@ function memoryParts(stage) {
 
 function memoryByKind() {
   const { stages } = report.prediction;
-  const fullest = stages.reduce((a, b) => (b.device_bytes > a.device_bytes ? b : a));
+  const fullest = stages.reduce((a, b) => (b.needed_bytes > a.needed_bytes ? b : a));
   const capacity = largest(stages.map((stage) => stage.capacity_bytes));
-  const showsLimit = fullest.device_bytes > capacity / 4;
-  const whole = Math.max(showsLimit ? capacity : 0, fullest.device_bytes);
+  const showsLimit = fullest.needed_bytes > capacity / 4;
+  const whole = Math.max(showsLimit ? capacity : 0, fullest.needed_bytes);
   const isUsed = (_, index) => stages.some((stage) => memoryParts(stage)[index].value > 0);
   return [
     table(
-      ["stage", `<by kind, out of ${bytes(whole)}`, "live tensors", "device"],
+      ["stage", `<by kind, out of ${bytes(whole)}`, "live tensors", "needed"],
       stages.map((stage, index) => [
         index,
         stack(memoryParts(stage), whole),
         bytes(stage.allocated_bytes),
-        bytes(stage.device_bytes),
+        bytes(stage.needed_bytes),
       ]),
     ),
     legend(memoryParts(fullest).filter(isUsed)),

@@ -2,7 +2,7 @@
 
 function headlineFigures() {
   const { prediction } = report;
-  const fullest = prediction.stages.reduce((a, b) => (b.device_bytes > a.device_bytes ? b : a));
+  const fullest = prediction.stages.reduce((a, b) => (b.needed_bytes > a.needed_bytes ? b : a));
   const figures = serves
     ? [
         [seconds(prediction.first_token_s), "to the first tokens"],
@@ -14,7 +14,7 @@ function headlineFigures() {
       ];
   figures.push(
     [count(prediction.tokens_per_s), `${report.unit} a second`],
-    [bytes(fullest.device_bytes), `of ${bytes(fullest.capacity_bytes)} on the fullest device`],
+    [bytes(fullest.needed_bytes), `of ${bytes(fullest.capacity_bytes)} on the fullest device`],
   );
   return html(
     "div",

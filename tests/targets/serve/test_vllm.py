@@ -11,7 +11,12 @@ vllm.platforms._current_platform = CpuPlatform()
 # That platform's own checks ask for kernels, and no model runs here.
 CpuPlatform.check_and_update_config = lambda *_: None
 
-from vllm.config import ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config  # noqa: E402
+from vllm.config import (  # noqa: E402
+    ModelConfig,
+    ParallelConfig,
+    VllmConfig,
+    set_current_vllm_config,
+)
 from vllm.distributed import parallel_state  # noqa: E402
 from vllm.distributed.utils import get_pp_indices  # noqa: E402
 from vllm.entrypoints.cli.serve import ServeSubcommand  # noqa: E402

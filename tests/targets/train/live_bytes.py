@@ -92,7 +92,8 @@ class LiveBytes(FakeTensorMode):
 
     def fused(self, function, is_linear=False):
         """The function as a fused kernel or a compiled region runs it on a GPU: it keeps its
-        inputs for backward unless it is linear in them, and its intermediate results never reach memory."""
+        inputs for backward unless it is linear in them, and its intermediate results never
+        reach memory."""
         counter = self
 
         class Kernel(torch.autograd.Function):

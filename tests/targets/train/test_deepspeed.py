@@ -17,7 +17,8 @@ MEGATRON_DEEPSPEED = Path(
 )
 MEGATRON_JOBS = [
     "llama-3-70b --cluster h100:64 --pp 4 --recompute full",
-    "llama-2-7b --cluster h100:8 --tp 2 --pp 1 --sequence-parallel on --zero 2 --recompute selective",
+    "llama-2-7b --cluster h100:8 --tp 2 --pp 1 --sequence-parallel on --zero 2"
+    " --recompute selective",
     "gpt2-xl --cluster v100:8 --pp 2 --optimizer sgd",
 ]
 JOBS = [

@@ -57,7 +57,8 @@ TORCHTITAN_JOBS = [
     (
         "llama-3.2-1b",
         None,
-        "h100:8 --seq-len 8192 --global-batch 8 --micro-batch 2 --tp 2 --sequence-parallel on --zero 3 --recompute selective",
+        "h100:8 --seq-len 8192 --global-batch 8 --micro-batch 2 --tp 2"
+        " --sequence-parallel on --zero 3 --recompute selective",
     ),
     (
         "llama-3.2-3b",
@@ -73,7 +74,8 @@ TORCHTITAN_JOBS = [
     (
         "qwen3-30b-a3b",
         None,
-        "b200:8 --seq-len 8192 --global-batch 64 --micro-batch 8 --ep 1 --zero 3 --recompute selective",
+        "b200:8 --seq-len 8192 --global-batch 64 --micro-batch 8 --ep 1 --zero 3"
+        " --recompute selective",
     ),
     ("qwen3-30b-a3b", None, "b200:8 --global-batch 8 --ep 8 --zero 3 --recompute none"),
     ("qwen3-30b-a3b", None, "b200:8 --global-batch 8 --ep 1 --zero 3 --recompute none"),
@@ -98,9 +100,8 @@ def count(module, *arguments):
 def check(predicted, module, *arguments):
     with ProcessPoolExecutor(1, PROCESSES) as pool:
         counted = pool.submit(count, module, *arguments).result()
-    print(
-        f"predicted {predicted / 2**30:.2f} GiB, counted {counted / 2**30:.2f}: {predicted / counted - 1:+.1%}"
-    )
+    error = predicted / counted - 1
+    print(f"predicted {predicted / 2**30:.2f} GiB, counted {counted / 2**30:.2f}: {error:+.1%}")
     assert predicted == pytest.approx(counted, rel=0.05)
 
 
