@@ -189,8 +189,9 @@ class RemedySearch {
 
   bool try_change(const Change& change) {
     std::optional<Finalist> best = plan_of(change);
-    if (best) add(change, *std::move(best));
-    return best.has_value();
+    if (!best) return false;
+    add(change, *std::move(best));
+    return true;
   }
 
   /// Halves a flag's value until a plan fits.

@@ -76,6 +76,7 @@ void Console::yield_output() {
 
 void Console::error(const std::string& message) {
   if (!muted_) last_words(message);
+  has_failed_ = true;
 }
 
 void Console::refusal(const std::string& message) {
@@ -85,6 +86,8 @@ void Console::refusal(const std::string& message) {
 }
 
 void Console::last_words(const std::string& message) {
+  // A launcher terminates the processes that are still leaving, which is no further error.
+  if (has_failed_) return;
   refusal(message);
   if (wants_json_ && !muted_) *out_ << json_text({{"error", message}}) << std::flush;
 }

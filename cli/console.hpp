@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <iosfwd>
 #include <set>
@@ -45,7 +46,8 @@ class Console {
   bool colours_out_;
   bool colours_err_;
   bool muted_ = false;
-  std::set<std::string> noted_;  // each note is shown once
+  std::atomic<bool> has_failed_ = false;  // the watch's thread reads it
+  std::set<std::string> noted_;           // each note is shown once
   bool shows_progress_ = false;
   std::chrono::steady_clock::time_point last_progress_ = std::chrono::steady_clock::now();
 };

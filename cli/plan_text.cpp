@@ -347,7 +347,7 @@ std::string simulation_text(const Plan& plan, const Simulation& simulation,
          "All communication is matched, nothing deadlocks, and no buffer is read unwritten, raced "
          "or overlaid.\n" +
          (prediction.fits ? "It fits.\n"
-                          : "It does not fit: " + overflow_text(prediction) + ".\n") +
+                          : "It does not fit: it needs " + overflow_text(prediction) + ".\n") +
          slowdown_text(plan.cluster, slowdown, prediction.step_time_s) +
          time_text(plan, prediction) + memory_text(plan, prediction) +
          stages_text(plan, prediction) + "\n" + basis_text(plan, prediction);

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/target.hpp"
+#include "cost/targets.hpp"
 
 namespace tp_plan {
 namespace {
@@ -39,6 +40,7 @@ MeasuredLayout read_measured_layout(const JsonNode& node) {
   for (const auto& [key, count] : kLaunchCounts)
     layout.launch.*count = node[keys.emplace_back(key)].count(1, kMaxDevices);
   node.allow_keys(keys);
+  layout.launch.target = parse_software(layout.launch.target, node["target"].place()).name;
   layout.launch.zero = node["zero"].count(0, 3);
   layout.details = node["details"].text();
   if (const auto stated = node.find("seconds")) layout.seconds = stated->number(1e-9, 1e9);

@@ -102,6 +102,18 @@ class ChunkLowering {
     });
   }
 
+  /// Those of tied weights, which the head's backward is the first to write. Returns their buffers.
+  std::vector<int> begin_shared_gradients(const LayerRun& run, Loop& backward) {
+    std::vector<int> buffers;
+    if (run.block != graph_.loss().block) return buffers;
+    for (const ParameterBucket& bucket : state_.shared_buckets()) {
+      if (!bucket.trained || !is_passing(bucket.gradient)) continue;
+      begin_gradient(bucket.gradient, backward.steps, run.count);
+      buffers.push_back(bucket.gradient.ref.buffer);
+    }
+    return buffers;
+  }
+
   SegmentLoops lower_segment(int index) {
     const LayerRun& run = segments_[index].run;
     const Block& block = graph_.blocks[run.block];
@@ -118,14 +130,8 @@ class ChunkLowering {
     BlockBuffers buffers{state_.shared(), {}};
     boundaries_.bind(index, buffers.fixed);
     std::vector<Operand> backward_weights;
-    std::vector<int> gradient_buffers;
     label();
-    for (const ParameterBucket& bucket : state_.shared_buckets()) {
-      if (run.block != graph_.loss().block || !bucket.trained || !is_passing(bucket.gradient))
-        continue;
-      begin_gradient(bucket.gradient, loops.backward.loop.steps, run.count);
-      gradient_buffers.push_back(bucket.gradient.ref.buffer);
-    }
+    std::vector<int> gradient_buffers = begin_shared_gradients(run, loops.backward.loop);
     for (const ParameterBucket& bucket : buckets) {
       ValueAndGradient whole{bucket.weight, bucket.gradient};
       const bool passes = bucket.trained && is_passing(bucket.gradient);

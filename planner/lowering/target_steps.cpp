@@ -39,10 +39,9 @@ double routed_bytes(const OperatorCall& call, const Sink& sink) {
     for (int input = kFirstExpertMatrix; input < length(call.inputs); ++input)
       gathered += static_cast<double>(largest_shard_bytes(call.inputs[input].layout, sink.mesh));
   }
-  return gathered +
-         routed_rows(call, sink) *
-             ((figure_of(cluster, Figure::RoutedBytes) * static_cast<double>(down[1])) +
-              (figure_of(cluster, Figure::RoutedInnerBytes) * static_cast<double>(down[2])));
+  const double row = (figure_of(cluster, Figure::RoutedBytes) * static_cast<double>(down[1])) +
+                     (figure_of(cluster, Figure::RoutedInnerBytes) * static_cast<double>(down[2]));
+  return gathered + (routed_rows(call, sink) * row);
 }
 
 /// The keys and values of the other ranks of cp.

@@ -6,8 +6,8 @@
 namespace tp_plan::testing {
 namespace {
 
-std::string planned(const Scratch& scratch, const std::string& flags,
-                    const std::string& name = "plan.json") {
+std::string plan_file_for(const Scratch& scratch, const std::string& flags,
+                          const std::string& name = "plan.json") {
   Words words = split("plan " + flags, ' ');
   words.insert(words.end(), {"-o", scratch.path(name)});
   json_of(words);
@@ -33,9 +33,10 @@ Json after_remedy(const std::string& plan, const std::string& target, const Word
 TEST_CASE("a Megatron command states all that its defaults would change") {
   const Scratch scratch;
   const Json launch = json_of(
-      {"export", planned(scratch,
-                         "llama-3.1-70b --cluster h100:64 --target megatron --tp 4 --pp 4 "
-                         "--virtual-stages 2 --sequence-parallel on --zero 1 --recompute full")});
+      {"export",
+       plan_file_for(scratch,
+                     "llama-3.1-70b --cluster h100:64 --target megatron --tp 4 --pp 4 "
+                     "--virtual-stages 2 --sequence-parallel on --zero 1 --recompute full")});
   check_holds(flags_of(launch),
               {" --tensor-model-parallel-size 4 ", " --pipeline-model-parallel-size 4 ",
                " --sequence-parallel ", " --num-layers-per-virtual-pipeline-stage 10 ",
@@ -51,22 +52,25 @@ TEST_CASE("a Megatron command states all that its defaults would change") {
 
 TEST_CASE("Megatron's FSDP keeps its connections, and uneven stages get a layout") {
   const Scratch scratch;
-  CHECK(json_of({"export",
-                 planned(scratch,
-                         "llama-3-8b --cluster h100:8 --target megatron --zero 3")})["environment"]
+  CHECK(json_of(
+            {"export",
+             plan_file_for(
+                 scratch, "llama-3-8b --cluster h100:8 --target megatron --zero 3")})["environment"]
             .empty());
   const Json launch = json_of(
       {"export",
-       planned(scratch, "llama-3-8b --cluster h100:12 --target megatron --pp 3 --schedule 1f1b")});
+       plan_file_for(scratch,
+                     "llama-3-8b --cluster h100:12 --target megatron --pp 3 --schedule 1f1b")});
   check_holds(launch["text"],
               {"--pipeline-model-parallel-layout 'Et*11|t*11|t*10L'", "== 1 ? 4 : 8"});
 }
 
 TEST_CASE("a plan for other software is exported if the target can run its layout") {
   const Scratch scratch;
-  const std::string plan = planned(scratch,
-                                   "llama-3-8b --cluster h100:16 --tp 4 --pp 2 --schedule 1f1b "
-                                   "--zero 1 --recompute none --micro-batch 1");
+  const std::string plan =
+      plan_file_for(scratch,
+                    "llama-3-8b --cluster h100:16 --tp 4 --pp 2 --schedule 1f1b "
+                    "--zero 1 --recompute none --micro-batch 1");
   const Reply reply = command({"export", plan, "--to", "megatron"});
   CHECK(reply.status == 0);
   check_holds(reply.out, {"--tensor-model-parallel-size 4"});
@@ -78,7 +82,7 @@ TEST_CASE("a refusal names the choice, and a command that leads to a launch") {
   const Scratch scratch;
   const auto remedied = [&](const std::string& flags, const std::string& target,
                             const Words& obstacle) {
-    return after_remedy(planned(scratch, flags), target, obstacle);
+    return after_remedy(plan_file_for(scratch, flags), target, obstacle);
   };
   const std::string llama = "llama-3-8b --cluster h100:8 --seq-len 2048 ";
   const Json launch =
@@ -97,8 +101,8 @@ TEST_CASE("a refusal names the choice, and a command that leads to a launch") {
   CHECK(remedied(llama + "--lora-rank 8 --tp 1 --pp 1", "megatron", {"adapters"})["target"] ==
         "torchtitan");
 
-  const Reply reply = command({"export", planned(scratch, llama + "--pp 2"), "--to", "dtensor",
-                               "-o", scratch.path("out.json")});
+  const Reply reply = command({"export", plan_file_for(scratch, llama + "--pp 2"), "--to",
+                               "dtensor", "-o", scratch.path("out.json")});
   CHECK(reply.out.empty());
   CHECK(!std::filesystem::exists(scratch.path("out.json")));
   check_holds(reply.err, {"dtensor cannot express this plan", "tp-plan plan ", " --target "});
@@ -106,10 +110,10 @@ TEST_CASE("a refusal names the choice, and a command that leads to a launch") {
 
 TEST_CASE("a graph of one's own has no launch elsewhere") {
   const Scratch scratch;
-  const Json refusal =
-      json_of({"export", planned(scratch, source_path("examples/mlp.json") + " --cluster h100:2"),
-               "--to", "megatron"},
-              1);
+  const Json refusal = json_of(
+      {"export", plan_file_for(scratch, source_path("examples/mlp.json") + " --cluster h100:2"),
+       "--to", "megatron"},
+      1);
   check_holds(refusal["obstacle"], {"config.json"});
   CHECK(refusal["remedy"].is_null());
 }
@@ -117,7 +121,7 @@ TEST_CASE("a graph of one's own has no launch elsewhere") {
 TEST_CASE("a search for a target keeps to what can be exported") {
   const Scratch scratch;
   const std::string job = "mixtral-8x7b --cluster h100:32 --target deepspeed";
-  const Json config = json_of({"export", planned(scratch, job)})["config"];
+  const Json config = json_of({"export", plan_file_for(scratch, job)})["config"];
   CHECK(config["train_batch_size"] == 256);
   const Reply pinned =
       command(split("plan " + job + " --pp 4 -o " + scratch.path("pinned.json"), ' '));
@@ -135,7 +139,7 @@ TEST_CASE("serving on six GPUs within a limit takes two commands") {
   check_holds(launch["text"], {"vllm serve Qwen/Qwen2.5-72B "});
   check_holds(flags_of(launch), {" --tensor-parallel-size 4 ", " --max-model-len "});
   // The limit is in the plan file, so a new search keeps it.
-  CHECK(after_remedy(planned(scratch, job), "vllm", {"64 heads"})["text"] == launch["text"]);
+  CHECK(after_remedy(plan_file_for(scratch, job), "vllm", {"64 heads"})["text"] == launch["text"]);
 }
 
 TEST_CASE("a server gets the folder that was planned, and replicas on ragged nodes stand apart") {
@@ -144,8 +148,8 @@ TEST_CASE("a server gets the folder that was planned, and replicas on ragged nod
       scratch.file("config.json", R"({"model_type": "llama", "_name_or_path": "its/base"})");
   const Json launch = json_of(
       {"export",
-       planned(scratch,
-               config + " --cluster h100:12 --task infer --target vllm --dp 12 --batch 12")});
+       plan_file_for(scratch,
+                     config + " --cluster h100:12 --task infer --target vllm --dp 12 --batch 12")});
   check_holds(launch["text"], {"vllm serve " + std::filesystem::path(config).parent_path().string(),
                                "one of 12 servers"});
 }
@@ -158,10 +162,11 @@ TEST_CASE("names from files stay plain text") {
   config["name"] = name;
   const std::string model = scratch.file("named.json", config.dump());
   const std::string serves =
-      planned(scratch, model + " --cluster h100:1 --task infer --target vllm", "serves.json");
+      plan_file_for(scratch, model + " --cluster h100:1 --task infer --target vllm", "serves.json");
   check_holds(command({"export", serves}).out,
               {R"x(vllm serve 'x'\'' $(touch it)"""</script><b> [31m' \)x"});
-  const std::string trains = planned(scratch, model + " --cluster h100:2 --target torchtitan");
+  const std::string trains =
+      plan_file_for(scratch, model + " --cluster h100:2 --target torchtitan");
   const std::string recipe = command({"export", trains}).out;
   CHECK(recipe.find("\n$(") == std::string::npos);
   CHECK(command({"simulate", trains}).out.find('\033') == std::string::npos);

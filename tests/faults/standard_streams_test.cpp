@@ -12,7 +12,7 @@ Reply in_shell(const Scratch& folder, const std::string& line) {
 TEST_CASE("a file that goes to standard output is alone there") {
   const Scratch scratch;
   std::filesystem::create_symlink("/dev/stdout", scratch.path("out"));
-  for (const std::string output : {"-", "/dev/stdout", "/dev/fd/1", "out", "- --json"}) {
+  for (const std::string& output : Words{"-", "/dev/stdout", "/dev/fd/1", "out", "- --json"}) {
     const Reply reply = in_shell(scratch, R"("$0" plan gpt2-tiny --cluster cpu:1 -o )" + output);
     REQUIRE_MESSAGE(reply.status == 0, reply.err);
     CHECK(Json::parse(reply.out)["format"] == "plan");

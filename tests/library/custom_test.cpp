@@ -18,7 +18,7 @@ std::string example_with(const std::string& keys) {
   return graph.dump();
 }
 
-Result planned(const std::string& keys, Options options = {}) {
+Result planned_with(const std::string& keys, Options options = {}) {
   options.insert(options.end(), {{"global_batch", 6}, {"tp", 3}});
   return plan(Source::from_text(example_with(keys), "graph"), "cpu:3", options);
 }
@@ -38,15 +38,15 @@ TEST_CASE("a custom operator is right under any sharding") {
 TEST_CASE("verify catches a dimension that was wrongly declared free") {
   register_test_kernels();
   const Options along_inner = {{"strategy", "wave=inner"}};
-  CHECK_FALSE(verify(planned(kSoftmax, along_inner)).ok);
+  CHECK_FALSE(verify(planned_with(kSoftmax, along_inner)).ok);
   const std::string declared = std::string(kSoftmax) + R"(, "whole": "i")";
-  CHECK(verify(planned(declared)).ok);
-  check_refused([&] { planned(declared, along_inner); }, {"wave"});
+  CHECK(verify(planned_with(declared)).ok);
+  check_refused([&] { planned_with(declared, along_inner); }, {"wave"});
 }
 
 TEST_CASE("its FLOPs are priced") {
   const auto step_s = [](const std::string& keys) {
-    return Json::parse(planned(keys).json).at("prediction").at("step_time_s").get<double>();
+    return Json::parse(planned_with(keys).json).at("prediction").at("step_time_s").get<double>();
   };
   CHECK(step_s(R"("flops": 1e6)") > 10 * step_s(R"("flops": 1)"));
 }
@@ -54,7 +54,7 @@ TEST_CASE("its FLOPs are priced") {
 TEST_CASE("without its kernel it is planned and simulated, but not run") {
   const Scratch scratch;
   const std::string path = scratch.path("plan.json");
-  planned(R"("kernel": "unheard")").save(path);
+  planned_with(R"("kernel": "unheard")").save(path);
   CHECK(command({"simulate", path}).status == 0);
   for (const char* name : {"run", "verify"}) {
     const Reply reply = command({name, path});

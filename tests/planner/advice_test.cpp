@@ -2,7 +2,10 @@
 
 #include <cstdlib>
 #include <random>
+#include <sstream>
 
+#include "api/documents.hpp"
+#include "cli/arguments.hpp"
 #include "support/advice.hpp"
 
 // What holds of every answer of `plan`, on jobs that are drawn from a seed. TP_PLAN_JOBS=N draws
@@ -107,13 +110,26 @@ Json answer_to(const std::string& line) {
   return answer;
 }
 
+/// Null if no plan suits the job. A rival needs neither runners-up nor remedies, which take long.
+Json best_answer_to(const std::string& line) {
+  std::ostringstream help;
+  PlanOptions options = parse_arguments(typed("plan " + line), help).value().planning;
+  options.finalists = 1;
+  try {
+    const PlanOutcome outcome = find_plan(make_request(options));
+    return outcome.closest ? Json() : plan_document(outcome);
+  } catch (const InputError&) {
+    return nullptr;
+  }
+}
+
 void check_does_not_beat(const std::string& line, const Json& winner, bool seeks_latency) {
   INFO("against ", line);
-  const Json rival = answer_to(line);
-  if (rival.is_null() || rival["status"] != 0) return;
+  const Json rival = best_answer_to(line);
+  if (rival.is_null()) return;
   REQUIRE_FALSE(winner.is_null());
   CHECK(winner["status"] == 0);
-  if (rival["is_safe"] == false) return;
+  if (rival["prediction"]["near_limit"] == true) return;
   CHECK(winner["is_safe"] == true);
   const auto merit = [&](const Json& answer) {
     return seeks_latency ? 1 / answer["prediction"]["total_s"].get<double>() : tokens_per_s(answer);

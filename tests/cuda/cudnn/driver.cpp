@@ -6,10 +6,10 @@
 // NOLINTBEGIN(readability-identifier-naming)
 #define SUCCEEDS(name) \
   extern "C" int name() { return 0; }
-#define GIVES_A_HANDLE(name)                  \
-  extern "C" int name(void** handle) {        \
-    *handle = reinterpret_cast<void*>(&name); \
-    return 0;                                 \
+#define GIVES_A_HANDLE(name)                    \
+  extern "C" int name(void** handle) {          \
+    *handle = reinterpret_cast<void*>(&(name)); \
+    return 0;                                   \
   }
 #define FINDS_NO_DEVICE(name) \
   extern "C" int name() { return 100; }
