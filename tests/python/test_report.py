@@ -101,5 +101,5 @@ def test_the_timeline_zooms_and_names_what_is_pointed_at(open_report):
 def test_names_stay_plain_text(open_report):
     cluster = {"name": HOSTILE, "preset": "h100", "devices": 2}
     page = open_report(tp_plan.report(tp_plan.plan("gpt2", cluster)))
-    assert page.locator("h1").inner_text() == f"gpt2 on {HOSTILE}"
+    assert page.locator("h1").inner_text() == f"gpt2 on {HOSTILE} with native"
     assert page.locator("img").count() == 0
