@@ -40,7 +40,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
 tp_plan_tests(tp-plan-tests ${sources})
 add_dependencies(tp-plan-tests tp-plan)
-target_link_libraries(tp-plan-tests PRIVATE tp_plan_fuzz_targets)
+target_link_libraries(tp-plan-tests PRIVATE tp_plan_fuzz_targets tp_plan_allocator)
 target_compile_definitions(tp-plan-tests PRIVATE TP_PLAN_PROGRAM="$<TARGET_FILE:tp-plan>"
   TP_PLAN_MPIEXEC="$<$<TARGET_EXISTS:tp_plan_mpi>:${MPIEXEC_EXECUTABLE}>")
 
