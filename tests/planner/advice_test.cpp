@@ -147,7 +147,7 @@ TEST_CASE("the winner is safe, unbeaten and exported, and remedies work, on draw
     const DrawnJob job = draw_job(seed);
     const std::string line = job.on(job.cluster);
     INFO("seed ", seed, ": ", line);
-    const Json winner = answer_to(line + " -o " + file);
+    const Json winner = answer_to(fmt::format("{} -o {}", line, file));
     Words rivals;
     for (const std::string& pin : job.pins) rivals.push_back(fmt::format("{} {}", line, pin));
     for (const std::string& part : job.parts) rivals.push_back(job.on(part));
