@@ -20,8 +20,8 @@ WITH_PYTHON := -DTP_PLAN_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON_ENV)/bin/python
 BUNDLE ?= bundle/dependencies.tar.gz
 
 .PHONY: build demo test install python python-test package-test parity export-check bench \
-        versus-pytorch accuracy presets fuzz slow-link bundle gpu-check compile-alone lint format prerequisites \
-        browser configure configure-lint clean
+        versus-pytorch accuracy presets fuzz slow-link bundle gpu-check gpu-rehearsal \
+        compile-alone lint format prerequisites browser configure configure-lint clean
 
 build: configure
 	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan
@@ -104,6 +104,12 @@ gpu-check: $(if $(wildcard $(BUNDLE)),,configure)
 	python3 benchmarks/gpu_check.py $(if $(wildcard $(BUNDLE)),--bundle $(BUNDLE)) \
 	  $(if $(REPORT),--report "$(REPORT)") $(if $(SECTIONS),--sections "$(SECTIONS)") \
 	  $(if $(BUDGET),--seconds $(BUDGET)) $(if $(WEIGHTS),--weights "$(WEIGHTS)")
+
+# Builds as an offline host would, from a new bundle in a clean copy, and checks on the doubles.
+gpu-rehearsal: configure $(PYTHON_ENV)/ready
+	cmake --build --preset $(PRESET) -j $(JOBS) --target tp-plan-all-tests
+	DOUBLES_GPUS=2 $(PYTHON_ENV)/bin/python benchmarks/gpu_check.py --rehearse $(BUILD)/doubles \
+	  --report build/gpu-rehearsal.md
 
 # The presets build several files as one, and CMake by default builds each by itself.
 compile-alone: configure-lint

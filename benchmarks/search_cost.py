@@ -32,7 +32,7 @@ SEARCHES = [
     Search("qwen3-235b-a22b", "h100:1024", 1024),
     Search("qwen3-235b-a22b", "h100:1024", 4096),
     Search("qwen3-235b-a22b", "h100:1024", 8192),
-    Search("deepseek-v3", "h100:2048", None),
+    Search("deepseek-v3", "h100:2048", 16384),
     Search("deepseek-v3", "h100:2048", 2048),
     Search("deepseek-v3", "h100:2048", 4096),
     Search("deepseek-v3", "h100:2048", 15360),

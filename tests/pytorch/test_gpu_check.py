@@ -26,13 +26,14 @@ def rehearse(folder, *options, doubles=DOUBLES, **machine):
     return done.returncode, report.read_text()
 
 
-def test_it_builds_from_its_bundle_and_every_check_runs(tmp_path):
+def test_every_check_runs(tmp_path):
     weights = save_random(small_llama(), tmp_path / "llama")
-    status, report = rehearse(tmp_path, "--weights", weights, DOUBLES_GPUS="2")
+    # `make gpu-rehearsal` adds the build from a bundle, which compiles the whole project again.
+    sections = "catalogue,models,checkpoint,kernels,decoding,pytorch,nccl,memcheck,racecheck"
+    options = ["--weights", weights, "--sections", sections]
+    status, report = rehearse(tmp_path, *options, DOUBLES_GPUS="2")
     assert status == 0, report
-    titles = (
-        "Build,Operator catalogue,Whole models,Checkpoint,Kernels,Decoding,PyTorch,Several GPUs"
-    )
+    titles = "Operator catalogue,Whole models,Checkpoint,Kernels,Decoding,PyTorch,Several GPUs"
     for title in titles.split(","):
         assert f"## {title}: passed" in report
     for kernel in ("attention", "tiled_attention", "norm_backward", "rotary", "permute", "adamw"):
