@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/planning.hpp"
+#include "planner/confidence.hpp"
 
 namespace tp_plan {
 namespace {
@@ -30,10 +31,6 @@ void add_to_front(Finalist finalist, std::vector<Finalist>& front) {
 }
 
 }  // namespace
-
-std::int64_t most_needed_bytes(const Prediction& prediction) {
-  return std::ranges::max(prediction.stages, {}, &StageMemory::needed_bytes).needed_bytes();
-}
 
 std::vector<Finalist> memory_front(SearchRequest request, const Finalist& fastest,
                                    const Reporter& reporter) {

@@ -7,9 +7,6 @@
 
 namespace tp_plan {
 
-/// The most that any device holds.
-std::int64_t most_needed_bytes(const Prediction& prediction);
-
 /// From `fastest` on, each plan is slower than the one before and needs less memory. They are the
 /// fastest under limits that fall in equal steps to the smallest plan found.
 std::vector<Finalist> memory_front(SearchRequest request, const Finalist& fastest,

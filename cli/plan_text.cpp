@@ -98,9 +98,6 @@ std::string memory_text(const Plan& plan, const Prediction& prediction) {
     table.add_line(
         fmt::format("nvidia-smi may show {}, with blocks that the allocator frees on demand.",
                     format_bytes(stage.device_bytes)));
-  if (plan.cluster.groups.empty() && stage.capacity_bytes < plan.cluster.device.memory_bytes)
-    table.add_line(
-        "A run on this cluster ran out of memory at that need, so it counts as the capacity.");
   if (is_near_limit(plan, prediction)) {
     table.add_line(fmt::format("Near the limit: {} is spare, where {} should be.",
                                format_bytes(stage.spare_bytes()),

@@ -6,6 +6,7 @@
 #include "exports/plan_facts.hpp"
 #include "models/graph_reader.hpp"
 #include "models/inference.hpp"
+#include "planner/measured_plans.hpp"
 #include "planner/obstacles.hpp"
 #include "planner/search/search.hpp"
 #include "planner/target_rules.hpp"
@@ -15,30 +16,11 @@ namespace {
 
 /// The target's own strategies on the plan's mesh.
 Plan usual_splits(const Plan& plan) {
-  const Layout& layout = plan.layout;
   // Without the padding of another target's vocabulary.
   Graph graph = read_graph({*plan.graph.document, plan.graph.name});
-  SearchRequest request{
-      plan.workload.inference ? for_inference(std::move(graph), "the plan") : std::move(graph),
-      plan.cluster,
-      plan.workload,
-      {.dp = layout.dp, .tp = layout.tp(), .pp = layout.pp},
-      1};
-  Pins& pins = request.pins;
-  if (plan.graph.has_experts()) {
-    pins.ep = layout.ep;
-    pins.expert_tp = layout.expert_tp;
-  }
-  if (!plan.workload.inference) {
-    pins.cp = layout.cp;
-    pins.cp_exchange = layout.cp_exchange;
-    pins.micro_batch = plan.micro_batch();
-    pins.sequence_parallel = plan.sequence_parallel();
-    pins.zero = layout.zero;
-    pins.recompute = layout.recompute();
-    pins.schedule = layout.schedule;
-    pins.virtual_stages = layout.virtual_stages();
-  }
+  if (plan.workload.inference) graph = for_inference(std::move(graph), "the plan");
+  const SearchRequest request =
+      pinned_to(measured_layout_of(plan).launch, {std::move(graph), plan.cluster, plan.workload});
   try {
     SearchResult found = search(request);
     return found.ranked.empty() ? smallest_plan(request).plan : std::move(found.ranked[0].plan);

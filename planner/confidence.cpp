@@ -33,6 +33,10 @@ std::int64_t headroom_bytes(const Plan& plan, const Prediction& prediction,
           : kContextDoubt * static_cast<double>(stage.device_bytes - stage.reserved_bytes));
 }
 
+std::int64_t most_needed_bytes(const Prediction& prediction) {
+  return std::ranges::max(prediction.stages, {}, &StageMemory::needed_bytes).needed_bytes();
+}
+
 std::int64_t margin_bytes(const Plan& plan, const Prediction& prediction) {
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
   for (const StageMemory& stage : prediction.stages)

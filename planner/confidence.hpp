@@ -13,6 +13,9 @@ ErrorRange error_range(const Plan& plan, const Prediction& prediction);
 std::int64_t headroom_bytes(const Plan& plan, const Prediction& prediction,
                             const StageMemory& stage);
 
+/// The most that any device needs.
+std::int64_t most_needed_bytes(const Prediction& prediction);
+
 /// What the tightest stage has to spare beyond that; negative if the plan does not keep it.
 std::int64_t margin_bytes(const Plan& plan, const Prediction& prediction);
 

@@ -8,6 +8,7 @@
 #include "core/arithmetic.hpp"
 #include "core/random.hpp"
 #include "cost/targets.hpp"
+#include "planner/confidence.hpp"
 
 namespace tp_plan {
 namespace {
@@ -100,8 +101,7 @@ void apply_measurements(const Plan& plan, Prediction& prediction) {
     }
   }
   // A plan that has run fitted, and one that ran out of memory did not, whatever their needs.
-  const std::int64_t most_bytes =
-      std::ranges::max(prediction.stages, {}, &StageMemory::needed_bytes).needed_bytes();
+  const std::int64_t most_bytes = most_needed_bytes(prediction);
   for (StageMemory& stage : prediction.stages) {
     std::int64_t& capacity = stage.capacity_bytes;
     if (prediction.has_run) {
