@@ -20,6 +20,11 @@ constexpr std::array<std::pair<const char*, std::string MeasuredLaunch::*>, 6> k
      {"recompute", &MeasuredLaunch::recompute},
      {"cp_exchange", &MeasuredLaunch::cp_exchange}}};
 
+constexpr std::array<std::pair<const char*, std::string MeasuredLaunch::*>, 3> kOptionalWords = {
+    {{"sharding", &MeasuredLaunch::sharding},
+     {"offload", &MeasuredLaunch::offload},
+     {"loss", &MeasuredLaunch::loss}}};
+
 constexpr std::array<std::pair<const char*, int MeasuredLaunch::*>, 10> kLaunchCounts = {
     {{"batch", &MeasuredLaunch::batch},
      {"dp", &MeasuredLaunch::dp},
@@ -39,6 +44,9 @@ MeasuredLayout read_measured_layout(const JsonNode& node) {
     layout.launch.*word = node[keys.emplace_back(key)].text();
   for (const auto& [key, count] : kLaunchCounts)
     layout.launch.*count = node[keys.emplace_back(key)].count(1, kMaxDevices);
+  for (const auto& [key, word] : kOptionalWords) {
+    if (const auto stated = node.find(keys.emplace_back(key))) layout.launch.*word = stated->word();
+  }
   node.allow_keys(keys);
   layout.launch.target = parse_software(layout.launch.target, node["target"].place()).name;
   layout.launch.zero = node["zero"].count(0, 3);
@@ -87,6 +95,9 @@ Json measured_layouts_json(const std::vector<MeasuredLayout>& layouts) {
     Json& node = list.emplace_back(Json::object());
     for (const auto& [key, word] : kLaunchWords) node[key] = layout.launch.*word;
     for (const auto& [key, count] : kLaunchCounts) node[key] = layout.launch.*count;
+    for (const auto& [key, word] : kOptionalWords) {
+      if (!(layout.launch.*word).empty()) node[key] = layout.launch.*word;
+    }
     node["zero"] = layout.launch.zero;
     node["details"] = layout.details;
     if (layout.seconds > 0) node["seconds"] = layout.seconds;

@@ -30,6 +30,10 @@ struct MeasuredLayout {
     std::string schedule{};
     std::string recompute{};
     std::string cp_exchange{};
+    // These are empty where a launch has none of the kind.
+    std::string sharding{};
+    std::string offload{};  // such as "optimizer+activations"
+    std::string loss{};     // "chunked"
 
     friend bool operator==(const Launch&, const Launch&) = default;
   };

@@ -28,4 +28,7 @@ double price_seconds(const Signature& signature, Platform platform);
 /// The index of the outermost link that a communication instruction crosses.
 int outermost_link(const Signature& signature, const Cluster& cluster);
 
+/// The time for so many bytes to pass between a device and its host's memory.
+double host_link_seconds(std::int64_t bytes, const DeviceSpec& device);
+
 }  // namespace tp_plan

@@ -100,9 +100,22 @@ DType compute_dtype(const Kernel& kernel) {
   return kernel.kind == KernelKind::Stall ? DType::Fp32 : kernel.outputs[0].layout.dtype;
 }
 
+std::int64_t host_traffic(const Kernel& kernel, const Mesh& mesh) {
+  std::int64_t bytes = 0;
+  for (const std::vector<Operand>* operands : {&kernel.inputs, &kernel.outputs}) {
+    for (const Operand& operand : *operands) {
+      if (operand.ref.on_host)
+        bytes += largest_shard_bytes(operand.layout, mesh) * (operand.accumulate ? 2 : 1);
+    }
+  }
+  return bytes;
+}
+
 Signature kernel_signature(const Kernel& kernel, const Mesh& mesh) {
   const KernelWork& work = *info_of(kernel.kind).work;
-  return {kernel.kind, compute_dtype(kernel), work.sizes(kernel, mesh), work.bytes(kernel, mesh)};
+  return {
+      kernel.kind, compute_dtype(kernel),     work.sizes(kernel, mesh), work.bytes(kernel, mesh),
+      {},          host_traffic(kernel, mesh)};
 }
 
 int least_sizes(const Signature& signature) {
@@ -139,7 +152,8 @@ Signature signature_of(const Action& action, const Mesh& mesh, Platform platform
   if (std::holds_alternative<Reservation>(action))
     return {KernelKind::Stall, DType::Fp32, stall_sizes({.count = 0})};
   if (const auto* collective = std::get_if<Collective>(&action)) {
-    return {collective->kind, collective->dtype, span_of(collective->group, cluster),
+    return {collective->kind, collective->dtype,
+            collective->kind == CommKind::HostCopy ? Shape{1} : span_of(collective->group, cluster),
             collective->routing
                 ? collective->routing->expected_rows * collective->chunk_bytes()
                 : std::max(collective->source_bytes(), collective->destination_bytes()),
@@ -156,10 +170,12 @@ double wire_bytes(const Signature& signature) {
 }
 
 Json signature_json(const Signature& signature) {
-  return {{"kind", signature.name()},
-          {"dtype", name_of(signature.dtype == DType::Byte ? kBytesInFiles : signature.dtype)},
-          {"sizes", std::vector(signature.sizes.begin(), signature.sizes.end())},
-          {"bytes", signature.bytes}};
+  Json node = {{"kind", signature.name()},
+               {"dtype", name_of(signature.dtype == DType::Byte ? kBytesInFiles : signature.dtype)},
+               {"sizes", std::vector(signature.sizes.begin(), signature.sizes.end())},
+               {"bytes", signature.bytes}};
+  if (signature.host_bytes > 0) node["host_bytes"] = signature.host_bytes;
+  return node;
 }
 
 Signature read_signature(const JsonNode& node) {
@@ -172,6 +188,8 @@ Signature read_signature(const JsonNode& node) {
   signature.dtype = node["dtype"].choice<DType>();
   if (signature.communicates() && signature.dtype == kBytesInFiles) signature.dtype = DType::Byte;
   signature.bytes = node["bytes"].integer(0, kLargestSize);
+  if (const auto on_host = node.find("host_bytes"))
+    signature.host_bytes = on_host->integer(0, kLargestSize);
   const auto sizes = node["sizes"].items();
   const int positive = least_sizes(signature);
   if (std::ssize(sizes) < positive || sizes.size() > kMaxRank) {

@@ -23,9 +23,12 @@ struct Signature {
   /// A kernel's traffic to memory, or a collective's larger buffer, as nccl-tests counts it.
   std::int64_t bytes = 0;
   Usage usage{};
+  std::int64_t host_bytes = 0;  // the part of a kernel's traffic that is to the host's memory
 
   [[nodiscard]] std::string_view name() const;
   [[nodiscard]] bool communicates() const { return std::holds_alternative<CommKind>(kind); }
+  /// In either direction.
+  [[nodiscard]] bool copies_to_host() const { return kind == decltype(kind)(CommKind::HostCopy); }
   friend auto operator<=>(const Signature&, const Signature&) = default;
 };
 

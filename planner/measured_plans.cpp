@@ -20,7 +20,8 @@ std::string text_fingerprint(const std::string& facts) {
 /// Identifies a model and a workload. It goes by the model's sizes, because a preset and a config
 /// of one model differ in their names and keys. Cluster files store the result, so it must never
 /// change for a given model and workload.
-std::string workload_fingerprint(const Graph& graph, const Workload& workload) {
+std::string workload_fingerprint(const Graph& graph, const Workload& workload,
+                                 const Target& target) {
   // Tensors over the vocabulary are left out, because targets pad it differently.
   const Operator& loss = graph.loss();
   const int vocabulary =
@@ -38,6 +39,13 @@ std::string workload_fingerprint(const Graph& graph, const Workload& workload) {
                               workload.expert_capacity.value_or(0)));
   if (const auto& inference = workload.inference)
     facts.push_back(fmt::format("{} {}", inference->input_len, name_of(inference->kv_dtype)));
+  if (workload.has_reference) facts.emplace_back("reference");
+  if (workload.mean_len)
+    facts.push_back(fmt::format("{} {}", *workload.mean_len, workload.packing));
+  for (const auto& [key, word] : target.stated) {
+    if (std::ranges::count(target.rules.settable, key) > 0)
+      facts.push_back(fmt::format("{}={}", key, word));
+  }
   return text_fingerprint(join(facts));
 }
 
@@ -79,12 +87,26 @@ MeasuredLayout measured_layout_of(const Plan& plan) {
     details += fmt::format(" {}/{}/{}", layers, full, selective);
   details +=
       fmt::format(" {}", std::ranges::count_if(plan.tensor_shardings, &TensorSharding::regather));
-  return {{software_of(plan.target).name, workload_fingerprint(plan.graph, plan.workload),
-           plan.workload.global_batch, layout.dp, layout.tp(), layout.pp, layout.cp, layout.ep,
-           layout.expert_tp, plan.micro_batch(), layout.virtual_stages(), layout.zero,
-           layout.zero_shards, plan.sequence_parallel() ? "on" : "off",
-           std::string(name_of(layout.schedule)), std::string(name_of(layout.recompute())),
-           std::string(layout.cp > 1 ? name_of(layout.cp_exchange) : "")},
+  return {{software_of(plan.target).name,
+           workload_fingerprint(plan.graph, plan.workload, plan.target),
+           plan.workload.global_batch,
+           layout.dp,
+           layout.tp(),
+           layout.pp,
+           layout.cp,
+           layout.ep,
+           layout.expert_tp,
+           plan.micro_batch(),
+           layout.virtual_stages(),
+           layout.zero,
+           layout.zero_shards,
+           plan.sequence_parallel() ? "on" : "off",
+           std::string(name_of(layout.schedule)),
+           std::string(name_of(layout.recompute())),
+           std::string(layout.cp > 1 ? name_of(layout.cp_exchange) : ""),
+           plan.target->setting("sharding"),
+           offload_text(plan.workload),
+           plan.workload.chunked_loss ? "chunked" : ""},
           text_fingerprint(details)};
 }
 
@@ -108,13 +130,14 @@ void apply_measurements(const Plan& plan, Prediction& prediction) {
     std::int64_t& capacity = stage.capacity_bytes;
     if (prediction.has_run) {
       stage.headroom_bytes += std::min<std::int64_t>(0, stage.spare_bytes());
+      stage.host_capacity_bytes = std::max(stage.host_capacity_bytes, stage.host_bytes);
     } else {
       capacity =
           usable_bytes(plan.platform(), has_failed ? std::min(capacity, most_bytes - 1) : capacity);
     }
   }
   prediction.capacity_bytes = prediction.fullest_stage().capacity_bytes;
-  prediction.fits = prediction.fullest_stage().spare_bytes() >= 0;
+  prediction.fits = std::ranges::all_of(prediction.stages, &StageMemory::fits);
 }
 
 SearchRequest pinned_to(const MeasuredLayout::Launch& launch, SearchRequest request) {
@@ -124,6 +147,13 @@ SearchRequest pinned_to(const MeasuredLayout::Launch& launch, SearchRequest requ
     pins.expert_tp = launch.expert_tp;
   }
   if (!request.workload.inference) {
+    Workload& workload = request.workload;
+    pins.offload = workload.offload =
+        enum_from<Offload>(launch.offload.substr(0, launch.offload.find('+')))
+            .value_or(Offload::None);
+    pins.offload_activations = workload.offload_activations =
+        launch.offload.ends_with("activations");
+    pins.chunked_loss = workload.chunked_loss = !launch.loss.empty();
     pins.micro_batch = launch.micro_batch;
     pins.cp = launch.cp;
     pins.cp_exchange = enum_from<ContextExchange>(launch.cp_exchange);
@@ -135,6 +165,9 @@ SearchRequest pinned_to(const MeasuredLayout::Launch& launch, SearchRequest requ
       pins.virtual_stages = launch.virtual_stages;
     }
   }
+  std::erase_if(request.programs, [&](const SharedTarget& program) {
+    return program->setting("sharding") != launch.sharding;
+  });
   request.pins = pins;
   request.workload.global_batch = launch.batch;
   request.goal.searches_batch = request.wants_front = false;
@@ -147,7 +180,8 @@ std::vector<SearchRequest> measured_requests(const SearchRequest& request) {
   if (!request.cluster.measured || pins.was_run || !pins.strategies.empty() ||
       !pins.shardings.empty())
     return {};
-  const std::string fingerprint = workload_fingerprint(request.graph, request.workload);
+  const std::string fingerprint =
+      workload_fingerprint(request.graph, request.workload, request.target);
   std::vector<SearchRequest> requests;
   for (const MeasuredLayout& measured : *request.cluster.measured) {
     const MeasuredLayout::Launch& launch = measured.launch;
@@ -158,7 +192,9 @@ std::vector<SearchRequest> measured_requests(const SearchRequest& request) {
     SearchRequest own = pinned_to(launch, request);
     if (agree(pins, own.pins, &Pins::dp, &Pins::tp, &Pins::pp, &Pins::cp, &Pins::ep,
               &Pins::expert_tp, &Pins::micro_batch, &Pins::cp_exchange, &Pins::recompute,
-              &Pins::sequence_parallel, &Pins::zero, &Pins::schedule, &Pins::virtual_stages) &&
+              &Pins::sequence_parallel, &Pins::zero, &Pins::schedule, &Pins::virtual_stages,
+              &Pins::offload, &Pins::offload_activations, &Pins::chunked_loss) &&
+        own.programs.empty() == request.programs.empty() &&
         (!pins.wants_pipeline() || launch.pp > 1) &&
         (pins.zero.value_or(0) == 0 || launch.zero > 0))
       requests.push_back(std::move(own));

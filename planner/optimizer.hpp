@@ -9,7 +9,7 @@
 
 namespace tp_plan {
 
-enum class Optimizer : std::uint8_t { AdamW, Sgd, Adam8Bit };
+enum class Optimizer : std::uint8_t { AdamW, Sgd, Adam8Bit, Muon };
 
 struct OptimizerInfo {
   std::string_view name;
@@ -35,6 +35,8 @@ constexpr OptimizerInfo table_row(Optimizer optimizer) {
     case AdamW: return {"adamw", KernelKind::AdamW, 2, DType::Fp32, 0, AdamW};
     case Sgd: return {"sgd", KernelKind::Sgd, 0, DType::Fp32, 0, Sgd};
     case Adam8Bit: return {"adam8bit", KernelKind::AdamW, 2, DType::Byte, 256, AdamW};
+    // Only the layers' matrices take Muon, which has no kernel of its own. The rest take AdamW.
+    case Muon: return {"muon", KernelKind::Sgd, 1, DType::Fp32, 0, Muon};
   }
   return {};
 }

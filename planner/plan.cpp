@@ -141,6 +141,14 @@ std::optional<WorkloadFault> workload_fault(const Graph& graph, const Cluster& c
     return WorkloadFault{"input_len",
                          fmt::format("with the output, it makes {} tokens", workload.seq_len + 1),
                          fmt::format("use at most {}", kMaxSeqLen)};
+  if (workload.mean_len > workload.seq_len)
+    return WorkloadFault{"mean_len",
+                         fmt::format("is more than the {} tokens of a sequence", workload.seq_len),
+                         "raise --seq-len, to which longer samples are cut"};
+  if (workload.has_reference && workload.global_batch % 2 != 0)
+    return WorkloadFault{"global_batch",
+                         "is odd, but each pair of a chosen and a rejected answer is two sequences",
+                         fmt::format("use {}", workload.global_batch + 1)};
   double elements = 0;
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
@@ -191,6 +199,13 @@ Sharding data_placements(const Layout& layout, const Dims& dims) {
   return sharding;
 }
 
+std::string offload_text(const Workload& workload) {
+  std::vector<std::string> parts;
+  if (workload.offload != Offload::None) parts.emplace_back(name_of(workload.offload));
+  if (workload.offload_activations) parts.emplace_back("activations");
+  return join(parts, "+");
+}
+
 std::string describe_layout(const Plan& plan) {
   const Layout& layout = plan.layout;
   std::string text = fmt::format("dp={} tp={}", layout.dp, layout.tp());
@@ -207,6 +222,9 @@ std::string describe_layout(const Plan& plan) {
   if (layout.zero > 0) text += " zero=" + zero_text(layout);
   if (layout.recompute() != Recompute::None)
     text += " recompute=" + recompute_text(plan.graph, layout);
+  if (const std::string offload = offload_text(plan.workload); !offload.empty())
+    text += " offload=" + offload;
+  if (plan.workload.chunked_loss) text += " loss=chunked";
   return text;
 }
 

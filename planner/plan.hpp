@@ -26,6 +26,14 @@ struct Inference {
   [[nodiscard]] std::int64_t seq_len() const { return input_len + output_len - 1; }
 };
 
+/// The training state that lives in the host's memory.
+enum class Offload : std::uint8_t {
+  None,
+  Optimizer,  // master weights and moments
+  All,        // weights and gradients too; a layer's are fetched when it runs
+};
+constexpr auto enum_names(Offload) { return name_list("none", "optimizer", "all"); }
+
 struct Workload {
   std::int64_t seq_len = 1;
   int global_batch = 1;
@@ -39,6 +47,20 @@ struct Workload {
   /// The type of the layers' weight matrices and their GEMMs, if it is narrower than `dtype`.
   std::optional<DType> quantised{};
   std::optional<Inference> inference{};  // then `global_batch` sequences are served at once
+
+  // These three save memory and leave the numbers alone, so the search may choose them.
+  Offload offload = Offload::None;
+  bool offload_activations = false;  // the inputs of fully recomputed layers wait on the host
+  bool chunked_loss = false;         // the logits are never held whole
+
+  /// Each micro-batch also passes forward through a frozen model, as in DPO.
+  bool has_reference = false;
+  /// The mean length of a sample, if samples are shorter than `seq_len`. They are then either
+  /// packed into sequences, or padded to the longest of their micro-batch.
+  std::optional<std::int64_t> mean_len{};
+  bool packing = true;
+
+  [[nodiscard]] bool is_padded() const { return mean_len && !packing; }
 
   /// The precision as `--dtype` names it.
   [[nodiscard]] DType precision() const { return quantised.value_or(dtype); }
@@ -126,6 +148,9 @@ bool splits_tokens(const Plan& plan, const Dims& dims, const Sharding& sharding)
 /// The placements on the data axes: dp splits the batch, and cp splits the sequence. A tensor that
 /// lacks the dimension is replicated.
 Sharding data_placements(const Layout& layout, const Dims& dims);
+
+/// Such as "optimizer+activations"; empty if nothing is offloaded.
+std::string offload_text(const Workload& workload);
 
 /// Such as "dp=2 tp=4 (2×2) pp=2 1f1b micro-batch=1 sp=on zero=1".
 std::string describe_layout(const Plan& plan);

@@ -8,7 +8,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/random.hpp"
-#include "cost/frameworks/targets.hpp"
+#include "cost/frameworks/settings.hpp"
 #include "cost/hardware/cluster_file.hpp"
 #include "models/graph_reader.hpp"
 #include "models/inference.hpp"
@@ -55,11 +55,12 @@ DType read_dtype(const JsonNode& node) {
 
 Workload read_workload(const JsonNode& node, const Graph& graph, Platform platform) {
   const bool serves = node["task"].one_of({"train", "infer"}) == 1;
-  node.allow_keys(
-      JsonNode(workload_json({.inference = serves ? std::optional(Inference{}) : std::nullopt},
-                             platform.target),
-               "")
-          .keys());
+  const Workload fullest{.inference = serves ? std::optional(Inference{}) : std::nullopt,
+                         .has_reference = true,
+                         .mean_len = 1};
+  std::vector<std::string> keys = JsonNode(workload_json(fullest, platform.target), "").keys();
+  keys.emplace_back("settings");
+  node.allow_keys(keys);
   Workload workload;
   workload.global_batch = node[serves ? "batch" : "global_batch"].count(1, kMaxGlobalBatch);
   workload.set_precision(read_dtype(node["dtype"]));
@@ -76,10 +77,24 @@ Workload read_workload(const JsonNode& node, const Graph& graph, Platform platfo
     workload.expert_imbalance = load->number(1, kMaxExpertLoad);
   if (const auto load = node.find("expert_capacity"))
     workload.expert_capacity = load->number(1 / kMaxExpertLoad, kMaxExpertLoad);
+  if (const auto reference = node.find("reference_model"))
+    workload.has_reference = reference->boolean();
+  if (const auto mean = node.find("mean_len"))
+    workload.mean_len = mean->integer(1, kMaxSeqLen, Kilo::Binary);
+  if (const auto packing = node.find("packing")) workload.packing = packing->boolean();
   if (const auto fault = workload_fault(graph, platform.cluster, workload)) {
     node[fault->field].fail(fault->problem, fault->remedy);
   }
   return workload;
+}
+
+/// The file lists these under `layout`, as the search chooses them.
+void read_savings(const JsonNode& layout, Workload& workload) {
+  if (workload.inference) return;
+  if (const auto offload = layout.find("offload")) workload.offload = offload->choice<Offload>();
+  if (const auto stated = layout.find("offload_activations"))
+    workload.offload_activations = stated->boolean();
+  if (const auto stated = layout.find("chunked_loss")) workload.chunked_loss = stated->boolean();
 }
 
 SharedTarget read_target(const JsonNode& document, const Cluster& cluster) {
@@ -88,6 +103,10 @@ SharedTarget read_target(const JsonNode& document, const Cluster& cluster) {
       parse_software(workload["target"].text(), document.source() + ": workload.target");
   const auto program = workload.find("program");
   if (program) software.program = read_program(*program, software);
+  if (const auto settings = workload.find("settings")) {
+    settings->allow_keys(setting_keys());
+    read_settings(*settings, software);
+  }
   SharedTarget target = fitted_target(software, cluster);
   if (program) return target;
   // Plan files of earlier releases name no program. Those releases chose it from the layout at
@@ -264,7 +283,9 @@ void check_summary(const JsonNode& node, const Plan& plan, int version) {
   const JsonNode actual(layout_json(plan), "");
   node.allow_keys(actual.keys());
   for (const auto& [key, member] : actual.members()) {
-    if ((version == kFormatVersion || node.has(key)) && !says_the_same(node[key], member)) {
+    const bool is_optional = key.starts_with("offload") || key == "chunked_loss";
+    if (((version == kFormatVersion && !is_optional) || node.has(key)) &&
+        !says_the_same(node[key], member)) {
       node[key].fail(
           "contradicts the plan's mesh, chunks and strategies, which give " + member.value().dump(),
           kPlanAgain);
@@ -297,13 +318,20 @@ Json layout_json(const Plan& plan) {
               {"zero_shards", layout.zero_shards},
               {"pipelines_inside", layout.pipelines_inside},
               {"chunks", chunks}};
-  if (plan.workload.inference) all["prefill_batch"] = layout.prefill_batch;
+  if (const Workload& workload = plan.workload; workload.inference) {
+    all["prefill_batch"] = layout.prefill_batch;
+  } else {
+    all.update({{"offload", name_of(workload.offload)},
+                {"offload_activations", workload.offload_activations},
+                {"chunked_loss", workload.chunked_loss}});
+  }
   return all;
 }
 
 Json workload_json(const Workload& workload, const Target& target) {
   Json all = {{"task", workload.inference ? "infer" : "train"}, {"target", target.title}};
   if (!target.program.empty()) all["program"] = target.program;
+  if (!target.stated.empty()) all["settings"] = settings_json(target);
   const std::string_view dtype = name_of(workload.precision());
   if (const auto& inference = workload.inference) {
     all.update({{"input_len", inference->input_len},
@@ -317,6 +345,9 @@ Json workload_json(const Workload& workload, const Target& target) {
                 {"dtype", dtype},
                 {"optimizer", name_of(workload.optimizer)},
                 {"tp_overlap", workload.tp_overlap}});
+    if (workload.has_reference) all["reference_model"] = true;
+    if (workload.mean_len)
+      all.update({{"mean_len", *workload.mean_len}, {"packing", workload.packing}});
   }
   all.update(
       {{"expert_imbalance", workload.expert_imbalance},
@@ -351,7 +382,8 @@ Plan read_plan(const JsonNode& document) {
   Graph graph = read_graph(document["model"]);
   Cluster cluster = read_cluster(document["cluster"]);
   SharedTarget target = read_target(document, cluster);
-  const Workload workload = read_workload(document["workload"], graph, {cluster, target});
+  Workload workload = read_workload(document["workload"], graph, {cluster, target});
+  read_savings(document["layout"], workload);
   if (workload.inference)
     graph = for_inference(std::move(graph), document.source() + ": workload.task");
   Layout layout = read_layout(document["layout"], graph, workload, cluster.devices, version);
@@ -387,6 +419,9 @@ std::string plan_fingerprint(const Plan& plan) {
     facts["inference"] = {inference->input_len, inference->output_len, plan.workload.global_batch,
                           layout.prefill_batch};
   if (plan.workload.tp_overlap) facts["tp_overlap"] = true;
+  if (plan.workload.offload != Offload::None) facts["offload"] = name_of(plan.workload.offload);
+  if (plan.workload.offload_activations) facts["offload_activations"] = true;
+  if (plan.workload.chunked_loss) facts["chunked_loss"] = true;
   for (const Tensor& tensor : plan.graph.tensors) {
     if (tensor.frozen) facts["frozen"].push_back(tensor.name);
   }

@@ -9,6 +9,7 @@
 #include "cost/frameworks/targets.hpp"
 #include "cost/hardware/network.hpp"
 #include "planner/architecture_rules.hpp"
+#include "planner/target_features.hpp"
 #include "planner/weight_storage.hpp"
 
 namespace tp_plan {
@@ -186,6 +187,8 @@ std::string target_obstacle(const Graph& graph, const Target& target, const Work
   if (!serves && workload.global_batch / layout.micro_batches % layout.dp != 0)
     return fmt::format("dp = {} does not divide the global batch of {}", layout.dp,
                        workload.global_batch);
+  if (workload.has_reference && workload.global_batch / layout.micro_batches / layout.dp % 2 != 0)
+    return "a micro-batch must hold whole pairs of a chosen and a rejected answer";
   if (layout.cp > 1 && workload.seq_len % (std::int64_t{2} * layout.cp) != 0)
     return fmt::format("the sequence is no multiple of twice cp = {}", layout.cp);
   if (graph.has_experts() && layout.zero > rules.most_zero_with_experts)
@@ -247,6 +250,7 @@ std::string layout_obstacle(const Graph& graph, Platform platform, const Workloa
   const LayoutRules& rules = target.rules;
   obstacle = first_of({choice_obstacle(target, layout.zero > 0, &LayoutRules::zero, "ZeRO's stage",
                                        std::to_string(layout.zero)),
+                       offload_obstacle(target, workload, layout),
                        choice_obstacle(target, layout.cp > 1, &LayoutRules::cp_exchanges,
                                        "cp's exchange", name_of(layout.cp_exchange)),
                        sequence_parallel_obstacle(graph, workload, layout, sequence_parallel),
@@ -263,6 +267,8 @@ std::string layout_obstacle(const Graph& graph, Platform platform, const Workloa
 
 std::string target_refusal(const Plan& plan) {
   const Target& target = plan.target;
+  if (const std::string flag = missing_feature(target, plan.workload); !flag.empty())
+    return "it has no " + flag;
   if (target.rules.any_layout) return "";
   const Layout& layout = plan.layout;
   const LayoutRules& rules = target.rules;

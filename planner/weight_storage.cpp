@@ -10,14 +10,7 @@ namespace tp_plan {
 namespace {
 
 bool is_layer_matrix(const Graph& graph, const Tensor& tensor) {
-  if (tensor.role != TensorRole::Parameter || tensor.is_adapter ||
-      tensor.dims.size() < (tensor.of_experts ? 3 : 2))
-    return false;
-  const Operator& op = graph.ops[tensor.uses[0].op];
-  const int input = tensor.uses[0].input;
-  const bool multiplies = input >= op.rule.first_matrix && input <= op.rule.last_matrix;
-  return multiplies && !graph.is_router(op) &&
-         (graph.blocks.size() == 1 || op.block != graph.loss().block);
+  return !tensor.is_adapter && is_hidden_matrix(graph, tensor);
 }
 
 /// The number of shards along each dimension of a parameter.
@@ -50,6 +43,17 @@ bool widens_indexers(const Graph& graph, const Workload& workload, const Target&
 
 }  // namespace
 
+bool is_hidden_matrix(const Graph& graph, const Tensor& tensor) {
+  if (tensor.role != TensorRole::Parameter || tensor.dims.size() < (tensor.of_experts ? 3 : 2))
+    return false;
+  if (tensor.is_adapter) return true;
+  const Operator& op = graph.ops[tensor.uses[0].op];
+  const int input = tensor.uses[0].input;
+  const bool multiplies = input >= op.rule.first_matrix && input <= op.rule.last_matrix;
+  return multiplies && !graph.is_router(op) &&
+         (graph.blocks.size() == 1 || op.block != graph.loss().block);
+}
+
 std::optional<DType> imposed_dtype(const Graph& graph, const Workload& workload) {
   if (workload.quantised && workload.inference && has_matrices_in(graph, *workload.quantised))
     return std::nullopt;
@@ -68,6 +72,9 @@ WeightStorage weight_storage(const Graph& graph, const Workload& workload, Platf
     return dtype && platform.cluster.device.computes_in(*dtype) ? dtype : std::nullopt;
   };
   const std::optional<DType> imposed = imposed_dtype(graph, workload);
+  if (weight.of_experts && !platform.target.traits.packs_experts && weight.quantised &&
+      weight.quantised->method == "bitsandbytes")
+    return {};
   if (weight.quantised && weight.frozen && !replaces_checkpoint(graph, workload) &&
       !widens_indexers(graph, workload, platform.target))
     return {static_cast<float>(weight.quantised->bits),

@@ -14,6 +14,10 @@ struct WeightStorage {
   }
 };
 
+/// Whether a layer multiplies by this parameter. Routers and the head do not count, and adapters
+/// do.
+bool is_hidden_matrix(const Graph& graph, const Tensor& tensor);
+
 /// The quantised type that `--dtype` gives the layers' matrices. There is none if it only names a
 /// format that the served checkpoint has, as that then says which matrices take it.
 std::optional<DType> imposed_dtype(const Graph& graph, const Workload& workload);

@@ -87,7 +87,7 @@ std::vector<int> peers_of(const Action& action, int rank) {
 }
 
 double wire_share(CommKind kind, int ranks) {
-  if (kind == CommKind::Broadcast || kind == CommKind::Reduce || kind == CommKind::SendReceive)
+  if (kind == CommKind::Broadcast || kind == CommKind::Reduce || kind >= CommKind::SendReceive)
     return 1;
   return (kind == CommKind::AllReduce ? 2.0 : 1.0) * (ranks - 1) / ranks;
 }

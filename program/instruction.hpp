@@ -23,6 +23,7 @@ struct BufferRef {
   std::int64_t shard_bytes = 0;
   RankStride shards{};
   int turn = 0;
+  bool on_host = false;  // the buffer lies in Region::Host
 
   [[nodiscard]] std::int64_t offset_on(int rank) const {
     return offset + (shard_bytes * ((shards.coordinate(rank) + turn) % shards.size));
@@ -88,10 +89,11 @@ enum class CommKind : std::uint8_t {
   Gather,
   Scatter,
   SendReceive,
+  HostCopy,  // between a device and its host's memory; the group is the one rank
 };
 constexpr auto enum_names(CommKind) {
   return name_list("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast",
-                   "reduce", "gather", "scatter", "send_receive");
+                   "reduce", "gather", "scatter", "send_receive", "host_copy");
 }
 
 enum class Reduction : std::uint8_t { Sum, Max };
@@ -130,6 +132,13 @@ struct Collective {
   [[nodiscard]] std::int64_t source_bytes() const;
   [[nodiscard]] std::int64_t destination_bytes() const;
 };
+
+/// Copies `bytes` from the host's memory to the device's, or back.
+inline Collective host_copy(BufferRef from, BufferRef into, std::int64_t bytes, Purpose purpose) {
+  Collective copy{CommKind::HostCopy, {}, DType::Byte, bytes, from, into};
+  copy.usage = {purpose};
+  return copy;
+}
 
 /// The other end of a message, as a function of one's own rank: swap the rank's coordinates along
 /// `first` and `second`, then add `offset`.

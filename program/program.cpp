@@ -18,7 +18,7 @@ BufferCopy StageProgram::resolve(BufferRef ref, int layer, int micro_batch) cons
 std::int64_t StageProgram::address(BufferCopy copy, int micro_batch) const {
   const Buffer& buffer = buffers[copy.buffer];
   const std::int64_t offset = buffer.offsets[copy.copy];
-  if (buffer.region == Region::Persistent) return offset;
+  if (is_lasting(buffer.region)) return offset;
   return persistent_bytes + offset +
          (buffer.region == Region::ActivationSlot
               ? activation_slots[buffer.activation_slot].offsets[micro_batch]
@@ -55,7 +55,8 @@ std::set<Group> collective_groups(const Program& program) {
   std::set<Group> groups = program.spare_groups;
   for (const StageProgram& stage_program : program.stage_programs) {
     for (const CountedInstruction& counted : counted_instructions(stage_program)) {
-      if (const auto* collective = std::get_if<Collective>(&counted.instruction->action))
+      const auto* collective = std::get_if<Collective>(&counted.instruction->action);
+      if (collective != nullptr && collective->kind != CommKind::HostCopy)
         groups.insert(collective->group);
     }
   }

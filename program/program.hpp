@@ -27,12 +27,17 @@ constexpr auto enum_names(MemoryKind) {
                    "kv_cache");
 }
 
-/// The three parts of a rank's arena, in order.
+/// The three parts of a rank's arena, in order, and what it keeps in the host's memory.
 enum class Region : std::uint8_t {
   Persistent,      // filled before the first step, with zeros unless a table says otherwise
   ActivationSlot,  // passes from one task to another, for one micro-batch
   Scratch,         // lives inside one task
+  Host,            // lasts as Persistent does; a kernel reaches it over the host's link
 };
+
+constexpr bool is_lasting(Region region) {
+  return region == Region::Persistent || region == Region::Host;
+}
 
 /// What selects one of a buffer's copies.
 enum class Indexing : std::uint8_t { Layer, MicroBatch, None };
@@ -173,6 +178,7 @@ struct StageProgram {
   std::int64_t persistent_bytes = 0;
   std::int64_t activation_slots_bytes = 0;
   std::int64_t scratch_bytes = 0;
+  std::int64_t host_bytes = 0;
 
   std::vector<BucketEntry> buckets;
   std::vector<InputEntry> inputs;
@@ -186,7 +192,7 @@ struct StageProgram {
     return persistent_bytes + activation_slots_bytes + scratch_bytes;
   }
   [[nodiscard]] BufferCopy resolve(BufferRef ref, int layer, int micro_batch) const;
-  /// The offset in the arena.
+  /// The offset in the arena, or for Region::Host in the rank's memory on the host.
   [[nodiscard]] std::int64_t address(BufferCopy copy, int micro_batch) const;
   /// The first task of this phase.
   [[nodiscard]] const Task& task(Phase phase) const;

@@ -106,6 +106,7 @@ std::string loop_heading(const Loop& loop) {
 
 std::string buffer_text(const Buffer& buffer) {
   std::string region = buffer.region == Region::Persistent ? "persistent" : "scratch";
+  if (buffer.region == Region::Host) region = "on the host";
   if (buffer.region == Region::ActivationSlot)
     region = fmt::format("slot {}", buffer.activation_slot);
   // Only the copies that some instruction uses are placed.

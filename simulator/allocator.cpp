@@ -23,7 +23,7 @@ bool communicates_in_layers(const StageProgram& stage_program) {
 std::int64_t largest_passing_bytes(const StageProgram& stage_program) {
   std::int64_t largest = 0;
   for (const Buffer& buffer : stage_program.buffers) {
-    if (buffer.region != Region::Persistent) largest = std::max(largest, buffer.bytes);
+    if (!is_lasting(buffer.region)) largest = std::max(largest, buffer.bytes);
   }
   return largest;
 }
@@ -82,7 +82,8 @@ void keep_one_chunk(const StageProgram& stage_program, Platform platform, BytesB
 std::int64_t widened_gradient_bytes(const StageProgram& stage_program, double bytes_each) {
   double bytes = 0;
   for (const BucketEntry& bucket : stage_program.buckets) {
-    if (bytes_each == 0 || !bucket.gradient || bucket.weight.layout.shape[0] < bucket.elements)
+    if (bytes_each == 0 || !bucket.gradient || bucket.master.ref.on_host ||
+        bucket.weight.layout.shape[0] < bucket.elements)
       continue;
     const std::int64_t own = bucket.master.layout.shape[0];
     const auto narrow = static_cast<double>(bytes_per_element(bucket.weight.layout.dtype));

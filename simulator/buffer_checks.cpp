@@ -120,15 +120,17 @@ class Occupancy {
 
 std::optional<Finding> check_lasting_buffers(const StageProgram& stage_program) {
   Occupancy persistent(stage_program.persistent_bytes);
+  Occupancy host(stage_program.host_bytes);
   std::vector<Occupancy> activation_slots;
   activation_slots.reserve(stage_program.activation_slots.size());
   for (const ActivationSlot& activation_slot : stage_program.activation_slots)
     activation_slots.emplace_back(activation_slot.bytes);
   for (const Buffer& buffer : stage_program.buffers) {
     if (buffer.region == Region::Scratch) continue;
+    Occupancy& lasting = buffer.region == Region::Host ? host : persistent;
     Occupancy& region = buffer.region == Region::ActivationSlot
                             ? activation_slots.at(buffer.activation_slot)
-                            : persistent;
+                            : lasting;
     for (const std::int64_t offset : buffer.offsets) {
       if (auto finding = region.claim(buffer.name, offset, buffer.bytes)) return finding;
     }

@@ -55,7 +55,7 @@ std::vector<LiveRange> live_ranges(const StageProgram& stage_program, const Task
     uses.reserve(kBuffersEach * loop.instructions.size());
     for (int position = 0; position < length(loop.instructions); ++position) {
       for_each_buffer(loop.instructions[position].action, [&](const BufferRef& ref, bool reads) {
-        if (stage_program.buffers[ref.buffer].region != Region::Persistent)
+        if (!is_lasting(stage_program.buffers[ref.buffer].region))
           uses.push_back({position, ref, reads});
       });
     }

@@ -23,11 +23,17 @@ struct StageMemory {
   /// Memory that must also stay free, or a caching allocator finds no room for its large blocks.
   std::int64_t headroom_bytes = 0;
 
+  // What the rank offloads, and its share of the host's memory.
+  std::int64_t host_bytes = 0;
+  std::int64_t host_capacity_bytes = 0;
+
   [[nodiscard]] std::int64_t needed_bytes() const {
     return device_bytes - cached_bytes + headroom_bytes;
   }
   /// Negative if it does not fit.
   [[nodiscard]] std::int64_t spare_bytes() const { return capacity_bytes - needed_bytes(); }
+  [[nodiscard]] bool fits_host() const { return host_bytes <= host_capacity_bytes; }
+  [[nodiscard]] bool fits() const { return spare_bytes() >= 0 && fits_host(); }
 };
 
 }  // namespace tp_plan

@@ -31,10 +31,19 @@ int communicator_count(const StageProgram& stage_program) {
   for (const CountedInstruction& counted : counted_instructions(stage_program)) {
     if (!counted.instruction->communicates()) continue;
     const auto* collective = std::get_if<Collective>(&counted.instruction->action);
+    if (collective != nullptr && collective->kind == CommKind::HostCopy) continue;
     // All point-to-point messages share one communicator.
     groups.insert(collective != nullptr ? collective->group : Group{});
   }
   return length(groups);
+}
+
+StageMemory in_arena(const StageProgram& stage_program, const BytesByKind& peak,
+                     const DeviceSpec& device) {
+  const std::int64_t overhead =
+      device.context_bytes + (communicator_count(stage_program) * device.communicator_bytes);
+  return {total(peak), stage_program.arena_bytes(), stage_program.arena_bytes() + overhead, peak,
+          device.memory_bytes};
 }
 
 }  // namespace
@@ -117,13 +126,17 @@ std::int64_t MemoryCurve::most_bytes(int entry, double from, double to) const {
 StageMemory stage_memory(const StageProgram& stage_program, const TaskRanges& ranges,
                          Platform platform) {
   const BytesByKind peak = MemoryCurve(stage_program, ranges).peak();
-  if (!platform.target.traits.static_arena)
-    return under_allocator(stage_program, peak, communicator_count(stage_program), platform);
   const DeviceSpec& device = platform.cluster.device;
-  const std::int64_t overhead =
-      device.context_bytes + (communicator_count(stage_program) * device.communicator_bytes);
-  return {total(peak), stage_program.arena_bytes(), stage_program.arena_bytes() + overhead, peak,
-          device.memory_bytes};
+  StageMemory memory =
+      platform.target.traits.static_arena
+          ? in_arena(stage_program, peak, device)
+          : under_allocator(stage_program, peak, communicator_count(stage_program), platform);
+  memory.host_bytes = stage_program.host_bytes;
+  memory.host_capacity_bytes = device.host.usable_bytes();
+  // A CPU rank's own memory is the host's.
+  if (device.kind == DeviceKind::Cpu)
+    memory.host_capacity_bytes = std::max<std::int64_t>(0, memory.spare_bytes());
+  return memory;
 }
 
 }  // namespace tp_plan

@@ -129,7 +129,7 @@ Simulation simulate(const Program& program, Platform platform, bool all_ranks,
   if (played.finding) return {std::move(played.finding), {}};
 
   prediction.capacity_bytes = prediction.fullest_stage().capacity_bytes;
-  prediction.fits = prediction.fullest_stage().spare_bytes() >= 0;
+  prediction.fits = std::ranges::all_of(prediction.stages, &StageMemory::fits);
   prediction.step_time_s = std::ranges::max(played.ranks, {}, &RankTimes::end_s).end_s;
   const RankTimes busiest = std::ranges::max(played.ranks, {}, &RankTimes::compute_s);
   const InstructionPrices prices(program, platform, all_ranks, stragglers);

@@ -32,6 +32,7 @@ std::string_view access_fault(const Access& access, const Loop& loop,
     const Buffer& buffer = stage_program.buffers[copy.buffer];
     if (!within(copy.copy, length(buffer.offsets))) return "names a copy that its buffer lacks";
     if (ref.offset < 0 || end > buffer.bytes) return "reaches past the end of a buffer";
+    if (ref.on_host != (buffer.region == Region::Host)) return "seeks a buffer in the wrong memory";
     if (buffer.region == Region::ActivationSlot &&
         (!within(buffer.activation_slot, length(stage_program.activation_slots)) ||
          length(stage_program.activation_slots[buffer.activation_slot].offsets) !=
@@ -44,6 +45,12 @@ std::string_view access_fault(const Access& access, const Loop& loop,
 std::string_view communication_fault(const Action& action, const Program& program, int stage) {
   const int ranks = program.ranks();
   if (const auto* collective = std::get_if<Collective>(&action)) {
+    const int on_host =
+        (collective->source.on_host ? 1 : 0) + (collective->destination.on_host ? 1 : 0);
+    if (collective->kind == CommKind::HostCopy)
+      return on_host == 1 && collective->group.size() == 1 ? ""
+                                                           : "does not join one device to its host";
+    if (on_host > 0) return "names the host's memory";
     return partitions(collective->group, ranks)
                ? ""
                : "has a group of one rank, or of ranks outside the mesh";

@@ -164,6 +164,8 @@ std::int64_t NcclCommunicator::run(const Collective& collective, const std::byte
     case CommKind::Scatter:
       as_one_group(group, [&] { exchange_chunks(collective, source, destination); });
       break;
+    case CommKind::HostCopy:
+      fail_invariant("a copy to or from the host was issued as a collective");
     case CommKind::SendReceive: fail_invariant("a transfer was issued as a collective");
   }
   return wire_bytes(collective);

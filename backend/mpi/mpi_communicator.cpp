@@ -101,6 +101,8 @@ std::int64_t MpiCommunicator::run(const Collective& collective, const std::byte*
     case CommKind::Scatter:
       check(MPI_Scatter(source, count, type, destination, count, type, 0, group), "MPI_Scatter");
       break;
+    case CommKind::HostCopy:
+      fail_invariant("a copy to or from the host was issued as a collective");
     case CommKind::SendReceive: fail_invariant("a transfer was issued as a collective");
   }
   return wire_bytes(collective);

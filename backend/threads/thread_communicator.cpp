@@ -52,6 +52,7 @@ std::int64_t ThreadCommunicator::do_own_part(const Collective& collective,
     case CommKind::Broadcast: return copy(0, 0, own, 0);
     case CommKind::Gather: return copy(own, 0, 0, own);
     case CommKind::Scatter: return copy(0, own, own, 0);
+    case CommKind::HostCopy:
     case CommKind::SendReceive: break;
   }
   fail_invariant("a transfer was issued as a collective");

@@ -98,7 +98,7 @@ void fit_kernels(Cluster& cluster) {
 void fit_link(Cluster& cluster, int level) {
   Link& link = cluster.links[level];
   const auto is_on_link = [&](const Signature& each) {
-    return each.communicates() && outermost_link(each, cluster) == level;
+    return each.communicates() && !each.copies_to_host() && outermost_link(each, cluster) == level;
   };
   const Timings all = timings_where(cluster, is_on_link);
   if (all.empty()) return;

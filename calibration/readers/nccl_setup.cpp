@@ -53,6 +53,7 @@ bool columns_fit(const NcclTest& test, CommKind kind) {
     case CommKind::Reduce: return row.reduces && row.has_root;
     case CommKind::Gather:
     case CommKind::Scatter: return !row.reduces && row.has_root && !is_whole;
+    case CommKind::HostCopy: return false;
   }
   return false;
 }

@@ -187,6 +187,7 @@ std::optional<std::string> read_attention(const TableRow& row, Timing& timing) {
 
 void read_collective(const TableRow& row, Timing& timing) {
   Cells known = names_of<CommKind>();
+  std::erase(known, name_of(CommKind::HostCopy));
   known.emplace_back("send_recv");
   const CommKind kind =
       enum_from<CommKind>(row.one_of("collective", known)).value_or(CommKind::SendReceive);

@@ -184,6 +184,22 @@ OptionValue duration(Variable<double> seconds) {
       [](double value) { return fmt::format("{}s", value); });
 }
 
+OptionValue size(std::optional<std::int64_t>& bytes) {
+  const auto read = [&bytes](const std::string& name, const std::string& given) {
+    const std::optional<double> amount = parse_quantity(given, Unit::Bytes);
+    if (!(amount >= 1e6 && amount <= 1e15))
+      refuse_value(name, given, "give a size with its unit, such as 128GiB");
+    bytes = std::llround(*amount);
+  };
+  return {"SIZE", Arity::Single, read,
+          [read](const JsonNode& node) { read(node.place(), node.text()); },
+          [&bytes] {
+            if (!bytes) return Texts{};
+            return Texts{
+                replace_all(write_quantity(static_cast<double>(*bytes), Unit::Bytes), " ", "")};
+          }};
+}
+
 OptionValue size_or_share(Headroom& headroom) {
   return {"SIZE", Arity::Single,
           [&headroom](const std::string& name, const std::string& given) {

@@ -53,6 +53,8 @@ OptionValue seed(std::uint64_t& number);
 OptionValue real_number(Variable<double> number, double least, double most);
 /// A time with its unit, such as 30ms.
 OptionValue duration(Variable<double> seconds);
+/// A size with its unit, such as 128GiB.
+OptionValue size(std::optional<std::int64_t>& bytes);
 /// A size with its unit, a percentage or 0.
 OptionValue size_or_share(Headroom& headroom);
 

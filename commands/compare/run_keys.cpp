@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "commands/plan/options.hpp"
+#include "cost/frameworks/settings.hpp"
 
 namespace tp_plan {
 namespace {
@@ -25,11 +26,11 @@ const RunKeys& flag_keys() {
 }
 
 const RunKeys& software_keys() {
-  static const RunKeys keys = split(
-      "target year version program flash_attention grad_dtype tp_overlap fused_cross_entropy "
-      "compiled "
-      "cp_exchange fsdp_precision moe_dispatcher ends_take_layer_slot",
-      ' ');
+  static const RunKeys keys = [] {
+    RunKeys all = setting_keys();
+    all.insert(all.begin(), {"target", "year", "version", "trainer", "tp_overlap", "cp_exchange"});
+    return all;
+  }();
   return keys;
 }
 

@@ -14,6 +14,7 @@
 #include "cost/hardware/cluster_presets.hpp"
 #include "cost/hardware/network.hpp"
 #include "io/spelling.hpp"
+#include "models/base_weights.hpp"
 #include "models/fine_tuning.hpp"
 #include "models/huggingface/config_reader.hpp"
 #include "models/inference.hpp"
@@ -91,6 +92,8 @@ Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own
   cluster.devices = gpus;
   if (!own) run.gpu = gpu;
   read_network(node, cluster);
+  // A preset's host is only the usual one, and says nothing of the machine that a run had.
+  if (!own) cluster.device.host.memory_bytes = std::int64_t{1} << 50U;
   if (gpus > 1 && (cluster.links.empty() || !cluster.spans_all(cluster.links.back())))
     node["gpus"].fail("is more than the cluster's links join", "add a network to the cluster");
   return cluster;
@@ -149,6 +152,14 @@ void complete_pins(const JsonNode& run, const PlanOptions& options, SearchReques
       pins.schedule == Schedule::OneFOneB || pins.schedule == Schedule::Interleaved;
   if (alternates && pins.virtual_stages)
     pins.schedule = pins.virtual_stages > 1 ? Schedule::Interleaved : Schedule::OneFOneB;
+}
+
+/// How a run of transformers was sharded, if it does not say.
+std::string usual_sharding(const SearchRequest& request) {
+  const int zero = request.pins.zero.value_or(request.cluster.devices > 1 ? 3 : 0);
+  const Offload offload = request.workload.offload;
+  if (zero == 1 || zero == 2 || offload == Offload::Optimizer) return "deepspeed";
+  return zero == 3 || offload == Offload::All ? "fsdp" : "ddp";
 }
 
 Observed read_observed(const JsonNode& node) {
@@ -212,7 +223,8 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   const PlanOptions options = read_run_options(node, graph);
   SearchRequest& request = run.request;
   request.graph = as_keys_of(node, [&] {
-    return fine_tuned(with_mtp(graph, options.mtp), options.fine_tuning, graph.name);
+    return fine_tuned(with_base_weights(with_mtp(graph, options.mtp), options.base_weights),
+                      options.fine_tuning, graph.name);
   });
   request.cluster = read_run_cluster(node["cluster"], own, run);
   request.target = fitted_target(run.software, request.cluster);
@@ -233,7 +245,14 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   if (const auto fault = workload_fault(request.graph, request.cluster, request.workload))
     node["workload"].fail(fault->field + ": " + fault->problem, fault->remedy);
   complete_pins(node, options, request);
-  if (run.software.program.empty()) {
+  // Liger's kernels come with its loss, which never holds the logits whole.
+  if (!serves && !options.pins.chunked_loss)
+    request.workload.chunked_loss =
+        request.target->setting("kernels").find("liger") != std::string::npos;
+  if (run.software.program.empty() && !request.target->setting("sharding").empty()) {
+    run.software.program = usual_sharding(request);
+    request.target = fitted_target(run.software, request.cluster);
+  } else if (run.software.program.empty()) {
     request.target =
         program_for_layout(request.target, request.cluster,
                            request.pins.pp > 1 || request.pins.sequence_parallel == true);

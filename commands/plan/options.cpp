@@ -8,6 +8,7 @@
 #include "commands/common/option_values.hpp"
 #include "cost/frameworks/targets.hpp"
 #include "io/spelling.hpp"
+#include "models/base_weights.hpp"
 
 namespace tp_plan {
 namespace {
@@ -53,6 +54,8 @@ SearchOptions general_options(PlanOptions& options) {
       {"--target", takes::text(options.target, "NAME"), ActsOn::Search,
        fmt::format("The software that will run it: {}. NAME@YEAR is an older generation",
                    join(target_names()))},
+      {"--set", takes::assignments(options.settings, "KEY=VALUE"), ActsOn::Search,
+       "One of the target's settings, such as sharding=fsdp or master_weights=false"},
       {"--seq-len", takes::tokens(options.seq_len), ActsOn::Training,
        "Tokens in a sequence; 8k is 8192"},
       {"--global-batch", takes::whole_number(options.global_batch, 1, kMaxGlobalBatch),
@@ -76,6 +79,8 @@ SearchOptions general_options(PlanOptions& options) {
        ActsOn::Experts,
        "Drop what an expert gets from a rank beyond this multiple of an even share",
        [&](SearchRequest& request) { request.workload.expert_capacity = options.expert_capacity; }},
+      {"--host-memory", takes::size(options.host_memory), ActsOn::Search,
+       "The RAM of one machine, for offload, such as 128GiB (what is usual for these GPUs)"},
       {"--headroom", takes::size_or_share(options.headroom), ActsOn::Search,
        "Memory to keep free on each device: 4GiB, 5% or 0 (what the prediction may be off by)",
        [&](SearchRequest& request) { request.headroom = options.headroom; }},
@@ -113,8 +118,23 @@ SearchOptions fine_tuning_options(PlanOptions& options) {
       {"--optimizer",
        takes::one_of(options.optimizer),
        {ActsOn::Training, {"adamw"}},
-       "By default adamw; adam8bit is priced, but does not run",
+       "By default adamw; muon leaves all but the layers' matrices to adamw",
        [&](SearchRequest& request) { request.workload.optimizer = *options.optimizer; }},
+      {"--base-weights", takes::one_of(options.base_weights, base_weight_names()),
+       ActsOn::Everything, "How the layers' frozen matrices are stored, whatever the config says"},
+      {"--reference-model", takes::nothing(options.reference_model), ActsOn::Training,
+       "Also run a frozen model on each batch, as DPO does; a pair is two sequences",
+       [&](SearchRequest& request) { request.workload.has_reference = true; }},
+      {"--mean-len", takes::tokens(options.mean_len), ActsOn::Training,
+       "The mean tokens of a sample, if samples are shorter than --seq-len",
+       [&](SearchRequest& request) { request.workload.mean_len = options.mean_len; }},
+      {"--packing",
+       takes::on_or_off(options.packing),
+       {ActsOn::Training, {"on"}},
+       "Pack such samples into sequences (on), or pad each micro-batch to its longest",
+       [&](SearchRequest& request) {
+         request.workload.packing = *options.packing || !options.mean_len;
+       }},
       {"--mtp", takes::count(options.mtp), ActsOn::Everything,
        "Also train or run so many of the config's layers of multi-token prediction"},
       {"--freeze", takes::names(tuning.frozen), ActsOn::Training,
@@ -124,7 +144,7 @@ SearchOptions fine_tuning_options(PlanOptions& options) {
       {"--lora-alpha", takes::real_number(tuning.lora_alpha, 1e-2, 1e6), ActsOn::Everything,
        "Scale adapters by this over the rank (the rank)"},
       {"--lora-on", takes::names(tuning.lora_on), ActsOn::Everything,
-       "Linear operators that get adapters (all but routers and the head). Routed experts cannot"},
+       "Operators that get adapters (all linear ones but routers and the head); all adds experts"},
   };
 }
 
@@ -163,6 +183,23 @@ SearchOptions pin_options(PlanOptions& options) {
        takes::one_of(pins.recompute),
        {ActsOn::Training, {"none"}},
        "In every layer; else in as few as memory demands"},
+      {"--offload",
+       takes::one_of(pins.offload),
+       {ActsOn::Training, {"none"}},
+       "Keep the optimizer's state, or all state, in the host's memory",
+       [&](SearchRequest& request) { request.workload.offload = *pins.offload; }},
+      {"--offload-activations",
+       takes::on_or_off(pins.offload_activations),
+       {ActsOn::Training, {"off"}},
+       "Keep the inputs of fully recomputed layers there",
+       [&](SearchRequest& request) {
+         request.workload.offload_activations = *pins.offload_activations;
+       }},
+      {"--chunked-loss",
+       takes::on_or_off(pins.chunked_loss),
+       {ActsOn::Training, {"off"}},
+       "Make the logits piece by piece, and never hold them whole",
+       [&](SearchRequest& request) { request.workload.chunked_loss = *pins.chunked_loss; }},
       {"--micro-batch", takes::count(pins.micro_batch), ActsOn::Everything,
        "Sequences that a replica works on at once"},
       {"--sequence-parallel",

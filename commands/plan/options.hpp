@@ -19,6 +19,8 @@ struct PlanOptions {
 
   std::optional<std::string> task{};
   std::optional<std::string> target{};
+  std::vector<std::string> settings{};  // Each is KEY=VALUE.
+  std::optional<std::int64_t> host_memory{};
   std::optional<DType> dtype{};
   std::optional<std::int64_t> seq_len{};
   std::optional<int> global_batch{};
@@ -27,6 +29,10 @@ struct PlanOptions {
   std::vector<std::string> strategies{};  // Each is NAME=WORDS.
   std::vector<std::string> shardings{};
   FineTuning fine_tuning{};
+  std::optional<std::string> base_weights{};
+  bool reference_model = false;
+  std::optional<std::int64_t> mean_len{};
+  std::optional<bool> packing{};
   std::optional<int> mtp{};
   std::optional<Optimizer> optimizer{};
   std::optional<bool> tp_overlap{};

@@ -1,9 +1,11 @@
 #include "commands/plan/replanning.hpp"
 
+#include <fmt/format.h>
+
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
-#include "cost/frameworks/target.hpp"
+#include "cost/frameworks/targets.hpp"
 #include "models/huggingface/quantisation.hpp"
 #include "planner/plan_file.hpp"
 
@@ -42,6 +44,9 @@ void inherit_workload(const JsonNode& document, const Plan& plan, PlanOptions& o
   inherit(options.global_batch, workload.global_batch);
   inherit(options.optimizer, workload.optimizer);
   inherit(options.tp_overlap, workload.tp_overlap);
+  options.reference_model = options.reference_model || workload.has_reference;
+  inherit(options.mean_len, workload.mean_len);
+  if (workload.mean_len) inherit(options.packing, workload.packing);
 }
 
 void inherit_from_plan(const JsonNode& document, PlanOptions& options) {
@@ -64,6 +69,11 @@ void inherit_from_plan(const JsonNode& document, PlanOptions& options) {
   inherit(options.task, task);
   if (options.task != task) return;
   inherit(options.target, plan.target->title);
+  // The plan's settings come first, so that those of the command line replace them.
+  for (const auto& [key, word] : plan.target->stated) {
+    if (parse_software(*options.target, "--target").name == plan.target->name)
+      options.settings.insert(options.settings.begin(), fmt::format("{}={}", key, word));
+  }
   inherit_workload(document, plan, options);
 }
 

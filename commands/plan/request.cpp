@@ -10,16 +10,29 @@
 #include "commands/plan/dtypes.hpp"
 #include "commands/plan/serving_options.hpp"
 #include "commands/plan/target_offers.hpp"
+#include "commands/plan/target_settings.hpp"
 #include "core/arithmetic.hpp"
 #include "cost/frameworks/targets.hpp"
 #include "exports/export_plan.hpp"
 #include "io/plain_text.hpp"
+#include "models/base_weights.hpp"
 #include "models/multi_token_prediction.hpp"
 #include "planner/search/pin_checks.hpp"
 #include "planner/search/scopes.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
+
+/// On more GPUs than this, the native backend offloads or chunks the loss only when it is asked to.
+/// Such a cluster is for pre-training, where a few more nodes cost less than offload does.
+constexpr int kMostDevicesForSavings = 32;
+
+void set_host_memory(std::int64_t bytes, Cluster& cluster) {
+  cluster.device.host.memory_bytes = bytes / std::min(cluster.devices, host_size(cluster));
+  for (NodeGroup& group : cluster.groups)
+    group.device.host.memory_bytes = cluster.device.host.memory_bytes;
+}
 
 /// The defaults are large enough to keep a GPU busy, and small enough to keep a step on CPUs short.
 Workload choose_workload(const PlanOptions& options, const Graph& graph, const Cluster& cluster) {
@@ -150,8 +163,10 @@ int usual_batch(const Cluster& cluster, std::int64_t seq_len, const Pins& pins) 
   return static_cast<int>(std::min<std::int64_t>(round_up(batch, least), kMaxGlobalBatch));
 }
 
-void plan_for_target(SearchRequest& request, const std::string& title) {
-  request.target = target_on(request.cluster, parse_software(title, "--target"), "--target");
+void plan_for_target(SearchRequest& request, const std::string& title,
+                     const std::vector<std::string>& settings) {
+  const Software software = with_settings(parse_software(title, "--target"), settings);
+  request.target = target_on(request.cluster, software, "--target");
   check_target_task(request);
   leave_out_unfit_gpus(request, true);
   refuse_fault(platform_fault(request.graph, request.platform(), request.workload));
@@ -172,6 +187,7 @@ void plan_for_target(SearchRequest& request, const std::string& title) {
         remedy);
   }
   request.programs = programs_for(request.graph, request.workload, request.cluster, request.target);
+  keep_stated_program(software, request);
 }
 
 std::int64_t usable_positions(const Graph& graph) {
@@ -191,7 +207,8 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
 }
 
 SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Reporter& reporter) {
-  const Graph model = with_mtp(options.model.model(), options.mtp);
+  const Graph model =
+      with_base_weights(with_mtp(options.model.model(), options.mtp), options.base_weights);
   SearchRequest request{fine_tuned(model, options.fine_tuning, options.model.name()),
                         std::move(cluster),
                         {},
@@ -199,6 +216,7 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
                         options.pins,
                         options.candidates};
   request.has_usual_dtype = !options.dtype;
+  if (options.host_memory) set_host_memory(*options.host_memory, request.cluster);
   // CPU ranks are there to try a layout out, so all of them are used.
   request.may_idle = request.cluster.device.kind == DeviceKind::Gpu;
   const Graph& graph = request.graph;
@@ -243,7 +261,11 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
   if (std::ranges::none_of(graph.ops, norms_tokens)) pins.sequence_parallel.reset();
   if (options.seq_len && !graph.uses_dim(kSeqDim))
     reporter.note("--seq-len has nothing to act on, as the model has no seq");
-  plan_for_target(request, options.target ? *options.target : usual_target(request, reporter));
+  plan_for_target(request, options.target ? *options.target : usual_target(request, reporter),
+                  options.settings);
+  request.searches_savings =
+      !serves && request.may_idle &&
+      (!request.target->rules.any_layout || request.cluster.devices <= kMostDevicesForSavings);
   if (!serves && (pins.dp || !request.may_idle)) warn_of_awkward_batch(request, reporter);
   return request;
 }

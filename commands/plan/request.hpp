@@ -18,9 +18,10 @@ SearchRequest make_request(const PlanOptions& options, const Reporter& reporter 
 SearchRequest make_request(const PlanOptions& options, Cluster cluster,
                            const Reporter& reporter = {});
 
-/// Sets the request's target, which is named as `--target` takes it. Throws an InputError if that
-/// software cannot launch the workload.
-void plan_for_target(SearchRequest& request, const std::string& title);
+/// Sets the request's target, which is named as `--target` takes it, with the settings of `--set`.
+/// Throws an InputError if that software cannot launch the workload.
+void plan_for_target(SearchRequest& request, const std::string& title,
+                     const std::vector<std::string>& settings = {});
 
 /// The options with the change that an exporter asks for.
 PlanOptions changed(PlanOptions options, const RequestChange& change);

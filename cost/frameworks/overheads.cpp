@@ -62,7 +62,7 @@ Overheads::Overheads(Platform platform, bool serves)
 double Overheads::seconds(const Action& action, const Signature& signature) const {
   const double price_s = price_seconds(signature, {*cluster_, *target_});
   if (!is_borrowed_) return price_s;
-  if (!signature.communicates()) return price_s * borrowed_jitter_;
+  if (!signature.communicates() || signature.copies_to_host()) return price_s * borrowed_jitter_;
   const bool crosses = leaves_node(signature, *cluster_);
   // Another framework may beat the modelled link time. The native backend does not borrow that
   // gain, so the factor is at least 1.

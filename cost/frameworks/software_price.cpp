@@ -83,6 +83,18 @@ double gemm_price(const Signature& signature, Platform platform) {
          (signature.usage.purpose == Purpose::Experts ? target[Coefficient::ExpertMatmul] : 1);
 }
 
+/// Frameworks update offloaded state on the host's cores, and copy the new weights to the device.
+/// Paged state instead moves to the device and back.
+double host_update_seconds(const Signature& signature, Platform platform) {
+  const DeviceSpec& device = platform.cluster.device;
+  const Target& target = platform.target;
+  if (target.traits.pages_moments) return library_seconds(signature, platform.cluster);
+  return (target[Coefficient::HostOptimizer] * static_cast<double>(signature.host_bytes) /
+          device.host.memory_bandwidth) +
+         host_link_seconds(std::max<std::int64_t>(0, signature.bytes - signature.host_bytes),
+                           device);
+}
+
 double kernel_price(KernelKind kind, const Signature& signature, Platform platform) {
   const Cluster& cluster = platform.cluster;
   const Target& target = platform.target;
@@ -99,7 +111,9 @@ double kernel_price(KernelKind kind, const Signature& signature, Platform platfo
     case FrameworkRate::Softmax: return with_more_traffic(Coefficient::Softmax);
     case FrameworkRate::Routing: return with_more_traffic(Coefficient::Routing);
     case FrameworkRate::Loss: return with_more_traffic(Coefficient::Loss);
-    case FrameworkRate::Optimizer: return with_more_traffic(Coefficient::Optimizer);
+    case FrameworkRate::Optimizer:
+      return signature.host_bytes > 0 ? host_update_seconds(signature, platform)
+                                      : with_more_traffic(Coefficient::Optimizer);
     case FrameworkRate::Dropout: return with_more_traffic(Coefficient::Dropout);
     case FrameworkRate::Copies: return with_more_traffic(Coefficient::Copies);
     case FrameworkRate::Elementwise: return with_more_traffic(Coefficient::Elementwise);
@@ -113,6 +127,7 @@ double communication_price(CommKind kind, const Signature& signature, Platform p
   const Cluster& cluster = platform.cluster;
   const Target& target = platform.target;
   const Usage& usage = signature.usage;
+  if (kind == CommKind::HostCopy) return library_seconds(signature, cluster);
   const double alone_s = kind == CommKind::AllReduce && target.traits.engine_all_reduce
                              ? engine_all_reduce_seconds(signature, cluster)
                              : library_seconds(signature, cluster);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -87,6 +88,28 @@ struct Traits {
   int packed_expert_multiple = 1;
   /// On a GPU that lacks a block-scaled type, it keeps weights in it and widens them as it reads.
   bool widens_weights = false;
+
+  /// If false, trained weights, their gradients and the moments all have the workload's dtype.
+  bool master_weights = true;
+  /// Master weights are the parameters themselves, so gradients are fp32 and no 16-bit copy lasts.
+  bool fp32_parameters = false;
+  bool fp32_adapters = false;       // adapters are such parameters, with master weights or without
+  bool autocasts = false;           // GEMMs cast their fp32 operands to the workload's dtype
+  bool mixes_shards = false;        // FSDP's mixed precision: modules see only 16-bit parameters
+  bool upcasts_unpacked = false;    // beside quantised matrices, other frozen weights are in fp32
+  bool fuses_modules = false;       // fused kernels replace the eager norms and gated activations
+  bool foreach_optimizer = false;   // the update needs one more moment of all parameters at once
+  bool buckets_gradients = false;   // replicas reduce a second, lasting copy of the gradients
+  bool offloads_gradients = false;  // an offloaded optimizer takes the gradients with it
+  bool pages_moments = false;       // the moments are in unified memory, which the host backs
+  bool dequantises = false;   // a quantised matrix is widened into scratch memory for each GEMM
+  bool packs_experts = true;  // if false, bitsandbytes leaves routed experts in 16 bits
+  /// With frozen weights, each layer's input and its gradient stay until backward has ended.
+  bool keeps_layer_inputs = false;
+  /// A chunked loss makes tiles of logits of so many tokens and words, and makes them again in
+  /// backward. With 0, a chunk is as large as the head's input, and is made once.
+  int loss_tile_tokens = 0;
+  int loss_tile_words = 0;
 };
 
 /// The layouts that a target accepts.
@@ -103,6 +126,11 @@ struct LayoutRules {
   std::vector<std::string> sequence_parallel;
   std::vector<std::string> cp_exchanges;
   std::vector<std::string> zero;
+  /// Of `offload-optimizer`, `offload-all`, `offload-activations`, `chunked-loss`, `muon`,
+  /// `reference-model` and `mean-len`, those that it has.
+  std::vector<std::string> features;
+  std::vector<std::string> settable;  // the settings that `--set` may pin
+  int least_zero_with_offload = 0;
   int most_zero_in_pipeline = 3;
   int most_zero_with_experts = 3;
   bool uneven_stages = true;
@@ -155,6 +183,7 @@ enum class Coefficient : std::uint8_t {
   Softmax,
   Loss,
   Optimizer,
+  HostOptimizer,
   Routing,
   Copies,
   Fp8Casts,
@@ -212,17 +241,17 @@ constexpr auto enum_names(Coefficient) {
   return name_list(
       "matmul", "expert_matmul", "fp8_matmul", "attention", "decode_attention", "collectives",
       "expert_exchange", "expert_network", "zero_exchange", "gradient_exchange", "network",
-      "elementwise", "dropout", "softmax", "loss", "optimizer", "routing", "copies", "fp8_casts",
-      "accumulation_bytes", "tensor_exposed", "tp_overlap_exposed", "context_exposed",
-      "experts_exposed", "zero_exposed", "gradients_exposed", "pipeline_exposed", "waves_exposed",
-      "host_exposed", "jitter", "pace", "collective_delay_s", "kernel_host_s", "collective_host_s",
-      "routing_host_s", "fp8_host_s", "step_stall_s", "task_stall_s", "routing_stall_s",
-      "prompts_stall_s", "token_stall_s", "sequence_stall_s", "whole_state_bytes",
-      "sharded_state_bytes", "norm_bytes", "logit_bytes", "logit_scratch_bytes",
-      "head_scratch_bytes", "routed_bytes", "routed_inner_bytes", "routed_scratch_bytes",
-      "update_bytes", "sampler_bytes", "graph_bytes", "workspace_bytes", "layer_copies",
-      "fragmentation", "cached_share", "cached_largest", "cached_under_tp", "headroom_share",
-      "headroom_largest", "context_bytes", "communicators");
+      "elementwise", "dropout", "softmax", "loss", "optimizer", "host_optimizer", "routing",
+      "copies", "fp8_casts", "accumulation_bytes", "tensor_exposed", "tp_overlap_exposed",
+      "context_exposed", "experts_exposed", "zero_exposed", "gradients_exposed", "pipeline_exposed",
+      "waves_exposed", "host_exposed", "jitter", "pace", "collective_delay_s", "kernel_host_s",
+      "collective_host_s", "routing_host_s", "fp8_host_s", "step_stall_s", "task_stall_s",
+      "routing_stall_s", "prompts_stall_s", "token_stall_s", "sequence_stall_s",
+      "whole_state_bytes", "sharded_state_bytes", "norm_bytes", "logit_bytes",
+      "logit_scratch_bytes", "head_scratch_bytes", "routed_bytes", "routed_inner_bytes",
+      "routed_scratch_bytes", "update_bytes", "sampler_bytes", "graph_bytes", "workspace_bytes",
+      "layer_copies", "fragmentation", "cached_share", "cached_largest", "cached_under_tp",
+      "headroom_share", "headroom_largest", "context_bytes", "communicators");
 }
 
 constexpr bool is_of_memory(Coefficient coefficient) {
@@ -240,6 +269,9 @@ struct Target {
   std::vector<std::string> programs{};
   std::string program{};
   std::string aside{};  // why the target's other program cannot take this workload
+  // Every setting's word, and those of them that the user stated.
+  std::map<std::string, std::string> settings{};
+  std::map<std::string, std::string> stated{};
   Traits traits{};
   LayoutRules rules{};
   std::array<double, kEnumSize<Coefficient>> coefficients{};
@@ -247,6 +279,12 @@ struct Target {
   std::array<std::string, kEnumSize<Coefficient>> owners{};
 
   double operator[](Coefficient coefficient) const { return coefficients[ordinal(coefficient)]; }
+  /// Empty if the target has no such setting.
+  [[nodiscard]] std::string setting(const std::string& key) const {
+    const auto found = settings.find(key);
+    return found == settings.end() ? "" : found->second;
+  }
+  [[nodiscard]] bool is_on(const std::string& key) const { return setting(key) == "true"; }
   /// For people, such as "deepspeed (transformers)".
   [[nodiscard]] std::string label() const {
     return program.empty() || program == name ? title : title + " (" + program + ")";

@@ -9,6 +9,7 @@
 #include "core/error.hpp"
 #include "cost/data.hpp"
 #include "cost/fits.hpp"
+#include "cost/frameworks/settings.hpp"
 #include "io/spelling.hpp"
 
 namespace tp_plan {
@@ -105,6 +106,22 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("packed_expert_multiple", traits.packed_expert_multiple);
   read("widens_weights", traits.widens_weights);
   read("engine_all_reduce", traits.engine_all_reduce);
+  read("master_weights", traits.master_weights);
+  read("fp32_parameters", traits.fp32_parameters);
+  read("fp32_adapters", traits.fp32_adapters);
+  read("autocasts", traits.autocasts);
+  read("mixes_shards", traits.mixes_shards);
+  read("upcasts_unpacked", traits.upcasts_unpacked);
+  read("fuses_modules", traits.fuses_modules);
+  read("foreach_optimizer", traits.foreach_optimizer);
+  read("buckets_gradients", traits.buckets_gradients);
+  read("offloads_gradients", traits.offloads_gradients);
+  read("pages_moments", traits.pages_moments);
+  read("dequantises", traits.dequantises);
+  read("packs_experts", traits.packs_experts);
+  read("keeps_layer_inputs", traits.keeps_layer_inputs);
+  read("loss_tile_tokens", traits.loss_tile_tokens);
+  read("loss_tile_words", traits.loss_tile_words);
   read.finish();
 }
 
@@ -119,6 +136,9 @@ void read_rules(const JsonNode& node, LayoutRules& rules) {
   read("sequence_parallel", rules.sequence_parallel);
   read("cp_exchanges", rules.cp_exchanges);
   read("zero", rules.zero);
+  read("features", rules.features);
+  read("settable", rules.settable);
+  read("least_zero_with_offload", rules.least_zero_with_offload);
   read("most_zero_in_pipeline", rules.most_zero_in_pipeline);
   read("most_zero_with_experts", rules.most_zero_with_experts);
   read("uneven_stages", rules.uneven_stages);
@@ -166,13 +186,15 @@ class TargetBuilder {
       files.insert(files.begin(), like->text());
     // Settings are collected first, because a generation's default settings decide which other
     // variants apply.
-    for (const std::string& file : files) for_each_part(file, &TargetBuilder::take_settings);
     for (const auto& [key, word] : software_.settings) settings_[key] = word;
+    for (const std::string& file : files) for_each_part(file, &TargetBuilder::take_settings);
     for (const std::string& file : files) for_each_part(file, &TargetBuilder::take);
     Traits& traits = target_.traits;
     traits.flash_attention = settings_["flash_attention"] != "false";
     traits.half_gradients = settings_["grad_dtype"] != "fp32" || traits.half_gradients;
     traits.ends_take_layer_slot = settings_["ends_take_layer_slot"] == "true";
+    target_.settings = std::move(settings_);
+    target_.stated = software_.settings;
     return std::move(target_);
   }
 
@@ -205,12 +227,16 @@ class TargetBuilder {
       const std::string& key = condition.first;
       if (key == "until" || key == "before" || key == "after" || key == "from") return true;
       const auto setting = settings_.find(condition.first);
-      return setting != settings_.end() && setting->second == word_of(condition.second);
+      std::vector<std::string> words = {word_of(condition.second)};
+      if (condition.second.value().is_array()) read_field(condition.second, words);
+      return setting != settings_.end() && std::ranges::count(words, setting->second) > 0;
     });
   }
 
   void take_settings(const std::string& /*owner*/, const JsonNode& part) {
-    for (const auto& [key, value] : part.members_of("settings")) settings_[key] = word_of(value);
+    for (const auto& [key, value] : part.members_of("settings")) {
+      if (!software_.settings.contains(key)) settings_[key] = word_of(value);
+    }
   }
 
   void take(const std::string& owner, const JsonNode& part) {
@@ -274,29 +300,14 @@ Software read_software(const JsonNode& node) {
         "write generic for a trainer like Megatron; " + suggest(software.name, target_names()));
   if (const auto version = node.find("version")) set_generation(software, word_of(*version));
   if (const auto year = node.find("year")) software.year = year->count(kFirstYear, kLastYear);
-  for (const char* key :
-       {"flash_attention", "fused_cross_entropy", "compiled", "ends_take_layer_slot"}) {
-    if (const auto stated = node.find(key))
-      software.settings[key] = stated->boolean() ? "true" : "false";
-  }
-  const auto take_word = [&](const char* key, const std::vector<std::string>& words,
-                             const std::map<std::string, std::string>& synonyms) {
-    if (const auto stated = node.find(key))
-      software.settings[key] = read_spelling(*stated, words, synonyms);
-  };
-  take_word("grad_dtype", {"fp32", "bf16", "fp16"},
-            {{"float32", "fp32"}, {"bfloat16", "bf16"}, {"float16", "fp16"}});
-  take_word("fsdp_precision", {"default", "pure", "full"}, {});
-  take_word("moe_dispatcher", {"all-to-all", "all-gather", "deepep"},
-            {{"hybridep", "deepep"}, {"flex", "deepep"}});
-  if (const auto program = node.find("program"))
-    software.program = read_program(*program, software);
+  read_settings(node, software);
   return software;
 }
 
 Software software_of(const Target& target) {
   Software software = parse_software(target.title, "the target");
   software.program = target.program;
+  software.settings = target.stated;
   return software;
 }
 

@@ -88,6 +88,11 @@ class Envelope {
     merged.basis = extreme(false, field(&DeviceSpec::basis));
     merged.context_bytes = cost(field(&DeviceSpec::context_bytes));
     merged.communicator_bytes = cost(field(&DeviceSpec::communicator_bytes));
+    const auto of_host = [&](auto member) {
+      return rate([member](const NodeGroup& group) { return group.device.host.*member; });
+    };
+    merged.host = {of_host(&HostShare::memory_bytes), of_host(&HostShare::memory_bandwidth),
+                   of_host(&HostShare::link_bandwidth)};
     for (std::size_t dtype = 0; dtype < merged.peak_flops.size(); ++dtype) {
       merged.peak_flops[dtype] =
           rate([&](const NodeGroup& group) { return group.device.peak_flops[dtype]; });

@@ -58,6 +58,17 @@ constexpr std::array<double, kSize> ones() {
   return values;
 }
 
+/// One device's share of its host. The defaults are those of a workstation on PCIe 4.
+struct HostShare {
+  std::int64_t memory_bytes = std::int64_t{64} << 30U;
+  double memory_bandwidth = 40e9;  // bytes a second
+  double link_bandwidth = 32e9;    // one way
+
+  /// The system, the trainer's process and its data loader need the rest.
+  [[nodiscard]] std::int64_t usable_bytes() const { return memory_bytes / 10 * 9; }
+  friend bool operator==(const HostShare&, const HostShare&) = default;
+};
+
 struct DeviceSpec {
   std::string name;
   DeviceKind kind = DeviceKind::Gpu;
@@ -81,6 +92,7 @@ struct DeviceSpec {
   std::map<KernelKind, KernelRates> kernel_rates;
   /// A type's own factor on every compute efficiency: fp8 kernels stay further from their peak.
   std::array<double, kEnumSize<DType>> dtype_shares = ones<kEnumSize<DType>>();
+  HostShare host{};
 
   [[nodiscard]] bool is_amd() const { return architecture >= Architecture::Cdna3; }
   [[nodiscard]] bool computes_in(DType dtype) const { return peak_flops[ordinal(dtype)] > 0; }

@@ -44,6 +44,11 @@ Json device_json(const DeviceSpec& device) {
                {"context_memory", bytes_text(device.context_bytes)},
                {"communicator_memory", bytes_text(device.communicator_bytes)},
                {"kernels", kernels}};
+  if (const HostShare& host = device.host; host != HostShare{} || device.kind == DeviceKind::Gpu)
+    node["host_share"] = {
+        {"memory", bytes_text(host.memory_bytes)},
+        {"memory_bandwidth", write_quantity(host.memory_bandwidth, Unit::BytesPerSecond)},
+        {"link_bandwidth", write_quantity(host.link_bandwidth, Unit::BytesPerSecond)}};
   if (device.architecture != Architecture::Unstated)
     node["architecture"] = name_of(device.architecture);
   if (device.widest_fused_head != DeviceSpec{}.widest_fused_head)

@@ -89,11 +89,18 @@ void read_shares(const JsonNode& node, DeviceSpec& device) {
   });
 }
 
+void read_host(const JsonNode& node, HostShare& host) {
+  node.allow_keys({"memory", "memory_bandwidth", "link_bandwidth"});
+  read_bytes(node, "memory", host.memory_bytes);
+  read_positive(node, "memory_bandwidth", Unit::BytesPerSecond, host.memory_bandwidth);
+  read_positive(node, "link_bandwidth", Unit::BytesPerSecond, host.link_bandwidth);
+}
+
 void read_device(const JsonNode& node, DeviceSpec& device) {
   node.allow_keys({"name", "kind", "memory", "memory_bandwidth", "peak", "multiprocessors",
                    "exposed_share", "attention", "widest_fused_head", "context_memory",
                    "communicator_memory", "kernels", "sustained_share", "portable_attention_share",
-                   "dtype_shares", "basis", "architecture"});
+                   "dtype_shares", "basis", "architecture", "host_share"});
   if (const auto name = node.find("name")) device.name = name->text();
   if (const auto kind = node.find("kind")) device.kind = kind->choice<DeviceKind>();
   if (const auto architecture = node.find("architecture"))
@@ -119,6 +126,7 @@ void read_device(const JsonNode& node, DeviceSpec& device) {
     device.widest_fused_head = widest->count(8, kWidestFusedHead);
   if (const auto method = node.find("attention"))
     device.attention = method->choice<AttentionMethod>();
+  if (const auto host = node.find("host_share")) read_host(*host, device.host);
   read_bytes(node, "context_memory", device.context_bytes);
   read_bytes(node, "communicator_memory", device.communicator_bytes);
   if (const auto kernels = node.find("kernels")) {

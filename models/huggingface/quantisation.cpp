@@ -70,7 +70,8 @@ std::vector<std::string> matrices_of(const Json& block) {
       const auto name = input.get<std::string>();
       const auto found = parameters.find(name);
       if (found == parameters.end() || !name.ends_with(".weight") || name == "router.weight" ||
-          (*found)["dims"].size() < 2 || !found->contains("checkpoint"))
+          (*found)["dims"].size() < 2 || !found->contains("checkpoint") ||
+          found->contains("adapter"))
         continue;
       if (kind == "experts" || stored_name(*found).ends_with(".weight")) names.push_back(name);
     }
@@ -193,25 +194,48 @@ bool mark_block(const std::string& name, const SchemeOf& scheme_of, Json& blocks
   return true;
 }
 
-}  // namespace
-
-void mark_quantised(Json& document, const JsonNode& config, Settings& settings) {
-  refuse_mlx(config);
+/// Returns the blocks whose layers got their mean.
+std::vector<std::string> mark_blocks(Json& document, const JsonNode& config) {
   const auto quantisation = quantisation_in(config);
-  if (!quantisation) return;
+  if (!quantisation) return {};
   const SchemeOf scheme_of = read_schemes(*quantisation, config);
   static_cast<void>(cache_dtype(*quantisation));  // A fault is reported while the file is known.
   std::vector<StoredLayer> layers = layers_of(document["layers"]);
   Json& blocks = document["blocks"];
   std::vector<std::string> names;
   for (const auto& block : blocks.items()) names.push_back(block.key());
+  std::vector<std::string> averaged;
   for (const std::string& name : names) {
-    if (!mark_block(name, scheme_of, blocks, layers))
-      settings.note(fmt::format(
-          "the layers of {} differ in their quantisation, and each is planned at their mean size",
-          name));
+    if (!mark_block(name, scheme_of, blocks, layers)) averaged.push_back(name);
   }
   if (blocks.size() > names.size()) document["layers"] = runs_of(layers, blocks);
+  return averaged;
+}
+
+void erase_quantisation(Json& config) {
+  for (const char* key : {"quantization_config", "compression_config"}) config.erase(key);
+  if (config.contains("text_config") && config["text_config"].is_object())
+    erase_quantisation(config["text_config"]);
+}
+
+}  // namespace
+
+void mark_quantised(Json& document, const JsonNode& config, Settings& settings) {
+  refuse_mlx(config);
+  for (const std::string& name : mark_blocks(document, config))
+    settings.note(fmt::format(
+        "the layers of {} differ in their quantisation, and each is planned at their mean size",
+        name));
+}
+
+void requantise(Json& document, const Json& quantisation) {
+  for (Json& block : document["blocks"]) {
+    if (!block.contains("parameters")) continue;
+    for (Json& parameter : block["parameters"]) parameter.erase("quantised");
+  }
+  erase_quantisation(document["config"]);
+  if (!quantisation.is_null()) document["config"]["quantization_config"] = quantisation;
+  mark_blocks(document, {document["config"], "--base-weights"});
 }
 
 bool is_repacked_copy(const std::string& block) {

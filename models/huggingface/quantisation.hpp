@@ -11,6 +11,10 @@ namespace tp_plan {
 /// Marks the matrices of a transformer's graph file that its config says are packed.
 void mark_quantised(Json& document, const JsonNode& config, Settings& settings);
 
+/// Gives a transformer's graph file and its config this `quantization_config` in place of their
+/// own. Null leaves nothing quantised.
+void requantise(Json& document, const Json& quantisation);
+
 /// Whether `mark_quantised` gives this name to a copy of a block.
 bool is_repacked_copy(const std::string& block);
 

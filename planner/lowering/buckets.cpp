@@ -1,8 +1,10 @@
 #include "planner/lowering/buckets.hpp"
 
 #include <cmath>
+#include <utility>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/trained_state.hpp"
 #include "planner/weight_storage.hpp"
 
 namespace tp_plan {
@@ -10,15 +12,6 @@ namespace {
 
 /// Keeps members and shards aligned like buffers, for every dtype of two bytes or more.
 constexpr std::int64_t kAlignedElements = kBufferAlignment / 2;
-
-std::vector<Operand> allocate_moments(const OptimizerInfo& optimizer, TensorLayout layout,
-                                      const AllocatePersistent& allocate) {
-  layout.dtype = optimizer.moment_dtype;
-  layout.shape[0] = optimizer.moment_length(layout.shape[0]);
-  std::vector<Operand> moments(optimizer.moments);
-  for (Operand& moment : moments) moment = allocate(layout, MemoryKind::Optimizer);
-  return moments;
-}
 
 /// The forward FLOPs that use the bucket's weights: two for each parameter and token. The tokens
 /// are those of one micro-batch, or of pp micro-batches with an interleaved schedule, which runs
@@ -38,16 +31,85 @@ float pass_flops(const ParameterBucket& bucket, bool of_experts, const Plan& pla
   return static_cast<float>(2 * tokens * static_cast<double>(bucket.elements));
 }
 
-/// Allocates the extra state that another framework keeps for trained parameters.
-void allocate_target_state(const ParameterBucket& bucket, const Emitter& emitter,
-                           const AllocatePersistent& allocate) {
-  const Target& target = emitter.plan.target;
-  const double bytes =
-      (target[Coefficient::WholeStateBytes] * static_cast<double>(bucket.weight.layout.shape[0])) +
-      (target[Coefficient::ShardedStateBytes] * static_cast<double>(bucket.master.layout.shape[0]));
-  if (bytes > 0)
-    allocate(emitter.on_each_rank(DType::Byte, {std::llround(bytes)}), MemoryKind::Optimizer);
-}
+/// Gives a bucket that has been laid out its buffers.
+struct BucketAllocation {
+  ParameterBucket& bucket;
+  const BucketKind& kind;
+  const Emitter& emitter;
+  const AllocatePersistent& allocate;
+  OnHost on_host;
+
+  [[nodiscard]] TensorLayout flat(DType dtype, int sharded_from) const {
+    const int parts = bucket.zero >= sharded_from ? bucket.zero_group.size : 1;
+    return {dtype, {bucket.elements / parts}, as_stored(kind.sharding)};
+  }
+  [[nodiscard]] Operand add(const TensorLayout& layout, MemoryKind use, bool is_offloaded) const {
+    return allocate(layout, use, is_offloaded ? Region::Host : Region::Persistent);
+  }
+  /// Memory of another framework that no instruction names.
+  void add_unnamed(double bytes, MemoryKind use, bool is_offloaded) const {
+    if (bytes > 0)
+      static_cast<void>(
+          add(emitter.on_each_rank(DType::Byte, {std::llround(bytes)}), use, is_offloaded));
+  }
+
+  void add_frozen() const {
+    const DType dtype = emitter.plan.workload.dtype;
+    bucket.master = bucket.weight =
+        add(flat(kind.packed ? DType::Byte : dtype, 3), MemoryKind::Weights, on_host.weight);
+    if (!emitter.traits.fp32_frozen_weights || !is_half(dtype)) return;
+    // The framework keeps an fp32 shard of frozen weights. Under ZeRO 3 that replaces the 16-bit
+    // shard, so only the other half of its bytes is added.
+    const std::int64_t shard = bucket.elements / bucket.zero_group.size;
+    add_unnamed((bucket.zero == 3 ? 2.0 : 4.0) * static_cast<double>(shard), MemoryKind::Weights,
+                on_host.weight);
+  }
+
+  void add_trained(bool drops_copies) const {
+    const Plan& plan = emitter.plan;
+    const DType dtype = plan.workload.dtype;
+    const TrainedState state(plan.graph, plan.workload, emitter.traits,
+                             plan.graph.tensors[bucket.members.front().tensor]);
+    bucket.master = bucket.weight =
+        add(flat(kind.packed ? DType::Byte : dtype, 3), MemoryKind::Weights, on_host.weight);
+    bucket.gradient = add(flat(state.gradient, 2), MemoryKind::Gradients, on_host.gradient);
+    bucket.master.layout = flat(DType::Fp32, 1);
+    TensorLayout moment = flat(state.optimizer.moment_dtype, 1);
+    moment.shape[0] = state.optimizer.moment_length(moment.shape[0]);
+    for (int index = 0; index < state.optimizer.moments; ++index)
+      bucket.moments.push_back(add(moment, MemoryKind::Optimizer, on_host.moments));
+    if (!emitter.traits.own_backend) add_target_state(state);
+    // Where the framework has no lasting 16-bit weights, those allocated above stand for half of
+    // the fp32 master, and the other half is added here. The host's cores cannot update weights
+    // that stay on the device, so they need a copy even without master weights.
+    const bool is_other_half =
+        state.is_fp32_parameter || (emitter.traits.casts_weights && drops_copies);
+    const bool needs_copy = on_host.master && !on_host.weight && !emitter.traits.own_backend;
+    if (state.has_master || needs_copy) {
+      bucket.master = add(flat(state.has_master && !is_other_half ? DType::Fp32 : dtype, 1),
+                          MemoryKind::Optimizer, on_host.master);
+    } else {
+      bucket.master = bucket.own_part(bucket.weight);
+    }
+  }
+
+  /// The extra state that another framework keeps for trained parameters.
+  void add_target_state(const TrainedState& state) const {
+    const Target& target = emitter.plan.target;
+    const auto whole = static_cast<double>(bucket.weight.layout.shape[0]);
+    const auto shard = static_cast<double>(bucket.master.layout.shape[0]);
+    bucket.pass_flops = pass_flops(bucket, kind.of_experts, emitter.plan);
+    add_unnamed((target[Coefficient::WholeStateBytes] * whole) +
+                    (target[Coefficient::ShardedStateBytes] * shard),
+                MemoryKind::Optimizer, on_host.master);
+    if (target.traits.buckets_gradients && emitter.plan.layout.replicas() > 1)
+      add_unnamed(whole * static_cast<double>(bytes_per_element(state.gradient)),
+                  MemoryKind::Gradients, false);
+    // The host's optimizer reads gradients in the type of its master weights.
+    if (target.traits.offloads_gradients && on_host.master && state.has_master)
+      add_unnamed(shard * sizeof(float), MemoryKind::Gradients, true);
+  }
+};
 
 }  // namespace
 
@@ -70,7 +132,8 @@ BucketKind bucket_kind(const Plan& plan, int index, const Sharding& sharding) {
         placement.kind == PlacementKind::Single)
       placement = {PlacementKind::Partial};
   }
-  return {kind, tensor.of_experts, tensor.frozen, weight_storage(plan, index).packed_bits > 0};
+  return {kind, tensor.of_experts, tensor.frozen, weight_storage(plan, index).packed_bits > 0,
+          tensor.frozen ? Optimizer::AdamW : optimizer_of(plan.graph, plan.workload, tensor)};
 }
 
 ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, const Emitter& emitter,
@@ -83,7 +146,8 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
                          zero,
                          !kind.frozen,
                          layout.zero_group(kind.of_experts),
-                         layout.across_zero_groups(kind.of_experts)};
+                         layout.across_zero_groups(kind.of_experts),
+                         kind.optimizer};
   // FSDP keeps weights and gradients whole while micro-batches pass through a pipeline.
   if (layout.pp > 1 && !emitter.traits.shards_in_pipeline) bucket.zero = std::min(zero, 1);
   // A framework that defers its gradients keeps them whole until the last micro-batch, so its ZeRO
@@ -92,6 +156,12 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
   // FSDP drops its 16-bit copies after use, also of experts that only one rank has.
   const bool drops_copies = bucket.zero == 3;
   if (bucket.zero_group.size == 1 || (kind.frozen && zero < 3)) bucket.zero = 0;
+  // What is on the host passes through a layer's scratch memory as a shard of ZeRO does, even if
+  // the rank has all of it.
+  const OnHost on_host(emitter.plan.workload, emitter.traits,
+                       emitter.graph.tensors[bucket.members.front().tensor]);
+  if (on_host.gradient && bucket.trained) bucket.zero = std::max(bucket.zero, 2);
+  if (on_host.weight) bucket.zero = 3;
   bucket.summed_axes = axes_with(kind.sharding, {PlacementKind::Replicated}) &
                        ~(axis_bit(layout.first_tp_axis()) - 1);
   for (BucketMember& member : bucket.members) {
@@ -104,48 +174,13 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
     bucket.elements += round_up(kind.packed ? own.bytes_of(elements) : elements, kAlignedElements);
   }
   bucket.elements = round_up(bucket.elements, kAlignedElements * bucket.zero_group.size);
-  const auto flat = [&](DType dtype, int sharded_from) {
-    const int parts = bucket.zero >= sharded_from ? bucket.zero_group.size : 1;
-    return TensorLayout{dtype, {bucket.elements / parts}, as_stored(kind.sharding)};
-  };
-  const Workload& workload = emitter.plan.workload;
-  bucket.master = bucket.weight =
-      allocate(flat(kind.packed ? DType::Byte : workload.dtype, 3), MemoryKind::Weights);
-  if (!bucket.trained) {
-    if (emitter.traits.fp32_frozen_weights && is_half(workload.dtype)) {
-      // The framework keeps an fp32 shard of frozen weights. Under ZeRO 3 that replaces the 16-bit
-      // shard, so only the other half of its bytes is added.
-      const DType further = bucket.zero == 3 ? workload.dtype : DType::Fp32;
-      allocate({further, {bucket.elements / bucket.zero_group.size}, as_stored(kind.sharding)},
-               MemoryKind::Weights);
-    }
-    return bucket;
+  const BucketAllocation allocation{bucket, kind, emitter, allocate, on_host};
+  if (bucket.trained) {
+    allocation.add_trained(drops_copies);
+  } else {
+    allocation.add_frozen();
   }
-  bucket.gradient = allocate(flat(emitter.parameter_gradient_dtype(), 2), MemoryKind::Gradients);
-  bucket.master.layout = flat(DType::Fp32, 1);
-  bucket.moments = allocate_moments(info_of(workload.optimizer), bucket.master.layout, allocate);
-  if (!emitter.traits.own_backend) {
-    bucket.pass_flops = pass_flops(bucket, kind.of_experts, emitter.plan);
-    allocate_target_state(bucket, emitter, allocate);
-  }
-  if (emitter.traits.casts_weights && drops_copies && is_half(workload.dtype)) {
-    // The framework has no 16-bit shard of the weights. The one allocated above stands for half of
-    // the fp32 master, and this is the other half.
-    bucket.master = allocate(flat(workload.dtype, 1), MemoryKind::Optimizer);
-    return bucket;
-  }
-  bucket.master = is_half(workload.dtype) ? allocate(bucket.master.layout, MemoryKind::Optimizer)
-                                          : bucket.own_part(bucket.weight);
   return bucket;
-}
-
-TrainedStateBytes least_trained_state(const Workload& workload, const Traits& traits) {
-  const auto bytes = [](DType dtype) { return static_cast<double>(bytes_per_element(dtype)); };
-  const OptimizerInfo& optimizer = info_of(workload.optimizer);
-  const DType master = traits.casts_weights ? workload.dtype : DType::Fp32;
-  return {bytes(traits.half_gradients ? DType::Bf16 : DType::Fp32),
-          is_half(workload.dtype) ? bytes(master) : 0,
-          optimizer.moments * bytes(optimizer.moment_dtype)};
 }
 
 Operand member_view(const BucketMember& member, const Operand& whole, const TensorLayout& layout) {
@@ -155,7 +190,13 @@ Operand member_view(const BucketMember& member, const Operand& whole, const Tens
 }
 
 void lower_weight_gather(const ParameterBucket& bucket, const Operand& whole, Emitter& emitter) {
-  const Operand own = bucket.own_part(bucket.weight);
+  Operand own = bucket.own_part(bucket.weight);
+  if (own.ref.on_host) {
+    const BufferRef stored = std::exchange(own, bucket.own_part(whole)).ref;
+    emitter.emit(
+        host_copy(stored, own.ref, own.layout.bytes_of(own.layout.shape[0]), Purpose::Layers));
+  }
+  if (bucket.zero_group.size == 1) return;
   Collective gather{CommKind::AllGather,
                     group_along({bucket.zero_group}),
                     own.layout.dtype,
@@ -176,9 +217,14 @@ void lower_gradient_scatter(const ParameterBucket& bucket, const Operand& whole,
                      whole.ref,
                      own.ref};
   scatter.usage = bucket.zero >= 2 ? Usage{Purpose::Layers} : bucket.reduction_usage();
-  emitter.emit(scatter);
-  if (whole.ref != bucket.gradient.ref)
+  if (bucket.zero_group.size > 1) emitter.emit(scatter);
+  if (bucket.gradient.ref.on_host && !emitter.traits.own_backend) {
+    // A framework copies the shard beside the next layer's work, and adds it up on the host.
+    emitter.emit(host_copy(own.ref, bucket.gradient.ref, own.layout.bytes_of(own.layout.shape[0]),
+                           Purpose::Layers));
+  } else if (whole.ref != bucket.gradient.ref) {
     emitter.kernel(KernelKind::Copy, {own}, {accumulating(bucket.gradient)});
+  }
 }
 
 }  // namespace tp_plan

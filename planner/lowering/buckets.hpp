@@ -23,6 +23,7 @@ struct ParameterBucket {
   bool trained = true;  // if false, only `weight` is allocated, and `master` refers to it
   RankStride zero_group{};
   RankStride across_zero_groups{};
+  Optimizer optimizer = Optimizer::AdamW;
   AxisSet summed_axes = 0;  // the tp axes over which the gradients are partial sums
 
   // `gradient` covers the whole bucket up to ZeRO 1, and `weight` does up to ZeRO 2. Otherwise each
@@ -49,30 +50,23 @@ struct BucketKind {
   bool of_experts = false;
   bool frozen = false;
   bool packed = false;  // quantised weights; the bucket's elements are then bytes
+  Optimizer optimizer = Optimizer::AdamW;
 
   friend auto operator<=>(const BucketKind&, const BucketKind&) = default;
 };
 BucketKind bucket_kind(const Plan& plan, int index, const Sharding& sharding);
 
-using AllocatePersistent = std::function<Operand(const TensorLayout&, MemoryKind)>;
+using AllocatePersistent = std::function<Operand(const TensorLayout&, MemoryKind, Region)>;
 
 /// Allocates a bucket's weights, gradients and optimizer state. All members must have the same
 /// BucketKind.
 ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, const Emitter& emitter,
                                 const AllocatePersistent& allocate);
 
-/// The bytes that `allocate_bucket` takes for each trained parameter at the least, besides the
-/// weight itself. ZeRO shards the gradient from stage 2, and the rest from stage 1.
-struct TrainedStateBytes {
-  double gradient = 0;
-  double master = 0;
-  double moments = 0;
-};
-TrainedStateBytes least_trained_state(const Workload& workload, const Traits& traits);
-
 /// A member's place in `whole`, which holds the bucket's weights or gradients.
 Operand member_view(const BucketMember& member, const Operand& whole, const TensorLayout& layout);
 
+/// Brings the whole weights into `whole`, from the host and from the other ranks of ZeRO's group.
 void lower_weight_gather(const ParameterBucket& bucket, const Operand& whole, Emitter& emitter);
 /// Reduce-scatters the gradients in `whole` over the ZeRO group, into each rank's shard. From ZeRO
 /// 2 on this happens for every micro-batch.

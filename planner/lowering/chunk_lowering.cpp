@@ -88,7 +88,7 @@ class ChunkLowering {
   }
 
   [[nodiscard]] bool is_transient(const Operand& operand) const {
-    return emitter_.stage_program.buffers[operand.ref.buffer].region != Region::Persistent;
+    return !is_lasting(emitter_.stage_program.buffers[operand.ref.buffer].region);
   }
 
   /// Reserves the memory of a gradient that is not kept between training steps. This takes no time.
@@ -107,6 +107,31 @@ class ChunkLowering {
       buffers.push_back(bucket.gradient.ref.buffer);
     }
     return buffers;
+  }
+
+  /// The host has one place for each layer's input, so only one micro-batch may be in flight. The
+  /// first layers have no backward pass if nothing before them is trained.
+  [[nodiscard]] bool offloads_input(int index) const {
+    const Segment& segment = segments_[index];
+    return emitter_.plan.workload.offload_activations && layout_.pp == 1 &&
+           segment.recompute == Recompute::Full &&
+           graph_.tensors[graph_.blocks[segment.run.block].output].has_gradient();
+  }
+
+  void offload_input(const Block& block, BlockBuffers& buffers, SegmentLoops& loops) {
+    const auto [value, gradient] = buffers.fixed.at(block.input);
+    emitter_.set_label(graph_.full_name(block.input));
+    const Operand stored = emitter_.declare(value.layout, {.name = {},
+                                                           .kind = MemoryKind::Activations,
+                                                           .region = Region::Host,
+                                                           .copies = loops.forward.loop.count});
+    const std::int64_t bytes = largest_shard_bytes(value.layout, emitter_.mesh);
+    emitter_.record_into(loops.forward.loop);
+    emitter_.emit(host_copy(value.ref, stored.ref, bytes, Purpose::Tensor));
+    emitter_.record_into(loops.backward.loop);
+    const Operand fetched = emitter_.allocate(value.layout);
+    emitter_.emit(host_copy(stored.ref, fetched.ref, bytes, Purpose::Tensor));
+    buffers.in_backward[block.input] = {fetched, gradient};
   }
 
   SegmentLoops lower_segment(int index) {
@@ -136,7 +161,8 @@ class ChunkLowering {
                        bucket.zero >= 2 ? loops.backward.behind : loops.backward.loop.instructions,
                        run.count);
       if (bucket.trained && bucket.zero >= 2) {
-        whole.gradient = transient(bucket, bucket.gradient.layout.dtype, MemoryKind::Gradients);
+        whole.gradient =
+            transient(bucket, emitter_.parameter_gradient_dtype(), MemoryKind::Gradients);
         emitter_.record_into(loops.backward.loop);
         emitter_.kernel(KernelKind::Zero, {}, {whole.gradient});
         record((splits_backward_ ? loops.weights : loops.backward).behind, run.count,
@@ -156,6 +182,7 @@ class ChunkLowering {
       if (bucket.zero >= 2 ? bucket.trained : transient_gradient)
         gradient_buffers.push_back(whole.gradient.ref.buffer);
     }
+    if (offloads_input(index)) offload_input(block, buffers, loops);
     lower_block(block, buffers, segments_[index].recompute,
                 {loops.forward.loop, loops.backward.loop,
                  (splits_backward_ ? loops.weights : loops.backward).loop},

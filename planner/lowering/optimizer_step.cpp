@@ -1,5 +1,6 @@
 #include "planner/lowering/optimizer_step.hpp"
 
+#include "planner/lowering/muon_step.hpp"
 #include "planner/lowering/reshard.hpp"
 
 namespace tp_plan {
@@ -14,6 +15,16 @@ void sum_over(const InlineVector<RankStride, kMaxAxes>& strides, const Operand& 
               Emitter& emitter, const Usage& usage = {}) {
   const Group group = group_along(strides);
   if (group.size() > 1) lower_all_reduce(value, value, group, Reduction::Sum, emitter, usage);
+}
+
+void lower_elementwise_update(const ParameterBucket& bucket, const Operand& squared_norm,
+                              Emitter& emitter) {
+  std::vector outputs = {accumulating(bucket.own_part(bucket.gradient))};
+  for (const Operand& moment : bucket.moments) outputs.push_back(accumulating(moment));
+  outputs.push_back(accumulating(bucket.master));
+  if (bucket.weight.ref.buffer != bucket.master.ref.buffer)
+    outputs.push_back(bucket.own_part(bucket.weight));
+  emitter.kernel(info_of(bucket.optimizer).kernel, {squared_norm}, std::move(outputs));
 }
 
 }  // namespace
@@ -32,9 +43,19 @@ void lower_sum_in_place(const Operand& value, Emitter& emitter) {
 
 void lower_gradient_reduction(const ParameterBucket& bucket, Emitter& emitter) {
   if (bucket.zero == 1) lower_gradient_scatter(bucket, bucket.gradient, emitter);
-  sum_over(emitter.mesh.group(bucket.summed_axes).strides +
-               InlineVector<RankStride, kMaxAxes>{bucket.across_zero_groups},
-           bucket.own_part(bucket.gradient), emitter, bucket.reduction_usage());
+  const auto strides = emitter.mesh.group(bucket.summed_axes).strides +
+                       InlineVector<RankStride, kMaxAxes>{bucket.across_zero_groups};
+  const Operand own = bucket.own_part(bucket.gradient);
+  if (!own.ref.on_host || group_along(strides).size() == 1) {
+    sum_over(strides, own, emitter, bucket.reduction_usage());
+    return;
+  }
+  // Collectives work on the device's memory.
+  const Operand fetched = emitter.allocate(own.layout);
+  const std::int64_t bytes = own.layout.bytes_of(own.layout.shape[0]);
+  emitter.emit(host_copy(own.ref, fetched.ref, bytes, Purpose::Gradients));
+  sum_over(strides, fetched, emitter, bucket.reduction_usage());
+  emitter.emit(host_copy(fetched.ref, own.ref, bytes, Purpose::Gradients));
 }
 
 void lower_tied_sum(const ParameterBucket& bucket, int stage, const std::vector<int>& holders,
@@ -67,13 +88,11 @@ void lower_norm_sum(const Operand& squared_norm, Emitter& emitter) {
 }
 
 void lower_update(const ParameterBucket& bucket, const Operand& squared_norm, Emitter& emitter) {
-  std::vector outputs = {accumulating(bucket.own_part(bucket.gradient))};
-  for (const Operand& moment : bucket.moments) outputs.push_back(accumulating(moment));
-  outputs.push_back(accumulating(bucket.master));
-  if (bucket.weight.ref.buffer != bucket.master.ref.buffer)
-    outputs.push_back(bucket.own_part(bucket.weight));
-  emitter.kernel(info_of(emitter.plan.workload.optimizer).kernel, {squared_norm},
-                 std::move(outputs));
+  if (bucket.optimizer == Optimizer::Muon) {
+    lower_muon_update(bucket, squared_norm, emitter);
+  } else {
+    lower_elementwise_update(bucket, squared_norm, emitter);
+  }
   if (bucket.zero == 1 || bucket.zero == 2) lower_weight_gather(bucket, bucket.weight, emitter);
   if (bucket.zero == 1)
     emitter.kernel(KernelKind::Zero, {}, {bucket.gradient});  // clears the other ranks' shards too

@@ -15,8 +15,10 @@ void ProgramRecorder::emit(Action action) {
 Operand ProgramRecorder::declare(const TensorLayout& layout, Buffer buffer) {
   if (buffer.name.empty()) buffer.name = label_;
   buffer.bytes = round_up(largest_shard_bytes(layout, mesh), kBufferAlignment);
+  const BufferRef ref{.buffer = length(stage_program.buffers),
+                      .on_host = buffer.region == Region::Host};
   stage_program.buffers.push_back(std::move(buffer));
-  return {{length(stage_program.buffers) - 1}, layout};
+  return {ref, layout};
 }
 
 Operand ProgramRecorder::feed(int tensor, const Sharding& sharding) {

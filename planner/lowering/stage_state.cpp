@@ -98,10 +98,10 @@ ParameterBucket StageState::add_bucket(std::vector<BucketMember> members, const 
   emitter_.set_label(labels ? graph.full_name(members.front().tensor) +
                                   (members.size() == 1 ? "" : " and its bucket")
                             : "");
-  const auto allocate = [&](const TensorLayout& layout, MemoryKind kind) {
+  const auto allocate = [&](const TensorLayout& layout, MemoryKind kind, Region region) {
     return emitter_.declare(layout, {.name = {},
                                      .kind = kind,
-                                     .region = Region::Persistent,
+                                     .region = region,
                                      .indexing = run.block < 0 ? Indexing::None : Indexing::Layer,
                                      .copies = run.count});
   };
@@ -112,12 +112,13 @@ ParameterBucket StageState::add_bucket(std::vector<BucketMember> members, const 
   // Some frameworks free gradients after each step. With one micro-batch, the gradients then appear
   // only as the backward pass frees the activations, so they are scratch memory.
   const Layout& layout = plan_.layout;
-  const bool is_transient = bucket.trained && layout.micro_batches == 1 && layout.pp == 1 &&
+  const bool is_transient = bucket.trained && !bucket.gradient.ref.on_host &&
+                            layout.micro_batches == 1 && layout.pp == 1 &&
                             layout.zero < emitter_.traits.frees_gradients_below_zero;
   if (is_transient)
     emitter_.stage_program.buffers[bucket.gradient.ref.buffer].region = Region::Scratch;
   if (run.block < 0 && emitter_.traits.gathers_tied_twice)
-    allocate(bucket.weight.layout, MemoryKind::Weights);
+    allocate(bucket.weight.layout, MemoryKind::Weights, Region::Persistent);
   BucketEntry entry{{}, bucket.elements,   bucket.weight, bucket.master,
                     {}, bucket.zero_group, is_duplicate};
   if (bucket.trained) entry.gradient = bucket.own_part(bucket.gradient);
@@ -156,7 +157,7 @@ bool StageState::reduces_in_backward() const {
   // For other frameworks, the overlap is already deducted from the reduction's price.
   return emitter_.options.reduce_in_backward && emitter_.traits.own_backend &&
          plan_.cluster.overlaps_communication() && layout.pp == 1 && layout.replicas() > 1 &&
-         layout.zero < 2;
+         layout.zero < 2 && plan_.workload.offload != Offload::All;
 }
 
 std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {

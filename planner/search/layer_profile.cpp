@@ -62,6 +62,7 @@ Plan& WorkProfile::plan() {
   const int dp = expert_ranks / std::gcd(expert_ranks, layout_.cp * layout_.tp());
   Workload workload = plan.workload;
   workload.global_batch = dp * plan.micro_batch();
+  workload.offload = Offload::None;  // what that moves is in the state's profile
   plan = with_layout(std::move(plan), *cluster_, workload, layout_.plain_stage(dp));
   return plan;
 }
@@ -146,7 +147,7 @@ StateProfile profile_state(const Plan& plan) {
       emitter.record_into(scatter);
       if (!bucket.trained) continue;
       if (bucket.zero >= 2) {
-        const Operand gradient = whole(bucket.gradient.layout.dtype);
+        const Operand gradient = whole(emitter.parameter_gradient_dtype());
         emitter.kernel(KernelKind::Zero, {}, {gradient});
         lower_gradient_scatter(bucket, gradient, emitter);
       } else if (state.reduces_in_backward()) {

@@ -168,6 +168,8 @@ bool target_takes_experts(const Layout& layout, const SearchRequest& request) {
 
 bool target_takes_zero(const Layout& layout, const SearchRequest& request) {
   const Target& target = request.target;
+  if (request.workload.offload == Offload::All && (layout.zero == 1 || layout.zero == 2))
+    return false;
   if (target.rules.any_layout || layout.replicas() == 1) return true;
   const LayoutRules& rules = target.rules;
   if (layout.zero > 0 && layout.zero_shards < layout.replicas() &&

@@ -8,6 +8,7 @@
 #include <ranges>
 
 #include "core/arithmetic.hpp"
+#include "planner/target_features.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -95,6 +96,11 @@ void check_target_task(const SearchRequest& request) {
 
 void check_target_pins(const SearchRequest& request) {
   const Target& target = request.target;
+  if (const std::string flag = missing_feature(target, request.workload); !flag.empty())
+    throw InputError(fmt::format("{}: {} cannot do that", flag, target.label()),
+                     target.setting("sharding").empty()
+                         ? "leave the flag out, or use --target transformers"
+                         : "leave the flag out, or leave sharding and --zero to the search");
   if (target.rules.any_layout) return;
   const Pins& pins = request.pins;
   const auto check = std::bind_front(check_choice, std::cref(target));

@@ -27,6 +27,9 @@ struct Pins {
   std::optional<ContextExchange> cp_exchange{};
   std::optional<int> ep{};
   std::optional<int> expert_tp{};
+  std::optional<Offload> offload{};
+  std::optional<bool> offload_activations{};
+  std::optional<bool> chunked_loss{};
   std::map<int, PinWords> strategies{};  // by operator
   std::map<int, PinWords> shardings{};   // by tensor
   /// The pins describe a real run, so a target's rules apply only to what is not pinned.
@@ -42,8 +45,8 @@ struct Pins {
   }
   [[nodiscard]] bool any() const {
     return dp || tp || micro_batch || sequence_parallel || pp || schedule || virtual_stages ||
-           zero || recompute || cp || cp_exchange || ep || expert_tp || !strategies.empty() ||
-           !shardings.empty();
+           zero || recompute || cp || cp_exchange || ep || expert_tp || offload ||
+           offload_activations || chunked_loss || !strategies.empty() || !shardings.empty();
   }
 };
 

@@ -8,6 +8,7 @@
 
 #include "core/arithmetic.hpp"
 #include "planner/search/pin_checks.hpp"
+#include "planner/search/savings.hpp"
 
 namespace tp_plan {
 namespace {
@@ -187,7 +188,7 @@ std::vector<Scope> scopes_of(const SearchRequest& request) {
   }
   for_each_scope(programs, [&](const Scope& program) {
     if (!request.programs.empty()) check_target_pins(program.request);
-    add_scopes(program.request, scopes);
+    for (const SearchRequest& each : with_each_saving(program.request)) add_scopes(each, scopes);
   });
   return scopes;
 }

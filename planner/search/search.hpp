@@ -54,6 +54,8 @@ struct SearchRequest {
   // The GPUs that were removed from the cluster because they cannot run this workload, and why.
   int unfit_devices = 0;
   std::string unfit_reason{};
+  /// Whether offload and the chunked loss are tried where the pins leave them open.
+  bool searches_savings = false;
   /// Turns the checked mode on. It changes no answer, and must outlive the search.
   BoundChecker* checker = nullptr;
 

@@ -130,9 +130,11 @@ void place_buffers(StageProgram& stage_program, int micro_batches) {
   assign_slots(stage_program, tasks);
   for (Buffer& buffer : stage_program.buffers) {
     if (buffer.region == Region::Scratch) continue;
+    std::int64_t& lasting =
+        buffer.region == Region::Host ? stage_program.host_bytes : stage_program.persistent_bytes;
     std::int64_t& used = buffer.region == Region::ActivationSlot
                              ? stage_program.activation_slots[buffer.activation_slot].bytes
-                             : stage_program.persistent_bytes;
+                             : lasting;
     buffer.offsets.resize(buffer.copies);
     for (std::int64_t& offset : buffer.offsets) {
       offset = used;

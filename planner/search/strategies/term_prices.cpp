@@ -176,10 +176,12 @@ Cost TermPrices::price(const Input& input, const TensorSharding& stored) {
 
 Cost TermPrices::storage(int tensor, const Sharding& stored) {
   if (graph.tensors[tensor].role == TensorRole::Parameter) {
-    const ParameterBucket bucket =
-        allocate_bucket({{tensor, stored}}, 0, *this, [&](const TensorLayout& layout, MemoryKind) {
-          keep(layout);
-          return allocate(layout);
+    const ParameterBucket bucket = allocate_bucket(
+        {{tensor, stored}}, 0, *this, [&](const TensorLayout& layout, MemoryKind, Region region) {
+          Operand operand = allocate(layout);
+          operand.ref.on_host = region == Region::Host;
+          if (!operand.ref.on_host) keep(layout);
+          return operand;
         });
     if (!bucket.trained) return take(graph.tensors[tensor].block, 1);
     const Operand squared_norm = allocate(squared_norm_layout(*this));

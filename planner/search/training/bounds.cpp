@@ -1,10 +1,11 @@
 #include "planner/search/training/bounds.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/arithmetic.hpp"
 #include "cost/frameworks/target.hpp"
-#include "planner/lowering/buckets.hpp"
+#include "planner/lowering/trained_state.hpp"
 #include "planner/search/strategies/inner_search.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -21,7 +22,9 @@ double least_step_seconds(const Layout& layout, double micro_batch_s, int layers
                   (layout.micro_batches * std::max(stage_s, slowest_s)) + fill_s);
 }
 
-MemoryBound::MemoryBound(const SearchRequest& request) : request_(request) {
+MemoryBound::MemoryBound(const SearchRequest& request)
+    : request_(request),
+      host_room_(static_cast<double>(strongest_of(request.cluster).device.host.usable_bytes())) {
   Graph graph = request.graph;
   graph.dims[kBatchDim].size = 1;
   graph.dims[kSeqDim].size = request.workload.seq_len;
@@ -35,7 +38,9 @@ MemoryBound::MemoryBound(const SearchRequest& request) : request_(request) {
     const auto bytes = static_cast<double>(element_count(graph.shape_of(tensor.dims)) *
                                            bytes_per_element(request.workload.dtype));
     of_block[tensor.block] += bytes;
-    if (can_recompute(graph, tensor.block) && (keeps_all || tensor.role == TensorRole::Carried))
+    const bool is_checkpoint =
+        tensor.role == TensorRole::Carried && !request.workload.offload_activations;
+    if (can_recompute(graph, tensor.block) && (keeps_all || is_checkpoint))
       kept_ += bytes * graph.layer_count(tensor.block);
   }
   largest_layer_ =
@@ -55,15 +60,32 @@ void MemoryBound::add_state(int index) {
     if (parameter.block >= 0 && can_recompute(graph, parameter.block))
       of_layers_.*part += count * bytes;
   };
-  add(weight_storage(graph, workload, request_.platform(), index).element_bytes(workload.dtype), 3);
+  const Traits& traits = request_.target->traits;
+  const OnHost on_host(workload, traits, parameter);
+  const auto place = [&](bool is_offloaded, double bytes, int from_zero) {
+    if (is_offloaded) {
+      host_bytes_ += count * bytes;
+    } else {
+      add(bytes, from_zero);
+    }
+  };
+  place(on_host.weight,
+        weight_storage(graph, workload, request_.platform(), index).element_bytes(workload.dtype),
+        3);
   if (parameter.frozen) return;
-  const TrainedStateBytes trained = least_trained_state(workload, request_.target->traits);
-  add(trained.gradient, 2);
-  add(trained.master, 1);
-  add(trained.moments, 1);
+  const auto bytes = [](DType dtype) { return static_cast<double>(bytes_per_element(dtype)); };
+  const TrainedState state(graph, workload, traits, parameter);
+  // Gradients that are freed after each step need not be there when the activations are.
+  if (on_host.gradient || traits.frees_gradients_below_zero == 0)
+    place(on_host.gradient, bytes(state.gradient), 2);
+  if (state.has_master)
+    place(on_host.master,
+          bytes(traits.casts_weights || state.is_fp32_parameter ? workload.dtype : DType::Fp32), 1);
+  place(on_host.moments, state.optimizer.moments * bytes(state.optimizer.moment_dtype), 1);
 }
 
 double MemoryBound::least_bytes(const Layout& layout) const {
+  if (host_bytes_ / layout.devices() > host_room_) return INFINITY;
   // Averaged over the stages, half of the micro-batches that fill a pipeline are in flight. A cut
   // that favours the later stages can lower that by up to half again.
   const double in_flight = (std::min(layout.micro_batches, layout.pp) + 1) / 2.0;

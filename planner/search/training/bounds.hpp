@@ -30,6 +30,8 @@ class MemoryBound {
   void add_state(int index);
 
   const SearchRequest& request_;
+  double host_room_;       // of one rank
+  double host_bytes_ = 0;  // the offloaded state of the whole model
   /// Bytes of state: those that the pins allow to be sharded over replicas, and those that every
   /// replica must hold.
   struct State {

@@ -18,7 +18,8 @@ LayoutBounds::LayoutBounds(const SearchRequest& request, const MemoryBound& memo
       nodes_(nodes),
       layers_(total_layers(request.graph)),
       counts_traffic_(has_floors && request.graph.has_experts() &&
-                      request.target->traits.own_backend) {}
+                      request.target->traits.own_backend &&
+                      request.workload.offload != Offload::All) {}
 
 Demand LayoutBounds::demand_of(const Layout& layout, double work_s,
                                const ExpertDemand& experts) const {

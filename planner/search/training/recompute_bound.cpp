@@ -28,7 +28,7 @@ class RecomputeBound::Capacity {
            std::optional<Recompute> pin)
       : room_(std::max(0.0, room - demand.scratch_bytes - demand.gathered_bytes)),
         least_room_(std::max(0.0, room_ - demand.redone_bytes)),
-        state_bytes_(demand.state_bytes) {
+        state_bytes_(std::max(1.0, demand.state_bytes)) {
     const double work_s = std::max(demand.work_s, samples * unsharded.seconds);
     const auto at = [&](Recompute level) {
       return Tangent{work_s + (samples * unsharded.repeated_s[ordinal(level)]) +

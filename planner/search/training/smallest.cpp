@@ -22,6 +22,15 @@ std::int64_t excess_of(const Candidate& candidate) {
   return -candidate.prediction.fullest_stage().spare_bytes();
 }
 
+/// A plan that overflows the host comes after any that does not.
+bool is_smaller(const Candidate& one, const Candidate& other) {
+  const auto size = [](const Candidate& each) {
+    return std::pair(!std::ranges::all_of(each.prediction.stages, &StageMemory::fits_host),
+                     excess_of(each));
+  };
+  return size(one) < size(other);
+}
+
 /// The plan with the least memory for these strategies: the most ZeRO, the schedule with the fewest
 /// micro-batches in flight, and stages balanced by memory.
 std::optional<Candidate> leanest(Plan plan, const SearchRequest& request, std::string& obstacle) {
@@ -148,7 +157,7 @@ void find_smaller(const Scope& scope, std::optional<Candidate>& smallest) {
       if (!seen.insert(solution.values).second) return;
       for (Plan& plan : lean_forms(inner.plan_for(solution), layout, request, obstacle)) {
         std::optional<Candidate> candidate = leanest(std::move(plan), request, obstacle);
-        if (candidate && (!smallest || excess_of(*candidate) < excess_of(*smallest)))
+        if (candidate && (!smallest || is_smaller(*candidate, *smallest)))
           smallest = std::move(candidate);
       }
     };

@@ -1,0 +1,56 @@
+#include "commands/plan/target_settings.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/error.hpp"
+#include "cost/frameworks/settings.hpp"
+
+namespace tp_plan {
+namespace {
+
+/// The settings that `--set` may pin. A setting that the export cannot launch would be priced, and
+/// then not hold.
+std::vector<std::string> settable_keys(const Target& target) {
+  std::vector<std::string> keys = target.rules.settable;
+  if (!target.programs.empty() && target.setting("sharding").empty()) keys.emplace_back("program");
+  return keys;
+}
+
+}  // namespace
+
+Software with_settings(Software software, const std::vector<std::string>& settings) {
+  if (settings.empty()) return software;
+  const std::vector<std::string> keys = settable_keys(prior_target(software));
+  Json stated = Json::object();
+  for (const std::string& text : settings) {
+    const std::size_t equals = text.find('=');
+    if (equals == std::string::npos)
+      throw InputError(fmt::format("--set {}: has no value", text),
+                       "write KEY=VALUE, such as sharding=fsdp");
+    const std::string key = replace_all(folded(text.substr(0, equals)), "-", "_");
+    if (std::ranges::count(keys, key) == 0)
+      throw InputError(
+          fmt::format("--set {}: {} has no such setting", text, software.name),
+          keys.empty() ? "leave the flag out, or use --target transformers" : suggest(key, keys));
+    const std::string word = folded(text.substr(equals + 1));
+    const bool is_on = word == "true" || word == "on";
+    stated[key] = is_on || word == "false" || word == "off" ? Json(is_on) : Json(word);
+  }
+  read_settings({std::move(stated), "--set"}, software);
+  return software;
+}
+
+void keep_stated_program(const Software& software, SearchRequest& request) {
+  if (software.program.empty()) return;
+  const std::string aside = request.programs.front()->aside;
+  std::erase_if(request.programs,
+                [&](const SharedTarget& each) { return each->program != software.program; });
+  if (request.programs.empty())
+    throw InputError(fmt::format("--set: {} can launch this job only{}", software.name, aside),
+                     "leave that setting out");
+}
+
+}  // namespace tp_plan

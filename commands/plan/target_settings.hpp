@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cost/frameworks/targets.hpp"
+#include "planner/search/search.hpp"
+
+namespace tp_plan {
+
+/// The software with each KEY=VALUE of `--set`.
+Software with_settings(Software software, const std::vector<std::string>& settings);
+
+/// If the software names one of its programs, the request searches only that one.
+void keep_stated_program(const Software& software, SearchRequest& request);
+
+}  // namespace tp_plan
