@@ -5,5 +5,6 @@
 namespace tp_plan {
 
 std::string_view torchtitan_flavours_json();
+std::string_view trl_script_py();
 
 }  // namespace tp_plan

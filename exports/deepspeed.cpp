@@ -6,6 +6,7 @@
 #include "exports/exporters.hpp"
 #include "exports/megatron_model.hpp"
 #include "exports/plan_facts.hpp"
+#include "exports/transformers_model.hpp"
 #include "io/plain_text.hpp"
 #include "planner/target_rules.hpp"
 
@@ -15,25 +16,7 @@
 namespace tp_plan {
 namespace {
 
-/// The size of DeepSpeed's buckets and prefetches. Its defaults would hold several gigabytes.
-constexpr int kBucketElements = 50'000'000;
-
-constexpr std::int64_t kLargestFlashHead = 256;
-
 bool runs_transformers(const Target& target) { return target.program == "transformers"; }
-
-void check_transformers_model(const TransformerSpec& spec) {
-  check_no_mtp(spec, "transformers leaves out");
-  if (spec.residual_span > 0 || (spec.recurrent && spec.recurrent->has_full_gate))
-    throw Obstacle("transformers has no model with the layers of Kimi K3");
-  if (spec.has_local_sinks)
-    throw Obstacle(
-        "transformers has no fused attention for sinks beside values that are narrower than keys");
-  if (spec.indexer || spec.compressed)
-    throw Obstacle(
-        "transformers computes sparse attention by masking the scores of all pairs of tokens, "
-        "which is not what is priced");
-}
 
 void check_deepspeed_workload(const ExportWorkload& request) {
   const Workload& workload = request.workload;
@@ -53,8 +36,7 @@ void check_deepspeed_workload(const ExportWorkload& request) {
     if (workload.dtype == DType::Fp32) throw Obstacle("its FlashAttention has no fp32");
     return;
   }
-  check_transformers_model(request.model.spec);
-  if (workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
+  check_transformers_model(request.model, workload);
   const std::string method = frozen_quantisation(request.graph);
   if (!method.empty() &&
       std::ranges::count(request.target.rules.unsplit_quantisations, method) == 0)
@@ -69,17 +51,9 @@ Json base_config(const Plan& plan) {
                  {"train_micro_batch_size_per_gpu", plan.micro_batch()},
                  {"gradient_accumulation_steps", plan.layout.micro_batches},
                  {"zero_optimization", {{"stage", plan.layout.zero}}}};
-  Json& zero = config["zero_optimization"];
-  if (plan.layout.zero > 1) zero["overlap_comm"] = true;
-  if (plan.layout.zero > 0 && runs_transformers(plan.target)) {
-    zero["reduce_bucket_size"] = kBucketElements;
-    if (plan.layout.zero == 3) {
-      zero.update({{"stage3_prefetch_bucket_size", kBucketElements},
-                   {"stage3_max_live_parameters", 2 * kBucketElements},
-                   {"stage3_max_reuse_distance", 0},
-                   {"sub_group_size", kBucketElements}});
-    }
-  }
+  if (plan.layout.zero > 1) config["zero_optimization"]["overlap_comm"] = true;
+  if (runs_transformers(plan.target))
+    config["zero_optimization"] = zero_optimization(plan.layout.zero);
   if (workload.dtype != DType::Fp32) config[name_of(workload.dtype)]["enabled"] = true;
   if (workload.optimizer == Optimizer::Sgd) config["zero_allow_untested_optimizer"] = true;
   return config;
@@ -126,32 +100,9 @@ void add_megatron_deepspeed(const Export& request, const Hosts& hosts, Json& set
   if (request.plan.target->traits.flash_attention) launch.installs.emplace_back("flash-attn 2");
 }
 
-/// The attention implementation of transformers to use. Where possible, it is one that does not
-/// hold all of this model's scores in memory.
-std::string attention_implementation(const Export& request) {
-  const TransformerSpec& spec = request.model.spec;
-  if (spec.scores.contains("alibi")) return "eager";
-  if (spec.has_sinks || spec.head_size > kLargestFlashHead) return "flex_attention";
-  const bool has_window = std::ranges::any_of(spec.layers, &LayerKind::is_local) &&
-                          spec.local_scores.value("window", request.plan.workload.seq_len + 1) <=
-                              request.plan.workload.seq_len;
-  const bool sdpa_falls_short =
-      has_window || spec.scores.contains("soft_cap") || request.model.type == "gptj";
-  return sdpa_falls_short && !is_before_ampere(request.plan.cluster.device) ? "flash_attention_2"
-                                                                            : "sdpa";
-}
-
 std::string expert_preset(const std::string& type) {
   if (type == "qwen3_5_moe_text") return "qwen3_5_moe";
   return type == "qwen2_moe" ? "qwen3_moe" : type;
-}
-
-/// Without these, transformers falls back to loops in PyTorch.
-void add_recurrence_kernels(const TransformerSpec& spec, std::vector<std::string>& installs) {
-  if (spec.convolution.taps > 0) installs.emplace_back("causal-conv1d");
-  if (spec.recurrent)
-    installs.emplace_back(spec.recurrent->kind == Recurrence::Mamba2 ? "mamba-ssm"
-                                                                     : "flash-linear-attention");
 }
 
 void add_automatic_splits(const Export& request, Json& config) {
@@ -174,7 +125,8 @@ void add_automatic_splits(const Export& request, Json& config) {
 /// Adds the command, the steps that are left to the user's script, and the packages that they need.
 void add_transformers(const Export& request, const Hosts& hosts, Launch& launch) {
   const Plan& plan = request.plan;
-  const std::string attention = attention_implementation(request);
+  const std::string attention =
+      attention_implementation(request.model, plan.workload, plan.cluster.device);
   launch.command =
       fmt::format("{} train.py --deepspeed {}", torchrun(hosts), shell_word(request.file));
   std::vector<std::string>& steps = launch.steps;
@@ -187,7 +139,8 @@ void add_transformers(const Export& request, const Hosts& hosts, Launch& launch)
                   attention)};
   launch.installs.emplace_back("accelerate, for a Trainer");
   if (attention == "flash_attention_2") launch.installs.emplace_back("flash-attn 2");
-  add_recurrence_kernels(request.model.spec, launch.installs);
+  for (std::string& name : recurrence_kernels(request.model.spec))
+    launch.installs.push_back(std::move(name));
   if (request.model.is_multimodal && plan.layout.ep > 1)
     steps.emplace_back("Load the text model alone, as DeepSpeed finds no experts in the whole.");
   if (plan.layout.cp > 1)

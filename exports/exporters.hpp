@@ -42,12 +42,13 @@ struct Exporter {
 Exporter megatron_exporter();
 Exporter torchtitan_exporter();
 Exporter deepspeed_exporter();
+Exporter transformers_exporter();
 Exporter vllm_exporter();
 Exporter dtensor_exporter();
 
 inline std::vector<Exporter> exporters() {
-  return {megatron_exporter(), torchtitan_exporter(), deepspeed_exporter(), vllm_exporter(),
-          dtensor_exporter()};
+  return {megatron_exporter(),     torchtitan_exporter(), deepspeed_exporter(),
+          transformers_exporter(), vllm_exporter(),       dtensor_exporter()};
 }
 
 }  // namespace tp_plan

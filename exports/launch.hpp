@@ -3,6 +3,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "exports/request_change.hpp"
@@ -19,6 +20,8 @@ struct Launch {
   std::shared_ptr<const Json> settings;  // for programs: arguments and environment, or a config
   std::vector<std::string> installs{};   // what must be installed
   std::string slurm{};  // a batch script that runs `command`, if it takes several nodes
+  /// The path and the text of each file that `command` needs beside the first.
+  std::vector<std::pair<std::string, std::string>> further_files{};
 };
 
 /// A choice that a target cannot express.

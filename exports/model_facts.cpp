@@ -45,6 +45,16 @@ void add_once(std::vector<std::string>& words, const std::string& word) {
   if (std::ranges::count(words, word) == 0) words.push_back(word);
 }
 
+void add_module(const std::string& weight, Adapters& adapters) {
+  const auto path = split(weight, '.');
+  if (path.size() < 2) return;
+  const std::string& module = path[path.size() - 2];
+  add_once(adapters.modules, module);
+  // The parent may be the layer, whose number is left open.
+  const bool has_parent = path.size() > 2 && !path[path.size() - 3].starts_with('{');
+  add_once(adapters.module_paths, has_parent ? path[path.size() - 3] + "." + module : module);
+}
+
 std::optional<Adapters> read_adapters(const Graph& graph) {
   std::optional<Adapters> adapters;
   for (const Operator& op : graph.ops) {
@@ -57,8 +67,8 @@ std::optional<Adapters> read_adapters(const Graph& graph) {
     add_once(adapters->operators, adapted);
     for (const Operator& other : graph.ops) {
       if (other.block != op.block || graph.tensors[other.output].name != adapted) continue;
-      const auto path = split(graph.checkpoint_view(other.inputs.back()).name, '.');
-      if (path.size() > 1) add_once(adapters->modules, path[path.size() - 2]);
+      add_module(graph.checkpoint_view(other.inputs.back()).name, *adapters);
+      adapters->adapts_head |= graph.blocks[op.block].name == "head";
     }
   }
   return adapters;
@@ -84,16 +94,6 @@ bool has_same_operators(const Graph& graph, const Graph& pristine) {
   return base_operators(graph) == expected;
 }
 
-std::string location_of(const Graph& graph, const Json& config) {
-  const auto stated = config.find("_name_or_path");
-  if (stated != config.end() && stated->is_string() &&
-      !stated->get_ref<const std::string&>().empty())
-    return stated->get<std::string>();
-  const std::optional<std::string> id = hub_id_of_preset(graph.name);
-  const bool is_preset = id && (*load_model_preset(graph.name).document)["config"] == config;
-  return is_preset ? *id : graph.name;
-}
-
 }  // namespace
 
 double Rope::stated_or(const char* key, double usual) const {
@@ -110,6 +110,17 @@ bool ModelFacts::has_experts() const {
 }
 
 std::string ModelFacts::activation() const { return spec.activation["function"]; }
+
+std::optional<std::string> known_location(const Graph& graph, bool ignores_quantisation) {
+  Json config = (*graph.document)["config"];
+  const Json stated = config.value("_name_or_path", Json());
+  if (stated.is_string() && !stated.get_ref<const std::string&>().empty())
+    return stated.get<std::string>();
+  if (ignores_quantisation) config.erase("quantization_config");
+  const std::optional<std::string> id = hub_id_of_preset(graph.name);
+  const bool is_preset = id && (*load_model_preset(graph.name).document)["config"] == config;
+  return is_preset ? id : std::nullopt;
+}
 
 ModelFacts model_facts(const Graph& planned) {
   // Only in inference is nothing trained.
@@ -128,7 +139,7 @@ ModelFacts model_facts(const Graph& planned) {
       .spec = read_spec(*config),
       .type = (has_text_type ? *text_model : *config)["model_type"].word(),
       .outer_type = (*config)["model_type"].word(),
-      .location = location_of(graph, config->value()),
+      .location = known_location(graph).value_or(graph.name),
       .is_multimodal = config->has("vision_config"),
       .is_quantised = config->has("quantization_config"),
       .has_own_code = config->has("auto_map"),

@@ -28,8 +28,11 @@ struct Rope {
 struct Adapters {
   std::int64_t rank = 0;
   double alpha = 0;
-  std::vector<std::string> operators;  // such as "q"
-  std::vector<std::string> modules;    // as the checkpoint calls them, such as "q_proj"
+  std::vector<std::string> operators;          // such as "q"
+  std::vector<std::string> modules;            // as the checkpoint calls them, such as "q_proj"
+  std::vector<std::string> module_paths;       // with their parents, such as "self_attn.q_proj"
+  std::vector<std::string> expert_parameters;  // in transformers, such as "experts.down_proj"
+  bool adapts_head = false;
 };
 
 /// A plan's model, in the terms that other frameworks use.
@@ -50,6 +53,10 @@ struct ModelFacts {
   [[nodiscard]] bool has_experts() const;
   [[nodiscard]] std::string activation() const;
 };
+
+/// The checkpoint's folder or Hub id, if the graph's config states it or is a preset's. With
+/// `ignores_quantisation`, a preset is found even if its weights have been quantised since.
+std::optional<std::string> known_location(const Graph& graph, bool ignores_quantisation = false);
 
 /// Throws an Obstacle if the graph was not made from a config.json, or has been edited since.
 ModelFacts model_facts(const Graph& planned);

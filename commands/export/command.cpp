@@ -57,6 +57,15 @@ std::string own_target(const Plan& plan, const std::string& file) {
                    "use one of: " + join(known));
 }
 
+/// Commands that write the files which did not go to standard output.
+std::string further_files_text(const Launch& launch) {
+  std::string commands;
+  for (const auto& [name, text] : launch.further_files)
+    commands +=
+        fmt::format("It needs this file too:\ncat > {} <<'END'\n{}END\n", shell_word(name), text);
+  return commands;
+}
+
 Answer show_launch(const Launch& launch, const std::string& target, bool is_saved) {
   Json document = {{"target", target},
                    {"command", launch.command},
@@ -65,12 +74,15 @@ Answer show_launch(const Launch& launch, const std::string& target, bool is_save
                    {"slurm", launch.slurm.empty() ? Json() : Json(launch.slurm)}};
   document.update(*launch.settings);
   document["text"] = launch.file;
+  for (const auto& [name, text] : launch.further_files) document["further_files"][name] = text;
   Answer shown = answer(std::move(document), is_saved ? "" : launch.file);
   shown.file = launch.file;
+  if (is_saved) shown.further_files = launch.further_files;
   shown.text_is_file = !is_saved;
   // A script or a recipe that is printed already says how to launch it.
   if (!is_saved && launch.steps.empty() && launch.slurm.empty()) return shown;
   for (const std::string& step : launch.steps) shown.afterword += fitted(step) + "\n";
+  if (!is_saved) shown.afterword += further_files_text(launch);
   shown.afterword +=
       fmt::format("{}\n  {}", is_saved ? "Launch it with" : "Save it with -o, and launch it with",
                   launch.command);

@@ -39,11 +39,14 @@ class LiveBytes(FakeTensorMode):
         finally:
             self.hidden -= 1
 
+    def is_counted(self, device):
+        return device.type != "meta"
+
     def count(self, tensors):
         if self.hidden:
             return
         for tensor in tree_leaves(tensors):
-            if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
+            if isinstance(tensor, FakeTensor) and self.is_counted(tensor.fake_device):
                 storage = tensor.untyped_storage()
                 if hasattr(storage, "is_placeholder"):
                     continue
