@@ -7,12 +7,13 @@
 #include <set>
 
 #include "core/arithmetic.hpp"
+#include "models/expert_adapters.hpp"
 #include "models/graph_reader.hpp"
 
 namespace tp_plan {
 namespace {
 
-constexpr const char* kRankDim = "lora_rank";
+constexpr std::string_view kAllOperators = "all";
 
 /// The object of the document that lists a block's parameters, or the shared ones.
 Json& owner_of(Json& document, const Graph& graph, int block) {
@@ -25,6 +26,7 @@ Json& owner_of(Json& document, const Graph& graph, int block) {
 bool answers_to(const Graph& graph, int tensor, const std::string& pattern) {
   const std::optional<CheckpointView>& stored = graph.tensors[tensor].checkpoint;
   return graph.is_called(tensor, pattern) || graph.is_called(tensor, pattern + ".weight") ||
+         is_fused_expert_name(graph, tensor, pattern) ||
          (stored && ("." + stored->name).find("." + pattern + ".") != std::string::npos);
 }
 
@@ -69,24 +71,46 @@ std::set<int> parameters_to_freeze(const Graph& graph, const FineTuning& tuning)
   return named;
 }
 
-/// The linear operators that get LoRA adapters, each identified by its output tensor.
-std::set<int> operators_to_adapt(const Graph& graph, const FineTuning& tuning) {
-  std::vector<int> linear;
+/// What gets LoRA adapters: the outputs of linear operators, and matrices of routed experts.
+std::set<int> tensors_to_adapt(const Graph& graph, const FineTuning& tuning) {
+  std::vector<int> candidates;
   std::set<int> usual;
+  std::set<int> routed;
   for (const Operator& op : graph.ops) {
+    if (op.kind == OpKind::Experts)
+      routed.insert(op.inputs.begin() + kFirstExpertMatrix,
+                    op.inputs.begin() + op.rule.last_matrix + 1);
     if (op.kind != OpKind::Linear) continue;
-    linear.push_back(op.output);
+    candidates.push_back(op.output);
     if (!graph.is_router(op) && (graph.blocks.size() == 1 || op.block != graph.loss().block))
       usual.insert(op.output);
   }
-  if (!tuning.lora_on.empty())
-    return named_by(tuning.lora_on, "--lora-on", graph, linear, [&](int output) {
-      return std::ranges::find(graph.ops, output, &Operator::output)->inputs[1];
-    });
-  if (usual.empty())
+  candidates.insert(candidates.end(), routed.begin(), routed.end());
+  std::vector<std::string> patterns = tuning.lora_on;
+  const bool takes_all = std::erase(patterns, kAllOperators) > 0;
+  std::set<int> named = named_by(patterns, "--lora-on", graph, candidates, [&](int tensor) {
+    return routed.contains(tensor)
+               ? graph.ops[graph.tensors[tensor].uses[0].op].output
+               : std::ranges::find(graph.ops, tensor, &Operator::output)->inputs[1];
+  });
+  if (takes_all) named.merge(routed);
+  if (takes_all || patterns.empty()) named.merge(usual);
+  if (named.empty())
     throw InputError("--lora-rank: the model has no linear operator to adapt",
-                     "use --freeze instead");
-  return usual;
+                     graph.has_experts() ? "add --lora-on experts" : "use --freeze instead");
+  return named;
+}
+
+void adapt_experts(Json& document, const Graph& graph, const Operator& op,
+                   const std::set<int>& adapted, const FineTuning& tuning) {
+  const int rank = tuning.lora_rank.value();
+  ExpertAdapters adapters{.rank = rank, .scale = tuning.lora_alpha.value_or(rank) / rank};
+  for (int matrix = kFirstExpertMatrix; matrix <= op.rule.last_matrix; ++matrix) {
+    if (adapted.contains(op.inputs[matrix]))
+      (matrix == op.rule.last_matrix ? adapters.down : adapters.up) = true;
+  }
+  if (adapters.up || adapters.down)
+    add_expert_adapters(owner_of(document, graph, op.block), graph, op, adapters);
 }
 
 /// The checkpoint name of an adapter's module, as PEFT calls it. The operator's name is appended if
@@ -120,9 +144,9 @@ void add_adapter(Json& document, const Graph& graph, const Operator& op, const F
     return names;
   };
   Json a_dims = names_of_dims(in);
-  a_dims.insert(a_dims.begin(), kRankDim);
+  a_dims.insert(a_dims.begin(), kLoraRankDim);
   Json b_dims = names_of_dims(out);
-  b_dims.push_back(kRankDim);
+  b_dims.push_back(kLoraRankDim);
   const std::int64_t depth = element_count(graph.shape_of(in));
   const std::string stem = adapter_stem(graph, op);
   const std::int64_t rank = tuning.lora_rank.value();
@@ -176,13 +200,14 @@ Graph fine_tuned(const Graph& graph, const FineTuning& tuning, const std::string
     owner_of(document, graph, parameter.block)["parameters"][parameter.name]["frozen"] = true;
   }
   if (tuning.lora_rank) {
-    if (document["dims"].contains(kRankDim))
+    if (document["dims"].contains(kLoraRankDim))
       throw InputError(fmt::format("--lora-rank: {} has adapters already", source),
                        "leave the flag out");
-    document["dims"][kRankDim] = *tuning.lora_rank;
-    const std::set<int> adapted = operators_to_adapt(graph, tuning);
+    document["dims"][kLoraRankDim] = *tuning.lora_rank;
+    const std::set<int> adapted = tensors_to_adapt(graph, tuning);
     for (const Operator& op : graph.ops) {
       if (adapted.contains(op.output)) add_adapter(document, graph, op, tuning);
+      if (op.kind == OpKind::Experts) adapt_experts(document, graph, op, adapted, tuning);
     }
   }
   Graph tuned = read_graph({std::move(document), source + ", as it is fine-tuned"});
@@ -198,6 +223,7 @@ std::map<std::string, Json> base_operators(const Graph& graph) {
     for (Json& node : owner_of(document, graph, block)["ops"]) {
       const std::string name = graph.blocks[block].name + "." + node["name"].get<std::string>();
       if (name.ends_with(".lora_a") || name.ends_with(".lora_b")) continue;
+      remove_expert_adapters(node);
       for (Json& input : node["inputs"])
         input = replace_all(input.get<std::string>(), ".adapted", "");
       // The sum with an adapter takes over the dropout of the operator that it adapts.

@@ -11,7 +11,8 @@ struct FineTuning {
   std::vector<std::string> frozen{};  // parameters, their operators or their blocks
   std::optional<int> lora_rank{};
   std::optional<double> lora_alpha{};  // by default the rank, which leaves adapters unscaled
-  std::vector<std::string> lora_on{};  // by default every linear operator but routers and the head
+  /// By default every linear operator but routers and the head. "all" adds the routed experts.
+  std::vector<std::string> lora_on{};
 };
 
 /// The graph with those parameters frozen. With LoRA, only its new adapters are trained.

@@ -207,6 +207,17 @@ struct ExpertInputs {
   int first_bias = -1;  // the first of the biases, of which there is one for each matrix
   int choice_bias = -1;
   int scales = -1;
+  // An adapter's A, which is followed by a B for each matrix that it adapts.
+  int up_adapter = -1;
+  int down_adapter = -1;
+  int end_of_base = 0;  // the inputs from here on are adapters
+
+  /// The A and the B of one of the matrices; -1 if it has no adapter.
+  [[nodiscard]] int a_of(int matrix) const { return matrix == down ? down_adapter : up_adapter; }
+  [[nodiscard]] int b_of(int matrix) const {
+    if (a_of(matrix) < 0) return -1;
+    return a_of(matrix) + 1 + (matrix == down ? 0 : matrix - kFirstExpertMatrix);
+  }
 };
 
 Dims factor_dims(const Rule& rule);

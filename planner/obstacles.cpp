@@ -41,6 +41,9 @@ std::string expert_obstacle(const Graph& graph, const Layout& layout) {
     if (layout.ep > matrices[0]) return fmt::format("ep is more than the {} experts", matrices[0]);
     if (layout.expert_tp > matrices[1])
       return fmt::format("expert-tp is more than an expert's {} inner features", matrices[1]);
+    const auto& attributes = op.as<ExpertsAttributes>();
+    if (layout.expert_tp > 1 && (attributes.adapts_up || attributes.adapts_down))
+      return "expert-tp cannot split experts that have adapters; use ep";
   }
   return "";
 }

@@ -69,12 +69,12 @@ void expert_matmul(const KernelCall& call, ThreadPool& pool) {
     if (rows == 0) continue;
     const BiasedGemm problem{
         {rows, n, k},
-        1,
+        static_cast<float>(options_of<MatmulOptions>(call).scale),
         {floats(call.inputs[0]) + (first * k), k},
         {floats(call.inputs[1]) + (expert * n * k), k, true},
         {floats(call.outputs[0]) + (first * n), n},
         call.inputs.size() > 3 ? floats(call.inputs[3]) + (expert * n) : nullptr,
-        false};
+        call.outputs[0].accumulate};
     problem.compute(pool);
     first += rows;
   }

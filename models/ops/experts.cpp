@@ -22,13 +22,37 @@ RouteOptions read_routing(const Definition& def, std::int64_t experts) {
   return routing;
 }
 
+void read_adapters(const Definition& def, ExpertsAttributes& attributes) {
+  def.read_flag("adapts_up", attributes.adapts_up);
+  def.read_flag("adapts_down", attributes.adapts_down);
+  def.read_number("adapter_scale", attributes.adapter_scale, 1e-9, 1e9);
+  if (def.node.has("adapter_scale") && !attributes.adapts_up && !attributes.adapts_down)
+    def.node["adapter_scale"].fail("has no meaning without adapters", "remove it");
+}
+
+/// `up` has the factors of the up matrix: experts, inner and outer features.
+void add_adapter_factors(const Definition& def, const ExpertInputs& places, const Dims& up) {
+  if (!def.has_input(places.end_of_base)) return;
+  const Dims& first = def.input(places.end_of_base).dims;
+  def.require(first.size() == 3, places.end_of_base, "it must be [experts, rank, features]");
+  const int rank = def.add_factors({first[1]}, FactorKind::Unsplittable)[0];
+  std::vector<Dims>& inputs = def.rule.inputs;
+  if (places.up_adapter >= 0) {
+    inputs.push_back({up[0], rank, up[2]});
+    inputs.insert(inputs.end(), places.down - kFirstExpertMatrix, {up[0], up[1], rank});
+  }
+  if (places.down_adapter >= 0)
+    inputs.insert(inputs.end(), {{up[0], rank, up[1]}, {up[0], up[2], rank}});
+}
+
 void define_experts(const Definition& def) {
   const char* const inputs =
       "x, the router's logits, optionally a gate, the matrices up and down, optionally a bias for "
-      "each matrix, and optionally a bias of the choice or a scale of each expert";
-  def.takes(4, 9, inputs,
+      "each matrix, optionally a bias of the choice or a scale of each expert, and any adapters";
+  def.takes(4, 14, inputs,
             {"function", "limit", "up_limit", "expert_scales", "top_k", "normalised", "scoring",
-             "scale", "groups", "top_groups", "group_leaders", "weighs_inputs", "dropout"});
+             "scale", "groups", "top_groups", "group_leaders", "weighs_inputs", "dropout",
+             "adapts_up", "adapts_down", "adapter_scale"});
   def.require_ids_at(-1);
   const Dims& x = def.input(0).dims;
   const Dims rows = x.slice(0, x.size() - 1);
@@ -37,11 +61,14 @@ void define_experts(const Definition& def) {
   def.require_dims(1, rows + Dims{experts});
   for (const int input : {kFirstExpertMatrix, kFirstExpertMatrix + 1})
     def.require(def.input(input).dims.size() == 3, input, "it must be [experts, inner, features]");
+  ExpertsAttributes attributes;
+  read_adapters(def, attributes);
+  def.op.attributes = attributes;
   const ExpertInputs places(def.graph, def.op);
   const int matrices = places.down + 1 - kFirstExpertMatrix;
   const int expected =
       places.down + 1 + (places.first_bias < 0 ? 0 : matrices) + (places.choice_bias < 0 ? 0 : 1);
-  if (matrices > 3 || expected != length(def.op.inputs))
+  if (matrices < 2 || matrices > 3 || expected != places.end_of_base)
     def.node["inputs"].fail("are not those of experts", fmt::format("give {}", inputs));
 
   const Dims tokens = def.add_factors(rows, FactorKind::Free);
@@ -63,8 +90,9 @@ void define_experts(const Definition& def) {
                 "a bias of the choice has no gradient, so it must be frozen");
     def.rule.inputs.push_back({up[0]});
   }
-  ExpertsAttributes attributes{def.read_activation(),
-                               read_routing(def, def.graph.dims[experts].size)};
+  add_adapter_factors(def, places, up);
+  attributes.activation = def.read_activation();
+  attributes.routing = read_routing(def, def.graph.dims[experts].size);
   def.read_flag("weighs_inputs", attributes.weighs_inputs);
   attributes.has_scales = has_scales;
   def.op.attributes = attributes;
@@ -79,18 +107,26 @@ void define_experts(const Definition& def) {
     for (const int factor : def.rule.inputs[input]) dims.push_back(def.rule.factors[factor].dim);
     def.require_parameter(input);
     def.require_dims(input, dims);
-    def.rule.keeps_input[input] =
-        input <= places.down || (has_scales && input == places.choice_bias);
-    if (input < places.down && def.input(input).has_gradient()) def.rule.keeps_input[0] = true;
+    def.rule.keeps_input[input] = input <= places.down || input >= places.end_of_base ||
+                                  (has_scales && input == places.choice_bias);
+    if ((input < places.down || input == places.up_adapter) && def.input(input).has_gradient())
+      def.rule.keeps_input[0] = true;
   }
 }
 
 double experts_training_flops(const Graph& graph, const Operator& op) {
-  int gemms = 0;
-  for (int input = op.rule.first_matrix; input <= op.rule.last_matrix; ++input)
-    gemms += 1 + gradient_passes(graph, op.output) + gradient_passes(graph, op.inputs[input]);
-  const auto experts = static_cast<double>(graph.input_shape(op, 1).back());
-  return gemms * 2 * factor_points(graph, op) / experts * op.as<ExpertsAttributes>().routing.top_k;
+  const Shape logits = graph.input_shape(op, 1);
+  const auto experts = static_cast<double>(logits.back());
+  const double rows = static_cast<double>(element_count(logits)) / experts *
+                      op.as<ExpertsAttributes>().routing.top_k;
+  double products = 0;
+  for (int input = kFirstExpertMatrix; input < length(op.inputs); ++input) {
+    const Shape shape = graph.input_shape(op, input);
+    if (shape.size() != 3) continue;
+    products += static_cast<double>(element_count(shape)) / experts *
+                (1 + gradient_passes(graph, op.output) + gradient_passes(graph, op.inputs[input]));
+  }
+  return 2 * rows * products;
 }
 
 void shrink_experts(Operator& op, const ShardMultiples&, Graph& graph) {
@@ -102,15 +138,23 @@ void shrink_experts(Operator& op, const ShardMultiples&, Graph& graph) {
 
 }  // namespace
 
-ExpertInputs::ExpertInputs(const Graph& graph, const Operator& op) {
+ExpertInputs::ExpertInputs(const Graph& graph, const Operator& op)
+    : end_of_base(length(op.inputs)) {
+  const auto& attributes = op.as<ExpertsAttributes>();
   const auto has_rank = [&](int input, int rank) {
-    return input < length(op.inputs) && graph.tensors[op.inputs[input]].dims.size() == rank;
+    return input >= 0 && input < end_of_base && graph.tensors[op.inputs[input]].dims.size() == rank;
   };
+  if (attributes.adapts_down) down_adapter = end_of_base -= 2;
   while (has_rank(down + 1, 3)) ++down;
+  if (attributes.adapts_up) {
+    // The adapter has as many inputs as there are matrices. It follows them at once, unless there
+    // are biases or scales.
+    if (down + 1 == end_of_base) down -= (end_of_base - kFirstExpertMatrix) / 2;
+    up_adapter = end_of_base -= down + 1 - kFirstExpertMatrix;
+  }
   if (has_rank(down + 1, 2)) first_bias = down + 1;
-  if (has_rank(length(op.inputs) - 1, 1)) choice_bias = length(op.inputs) - 1;
-  const auto* attributes = std::get_if<ExpertsAttributes>(&op.attributes);
-  if (attributes != nullptr && attributes->has_scales) std::swap(scales, choice_bias);
+  if (has_rank(end_of_base - 1, 1)) choice_bias = end_of_base - 1;
+  if (attributes.has_scales) std::swap(scales, choice_bias);
 }
 
 const OperatorType kExpertsOperator{

@@ -107,6 +107,11 @@ struct ExpertsAttributes {
   bool weighs_inputs = false;
   /// The last input is a learned scale of each expert's routing weights, and no bias of the choice.
   bool has_scales = false;
+  // Low-rank adapters follow all other inputs. The gate and up matrices have them or lack them
+  // together, as they share one A.
+  bool adapts_up = false;
+  bool adapts_down = false;
+  double adapter_scale = 1;
 };
 
 struct CustomAttributes {

@@ -12,7 +12,8 @@ constexpr int kSharedRows = 8;
 /// The grid's y index is the expert, and each warp computes one feature of the result.
 template <class T>
 __global__ void __launch_bounds__(kBlock)
-    expert_matmul_kernel(std::int64_t n, std::int64_t k, Span<const T> rows, Span<const T> matrices,
+    expert_matmul_kernel(std::int64_t n, std::int64_t k, float scale, bool accumulate,
+                         Span<const T> rows, Span<const T> matrices,
                          Span<const std::int32_t> counts, Span<const T> biases, Span<T> out) {
   const std::int64_t feature = (std::int64_t{blockIdx.x} * warps()) + warp();
   const std::int64_t expert = blockIdx.y;
@@ -36,9 +37,11 @@ __global__ void __launch_bounds__(kBlock)
 #pragma unroll
     for (int row = 0; row < kSharedRows; ++row) {
       if (first + row >= end) continue;
-      const float total = warp_reduce<Plus>(totals[row]) +
+      const float total = (scale * warp_reduce<Plus>(totals[row])) +
                           (biases.size > 0 ? static_cast<float>(biases[place]) : 0);
-      if (lane() == 0) out[((first + row) * n) + feature] = static_cast<T>(total);
+      if (lane() != 0) continue;
+      T& result = out[((first + row) * n) + feature];
+      result = static_cast<T>(accumulate ? static_cast<float>(result) + total : total);
     }
   }
 }
@@ -49,8 +52,10 @@ void expert_matmul(const Queue& queue, const KernelCall& call) {
   const Shape& matrices = call.inputs[1].box.extent;
   with_type(call.inputs[0].dtype(), [&]<class T>(T) {
     launch(queue, {ceil_div(matrices[1], kBlock / kWarp), kBlock, matrices[0]},
-           expert_matmul_kernel<T>, matrices[1], matrices[2], read<T>(call, 0), read<T>(call, 1),
-           read<std::int32_t>(call, 2), read<T>(call, 3), output(call, 0).as<T>());
+           expert_matmul_kernel<T>, matrices[1], matrices[2],
+           static_cast<float>(options_of<MatmulOptions>(call).scale), call.outputs[0].accumulate,
+           read<T>(call, 0), read<T>(call, 1), read<std::int32_t>(call, 2), read<T>(call, 3),
+           output(call, 0).as<T>());
   });
 }
 

@@ -1,7 +1,8 @@
+#include <algorithm>
 #include <cmath>
 
 #include "core/arithmetic.hpp"
-#include "planner/lowering/ops/operator_lowering.hpp"
+#include "planner/lowering/ops/expert_mlp.hpp"
 
 // A mixture of experts: each token is copied into a row for each expert that it chooses, the rows
 // travel to the ranks that hold those experts, and their results return to be added up.
@@ -9,13 +10,8 @@
 namespace tp_plan {
 namespace {
 
-/// The indices of what the forward pass stashes. The inputs of the activation start at
-/// kFirstBranch.
-enum Kept : std::uint8_t { kChosen, kChoiceWeights, kChoiceRows, kCounts, kResults, kFirstBranch };
-
-constexpr MatmulOptions kProject{0, 1, false, true};
-constexpr MatmulOptions kProjectBack{0, 1, false, false};
-constexpr MatmulOptions kOuterProduct{0, 1, true, false};
+/// The indices of what the forward pass stashes. What the experts themselves save comes last.
+enum Kept : std::uint8_t { kChosen, kChoiceWeights, kChoiceRows, kCounts, kResults, kOfExperts };
 
 class ExpertLowering {
  public:
@@ -23,10 +19,8 @@ class ExpertLowering {
       : op_(emitter.graph.ops[call.op]),
         emitter_(emitter),
         x_(call.inputs[0].layout),
-        places_(emitter.graph, op_),
-        branches_(places_.down - kFirstExpertMatrix) {
+        places_(emitter.graph, op_) {
     const Shape matrices = call.inputs[places_.down].layout.shape;
-    inner_ = matrices[2];
     const std::int64_t tokens = element_count(largest_shard(x_, emitter.mesh)) / width();
     const Mesh mesh = emitter.mesh.of_experts();
     routing_ = std::make_shared<Routing>(
@@ -54,14 +48,13 @@ class ExpertLowering {
                               emitter_.allocate_flat(DType::Int32, routing_->experts)};
     emitter_.kernel(KernelKind::Route, scores, kept, options_);
     scale_choices(call, kept);
-    counts_ = kept[kCounts];
-    routing_->counts = counts_.ref;
+    routing_->counts = kept[kCounts].ref;
 
     const ExpectedRows expected{routing_->expected_rows};
     const Operand rows = outer_rows(routing_->held_rows);
     emitter_.kernel(KernelKind::Dispatch, with_choices(x, kept, kInputs), {rows}, expected);
-    const Operand results = project(call, activate(project_branches(call, rows)), places_.down,
-                                    outer_rows(routing_->held_rows));
+    const Operand results =
+        ExpertMlp(call, {emitter_, routing_, x_.dtype, kept[kCounts]}).forward(rows);
     const Operand sums = replicas_.size() > 1 ? outer_rows(tokens) : call.output;
     emitter_.kernel(KernelKind::Combine, with_choices(results, kept, kResultRows), {sums},
                     expected);
@@ -89,12 +82,11 @@ class ExpertLowering {
     routing_->counts = kept[kCounts].ref;
 
     const Operand rows = dispatch(with_choices(call.inputs[0], kept, kInputs));
-    const std::vector<Operand> branches = project_branches(call, rows);
-    const Operand results = outer_rows(routing_->held_rows);
-    kept.push_back(add_parts(send_back(project(call, activate(branches), places_.down, results))));
+    ExpertMlp mlp(call, {emitter_, routing_, x_.dtype});
+    kept.push_back(add_parts(send_back(mlp.forward(rows))));
     emitter_.kernel(KernelKind::Combine, with_choices(kept[kResults], kept, kResultRows),
                     {call.output});
-    kept.insert(kept.end(), branches.begin(), branches.end());
+    std::ranges::copy(mlp.saved(), std::back_inserter(kept));
     // Other frameworks apply the routing weights to the activations, so they do not need the
     // results in the backward pass, and save the dispatched rows instead.
     if (!emitter_.traits.own_backend) kept[kResults] = rows;
@@ -106,8 +98,8 @@ class ExpertLowering {
   void backward(const OperatorCall& call) {
     const std::vector<Operand>& kept = call.stash;
     const std::vector<Operand>& gradients = call.input_gradients;
-    const std::vector branches(kept.begin() + kFirstBranch, kept.end());
-    const int down = places_.down;
+    ExpertMlp mlp(call, {emitter_, routing_, x_.dtype});
+    mlp.restore(std::span(kept).subspan(kOfExperts));
     routing_->counts = kept[kCounts].ref;
     const auto route_backward = [&](const Operand& of_rows, const Operand& of_tokens) {
       const Operand of_weights = per_choice(DType::Fp32);
@@ -127,28 +119,8 @@ class ExpertLowering {
       rows = dispatch(with_choices(call.inputs[0], kept, kInputs));
     if (!op_.as<ExpertsAttributes>().weighs_inputs)
       route_backward(kept[kResults], call.output_gradient);
-    if (learns(down)) gemm({incoming, activate(branches)}, gradients[down], kOuterProduct);
-    add_bias_gradient(call, down, incoming);
-
-    std::vector inputs = {inner_rows()};
-    gemm({incoming, call.inputs[down]}, inputs[0], kProjectBack);
-    inputs.insert(inputs.end(), branches.begin(), branches.end());
-    std::vector<Operand> of_branches(branches_);
-    std::ranges::generate(of_branches, [&] { return inner_rows(); });
-    routed(KernelKind::ActivationBackward, inputs, of_branches,
-           op_.as<ExpertsAttributes>().activation);
-
-    const Operand of_rows = outer_rows(routing_->held_rows);
-    for (int branch = 0; branch < branches_; ++branch) {
-      gemm({of_branches[branch], call.inputs[kFirstExpertMatrix + branch]},
-           accumulating(of_rows, branch > 0), kProjectBack);
-    }
-    const Operand returned = send_back(of_rows);
-    for (int branch = 0; branch < branches_; ++branch) {
-      if (learns(kFirstExpertMatrix + branch))
-        gemm({of_branches[branch], rows}, gradients[kFirstExpertMatrix + branch], kOuterProduct);
-      add_bias_gradient(call, kFirstExpertMatrix + branch, of_branches[branch]);
-    }
+    const Operand returned = send_back(mlp.backward(incoming));
+    mlp.finish_backward(rows);
     const Operand summed = add_parts(returned);
     if (op_.as<ExpertsAttributes>().weighs_inputs) route_backward(summed, call.inputs[0]);
     emitter_.kernel(KernelKind::Combine, with_choices(summed, kept, kInputs), {gradients[0]});
@@ -184,62 +156,9 @@ class ExpertLowering {
         {of_logits, terms,
          emitter_.allocate(row_statistics(of_logits.layout, std::int64_t{2} * options_.top_k))},
         options_);
-    if (learns(places_.scales))
+    if (emitter_.graph.tensors[op_.inputs[places_.scales]].has_gradient())
       emitter_.kernel(KernelKind::Sum, {terms}, {call.input_gradients[places_.scales]},
                       DimensionMap{shape.size() - 1});
-  }
-
-  [[nodiscard]] bool learns(int input) const {
-    return emitter_.graph.tensors[op_.inputs[input]].has_gradient();
-  }
-  [[nodiscard]] int bias_of(int matrix) const {
-    return places_.first_bias + matrix - kFirstExpertMatrix;
-  }
-
-  void gemm(std::vector<Operand> inputs, const Operand& result, MatmulOptions options) {
-    options.quantised = emitter_.gemm_dtype(op_);
-    if (routing_->on_device) inputs.insert(inputs.begin() + 2, counts_);
-    routed(routing_->on_device ? KernelKind::ExpertMatmul : KernelKind::Matmul, std::move(inputs),
-           {result}, options);
-  }
-
-  /// Whether the matrix's bias is padded with zeros to its full width. Under expert-tp, each rank
-  /// adds only its own features of the last bias to its partial result.
-  [[nodiscard]] bool is_padded(int matrix) const {
-    return matrix == places_.down && emitter_.mesh.expert_tp > 1;
-  }
-  Operand padded_like(const Operand& bias) {
-    TensorLayout layout = bias.layout;
-    layout.sharding[kExpertTpAxis] = {};
-    return emitter_.allocate(layout);
-  }
-
-  Operand project(const OperatorCall& call, const Operand& rows, int matrix,
-                  const Operand& result) {
-    std::vector inputs = {rows, call.inputs[matrix]};
-    if (places_.first_bias >= 0) {
-      const Operand& bias = call.inputs[bias_of(matrix)];
-      inputs.push_back(is_padded(matrix) ? padded_like(bias) : bias);
-      if (is_padded(matrix)) emitter_.kernel(KernelKind::Copy, {bias}, {inputs.back()});
-    }
-    gemm(std::move(inputs), result, kProject);
-    return result;
-  }
-
-  std::vector<Operand> project_branches(const OperatorCall& call, const Operand& rows) {
-    std::vector<Operand> branches;
-    for (int matrix = kFirstExpertMatrix; matrix < places_.down; ++matrix)
-      branches.push_back(project(call, rows, matrix, inner_rows()));
-    return branches;
-  }
-
-  void add_bias_gradient(const OperatorCall& call, int matrix, const Operand& incoming) {
-    if (places_.first_bias < 0 || !learns(bias_of(matrix))) return;
-    const Operand& gradient = call.input_gradients[bias_of(matrix)];
-    const Operand sums = is_padded(matrix) ? padded_like(gradient) : gradient;
-    if (is_padded(matrix)) emitter_.kernel(KernelKind::Zero, {}, {sums});
-    routed(KernelKind::Sum, {incoming}, {accumulating(sums)}, DimensionMap{1});
-    if (is_padded(matrix)) emitter_.kernel(KernelKind::Copy, {sums}, {gradient});
   }
 
   [[nodiscard]] std::int64_t width() const { return x_.shape.back(); }
@@ -322,27 +241,6 @@ class ExpertLowering {
   Operand outer_rows(std::int64_t count) {
     return emitter_.allocate(on_each_rank({count, width()}));
   }
-  Operand inner_rows() {
-    return emitter_.allocate(
-        {x_.dtype, {routing_->held_rows, inner_}, {{}, {}, split_on(1)}, true});
-  }
-
-  void routed(KernelKind kind, std::vector<Operand> inputs, std::vector<Operand> outputs,
-              KernelOptions options) {
-    emitter_.emit(
-        Kernel{kind, std::move(inputs), std::move(outputs), std::move(options), routing_});
-  }
-
-  Operand activate(const std::vector<Operand>& branches) {
-    const Operand activated = inner_rows();
-    // If the host does not know the row counts, the activation runs over the unused rows too.
-    emitter_.emit(Kernel{KernelKind::Activation,
-                         branches,
-                         {activated},
-                         op_.as<ExpertsAttributes>().activation,
-                         routing_->on_device ? nullptr : routing_});
-    return activated;
-  }
 
   Operand exchange(const Operand& from, const Operand& into, bool returns) {
     emitter_.emit(Collective{CommKind::AllToAll, routing_->group, x_.dtype, width(), from.ref,
@@ -417,13 +315,9 @@ class ExpertLowering {
   Emitter& emitter_;
   TensorLayout x_;
   ExpertInputs places_;
-  int branches_;
-  std::int64_t inner_ = 0;
   std::shared_ptr<Routing> routing_;
   RouteOptions options_;
-  // These two are used only in inference.
-  Group replicas_;
-  Operand counts_;
+  Group replicas_;  // used only in inference
 };
 
 void experts_forward(const Operator&, OperatorCall& call, Emitter& emitter) {
