@@ -21,6 +21,7 @@ Json step_json(const StepStatistics& step, bool generates) {
                      {"wait_s", rank.wait_s},
                      {"bytes_moved", rank.bytes_moved},
                      {"peak_memory_bytes", rank.peak_memory_bytes}});
+    if (rank.offloaded_bytes > 0) ranks.back()["offloaded_bytes"] = rank.offloaded_bytes;
   }
   Json row = {{"time_s", step.time_s}};
   row.update(generates ? Json{{"first_token_s", step.first_token_s}}
@@ -41,12 +42,14 @@ StepStatistics read_step(const JsonNode& node, bool generates) {
     step.gradient_norm = node["gradient_norm"].number(0, kAny);
   }
   for (const JsonNode& rank : node["ranks"].items()) {
-    rank.refuse_slips(
-        {"compute_s", "communication_s", "wait_s", "bytes_moved", "peak_memory_bytes"});
+    rank.refuse_slips({"compute_s", "communication_s", "wait_s", "bytes_moved", "peak_memory_bytes",
+                       "offloaded_bytes"});
     step.ranks.push_back(
         {rank["compute_s"].number(0, kLongest), rank["communication_s"].number(0, kLongest),
          rank["wait_s"].number(0, kLongest), rank["bytes_moved"].integer(0, kLargest),
          rank["peak_memory_bytes"].integer(0, kLargest)});
+    if (const auto offloaded = rank.find("offloaded_bytes"))
+      step.ranks.back().offloaded_bytes = offloaded->integer(0, kLargest);
   }
   if (step.ranks.empty()) node["ranks"].fail("is empty", "write the file again with `run -o`");
   return step;

@@ -5,6 +5,7 @@
 #include "core/arithmetic.hpp"
 #include "cost/frameworks/target.hpp"
 #include "models/drafting.hpp"
+#include "planner/chunked_operators.hpp"
 
 namespace tp_plan {
 
@@ -76,6 +77,8 @@ std::string plan_obstacle(const Plan& plan) {
     return serving_obstacle(graph, layout);
   }
   std::string obstacle = expert_obstacle(graph, layout);
+  if (obstacle.empty() && plan.workload.chunked_loss && plan.target->traits.own_backend)
+    obstacle = chunked_loss_obstacle(graph);
   if (obstacle.empty()) obstacle = context_obstacle(graph, plan.workload.seq_len, layout);
   if (!obstacle.empty() || layout.cp == 1) return obstacle;
   const Mesh mesh = layout.mesh();

@@ -210,6 +210,13 @@ struct SliceOptions {
   std::int64_t first_feature = 0;
 };
 
+/// A chunk has `count` positions of each cp rank's tokens, from that rank's position `first` on.
+struct PositionOptions {
+  int seq_dim = 0;
+  std::int64_t first = 0;
+  std::int64_t count = 1;
+};
+
 struct ScaleOptions {
   double scale = 1;
 };
@@ -244,7 +251,8 @@ using KernelOptions =
                  RotaryOptions, DimensionMap, PackOptions, DropoutOptions, EmbeddingOptions,
                  ScaleOptions, RouteOptions, SliceOptions, CacheOptions, ExpectedRows, StallOptions,
                  CustomOptions, ProductOptions, InverseRootOptions, StreamOptions, FillOptions,
-                 NeighbourOptions, RecurrenceOptions, IndexerOptions, SparseOptions>;
+                 NeighbourOptions, RecurrenceOptions, IndexerOptions, SparseOptions,
+                 PositionOptions>;
 
 struct MatmulSize {
   std::int64_t batch, m, n, k;

@@ -86,6 +86,11 @@ enum class KernelKind : std::uint8_t {
   ScaleChoices,  // experts, scales -> each choice's weight times its expert's scale
   ScaleChoicesBackward,  // logits, experts, scales, d scaled weights -> d logits, terms of d
                          // scales, workspace
+  TakePositions,         // x -> some positions of its sequence, and past the end zeros or no labels
+  PutPositions,          // such positions -> x, to which they are added
+  MuonMomentum,   // squared gradient norm -> gradient (cleared), momentum, Nesterov's direction
+  MuonNormalise,  // matrices -> scale · each over its Frobenius norm, workspace
+  MuonUpdate,     // orthogonalised direction -> master, [weight]
   // A user-defined kernel, which the executor runs on the host.
   Custom,  // inputs -> output; or inputs, d output -> d inputs
   // Kernels that model other frameworks. They are priced but never run.
@@ -249,6 +254,14 @@ constexpr KernelInfo table_row(KernelKind kind) {
       return {"scale_choices", As::Routing, Rate::Routing, &kStreamingWork};
     case KernelKind::ScaleChoicesBackward:
       return {"scale_choices_backward", As::Routing, Rate::Routing, &kStreamingWork};
+    case KernelKind::TakePositions: return {"take_positions", As::Loss, Rate::Copies, &kGatherWork};
+    case KernelKind::PutPositions: return {"put_positions", As::Loss, Rate::Copies, &kScatterWork};
+    case KernelKind::MuonMomentum:
+      return {"muon_momentum", As::Optimizer, Rate::Optimizer, &kStreamingWork};
+    case KernelKind::MuonNormalise:
+      return {"muon_normalise", As::Optimizer, Rate::Optimizer, &kStreamingWork};
+    case KernelKind::MuonUpdate:
+      return {"muon_update", As::Optimizer, Rate::Optimizer, &kStreamingWork};
     case KernelKind::Custom: return {"custom", As::Custom, Rate::Elementwise, &kCustomWork};
     case KernelKind::Softmax: return {"softmax", As::Softmax, Rate::Softmax, &kStreamingWork};
     case KernelKind::PagedAttention:
@@ -263,7 +276,7 @@ constexpr bool is_matmul(KernelKind kind) {
 }
 
 constexpr bool is_portable(KernelKind kind) {
-  return kind >= KernelKind::Product && kind <= KernelKind::ScaleChoicesBackward;
+  return kind >= KernelKind::Product && kind <= KernelKind::MuonUpdate;
 }
 constexpr bool is_recurrence(KernelKind kind) {
   return kind == KernelKind::Recurrence || kind == KernelKind::RecurrenceBackward;

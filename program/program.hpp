@@ -166,6 +166,10 @@ struct OutputEntry {
   BufferRef labels{};  // the input that it is scored against, if any
   int task = 0;
   int seq_dim = -1;
+  /// With a chunked loss `operand` has no buffer, and these hold its positions in turn. Each is
+  /// complete when the kernel RowMax reads it.
+  std::vector<Operand> chunks{};
+  std::int64_t chunk_positions = 0;  // of each cp rank
 };
 
 /// What the ranks of one pipeline stage run. They differ only in which shards they hold.

@@ -12,6 +12,7 @@ struct RankStatistics {
   double wait_s = 0;  // for other ranks, or for a core
   std::int64_t bytes_moved = 0;
   std::int64_t peak_memory_bytes = 0;
+  std::int64_t offloaded_bytes = 0;  // in the host's memory, besides the peak
 };
 
 struct StepStatistics {

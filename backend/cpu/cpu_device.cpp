@@ -84,7 +84,12 @@ void compute(const KernelCall& call, cpu::ThreadPool& pool) {
     case KernelKind::AttentionResidualBackward:
     case KernelKind::CloseExperts:
     case KernelKind::ScaleChoices:
-    case KernelKind::ScaleChoicesBackward: cpu::portable_kernel(call, pool); break;
+    case KernelKind::ScaleChoicesBackward:
+    case KernelKind::TakePositions:
+    case KernelKind::PutPositions:
+    case KernelKind::MuonMomentum:
+    case KernelKind::MuonNormalise:
+    case KernelKind::MuonUpdate: cpu::portable_kernel(call, pool); break;
     case KernelKind::Custom:
     case KernelKind::Softmax:
     case KernelKind::PagedAttention:
@@ -116,7 +121,7 @@ std::byte* CpuDevice::prepare(const Program& program, int rank) {
   timers_.clear();
   finished_ = 0;
   widened_.resize(widening_bytes(stage_program, program.mesh) / sizeof(float));
-  const std::int64_t bytes = stage_program.arena_bytes();
+  const std::int64_t bytes = stage_program.arena_bytes() + stage_program.host_bytes;
   constexpr std::int64_t kHugePage = 2 << 20;
   constexpr std::int64_t kPage = 4 << 10;
   const std::int64_t alignment = bytes >= kHugePage ? kHugePage : kPage;
@@ -128,6 +133,8 @@ std::byte* CpuDevice::prepare(const Program& program, int rank) {
   // any read of memory that was never written.
   std::memset(arena_.get(), 0xFF, size);
   std::memset(arena_.get(), 0, stage_program.persistent_bytes);
+  host_ = arena_.get() + stage_program.arena_bytes();
+  std::memset(host_, 0, stage_program.host_bytes);
   return arena_.get();
 }
 

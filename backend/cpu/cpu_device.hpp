@@ -18,6 +18,7 @@ class CpuDevice final : public Device {
 
   void make_current() override {}
   std::byte* prepare(const Program& program, int rank) override;
+  std::byte* host_region() override { return host_; }
   void upload(std::byte* data, std::span<const std::byte> host) override;
   void download(std::span<std::byte> host, const std::byte* data) override;
 
@@ -47,6 +48,7 @@ class CpuDevice final : public Device {
   const BusyClock& clock_;
   cpu::ThreadPool pool_;
   std::unique_ptr<std::byte, Free> arena_;
+  std::byte* host_ = nullptr;  // follows the arena, in the same allocation
   std::vector<float> widened_;
   std::vector<double> timers_;
   double instruction_start_s_ = 0;

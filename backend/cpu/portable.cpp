@@ -22,6 +22,9 @@ class HostOperand {
   void put(std::int64_t index, float value) const {
     values()[index] = adds_ ? values()[index] + value : value;
   }
+  void put_id(std::int64_t index, std::int32_t id) const {
+    reinterpret_cast<std::int32_t*>(data_)[index] = id;
+  }
 
  private:
   std::byte* data_;

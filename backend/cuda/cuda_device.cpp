@@ -1,5 +1,8 @@
 #include "backend/cuda/cuda_device.hpp"
 
+#include <cstring>
+#include <functional>
+
 #include "backend/cuda/checks.hpp"
 #include "backend/runtime/gpus.hpp"
 #include "core/error.hpp"
@@ -22,7 +25,13 @@ std::byte* CudaDevice::prepare(const Program& program, int rank) {
   const StageProgram& stage_program = program.stage_program_of(rank);
   fused_.reset();
   arena_.reset();
+  host_.reset();
   arena_ = allocate(stage_program.arena_bytes());
+  host_bytes_ = stage_program.host_bytes;
+  if (host_bytes_ > 0) {
+    host_ = allocate_pinned(host_bytes_);
+    std::memset(host_.get(), 0, host_bytes_);
+  }
   if (!timeline_) open();
   timeline_->serve(stage_program);
   fused_.emplace(program, rank, queue_.stream);
@@ -46,7 +55,17 @@ void CudaDevice::open() {
             attribute(cudaDevAttrMultiProcessorCount, gpu_)};
 }
 
+bool CudaDevice::is_on_host(const std::byte* data) const {
+  const std::less<> before;
+  return host_ && !before(data, host_.get()) && before(data, host_.get() + host_bytes_);
+}
+
 void CudaDevice::upload(std::byte* data, std::span<const std::byte> host) {
+  if (is_on_host(data)) {
+    timeline_->wait_for_all();
+    std::memcpy(data, host.data(), host.size());
+    return;
+  }
   check(cudaMemcpyAsync(data, host.data(), host.size(), cudaMemcpyHostToDevice, queue_.stream),
         "cudaMemcpyAsync");
   timeline_->wait_for(queue_.stream);
@@ -54,6 +73,10 @@ void CudaDevice::upload(std::byte* data, std::span<const std::byte> host) {
 
 void CudaDevice::download(std::span<std::byte> host, const std::byte* data) {
   timeline_->wait_for_all();
+  if (is_on_host(data)) {
+    std::memcpy(host.data(), data, host.size());
+    return;
+  }
   check(cudaMemcpyAsync(host.data(), data, host.size(), cudaMemcpyDeviceToHost, queue_.stream),
         "cudaMemcpyAsync");
   timeline_->wait_for(queue_.stream);
@@ -129,7 +152,12 @@ void CudaDevice::launch(const KernelCall& call) {
     case KernelKind::AttentionResidualBackward:
     case KernelKind::CloseExperts:
     case KernelKind::ScaleChoices:
-    case KernelKind::ScaleChoicesBackward: portable_kernel(queue_, call); break;
+    case KernelKind::ScaleChoicesBackward:
+    case KernelKind::TakePositions:
+    case KernelKind::PutPositions:
+    case KernelKind::MuonMomentum:
+    case KernelKind::MuonNormalise:
+    case KernelKind::MuonUpdate: portable_kernel(queue_, call); break;
     case KernelKind::Custom:
     case KernelKind::Softmax:
     case KernelKind::PagedAttention:
@@ -139,8 +167,9 @@ void CudaDevice::launch(const KernelCall& call) {
 
 void CudaDevice::copy(std::byte* destination, const std::byte* source, std::int64_t bytes) {
   if (destination == source || bytes == 0) return;
-  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDeviceToDevice,
-                        timeline_->current_stream()),
+  cudaMemcpyKind kind = is_on_host(source) ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToDevice;
+  if (is_on_host(destination)) kind = cudaMemcpyDeviceToHost;
+  check(cudaMemcpyAsync(destination, source, bytes, kind, timeline_->current_stream()),
         "cudaMemcpyAsync");
 }
 

@@ -19,6 +19,7 @@ class CudaDevice final : public Device {
 
   void make_current() override;
   std::byte* prepare(const Program& program, int rank) override;
+  std::byte* host_region() override { return host_.get(); }
   void upload(std::byte* data, std::span<const std::byte> host) override;
   void download(std::span<std::byte> host, const std::byte* data) override;
 
@@ -43,11 +44,14 @@ class CudaDevice final : public Device {
  private:
   /// Acquires the resources that do not depend on the Program.
   void open();
+  [[nodiscard]] bool is_on_host(const std::byte* data) const;
 
   int gpu_;
   // Memory comes first, so that it outlives what uses it.
   Memory arena_;
   Memory scratch_;
+  PinnedMemory host_;
+  std::int64_t host_bytes_ = 0;
   std::optional<Timeline> timeline_;
   Blas blas_;
   std::optional<FusedInstructions> fused_;

@@ -1,6 +1,7 @@
 #include "backend/cuda/handles.hpp"
 
 #include <algorithm>
+#include <string>
 
 #include "backend/cuda/checks.hpp"
 #include "core/units.hpp"
@@ -30,6 +31,25 @@ void Release::operator()(cudaGraph_t graph) const noexcept {
 
 void Release::operator()(cudaGraphExec_t graph) const noexcept {
   check_release(cudaGraphExecDestroy(graph), "cudaGraphExecDestroy");
+}
+
+void Unpin::operator()(std::byte* memory) const noexcept {
+  check_release(cudaFreeHost(memory), "cudaFreeHost");
+}
+
+PinnedMemory allocate_pinned(std::int64_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocMapped);
+  const std::string call = "cudaHostAlloc of " + format_bytes(bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();  // Clears the error, or the next launch would be blamed for it.
+    fail(call,
+         "the host cannot pin the memory that the plan offloads to\n  free some of the host's "
+         "memory, raise the job's limit on it, or plan with --offload none and "
+         "--offload-activations off");
+  }
+  check(status, call);
+  return PinnedMemory(static_cast<std::byte*>(memory));
 }
 
 Memory allocate(std::int64_t bytes) {

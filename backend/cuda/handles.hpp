@@ -22,6 +22,11 @@ struct Release {
   void operator()(cudaGraphExec_t graph) const noexcept;
 };
 
+struct Unpin {
+  void operator()(std::byte* memory) const noexcept;
+};
+
+using PinnedMemory = std::unique_ptr<std::byte, Unpin>;
 using Memory = std::unique_ptr<std::byte, Release>;
 using Stream = std::unique_ptr<CUstream_st, Release>;
 using Event = std::unique_ptr<CUevent_st, Release>;
@@ -30,6 +35,8 @@ using CapturedGraph = std::unique_ptr<CUgraph_st, Release>;
 using LaunchableGraph = std::unique_ptr<CUgraphExec_st, Release>;
 
 Memory allocate(std::int64_t bytes);
+/// Page-locked memory of the host, which the GPU's kernels reach at the same addresses.
+PinnedMemory allocate_pinned(std::int64_t bytes);
 /// An urgent stream's kernels get the next free multiprocessors, ahead of other streams' blocks.
 Stream make_stream(bool urgent);
 Event make_event();

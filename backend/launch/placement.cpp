@@ -12,20 +12,26 @@
 namespace tp_plan {
 namespace {
 
-void check_host_memory(const Program& program, const ProcessWorld& world) {
+/// Ranks on GPUs take only what they offload.
+void check_host_memory(const Program& program, const ExecutionContext& execution) {
+  const ProcessWorld& world = *execution.world;
+  const bool on_gpus = execution.gpus != nullptr;
   std::int64_t bytes = 0;
   int ranks = 0;
   for (int rank = 0; rank < program.ranks(); ++rank) {
     if (world.processes() != nullptr && std::ranges::count(world.neighbours(), rank) == 0) continue;
     const StageProgram& stage_program = program.stage_program_of(rank);
-    bytes += stage_program.arena_bytes() + CpuDevice::widening_bytes(stage_program, program.mesh);
+    bytes += stage_program.host_bytes;
+    if (!on_gpus)
+      bytes += stage_program.arena_bytes() + CpuDevice::widening_bytes(stage_program, program.mesh);
     ++ranks;
   }
   if (bytes <= host_memory_bytes()) return;
   throw RunError(
-      fmt::format("the {} ranks need {}, but this machine has {}\n"
+      fmt::format("the {} ranks need {}{}, but this machine has {}\n"
                   "  `tp-plan verify` runs the same sharding on a shrunken model",
-                  ranks, format_bytes(bytes), format_bytes(host_memory_bytes())));
+                  ranks, format_bytes(bytes), on_gpus ? " of the host's memory to offload to" : "",
+                  format_bytes(host_memory_bytes())));
 }
 
 void check_gpu_memory(const Program& program, const RankPlacement& placement,
@@ -88,8 +94,8 @@ RankPlacement place_ranks(const Program& program, const ExecutionContext& execut
         fmt::format("{} ranks are more than the {} that run as threads\n  plan for fewer devices",
                     ranks, kMaxThreadRanks));
   }
+  check_host_memory(program, execution);
   if (execution.gpus == nullptr) {
-    check_host_memory(program, *execution.world);
     // A launcher may have bound this process to fewer cores than its share.
     const int share =
         std::min(threads_per_rank(ranks, execution.world->cores()), host_core_count());

@@ -22,7 +22,8 @@
 //   sum(n, term), max(n, term)                give their result to all threads
 //
 // Operands are read as in(k)[i] or in(k).id(i), and written with out(k).put(i, value), which adds
-// if the operand accumulates. floats(k, first, count) is a part of an fp32 output.
+// if the operand accumulates, or out(k).put_id(i, id). floats(k, first, count) is a part of an fp32
+// output.
 
 namespace tp_plan::portable {
 

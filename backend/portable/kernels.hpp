@@ -4,7 +4,9 @@
 #include "backend/portable/convolution.hpp"
 #include "backend/portable/indexer.hpp"
 #include "backend/portable/mix_streams.hpp"
+#include "backend/portable/muon.hpp"
 #include "backend/portable/pool.hpp"
+#include "backend/portable/positions.hpp"
 #include "backend/portable/product.hpp"
 #include "backend/portable/recurrence.hpp"
 #include "backend/portable/recurrence_backward.hpp"
@@ -40,6 +42,11 @@ void compute(const Device& device, const KernelCall& call) {
     case KernelKind::CloseExperts: close_experts(device, call); break;
     case KernelKind::ScaleChoices: scale_choices(device, call); break;
     case KernelKind::ScaleChoicesBackward: scale_choices_backward(device, call); break;
+    case KernelKind::TakePositions: take_positions(device, call); break;
+    case KernelKind::PutPositions: put_positions(device, call); break;
+    case KernelKind::MuonMomentum: muon_momentum(device, call); break;
+    case KernelKind::MuonNormalise: muon_normalise(device, call); break;
+    case KernelKind::MuonUpdate: muon_update(device, call); break;
     default: fail_invariant("a kernel that each device has by itself was run as a portable one");
   }
 }

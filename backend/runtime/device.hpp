@@ -52,6 +52,9 @@ class Device {
   /// persistent region cleared. A further call discards the earlier Program's arena, timers and
   /// count of instructions.
   virtual std::byte* prepare(const Program& program, int rank) = 0;
+  /// The rank's Region::Host, which `prepare` has cleared. Kernels and copies take these addresses
+  /// as they take the arena's.
+  virtual std::byte* host_region() = 0;
   virtual void upload(std::byte* data, std::span<const std::byte> host) = 0;
   /// Waits for all work that has been issued.
   virtual void download(std::span<std::byte> host, const std::byte* data) = 0;
@@ -69,8 +72,8 @@ class Device {
   /// Null on a device where issuing work costs nothing.
   virtual Recorder* recorder() { return nullptr; }
 
-  // These are for ranks that can address each other's arenas. They act on the current instruction's
-  // stream.
+  // These are for ranks that can address each other's arenas, and `copy` is for the host region
+  // too. They act on the current instruction's stream.
   virtual void copy(std::byte* destination, const std::byte* source, std::int64_t bytes) = 0;
   virtual void reduce(const PeerReduction& reduction) = 0;
   virtual void wait_for_stream() = 0;

@@ -1,5 +1,8 @@
 #include "backend/runtime/dump.hpp"
 
+#include <algorithm>
+#include <utility>
+
 #include "backend/runtime/batch.hpp"
 
 namespace tp_plan {
@@ -66,6 +69,59 @@ void gather_parameters(const Program& program, const Executor& executor, const W
   }
 }
 
+/// Copies the positions that `held` has of the output, from each cp rank's position `first` on.
+void gather_output(const Program& program, const Executor& executor, const InstructionPosition& at,
+                   const Operand& held, std::int64_t first, HostTensors& dump) {
+  const OutputEntry& output = executor.stage_program().output.value();
+  const Box box = reported_box(held.layout, program.mesh, executor.rank());
+  const std::vector<float> values =
+      executor.read(held.ref, at.layer, at.entry.micro_batch, held.layout.dtype, box.size());
+  const Shape& shape = output.operand.layout.shape;
+  const auto place = [&](std::span<const float> part, const Box& where) {
+    scatter(part, 0, where, global_indexing(shape, output.batch_dim, at.entry.micro_batch),
+            dump.at(output_name(output)),
+            zigzag_of(shape, output.batch_dim, output.seq_dim, program.attention_ring.size));
+  };
+  if (output.chunks.empty() || values.empty()) {
+    place(values, box);
+    return;
+  }
+  // The chunk's rows are placed one by one, since those past the end of the sequence are padding.
+  const int dim = output.seq_dim;
+  const std::int64_t count = output.chunk_positions;
+  const std::int64_t ranks = held.layout.shape[dim] / count;
+  const std::int64_t own = box.offset[dim] / count;
+  const std::int64_t shift = (own * shape[dim] / ranks) + first - (own * count);
+  const float* row = values.data();
+  for_each_row(box, [&](Shape index, std::int64_t width) {
+    index[dim] += shift;
+    Shape extent = Shape::filled(index.size(), 1);
+    extent[index.size() - 1] = width;
+    if (index[dim] < (own + 1) * shape[dim] / ranks) place({row, row + width}, {index, extent});
+    row += width;
+  });
+}
+
+void observe_output(const Program& program, const Executor& executor, const InstructionPosition& at,
+                    HostTensors& dump) {
+  const StageProgram& stage_program = executor.stage_program();
+  if (!stage_program.output) return;
+  const OutputEntry& output = *stage_program.output;
+  if (output.chunks.empty()) {
+    if (at.entry.task == output.task &&
+        &at.loop == &stage_program.tasks[output.task].loops.back() &&
+        at.instruction == output.instruction)
+      gather_output(program, executor, at, output.operand, 0, dump);
+    return;
+  }
+  const auto* kernel = std::get_if<Kernel>(&at.loop.instructions[at.instruction].action);
+  if (kernel == nullptr || kernel->kind != KernelKind::RowMax) return;
+  const auto chunk = std::ranges::find(output.chunks, kernel->inputs[0].ref, &Operand::ref);
+  if (chunk != output.chunks.end())
+    gather_output(program, executor, at, *chunk,
+                  (chunk - output.chunks.begin()) * output.chunk_positions, dump);
+}
+
 }  // namespace
 
 HostTensors empty_parameters(const Program& program, const Weights& weights,
@@ -117,22 +173,9 @@ std::int64_t dump_bytes(const Program& program) {
 Executor::Observer dump_observer(const Program& program, const Executor& executor,
                                  const Weights& weights, const StepContext& context,
                                  HostTensors& dump) {
-  return [&, rank = executor.rank(), has_gradients = false](const InstructionPosition& at) mutable {
-    const StageProgram& stage_program = executor.stage_program();
-    const Task& task = stage_program.tasks[at.entry.task];
-    if (stage_program.output && at.entry.task == stage_program.output->task &&
-        &at.loop == &task.loops.back() && at.instruction == stage_program.output->instruction) {
-      const Operand& output = stage_program.output->operand;
-      const Box box = reported_box(output.layout, program.mesh, rank);
-      scatter(executor.read(output.ref, at.layer, at.entry.micro_batch, output.layout.dtype,
-                            box.size()),
-              0, box,
-              global_indexing(output.layout.shape, stage_program.output->batch_dim,
-                              at.entry.micro_batch),
-              dump.at(output_name(*stage_program.output)),
-              zigzag_of(output.layout.shape, stage_program.output->batch_dim,
-                        stage_program.output->seq_dim, program.attention_ring.size));
-    }
+  return [&, has_gradients = false](const InstructionPosition& at) mutable {
+    observe_output(program, executor, at, dump);
+    const Task& task = executor.stage_program().tasks[at.entry.task];
     if (task.phase == Phase::Update && !std::exchange(has_gradients, true))
       gather_parameters(program, executor, weights, kGradientPrefix, context.gradient_scale, dump);
   };

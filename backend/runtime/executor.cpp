@@ -28,7 +28,8 @@ Executor::Executor(const Program& program, int rank, Device& device)
       stage_program_(program.stage_program_of(rank)),
       generation_(program.generation),
       device_(device),
-      arena_(device.prepare(program, rank)) {
+      arena_(device.prepare(program, rank)),
+      host_(device.host_region()) {
   int timer = 0;
   for (const Task& task : stage_program_.tasks) {
     auto& loops = bound_.emplace_back();
@@ -140,6 +141,10 @@ std::int64_t Executor::issue(const Instruction& instruction, KernelCall& call,
         locate(collective->source, collective->source_bytes(), position);
     std::byte* const destination =
         locate(collective->destination, collective->destination_bytes(), position);
+    if (collective->kind == CommKind::HostCopy) {
+      device_.copy(destination, source, collective->chunk_bytes());
+      return 0;
+    }
     if (!collective->routing) return communicator_->run(*collective, source, destination);
     return communicator_->run(routed_.at(collective->routing.get()).exchange(*collective), source,
                               destination);
@@ -178,13 +183,14 @@ std::int64_t Executor::address(BufferRef ref, int layer, int micro_batch) const 
 std::byte* Executor::locate(BufferRef ref, std::int64_t bytes,
                             const InstructionPosition& position) {
   const std::int64_t start = address(ref, position.layer, position.entry.micro_batch);
-  high_water_ = std::max(high_water_, round_up(start + bytes, kBufferAlignment));
-  return arena_ + start;
+  std::int64_t& mark = ref.on_host ? host_high_water_ : high_water_;
+  mark = std::max(mark, round_up(start + bytes, kBufferAlignment));
+  return base_of(ref) + start;
 }
 
 void Executor::write(BufferRef ref, int copy, std::span<const std::byte> host) {
   check_interrupt();
-  if (!host.empty()) device_.upload(arena_ + address(ref, copy, copy), host);
+  if (!host.empty()) device_.upload(base_of(ref) + address(ref, copy, copy), host);
   ++writes_;
 }
 
@@ -202,7 +208,7 @@ void Executor::write(const Operand& operand, int copy, std::span<const float> va
 std::vector<float> Executor::read(BufferRef ref, int layer, int micro_batch, DType dtype,
                                   std::int64_t elements) const {
   std::vector<std::byte> stored(elements * bytes_per_element(dtype));
-  if (elements > 0) device_.download(stored, arena_ + address(ref, layer, micro_batch));
+  if (elements > 0) device_.download(stored, base_of(ref) + address(ref, layer, micro_batch));
   std::vector<float> values(elements);
   widen(dtype, stored.data(), values);
   return values;

@@ -49,6 +49,8 @@ class Executor {
   [[nodiscard]] const StageProgram& stage_program() const { return stage_program_; }
   /// The end of the highest byte of the arena that an instruction has used.
   [[nodiscard]] std::int64_t high_water_bytes() const { return high_water_; }
+  /// The same for its memory on the host.
+  [[nodiscard]] std::int64_t host_high_water_bytes() const { return host_high_water_; }
   /// Where the rank is after this many instructions: the training step, counted from 1, and the
   /// position in it. Any thread may call this.
   [[nodiscard]] std::pair<std::int64_t, InstructionPosition> position_after(
@@ -80,6 +82,7 @@ class Executor {
   std::byte* locate(BufferRef ref, std::int64_t bytes, const InstructionPosition& position);
 
   [[nodiscard]] std::int64_t address(BufferRef ref, int layer, int micro_batch) const;
+  [[nodiscard]] std::byte* base_of(BufferRef ref) const { return ref.on_host ? host_ : arena_; }
 
   int rank_;
   int ring_place_;
@@ -88,6 +91,7 @@ class Executor {
   Device& device_;
   Communicator* communicator_ = nullptr;
   std::byte* arena_;
+  std::byte* host_;
   /// Indexed by task, loop and instruction.
   std::vector<std::vector<std::vector<BoundInstruction>>> bound_;
   StepContext context_;
@@ -95,6 +99,7 @@ class Executor {
   /// Keyed by the micro-batch and the number of cached keys.
   std::map<std::pair<int, std::int64_t>, Recording> recordings_;
   std::int64_t high_water_ = 0;
+  std::int64_t host_high_water_ = 0;
   std::atomic<std::int64_t> writes_ = 0;
 };
 

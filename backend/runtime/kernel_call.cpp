@@ -20,7 +20,7 @@ Box copied_part(const KernelCall& call) {
 void for_each_chunk(const KernelCall& call, const Shard& own, const Shard& packed,
                     const std::function<void(const Box&, std::int64_t, std::int64_t)>& visit) {
   const auto& options = options_of<PackOptions>(call);
-  const TensorLayout other{own.dtype(), own.layout->shape, options.other};
+  const TensorLayout other{own.dtype(), own.layout->shape, options.other, own.layout->on_experts};
   const std::int64_t size = packed.box.size() / options.group.size();
   std::int64_t start = 0;
   for (const int member : options.group.members(call.rank)) {

@@ -22,6 +22,8 @@ struct OptimizerSettings {
   double epsilon = 1e-8;
   double weight_decay = 0.01;
   std::optional<double> max_gradient_norm{};
+  double muon_momentum = 0.95;
+  double muon_epsilon = 1e-7;  // the least norm that a matrix is divided by
 };
 
 /// What kernels need to know that is decided only at run time, and so is not in the Program.
@@ -140,7 +142,7 @@ WeightIndexing weight_indexing(const AttentionOrigin& origin);
 /// For Route: the first of this rank's experts, and the one after its last.
 std::pair<int, int> own_experts(const KernelCall& call);
 
-/// The constants of one step of AdamW or SGD.
+/// The constants of one step of an optimizer.
 struct AdamWStep {
   explicit AdamWStep(const StepContext& context);
 

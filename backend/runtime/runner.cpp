@@ -20,6 +20,7 @@ struct RankReport {
   double squared_gradient_norm = 0;
   std::int64_t bytes_moved = 0;
   std::int64_t peak_memory_bytes = 0;
+  std::int64_t offloaded_bytes = 0;
 };
 
 std::string report_of(const Executor& executor, const Executor::Outcome& outcome, double time_s,
@@ -32,7 +33,8 @@ std::string report_of(const Executor& executor, const Executor::Outcome& outcome
                           total(executor.stage_program().loss),
                           total(executor.stage_program().squared_gradient_norm),
                           outcome.bytes_moved,
-                          executor.high_water_bytes()};
+                          executor.high_water_bytes(),
+                          executor.host_high_water_bytes()};
   return std::string(reinterpret_cast<const char*>(&report), sizeof report)
       .append(reinterpret_cast<const char*>(outcome.seconds.data()),
               outcome.seconds.size() * sizeof(double));
@@ -60,8 +62,8 @@ StepResult combine(std::string_view reports, const Program& program, bool on_gpu
     if (stage_program.loss) statistics.loss = report.loss;
     if (stage_program.squared_gradient_norm)
       statistics.gradient_norm = std::sqrt(report.squared_gradient_norm);
-    RankStatistics& own =
-        statistics.ranks.emplace_back(0, 0, 0, report.bytes_moved, report.peak_memory_bytes);
+    RankStatistics& own = statistics.ranks.emplace_back(
+        0, 0, 0, report.bytes_moved, report.peak_memory_bytes, report.offloaded_bytes);
     std::vector<double>& of_stage = result.seconds[program.stage_of(rank)];
     if (of_stage.empty()) of_stage = seconds;
     for (int i = 0; i < length(instructions); ++i) {

@@ -53,9 +53,12 @@ void smooth_out(Plan& plan) {
 }
 
 HostTensors results_of(const Program& program, const ExecutionContext& context) {
-  // A large epsilon keeps Adam from amplifying rounding noise into full-size updates.
+  // A large epsilon keeps Adam and Muon from amplifying rounding noise into full-size updates.
   Trainer trainer(program,
-                  {.optimizer = {.learning_rate = 0.02, .epsilon = 1e-3, .max_gradient_norm = 0.5}},
+                  {.optimizer = {.learning_rate = 0.02,
+                                 .epsilon = 1e-3,
+                                 .max_gradient_norm = 0.5,
+                                 .muon_epsilon = 1e-3}},
                   context);
   HostTensors results;
   const double norm = trainer.step(&results).statistics.gradient_norm;

@@ -5,6 +5,8 @@
 #include <set>
 
 #include "core/arithmetic.hpp"
+#include "planner/chunked_operators.hpp"
+#include "planner/lowering/chunked_loss.hpp"
 #include "planner/lowering/framework_memory.hpp"
 #include "planner/lowering/gradient_flow.hpp"
 #include "planner/lowering/ops/operator_lowering.hpp"
@@ -17,7 +19,11 @@ namespace {
 class BlockLowering {
  public:
   BlockLowering(const FixedTensors& fixed, const BlockLoops& loops, ProgramRecorder& emitter)
-      : emitter_(emitter), graph_(emitter.graph), plan_(emitter.plan), loops_(loops) {
+      : emitter_(emitter),
+        graph_(emitter.graph),
+        plan_(emitter.plan),
+        loops_(loops),
+        chunked_(chunked_operators(graph_, plan_.workload, emitter.traits)) {
     bind(fixed);
   }
 
@@ -49,6 +55,7 @@ class BlockLowering {
   }
 
   void forward(int index, std::vector<Operand> state = {}) {
+    if (is_chunked(index)) return;
     const Operator& op = graph_.ops[index];
     OperatorCall& call = calls_[index] = {index};
     call.inputs.reserve(op.inputs.size());
@@ -76,6 +83,10 @@ class BlockLowering {
     const Operator& op = graph_.ops[index];
     if (!has_backward(index)) return;
     emitter_.record_into(loops_.backward);
+    if (is_chunked(index)) {
+      backward_in_chunks(index);
+      return;
+    }
     if (op.rule.keeps_output || !calls_.at(index).stash.empty() || calls_.at(index).held)
       recompute(op.output);
     OperatorCall& call = calls_.at(index);
@@ -96,7 +107,7 @@ class BlockLowering {
     // The gradient of the previous operator's output is now complete. Resharding it at once lets
     // the parameter gradients overlap with that communication.
     if (index != graph_.blocks[op.block].ops.front() && has_backward(index - 1) &&
-        !graph_.ops[index - 1].is_loss())
+        !graph_.ops[index - 1].is_loss() && !is_chunked(index - 1))
       receive_gradient(index - 1);
     emitter_.record_into(loops_.parameter_gradients);
     label(op.output);
@@ -117,7 +128,33 @@ class BlockLowering {
   }
   [[nodiscard]] int tensor_of(Use use) const { return graph_.ops[use.op].inputs[use.input]; }
 
+  [[nodiscard]] bool is_chunked(int op) const { return std::ranges::count(chunked_, op) > 0; }
+
+  /// The loss runs all chunks. Each operator still delivers its gradients in its own turn, as the
+  /// first share of a tensor's gradient overwrites what its buffer holds.
+  void backward_in_chunks(int index) {
+    if (index == chunked_.back()) {
+      for (const Use use : outer_uses(graph_, chunked_))
+        chunked_inputs_.push_back({use, {restore(use), chunked_target(use)}});
+      lower_chunked_loss(chunked_, chunked_inputs_, values_.at(graph_.loss().output),
+                         loops_.backward, emitter_);
+    }
+    for (const auto& [use, whole] : chunked_inputs_ | std::views::reverse) {
+      if (use.op != index || !graph_.returns_gradient(use)) continue;
+      label(use);
+      deliver_gradient(gradient_path(graph_, use), whole.gradient, total_gradient(tensor_of(use)),
+                       emitter_);
+    }
+  }
+
+  Operand chunked_target(Use use) {
+    if (!graph_.returns_gradient(use)) return {};
+    if (graph_.tensors[tensor_of(use)].role == TensorRole::Parameter) return target(use);
+    return emitter_.allocate(emitter_.gradient_layout(tensor_of(use), wanted(use)));
+  }
+
   [[nodiscard]] Sharding wanted(Use use) const {
+    if (is_chunked(use.op)) return unchunked_sharding(plan_, use);
     return input_sharding(graph_.ops[use.op].rule, plan_.strategies[use.op], use.input);
   }
 
@@ -161,12 +198,17 @@ class BlockLowering {
     const TensorLayout layout = emitter_.gradient_layout(tensor, wanted(use));
     if (!described.has_gradient())
       return emitter_.allocate(layout);  // a fused kernel writes it anyway
+    const Operand& total = total_gradient(tensor);
+    const GradientPath path = gradient_path(graph_, use);
+    return path.passed ? Operand{} : gradient_target(path, layout, total, emitter_);
+  }
+
+  Operand& total_gradient(int tensor) {
     if (!gradients_.contains(tensor)) {
       gradients_[tensor] = emitter_.allocate(
           emitter_.gradient_layout(tensor, plan_.tensor_shardings[tensor].sharding));
     }
-    const GradientPath path = gradient_path(graph_, use);
-    return path.passed ? Operand{} : gradient_target(path, layout, gradients_[tensor], emitter_);
+    return gradients_[tensor];
   }
 
   void deliver(const OperatorCall& call, bool parameters) {
@@ -232,6 +274,8 @@ class BlockLowering {
   const Graph& graph_;
   const Plan& plan_;
   const BlockLoops& loops_;
+  std::vector<int> chunked_;  // the operators of a chunked loss
+  std::vector<ChunkedInput> chunked_inputs_;
   std::map<int, Operand> values_;     // by tensor, in the tensor's own sharding
   std::map<int, Operand> gradients_;  // by tensor
   std::map<int, Operand> to_regather_;

@@ -77,7 +77,7 @@ TEST_CASE(
     for (const std::string& kind : communication_in(lower(plan), Phase::Forward, "main"))
       derived.insert(kind);
   });
-  CHECK(derived.size() == kEnumSize<CommKind>);
+  CHECK(derived.size() == kEnumSize<CommKind> - 1);  // all but the copy to or from the host
 }
 
 TEST_CASE("unsharded gradients match finite differences") {

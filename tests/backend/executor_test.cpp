@@ -24,6 +24,7 @@ class Recorder final : public Device, public Communicator {
     arena_.resize(program.stage_program_of(rank).arena_bytes());
     return arena_.data();
   }
+  std::byte* host_region() override { return nullptr; }
   void upload(std::byte* /*data*/, std::span<const std::byte> /*host*/) override {}
   void download(std::span<std::byte> /*host*/, const std::byte* /*data*/) override {}
   void begin_instruction(const Instruction& step) override { current_ = &step; }

@@ -39,6 +39,7 @@ TEST_CASE("random combinations of all strategies match the unsharded model") {
     for (int rank = 0; rank < program.ranks(); ++rank) {
       std::int64_t& peak = peaks[program.stage_of(rank)];
       peak = std::max(peak, measured.ranks[rank].peak_memory_bytes);
+      CHECK(measured.ranks[rank].offloaded_bytes <= program.stage_program_of(rank).host_bytes);
     }
     CHECK(std::ranges::equal(peaks, all.prediction.stages, {}, {}, &StageMemory::reserved_bytes));
   }

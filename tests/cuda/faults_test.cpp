@@ -59,6 +59,21 @@ TEST_CASE("one missing event wait is caught, whichever stream runs first") {
   check_caught(four_rank_program(), Fault::DroppedEventWait, {"race"});
 }
 
+TEST_CASE("a host that cannot pin what is offloaded, and a GEMM on the host, are named") {
+  Plan plan = for_gpus(HandPlan(small_gpt2(1), {}, 1, 4).plan);
+  plan.workload.offload = Offload::All;
+  Program program = lower(plan);
+  check_holds(objection(program, {}, {.pinnable_bytes = 1024}),
+              {"cudaHostAlloc", "cannot pin", "--offload none"});
+  check_machine();
+  StageProgram& stage_program = program.stage_programs[0];
+  const BufferRef on_host = stage_program.buckets.back().weight.ref;
+  for (Instruction& step : stage_program.tasks.front().loops.back().instructions) {
+    if (action_name(step.action) == "matmul") std::get<Kernel>(step.action).inputs[0].ref = on_host;
+  }
+  check_holds(objection(program, {}, {}), {"cublas", "is in the host's memory"});
+}
+
 TEST_CASE("a wrong leading dimension is caught") {
   check_caught(four_rank_program(), Fault::WrongLeadingDimension, {});
 }

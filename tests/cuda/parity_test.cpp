@@ -115,7 +115,7 @@ TEST_CASE("GPT-2 and Llama steps on 4 ranks, sharded at random") {
     }
   }
   for (const std::string_view kind : enum_names(CommKind{}))
-    CHECK_MESSAGE(actions.contains(std::string(kind)), kind);
+    CHECK_MESSAGE(actions.contains(std::string(kind)) != (kind == "host_copy"), kind);
   for (const char* kind : {"attention_backward", "tiled_attention_backward", "dropout", "unpack"})
     CHECK_MESSAGE(actions.contains(kind), kind);
 }
@@ -185,6 +185,29 @@ TEST_CASE("named combinations, as the search shards them") {
     INFO(describe_layout(plan));
     check_matches_cpu(plan, ++seed);
   }
+}
+
+TEST_CASE("offload, a chunked loss, Muon and adapters on experts") {
+  const Graph adapted =
+      fine_tuned(small_experts("mixtral", 1, 3),
+                 {.lora_rank = 2, .lora_alpha = 3, .lora_on = {"experts"}}, "model");
+  const auto check = [](const Graph& graph, Layout layout, DType dtype, Offload offload,
+                        unsigned seed) {
+    layout.chunks = {{3, 3}};
+    Plan plan = for_gpus(randomly_sharded({graph, layout, 2, 7}, seed), dtype);
+    plan.workload.optimizer = Optimizer::Muon;
+    plan.workload.offload = offload;
+    plan.workload.offload_activations = plan.workload.chunked_loss = true;
+    check_matches_cpu(plan, seed);
+  };
+  check(adapted, {.dp = 2, .tp_axes = {}, .ep = 2}, DType::Fp32, Offload::All, 1);
+  check(small_gpt2(1), {.dp = 2, .tp_axes = {}, .zero = 3, .zero_shards = 2}, DType::Bf16,
+        Offload::All, 2);
+  check(small_experts("mixtral", 1, 2), {.tp_axes = {2}, .expert_tp = 2}, DType::Fp32,
+        Offload::Optimizer, 4);
+  const Plan serving = for_gpus(random_serving_plan(adapted, {}, 2, 1, {4, 3}));
+  CHECK(verify_against_unsharded(serving, {}, cuda_site(1)).passed());
+  check_machine();
 }
 
 TEST_CASE("decoding with every trait of a family, sharded at random") {

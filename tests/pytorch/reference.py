@@ -96,7 +96,14 @@ def stored_gradients(model):
 
 
 def train_in_pytorch(
-    folder, tokens, lr, clip=None, model=None, optimizer=torch.optim.AdamW, steps=STEPS
+    folder,
+    tokens,
+    lr,
+    clip=None,
+    model=None,
+    optimizer=torch.optim.AdamW,
+    steps=STEPS,
+    gradients=stored_gradients,
 ):
     # In fp32, PyTorch's own cross-entropy over 50,257 classes moves GPT-2's gradients by more than
     # the tolerance. transformers would cast the logits to fp32, so the loss is taken here.
@@ -113,7 +120,7 @@ def train_in_pytorch(
         loss.backward()
         if not tensors:
             tensors = {"loss": loss.detach(), "logits": logits.detach()}
-            tensors |= {f"grad.{name}": each for name, each in stored_gradients(model).items()}
+            tensors |= {f"grad.{name}": each for name, each in gradients(model).items()}
         if clip is not None:
             assert torch.nn.utils.clip_grad_norm_(model.parameters(), clip) > clip
         optimizer.step()

@@ -247,6 +247,15 @@ std::vector<Case> basic_cases() {
   return cases;
 }
 
+Case adapted_experts() {
+  return {
+      R"("experts", "inputs": ["a", "r", "g", "u", "d", "ua", "gb", "ub", "da", "db"], "function": "silu", "top_k": 2, "adapts_up": true, "adapts_down": true, "adapter_scale": 0.6)",
+      {{"a", R"("wide")"}, {"r", R"("group")"}},
+      R"(, "g": {"dims": ["group", "in", "wide"], "frozen": true}, "u": {"dims": ["group", "in", "wide"], "frozen": true}, "d": {"dims": ["group", "wide", "in"]},
+         "ua": {"dims": ["group", "heads", "wide"]}, "gb": {"dims": ["group", "in", "heads"]}, "ub": {"dims": ["group", "in", "heads"]},
+         "da": {"dims": ["group", "heads", "in"]}, "db": {"dims": ["group", "wide", "heads"]})"};
+}
+
 }  // namespace
 
 const std::vector<Case>& catalogue() {
@@ -254,6 +263,7 @@ const std::vector<Case>& catalogue() {
     std::vector<Case> all = basic_cases();
     for (const std::vector<Case>& more : {token_cases(), sequence_cases()})
       all.insert(all.end(), more.begin(), more.end());
+    all.push_back(adapted_experts());
     return all;
   }();
   return cases;

@@ -47,7 +47,7 @@ namespace {
 class CombinedDraw {
  public:
   CombinedDraw(unsigned seed, bool is_hybrid)
-      : seed_(seed), is_hybrid_(is_hybrid), random_(~seed) {}
+      : seed_(seed), is_hybrid_(is_hybrid), random_(~seed), further_(seed) {}
 
   /// Nothing if the model does not suit the layout.
   std::optional<Plan> plan(int most_ranks) {
@@ -58,6 +58,8 @@ class CombinedDraw {
       layout.expert_tp = pick(divisors(layout.stage_size()));
       layout.ep = pick(divisors(layout.stage_size() / layout.expert_tp));
     }
+    if (graph.has_experts() && layout.expert_tp == 1 && !is_tuned(graph) && further_() % 2 == 0)
+      graph = fine_tuned(graph, {.lora_rank = 4, .lora_alpha = 6, .lora_on = {"all"}}, "model");
     layout.pipelines_inside = layout.cp == 1 && !graph.has_experts() && up_to(1) == 1;
     const int batch = layout.micro_batches * (layout.dp + up_to(2));
     const int seq_len = layout.attention_ring().size > 1 ? layout.cp * pick({4, 6, 8})
@@ -66,12 +68,28 @@ class CombinedDraw {
     plan.workload.optimizer = up_to(3) == 0 ? Optimizer::Sgd : Optimizer::AdamW;
     plan.workload.tp_overlap = up_to(1) == 1;
     if (!plan_obstacle(plan).empty()) return std::nullopt;
+    draw_savings(plan);
     return seed_ % 3 == 0 ? plan : for_gpus(plan);
   }
 
  private:
   int pick(const std::vector<int>& items) { return items[random_() % items.size()]; }
   int up_to(int most) { return static_cast<int>(random_() % (most + 1)); }
+
+  static bool is_tuned(const Graph& graph) {
+    return std::ranges::any_of(graph.tensors, &Tensor::is_adapter);
+  }
+
+  void draw_savings(Plan& plan) {
+    Workload& workload = plan.workload;
+    workload.chunked_loss = further_() % 3 == 0;
+    if (further_() % 3 == 0)
+      workload.offload = further_() % 2 == 0 ? Offload::Optimizer : Offload::All;
+    workload.offload_activations =
+        plan.layout.pp == 1 && plan.layout.recompute() == Recompute::Full;
+    if (workload.optimizer == Optimizer::AdamW && further_() % 6 == 0)
+      workload.optimizer = Optimizer::Muon;
+  }
 
   Layout grid(int most_ranks) {
     Layout layout;
@@ -123,6 +141,7 @@ class CombinedDraw {
   unsigned seed_;
   bool is_hybrid_;
   std::mt19937 random_;
+  std::mt19937 further_;  // for the choices that leave the layout and the shardings free
 };
 
 Plan first_suitable(CombinedDraw draw, int most_ranks) {

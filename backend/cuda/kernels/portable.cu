@@ -44,6 +44,9 @@ struct TypedWriter {
       put_as<float>(index, value);
     }
   }
+  __device__ __forceinline__ void put_id(std::int64_t index, std::int32_t id) const {
+    operand.as<std::int32_t>()[index] = id;
+  }
 };
 
 struct BlockTeam {

@@ -4,6 +4,7 @@
 
 #include "core/arithmetic.hpp"
 #include "cost/price.hpp"
+#include "planner/chunked_operators.hpp"
 #include "planner/kv_cache.hpp"
 #include "planner/lowering/ops/operator_lowering.hpp"
 #include "planner/lowering/optimizer_step.hpp"
@@ -111,13 +112,14 @@ std::vector<Cost> TermPrices::row(const Edge& edge, const std::vector<TensorShar
 std::vector<Cost> TermPrices::production(const Operator& op, const Sharding& produced,
                                          const std::vector<TensorSharding>& stored) {
   const Tensor& tensor = graph.tensors[op.output];
-  const Output output{value_layout(op.output, produced),
-                      gradient_layout(op.output, produced),
-                      tensor.dims,
-                      tensor.has_gradient(),
-                      graph.is_kept(op.output),
-                      op.is_norm(),
-                      op.rule.keeps_output};
+  const Output output{
+      value_layout(op.output, produced),
+      gradient_layout(op.output, produced),
+      tensor.dims,
+      tensor.has_gradient(),
+      graph.is_kept(op.output) && !is_made_in_chunks(graph, plan.workload, traits, op.output),
+      op.is_norm(),
+      op.rule.keeps_output};
   return row(output, stored, op.block, productions_);
 }
 

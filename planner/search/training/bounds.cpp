@@ -5,6 +5,7 @@
 
 #include "core/arithmetic.hpp"
 #include "cost/frameworks/target.hpp"
+#include "planner/chunked_operators.hpp"
 #include "planner/lowering/trained_state.hpp"
 #include "planner/search/strategies/inner_search.hpp"
 #include "planner/weight_storage.hpp"
@@ -35,6 +36,7 @@ MemoryBound::MemoryBound(const SearchRequest& request)
     if (tensor.role == TensorRole::Parameter) add_state(index);
     const bool flows = tensor.role == TensorRole::Activation || tensor.role == TensorRole::Carried;
     if (!flows || !graph.is_kept(index) || !tensor.dims.contains(kBatchDim)) continue;
+    if (is_made_in_chunks(graph, request.workload, request.target->traits, index)) continue;
     const auto bytes = static_cast<double>(element_count(graph.shape_of(tensor.dims)) *
                                            bytes_per_element(request.workload.dtype));
     of_block[tensor.block] += bytes;

@@ -33,6 +33,15 @@ void* DeviceMemory::allocate(int gpu, std::int64_t bytes) {
   return data;
 }
 
+void* DeviceMemory::allocate_pinned(int gpu, std::int64_t bytes) {
+  void* const data = allocate(gpu, bytes);
+  if (data == nullptr) return nullptr;
+  Allocation& allocation = allocations_.at(std::bit_cast<std::uintptr_t>(data));
+  allocation.pinned = true;
+  allocation.poisoned_chunks.flip();
+  return std::memset(data, kPoisonByte, bytes);
+}
+
 int DeviceMemory::owner(const void* start) const {
   const auto found = allocations_.find(std::bit_cast<std::uintptr_t>(start));
   require(found != allocations_.end(), "the pointer is not the start of an allocation");
@@ -85,10 +94,27 @@ bool DeviceMemory::holds(const void* pointer) const {
   return start_around(std::bit_cast<std::uintptr_t>(pointer)) != 0;
 }
 
+bool DeviceMemory::is_pinned(const void* pointer) const {
+  return is_pinned(std::bit_cast<std::uintptr_t>(pointer));
+}
+
+bool DeviceMemory::is_pinned(std::uintptr_t address) const {
+  const std::uintptr_t start = start_around(address);
+  return start != 0 && allocations_.at(start).pinned;
+}
+
+std::int64_t DeviceMemory::pinned_bytes() const {
+  std::int64_t total = 0;
+  for (const auto& [start, allocation] : allocations_) {
+    if (allocation.live && allocation.pinned) total += allocation.bytes;
+  }
+  return total;
+}
+
 std::int64_t DeviceMemory::used_bytes(int gpu) const {
   std::int64_t total = 0;
   for (const auto& [start, allocation] : allocations_) {
-    if (allocation.live && allocation.gpu == gpu) total += allocation.bytes;
+    if (allocation.live && !allocation.pinned && allocation.gpu == gpu) total += allocation.bytes;
   }
   return total;
 }

@@ -22,6 +22,8 @@ class DeviceMemory {
 
   /// Null if the host has no room.
   void* allocate(int gpu, std::int64_t bytes);
+  /// Pinned memory of the host, for the work of one GPU. The host may use it at once.
+  void* allocate_pinned(int gpu, std::int64_t bytes);
   /// The GPU of the live allocation that starts here.
   [[nodiscard]] int owner(const void* start) const;
   void release(const void* start);
@@ -30,7 +32,10 @@ class DeviceMemory {
   void admit(int gpu, const Access& access);
 
   [[nodiscard]] bool holds(const void* pointer) const;
+  [[nodiscard]] bool is_pinned(const void* pointer) const;
+  [[nodiscard]] bool is_pinned(std::uintptr_t address) const;
   [[nodiscard]] std::int64_t used_bytes(int gpu) const;
+  [[nodiscard]] std::int64_t pinned_bytes() const;
   [[nodiscard]] std::int64_t live_allocations() const;
 
  private:
@@ -40,6 +45,7 @@ class DeviceMemory {
     std::int64_t bytes = 0;
     std::vector<bool> poisoned_chunks;
     bool live = true;
+    bool pinned = false;
   };
 
   /// The start of the allocation around an address, or 0.

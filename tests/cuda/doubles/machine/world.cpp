@@ -48,7 +48,14 @@ void World::submit(Stream& stream, const Origin& origin, std::vector<Access> acc
     return;
   }
   std::erase_if(accesses, [](const Access& access) { return access.ranges.empty(); });
-  for (const Access& access : accesses) memory.admit(stream.gpu, access);
+  // The libraries would read their operands over the host's link many times, or not at all.
+  const bool may_reach_host =
+      origin.kernel != nullptr || std::string_view(origin.call).starts_with("cudaMem");
+  for (const Access& access : accesses) {
+    memory.admit(stream.gpu, access);
+    require(may_reach_host || !memory.is_pinned(access.hull().begin), "{} is in the host's memory",
+            access.name);
+  }
   scheduler.enqueue(stream, origin, std::move(accesses), std::move(work));
 }
 

@@ -2,7 +2,7 @@
 
 #include "tests/cuda/doubles/runtime/call.hpp"
 
-// All host memory is pageable here.
+// Host memory is pageable here, unless it comes from cudaHostAlloc.
 
 namespace tp_plan::doubles {
 namespace {
@@ -39,6 +39,20 @@ void copy_on_device(World& world, Stream& stream, void* to, const void* from, st
                [=] { std::memcpy(to, from, bytes); });
 }
 
+/// Unlike a copy of pageable memory, it returns at once, and touches both ends only when it runs.
+void copy_pinned(World& world, Stream& stream, void* to, const void* from, std::int64_t bytes,
+                 cudaMemcpyKind kind) {
+  const bool uploads = world.memory.is_pinned(from);
+  require(uploads != world.memory.is_pinned(to), "the double lacks copies within the host");
+  require(kind == cudaMemcpyDefault ||
+              kind == (uploads ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost),
+          "the kind of copy does not suit the pointers");
+  world.submit(stream, kCopyOrigin,
+               {dense_access("the source", Use::Read, from, bytes),
+                dense_access("the destination", Use::Write, to, bytes)},
+               host_copy_time(bytes), [=] { std::memcpy(to, from, bytes); });
+}
+
 cudaMemcpyKind inferred_kind(const World& world, const void* to, const void* from) {
   if (!world.memory.holds(from)) return cudaMemcpyHostToDevice;
   return world.memory.holds(to) ? cudaMemcpyDeviceToDevice : cudaMemcpyDeviceToHost;
@@ -55,6 +69,10 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
     // Unlike a launch, a copy may go to a stream of another device than the current one.
     const auto queue = world.stream_of(stream);
     if (count == 0) return cudaSuccess;
+    if (world.memory.is_pinned(dst) || world.memory.is_pinned(src)) {
+      copy_pinned(world, *queue, dst, src, count, kind);
+      return cudaSuccess;
+    }
     switch (kind == cudaMemcpyDefault ? inferred_kind(world, dst, src) : kind) {
       case cudaMemcpyHostToDevice: copy_to_device(world, *queue, dst, src, count); break;
       case cudaMemcpyDeviceToHost: copy_to_host(world, *queue, dst, src, count); break;

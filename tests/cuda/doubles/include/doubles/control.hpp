@@ -28,6 +28,7 @@ struct Machine {
   std::uint64_t seed = 1;  // orders streams, blocks and threads
   Fault fault = Fault::None;
   std::int64_t fused_workspace_bytes = 1024;
+  std::int64_t pinnable_bytes = std::int64_t{16} << 30;  // of the host
 };
 
 /// Starts afresh, and forgets all handles. No other thread may be in a call. Until the first reset
