@@ -73,6 +73,7 @@ parity: build $(PYTHON_ENV)/ready
 # Holds the exports against their targets' own checks. The installs are large.
 export-check: build $(TARGET_ENVS)/ready
 	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(TARGET_ENVS)/train/bin/python -m pytest tests/targets/train
+	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(TARGET_ENVS)/tune/bin/python -m pytest tests/targets/tune
 	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(TARGET_ENVS)/serve/bin/python -m pytest tests/targets/serve
 
 bench: build

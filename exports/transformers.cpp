@@ -25,6 +25,7 @@ Json accelerate_config(const Plan& plan, const TrainerChoices& choices, const Ho
   if (hosts.count > 1) config.update({{"rdzv_backend", "static"}, {"same_network", true}});
   if (choices.sharding == "deepspeed") {
     config["distributed_type"] = "DEEPSPEED";
+    config.erase("mixed_precision");  // accelerate refuses it beside DeepSpeed's config
     // The script holds DeepSpeed's own config. Its other launchers need ssh between the nodes.
     config["deepspeed_config"] = {{"deepspeed_multinode_launcher", "standard"}};
   }

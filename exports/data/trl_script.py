@@ -1,5 +1,5 @@
 # The script that the export for transformers writes, from its first import on. The export gives
-# each constant the plan's value, and keeps the lines from "#: if NAME" to "#: end" where NAME holds.
+# each constant the plan's value, and keeps lines between "#: if NAME" and "#: end" if NAME holds.
 # ruff: noqa: I001
 # fmt: off
 import argparse
@@ -102,18 +102,22 @@ def load_data(name: str, split: str) -> datasets.Dataset:
 
 
 def load_model(options: argparse.Namespace, dtype: torch.dtype) -> transformers.PreTrainedModel:
+    #: if sharded_nf4
+    device = "cpu"
+    #: end
+    #: if loads_on_device
+    device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
+    #: end
     model = LOADER.from_pretrained(
         options.model,
         dtype=dtype,
         attn_implementation=options.attention,
+        use_kernels=False,
         #: if quantises
         quantization_config=transformers.BitsAndBytesConfig(**QUANTISATION),
         #: end
-        #: if sharded_nf4
-        device_map="cpu",
-        #: end
-        #: if loads_on_device
-        device_map={"": torch.cuda.current_device() if torch.cuda.is_available() else "cpu"},
+        #: if quantised
+        device_map={"": device},
         #: end
     )
     #: if needs_quantised_checkpoint

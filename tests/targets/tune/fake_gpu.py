@@ -10,6 +10,7 @@ import torch
 from live_bytes import LiveBytes
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
@@ -47,6 +48,9 @@ class FakeGpu(LiveBytes):
     def is_counted(self, device):
         return device.type == "cuda"
 
+    def may_turn_const(self, _tensor):
+        return False  # PyTorch would compute with such constants on the real GPU
+
     def dispatch(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
         if self.hidden or func.namespace == "prim":
@@ -69,15 +73,24 @@ class FakeGpu(LiveBytes):
         if func is aten.index.Tensor:
             args = (args[0], [place for each in args[1] for place in self.places(each)])
         result = super().dispatch(func, types, args, kwargs)
+        if (
+            is_known
+            and func.is_view
+            and isinstance(result, list | tuple)
+            and all(map(is_integral, result))
+        ):
+            for part, value in zip(result, func(*tree_map(value_of, args), **kwargs), strict=True):
+                part.known = value
         if not is_integral(result):
             return result
-        if not is_known or result.numel() > MOST_KNOWN_ELEMENTS or "empty" in func.__name__:
+        if not is_known or result.numel() > MOST_KNOWN_ELEMENTS:
             vars(result).pop("known", None)
         elif isinstance(result, FakeTensor) and result.fake_device.type != "meta":
             value = func(*tree_map(value_of, args), **tree_map(value_of, kwargs))
             if result.fake_device == CPU and not func.is_view and not func._schema.is_mutable:
                 return value
-            result.known = value
+            if "empty" not in func.__name__:
+                result.known = value
         return result
 
     def places(self, index):
@@ -90,7 +103,7 @@ class FakeGpu(LiveBytes):
         if not isinstance(value, torch.Tensor):
             return value
         with self:
-            return value.to("cuda")
+            return aten._to_copy.default(value, device=Idle.device)
 
 
 class Idle(contextlib.nullcontext):
@@ -106,6 +119,9 @@ class Idle(contextlib.nullcontext):
 
     def query(self):
         return True
+
+    def is_capturing(self):
+        return False
 
     def wait(self, *_):
         pass
@@ -135,9 +151,13 @@ def let_fake_parameters_move():
 
     def apply(module, convert, recurse=True):
         for each in module.modules() if recurse else [module]:
-            for parameter in each.parameters(recurse=False):
+            for name, parameter in each.named_parameters(recurse=False):
                 with torch.no_grad():
-                    parameter.data = convert(parameter)
+                    moved = convert(parameter)
+                if moved.is_meta == parameter.is_meta:
+                    parameter.data = moved
+                else:
+                    each._parameters[name] = torch.nn.Parameter(moved, parameter.requires_grad)
             for name, buffer in each.named_buffers(recurse=False):
                 each._buffers[name] = convert(buffer)
         return module
@@ -165,7 +185,9 @@ def install_gpu():
         "current_device_index": 0,
         "get_device_name": "NVIDIA H100",
         "get_device_capability": (9, 0),
-        "get_device_properties": SimpleNamespace(major=9, minor=0, total_memory=size),
+        "get_device_properties": SimpleNamespace(
+            major=9, minor=0, total_memory=size, memory_clock_rate=2619000, memory_bus_width=5120
+        ),
         "mem_get_info": (size, size),
         "get_rng_state": torch.get_rng_state(),
     }
@@ -178,4 +200,6 @@ def install_gpu():
         module.current_stream = Idle
     for name in ("Stream", "Event", "stream", "default_stream", "device"):
         setattr(torch.cuda, name, Idle)
+    torch._C._get_accelerator = lambda *_, **__: torch.device("cuda")
+    _fsdp_collectives.record_grad_output_stream = lambda *_: None
     torch.Stream = torch.Event = Idle

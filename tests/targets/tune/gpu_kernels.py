@@ -40,7 +40,7 @@ class Replicas(torch.nn.Module):
     """DistributedDataParallel's reducer reads values. Its buckets last, and have room for every
     gradient."""
 
-    def __init__(self, module, gradient_as_bucket_view, **_):
+    def __init__(self, module, gradient_as_bucket_view=False, **_):
         super().__init__()
         assert not gradient_as_bucket_view
         self.module = module

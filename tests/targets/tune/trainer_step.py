@@ -25,6 +25,7 @@ from accelerate.commands import launch
 from deepspeed.runtime.zero import partitioned_param_coordinator
 from fake_gpu import FakeGpu, install_gpu
 from gpu_kernels import install_kernels
+from live_bytes import on_real_tensors
 from tiny_inputs import save_rows, save_tokenizer, text_of
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -59,7 +60,7 @@ def save_data(workload, folder):
         length = workload["mean_len"]
     samples = 2 * workload["global_batch"] * -(-workload["seq_len"] // length)
     row = {"text": text_of(length - 1)}
-    if workload.get("has_reference"):
+    if workload.get("reference_model"):
         answer = " " + text_of(length - 2)
         row = {"prompt": "a", "chosen": answer, "rejected": answer}
     return save_rows(folder / "data.jsonl", [row] * samples)
@@ -128,7 +129,8 @@ def count_bytes(exported, make_gpu=FakeGpu):
     folder = Path(exported.path).parent
     datasets.config.HF_DATASETS_CACHE = folder / "cache"
     save_hollow_checkpoint(exported.config, folder / "checkpoint")
-    words, _ = exported.run_script("accelerate", DATA=save_data(exported.workload, folder))
+    workload = json.loads((folder / "plan.json").read_text())["workload"]
+    words, _ = exported.run_script("accelerate", DATA=save_data(workload, folder))
     words += ["--model", str(folder / "checkpoint"), "--output_dir", str(folder / "trained")]
     words += ["--max_steps", "2", "--save_strategy", "no", "--dataloader_pin_memory", "false"]
     gpu = make_gpu()
@@ -139,6 +141,8 @@ def count_bytes(exported, make_gpu=FakeGpu):
     transformers.core_model_loading._materialize_copy = lambda stored, device, dtype: torch.empty(
         stored.get_shape(), device=device, dtype=dtype or torch.bfloat16
     )
+    loading = transformers.modeling_utils
+    loading.load_state_dict = on_real_tensors(loading.load_state_dict)
     script = runpy.run_path(str(exported.path))
     with gpu.counting():
         trainer = script["make_trainer"]()
