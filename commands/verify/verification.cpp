@@ -75,7 +75,10 @@ Verification verify_against_unsharded(Plan plan, const LoweringOptions& options,
   if (plan.workload.inference)
     return verify_generation(std::move(plan), options, context, reporter);
   const HostTensors actual = results_of(program_to_run(plan, options, context, reporter), context);
+  // The reference saves no memory either, or a fault in those savings would be in both runs.
   Plan whole = unsharded(plan);
+  whole.workload.offload = Offload::None;
+  whole.workload.offload_activations = whole.workload.chunked_loss = false;
   return compare_tensors(results_of(program_to_run(whole, options, {}, {})), actual,
                          plan.workload.dtype);
 }

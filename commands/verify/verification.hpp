@@ -14,7 +14,8 @@ namespace tp_plan {
 /// norm, and the loss after the update.
 HostTensors results_of(const Program& program, const ExecutionContext& context = {});
 
-/// Compares those results with the results of the unsharded model on one CPU rank.
+/// Compares those results with the results of the unsharded model on one CPU rank, without offload
+/// and with a whole loss.
 Verification verify_against_unsharded(Plan plan, const LoweringOptions& options = {},
                                       const ExecutionContext& context = {},
                                       const Reporter& reporter = {});

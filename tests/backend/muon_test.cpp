@@ -35,7 +35,7 @@ TEST_CASE("verify sees a matrix that is orthogonalised wrongly") {
   const auto multiplies = [](const Instruction& each) {
     return action_name(each.action) == "matmul";
   };
-  Kernel& gram = std::get<Kernel>(std::ranges::find_if(layers.instructions, multiplies)->action);
+  auto& gram = std::get<Kernel>(std::ranges::find_if(layers.instructions, multiplies)->action);
   std::get<MatmulOptions>(gram.options).scale *= 0.9;
   const Verification result = compare_tensors(reference, results_of(program));
   CHECK_FALSE(result.passed());
