@@ -59,6 +59,19 @@ std::string serving_obstacle(const Graph& graph, const Layout& layout) {
   return expert_obstacle(graph, layout);
 }
 
+namespace {
+
+/// Ulysses on a model of transformers repeats the KV heads until each rank has one.
+bool repeats_kv_heads(const Plan& plan, const Operator& op) {
+  if (!plan.target->traits.eager_modules || op.kind != OpKind::Attention) return false;
+  const Shape query = plan.graph.input_shape(op, 0);
+  const int cp = plan.layout.cp;
+  return plan.layout.tp() == 1 && query.size() == 5 && cp % query[2] == 0 &&
+         query[2] * query[3] % cp == 0;
+}
+
+}  // namespace
+
 std::string plan_obstacle(const Plan& plan) {
   const Graph& graph = plan.graph;
   const Layout& layout = plan.layout;
@@ -90,7 +103,7 @@ std::string plan_obstacle(const Plan& plan) {
         has_empty_shards(graph.shape_of(graph.tensors[op.output].dims),
                          plan.tensor_shardings[op.output].sharding, mesh))
       return "the sequence has too few tokens for cp and tp";
-    if (exchanges_heads(op, layout) &&
+    if (exchanges_heads(op, layout) && !repeats_kv_heads(plan, op) &&
         exchanged_dim(graph.shape_of(graph.tensors[op.output].dims), strategy, mesh, layout.cp) < 0)
       return fmt::format(
           "an all-to-all must share out either the key heads or the heads of a group, and a tp "

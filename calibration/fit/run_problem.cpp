@@ -7,6 +7,7 @@
 #include "core/parallel.hpp"
 #include "cost/hardware/network.hpp"
 #include "planner/lowering/lower.hpp"
+#include "planner/sample_lengths.hpp"
 #include "simulator/memory_curve.hpp"
 
 namespace tp_plan {
@@ -169,7 +170,8 @@ void RunProblem::choose_plans() {
     Trial trial = trial_at(entry, values_);
     request.cluster = std::move(trial.cluster);
     request.target = trial.target;
-    entry.program = lower(entry.plan.emplace(plan_of(request).plan), {.labels_operators = false});
+    entry.program = lower(at_usual_length(entry.plan.emplace(plan_of(request).plan)),
+                          {.labels_operators = false});
   });
 }
 

@@ -1,15 +1,24 @@
 #include "commands/common/metrics.hpp"
 
+#include "planner/sample_lengths.hpp"
+
 namespace tp_plan {
 
 double throughput(const Plan& plan, double step_time_s) {
   const Workload& workload = plan.workload;
-  const std::int64_t tokens =
-      workload.inference ? workload.inference->output_len : workload.seq_len;
-  return static_cast<double>(tokens * workload.global_batch) / step_time_s;
+  if (!workload.inference) return real_tokens(workload) / step_time_s;
+  return static_cast<double>(workload.inference->output_len * workload.global_batch) / step_time_s;
 }
 
 double flops_per_device(const Plan& plan, double step_time_s) {
+  // Neither padding nor the keys of other samples count as work.
+  if (const auto mean = plan.workload.mean_len) {
+    Graph graph = plan.graph;
+    graph.dims[kBatchDim].size = 1;
+    graph.dims[kSeqDim].size = *mean;
+    return training_flops(graph) / static_cast<double>(*mean) * throughput(plan, step_time_s) /
+           plan.cluster.devices;
+  }
   return plan.flops_per_step() / (step_time_s * plan.cluster.devices);
 }
 

@@ -10,6 +10,7 @@
 #include "commands/simulate/stragglers.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/measured_plans.hpp"
+#include "planner/search/search.hpp"
 #include "program/text.hpp"
 #include "simulator/trace.hpp"
 
@@ -46,6 +47,7 @@ class SimulateCommand final : public Command {
     const Stragglers& stragglers = slowdown.stragglers;
     const Program program = lower(plan);
     Simulation simulation = simulate(program, plan.platform(), all_ranks_, stragglers);
+    if (stragglers.empty() && !simulation.finding) time_usual_step(plan, simulation.prediction);
     simulation.prediction.headroom = plan.headroom;
     if (stragglers.empty() && !simulation.finding) apply_measurements(plan, simulation.prediction);
     if (!stragglers.empty())

@@ -7,6 +7,7 @@
 #include "core/arithmetic.hpp"
 #include "planner/chunked_operators.hpp"
 #include "planner/lowering/chunked_loss.hpp"
+#include "planner/lowering/eager_gemms.hpp"
 #include "planner/lowering/framework_memory.hpp"
 #include "planner/lowering/gradient_flow.hpp"
 #include "planner/lowering/ops/operator_lowering.hpp"
@@ -47,11 +48,22 @@ class BlockLowering {
   /// but its output stays saved.
   void forget_stash(int index) { stashless_.insert(index); }
 
-  /// Recomputes every operator, as PyTorch's activation checkpointing does, whether or not the
-  /// backward pass needs the results.
+  /// Recomputes the operators in their order, as PyTorch's activation checkpointing does, whether
+  /// or not the backward pass needs the results. Unless it repeats the whole layer, it stops at the
+  /// last operator that saves anything, and only casts that one's operands.
   void recompute_all(const Block& block) {
     emitter_.record_into(loops_.backward);
-    for (const int op : block.ops) recompute(graph_.ops[op].output);
+    auto end = block.ops.end();
+    if (!emitter_.traits.recomputes_whole_layer) {
+      while (end != block.ops.begin() && graph_.ops[*--end].kind == OpKind::Add) {
+      }
+    }
+    for (const int op : std::ranges::subrange(block.ops.begin(), end))
+      recompute(graph_.ops[op].output);
+    if (end == block.ops.end() || calls_.at(*end).casts.empty()) return;
+    OperatorCall& last = calls_.at(*end);
+    for (const int input : {0, 1}) last.inputs[input] = restore({*end, input});
+    cast_operands(last, emitter_);
   }
 
   void forward(int index, std::vector<Operand> state = {}) {
@@ -347,7 +359,8 @@ void lower_block(const Block& block, const BlockBuffers& buffers, Recompute reco
     for (const int op : block.ops) lowering.forget(op);
   }
   lowering.bind(buffers.in_backward);
-  if (recompute == Recompute::Full && emitter.traits.recomputes_whole_layer &&
+  if (recompute == Recompute::Full &&
+      (emitter.traits.recomputes_whole_layer || emitter.traits.eager_modules) &&
       emitter.graph.tensors[block.output].has_gradient())
     lowering.recompute_all(block);
   for (const int op : block.ops | std::views::reverse) lowering.backward(op);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/mixed_precision.hpp"
 #include "planner/lowering/trained_state.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -57,6 +58,18 @@ struct BucketAllocation {
     const DType dtype = emitter.plan.workload.dtype;
     bucket.master = bucket.weight =
         add(flat(kind.packed ? DType::Byte : dtype, 3), MemoryKind::Weights, on_host.weight);
+    const Tensor& first = emitter.graph.tensors[bucket.members.front().tensor];
+    const auto elements = static_cast<double>(bucket.elements);
+    if (is_seen_in_fp32(emitter.plan, bucket.members.front().tensor))
+      add_unnamed(2 * static_cast<double>(bucket.weight.layout.shape[0]), MemoryKind::Weights,
+                  on_host.weight);
+    // Only the packed elements are sharded or offloaded. Their scales stay whole on each device.
+    if (kind.packed && first.quantised && emitter.traits.dequantises && bucket.zero == 3) {
+      const double bits = first.quantised->bits;
+      const double elsewhere = on_host.weight ? 1 : 1 - (1.0 / bucket.zero_group.size);
+      add_unnamed(elements * elsewhere * (1 - (std::floor(bits) / bits)), MemoryKind::Weights,
+                  false);
+    }
     if (!emitter.traits.fp32_frozen_weights || !is_half(dtype)) return;
     // The framework keeps an fp32 shard of frozen weights. Under ZeRO 3 that replaces the 16-bit
     // shard, so only the other half of its bytes is added.
@@ -105,6 +118,11 @@ struct BucketAllocation {
     if (target.traits.buckets_gradients && emitter.plan.layout.replicas() > 1)
       add_unnamed(whole * static_cast<double>(bytes_per_element(state.gradient)),
                   MemoryKind::Gradients, false);
+    // With adapters, the reference model is the same one with those switched off.
+    if (emitter.plan.workload.has_reference &&
+        !emitter.graph.tensors[bucket.members.front().tensor].is_adapter)
+      add_unnamed(whole * static_cast<double>(bytes_per_element(emitter.plan.workload.dtype)),
+                  MemoryKind::Weights, bucket.weight.ref.on_host);
     // The host's optimizer reads gradients in the type of its master weights.
     if (target.traits.offloads_gradients && on_host.master && state.has_master)
       add_unnamed(shard * sizeof(float), MemoryKind::Gradients, true);

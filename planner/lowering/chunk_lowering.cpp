@@ -134,6 +134,32 @@ class ChunkLowering {
     buffers.in_backward[block.input] = {fetched, gradient};
   }
 
+  /// The frozen model's forward pass, which saves nothing. It takes the same time and scratch
+  /// memory as a second pass of the trained model does.
+  void add_reference_pass(const Block& block, const std::vector<ParameterBucket>& buckets,
+                          FixedTensors fixed, SegmentLoops& loops) {
+    Loop& loop = loops.forward.loop;
+    emitter_.record_into(loop);
+    for (const ParameterBucket& bucket : buckets) {
+      if (bucket.zero < 3) continue;
+      const Operand whole = emitter_.allocate(bucket.whole(bucket.weight.layout.dtype));
+      record(loops.forward.ahead, loop.count,
+             [&] { lower_weight_gather(bucket, whole, emitter_); });
+      emitter_.record_into(loop);
+    }
+    if (graph_.tensors[block.output].has_sharding()) fixed.erase(block.output);
+    lower_block(block, fixed, {}, loop, emitter_);
+  }
+
+  /// FSDP1 frees frozen weights from a hook on the layer's input, which keeps that input alive.
+  [[nodiscard]] bool keeps_inputs(const LayerRun& run,
+                                  const std::vector<ParameterBucket>& buckets) const {
+    const int input = graph_.blocks[run.block].input;
+    return emitter_.traits.keeps_layer_inputs && can_recompute(graph_, run.block) &&
+           graph_.tensors[input].has_gradient() && !emitter_.plan.workload.offload_activations &&
+           !std::ranges::all_of(buckets, &ParameterBucket::trained);
+  }
+
   SegmentLoops lower_segment(int index) {
     const LayerRun& run = segments_[index].run;
     const Block& block = graph_.blocks[run.block];
@@ -187,6 +213,13 @@ class ChunkLowering {
                 {loops.forward.loop, loops.backward.loop,
                  (splits_backward_ ? loops.weights : loops.backward).loop},
                 emitter_);
+    if (emitter_.plan.workload.has_reference)
+      add_reference_pass(block, buckets, buffers.fixed, loops);
+    if (keeps_inputs(run, buckets)) {
+      const auto [value, gradient] = buffers.fixed.at(block.input);
+      held_to_end_.push_back(
+          {"", run.count, 0, false, {{Reservation{.keeps = {value, gradient}}}}});
+    }
     run_layer_passes(block, loops, gradient_buffers);
     label();
     for (int i = 0; i < length(backward_weights); ++i) {
@@ -268,6 +301,7 @@ class ChunkLowering {
       append(backward, take(chain, &SegmentLoops::backward));
       append(weights, take(chain, &SegmentLoops::weights));
     }
+    std::ranges::move(held_to_end_, std::back_inserter(backward.loops));
     if (chunk_ > 0 && awaits_gradient(chunk_ - 1)) {
       // Copy the gradient to a buffer of its own, so that the other layers' gradients can be freed
       // while this one waits to be sent.
@@ -328,6 +362,7 @@ class ChunkLowering {
   bool splits_backward_;
   Boundaries boundaries_;
   SharedActivations shared_;
+  std::vector<Loop> held_to_end_;
   Operand input_gradient_;
   ChunkTasks tasks_;
 };

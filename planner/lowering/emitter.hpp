@@ -29,12 +29,7 @@ struct LoweringOptions {
 class Emitter {
  public:
   /// Only the graph, cluster, workload and layout of `plan` are read.
-  Emitter(const Plan& plan, const LoweringOptions& options)
-      : plan(plan),
-        graph(plan.graph),
-        mesh(plan.layout.mesh()),
-        options(options),
-        traits(plan.target->traits) {}
+  Emitter(const Plan& plan, const LoweringOptions& options);
   Emitter(const Emitter&) = delete;
   Emitter& operator=(const Emitter&) = delete;
   virtual ~Emitter() = default;
@@ -80,6 +75,13 @@ class Emitter {
   const Mesh mesh;
   const LoweringOptions options;
   const Traits& traits;
+
+ private:
+  [[nodiscard]] DType activation_dtype(int tensor) const {
+    return !is_fp32_.empty() && is_fp32_[tensor] ? DType::Fp32 : plan.workload.dtype;
+  }
+
+  std::vector<bool> is_fp32_;  // by tensor
 };
 
 }  // namespace tp_plan

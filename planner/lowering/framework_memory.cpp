@@ -8,10 +8,6 @@
 namespace tp_plan {
 namespace {
 
-double elements_of(const Operand& operand, const Emitter& emitter) {
-  return static_cast<double>(element_count(largest_shard(operand.layout, emitter.mesh)));
-}
-
 /// The number of logits that a rank's loss reads.
 double scored_logits(const OperatorCall& call, const Emitter& emitter) {
   return elements_of(call.inputs[0], emitter) *
@@ -71,17 +67,35 @@ double held_bytes(const OperatorCall& call, const Emitter& emitter) {
   const Operator& op = emitter.graph.ops[call.op];
   const Target& target = emitter.plan.target;
   if (op.kind == OpKind::CrossEntropy)
-    return scored_logits(call, emitter) * target[Coefficient::LogitBytes];
+    return emitter.plan.workload.chunked_loss
+               ? 0
+               : scored_logits(call, emitter) * target[Coefficient::LogitBytes];
   if (op.kind == OpKind::Experts) return routed_bytes(call, emitter);
   if (op.is_sparse()) return 0;
   if (op.attends()) return emitter.traits.gathers_keys ? gathered_key_bytes(call, emitter) : 0;
   double each = 0;
   if (op.is_norm()) each = target[Coefficient::NormBytes];
-  if (emitter.traits.eager_modules) each = eager_bytes(op, call.output.layout.dtype, emitter.graph);
-  if (op.kind == OpKind::Activation && op.inputs.size() > 1 && emitter.traits.keeps_activated_gate)
+  const bool is_unfused = !emitter.traits.fuses_modules;
+  if (emitter.traits.eager_modules && is_unfused)
+    each = eager_bytes(op, call.inputs[0].layout.dtype, emitter.graph);
+  if (op.kind == OpKind::Activation && op.inputs.size() > 1 &&
+      emitter.traits.keeps_activated_gate && is_unfused)
     each = static_cast<double>(bytes_per_element(call.output.layout.dtype));
   if (target_dropout(call.op, emitter) > 0) each += 1;
   return each * elements_of(call.output, emitter);
+}
+
+/// Whether the operator is the loss of transformers, which passes over whole logits in fp32.
+bool is_stock_loss(const OperatorCall& call, const Emitter& emitter) {
+  return emitter.traits.eager_modules && call.held &&
+         emitter.graph.ops[call.op].kind == OpKind::CrossEntropy &&
+         !emitter.plan.target->is_on("fused_cross_entropy");
+}
+
+}  // namespace
+
+double elements_of(const Operand& operand, const Emitter& emitter) {
+  return static_cast<double>(element_count(largest_shard(operand.layout, emitter.mesh)));
 }
 
 Operand occupy(double bytes, Emitter& emitter) {
@@ -89,8 +103,6 @@ Operand occupy(double bytes, Emitter& emitter) {
   emitter.emit(Reservation{.takes = {buffer}});
   return buffer;
 }
-
-}  // namespace
 
 double target_dropout(int op, const Emitter& emitter) {
   const Graph& graph = emitter.graph;
@@ -113,6 +125,11 @@ void hold_for_backward(OperatorCall& call, Emitter& emitter) {
       !emitter.graph.tensors[emitter.graph.ops[call.op].output].has_gradient())
     return;
   if (const double bytes = held_bytes(call, emitter); bytes > 0) call.held = occupy(bytes, emitter);
+  if (!is_stock_loss(call, emitter)) return;
+  // The logits are cast to fp32, and log-softmax writes them once more. The pair is held as the
+  // logits that the Program keeps, the reservation above, and this.
+  const Operand wide = occupy(6 * scored_logits(call, emitter), emitter);
+  emitter.kernel(KernelKind::RowSums, {call.inputs[0], *call.held}, {accumulating(wide)});
 }
 
 void release_held(const OperatorCall& call, Emitter& emitter) {
@@ -125,6 +142,8 @@ void release_held(const OperatorCall& call, Emitter& emitter) {
     live.push_back(occupy((scored * emitter.plan.target[Coefficient::LogitScratchBytes]) +
                               ((scored - elements_of(call.inputs[0], emitter)) * own),
                           emitter));
+    if (is_stock_loss(call, emitter))
+      emitter.kernel(KernelKind::CrossEntropyBackward, {*call.held}, {accumulating(live.back())});
   }
   if (emitter.graph.ops[call.op].kind == OpKind::Experts) {
     live.push_back(

@@ -7,6 +7,12 @@
 
 namespace tp_plan {
 
+/// The elements of the largest shard.
+double elements_of(const Operand& operand, const Emitter& emitter);
+
+/// Takes so many bytes, until the last instruction that names the result.
+Operand occupy(double bytes, Emitter& emitter);
+
 /// The dropout probability that another framework applies in this operator's kernels. It drops a
 /// branch where that is added to the residual, after any sum over tp.
 double target_dropout(int op, const Emitter& emitter);

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/framework_memory.hpp"
 #include "planner/lowering/optimizer_step.hpp"
 
 namespace tp_plan {
@@ -109,6 +110,10 @@ ParameterBucket StageState::add_bucket(std::vector<BucketMember> members, const 
   const int zero = run.block < 0 ? std::min(1, plan_.layout.zero) : plan_.layout.zero;
   ParameterBucket bucket = allocate_bucket(std::move(members), zero, emitter_, allocate);
   add_unsplit_table(bucket, first_buffer, emitter_);
+  if (emitter_.traits.foreach_optimizer && bucket.trained && bucket.optimizer == Optimizer::AdamW &&
+      !bucket.moments.back().ref.on_host)
+    update_scratch_bytes_ +=
+        emitter_.stage_program.buffers[bucket.moments.back().ref.buffer].bytes * run.count;
   // Some frameworks free gradients after each step. With one micro-batch, the gradients then appear
   // only as the backward pass frees the activations, so they are scratch memory.
   const Layout& layout = plan_.layout;
@@ -187,7 +192,15 @@ std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
   return buckets;
 }
 
+/// PyTorch's foreach update divides by the roots of all second moments at once.
+void StageState::add_update_scratch() {
+  if (update_scratch_bytes_ == 0) return;
+  emitter_.record_into(*tasks_.update.loops.emplace(tasks_.update.loops.begin()));
+  occupy(static_cast<double>(update_scratch_bytes_), emitter_);
+}
+
 StageState::Tasks StageState::finish() && {
+  add_update_scratch();
   std::ranges::move(tied_.loops, std::back_inserter(tasks_.reduce.loops));
   record_into(tasks_.reduce, kNoLayers);
   if (emitter_.stage_program.loss) {

@@ -36,6 +36,7 @@ class StageState {
 
  private:
   void add_totals();
+  void add_update_scratch();
   Operand add_total(const std::string& name, const TensorLayout& layout);
   void add_shared_parameter(int tensor, const std::vector<int>& holders);
   ParameterBucket add_bucket(std::vector<BucketMember> members, const LayerRun& run,
@@ -49,6 +50,7 @@ class StageState {
   Task tied_;  // the reduction of tied weights, which runs after that of all layers
   Operand loss_;
   Operand squared_norm_;
+  std::int64_t update_scratch_bytes_ = 0;
   FixedTensors shared_;
   std::vector<ParameterBucket> shared_buckets_;
 };

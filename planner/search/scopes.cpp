@@ -184,6 +184,8 @@ std::vector<Scope> scopes_of(const SearchRequest& request) {
     SearchRequest& own = programs.emplace_back(request).request;
     own.target = program;
     own.programs.clear();
+    // The bounds are on the time of the longest step, and padded plans are ranked by a usual one.
+    if (request.workload.is_padded()) own.prune = false;
     if (request.pins.was_run) own.headroom = {.bytes = 0};
   }
   for_each_scope(programs, [&](const Scope& program) {

@@ -2,6 +2,7 @@
 
 #include "planner/lowering/lower.hpp"
 #include "planner/measured_plans.hpp"
+#include "planner/sample_lengths.hpp"
 #include "planner/search/ranking.hpp"
 #include "planner/search/scopes.hpp"
 #include "planner/search/serving/search.hpp"
@@ -9,8 +10,19 @@
 
 namespace tp_plan {
 
+void time_usual_step(const Plan& plan, Prediction& prediction) {
+  if (!plan.workload.is_padded()) return;
+  Prediction usual =
+      predict(lower(at_usual_length(plan), {.labels_operators = false}), plan.platform());
+  usual.fits = prediction.fits;
+  usual.capacity_bytes = prediction.capacity_bytes;
+  usual.stages = std::move(prediction.stages);
+  prediction = std::move(usual);
+}
+
 Candidate evaluate(Plan plan, const Headroom& headroom) {
   Prediction prediction = predict(lower(plan, {.labels_operators = false}), plan.platform());
+  time_usual_step(plan, prediction);
   if (headroom.is_stated()) plan.headroom = headroom;
   prediction.headroom = plan.headroom;
   apply_measurements(plan, prediction);

@@ -82,6 +82,10 @@ struct SearchResult {
   std::vector<Candidate> front{};
 };
 
+/// With padded samples, gives the prediction the times of a typical step. Its memory stays that of
+/// the longest.
+void time_usual_step(const Plan& plan, Prediction& prediction);
+
 /// What is to be expected of the plan: the simulator's prediction, or what was measured of it.
 Candidate evaluate(Plan plan, const Headroom& headroom = {});
 

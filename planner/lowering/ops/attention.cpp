@@ -1,9 +1,11 @@
 #include "planner/lowering/ops/attention.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "planner/lowering/ops/context_parallel_attention.hpp"
 #include "planner/lowering/ops/kv_cache.hpp"
+#include "planner/sample_lengths.hpp"
 
 namespace tp_plan {
 namespace {
@@ -29,14 +31,17 @@ AttentionOptions attention_options(const OperatorCall& call, const Emitter& emit
   const Operator& op = emitter.graph.ops[call.op];
   const auto& attention = op.as<AttentionAttributes>();
   const auto head_size = static_cast<double>(call.inputs[0].layout.shape.back());
+  const Workload& workload = emitter.plan.workload;
+  ScoreRules rules = attention.scores.within(
+      emitter.options.pass == Pass::Prefill ? inference_of(workload).input_len : workload.seq_len);
+  if (const std::int64_t packed = packed_window(workload); packed > 0 && packed < workload.seq_len)
+    rules.window = rules.window > 0 ? std::min(rules.window, packed) : packed;
   return {emitter.graph.tensors[op.inputs[0]].dims.index_of(kSeqDim),
           attention.causal,
           attention.scale.value_or(1 / std::sqrt(head_size)),
           dropout_options(call.op, emitter),
           {},
-          attention.scores.within(emitter.options.pass == Pass::Prefill
-                                      ? inference_of(emitter.plan.workload).input_len
-                                      : emitter.plan.workload.seq_len),
+          rules,
           call.output.layout.shape.back()};
 }
 

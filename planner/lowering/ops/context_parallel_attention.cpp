@@ -5,6 +5,7 @@
 #include "core/arithmetic.hpp"
 #include "planner/lowering/ops/head_exchange.hpp"
 #include "planner/lowering/ops/local_attention.hpp"
+#include "planner/obstacles.hpp"
 
 namespace tp_plan {
 namespace {
@@ -190,6 +191,36 @@ class ExchangedAttention {
   HeadExchange exchange_;
 };
 
+/// The call as Ulysses sees it where cp exceeds the KV heads: each is repeated, and serves a
+/// smaller group. Only frameworks do that, so the repeated heads are merely priced.
+OperatorCall with_repeated_heads(OperatorCall call, Emitter& emitter) {
+  constexpr int kHeads = 2;
+  const std::int64_t cp = emitter.plan.layout.cp;
+  const auto regroup = [&](Operand& operand) {
+    Shape& shape = operand.layout.shape;
+    if (shape.size() > kHeads + 2) shape[kHeads + 1] /= cp / std::exchange(shape[kHeads], cp);
+  };
+  for (Operand* operand : {call.inputs.data(), &call.output, &call.output_gradient})
+    regroup(*operand);
+  const bool is_backward = !call.input_gradients.empty();
+  if (is_backward) regroup(call.input_gradients[0]);
+  for (const int input : {1, 2}) {
+    Operand& own = is_backward ? call.input_gradients[input] : call.inputs[input];
+    TensorLayout layout = own.layout;
+    layout.shape[kHeads] = cp;
+    const Operand repeated = emitter.allocate(layout);
+    emitter.kernel(KernelKind::Pack, is_backward ? std::vector<Operand>{} : std::vector{own},
+                   {is_backward ? own : repeated});
+    own = repeated;
+  }
+  return call;
+}
+
+bool lacks_heads(const OperatorCall& call, const Emitter& emitter) {
+  const TensorLayout& query = call.inputs[0].layout;
+  return exchanged_dim(query.shape, query.sharding, emitter.mesh, emitter.plan.layout.cp) < 0;
+}
+
 }  // namespace
 
 void lower_attention(OperatorCall& call, const AttentionOptions& options, Emitter& emitter) {
@@ -198,6 +229,10 @@ void lower_attention(OperatorCall& call, const AttentionOptions& options, Emitte
     lower_local_attention(call, options, emitter);
   } else if (layout.cp_exchange == ContextExchange::Ring) {
     RingAttention(options, emitter).forward(call);
+  } else if (lacks_heads(call, emitter)) {
+    OperatorCall repeated = with_repeated_heads({call.op, call.inputs, call.output}, emitter);
+    ExchangedAttention(repeated, options, emitter).forward(repeated);
+    call.stash = std::move(repeated.stash);
   } else {
     ExchangedAttention(call, options, emitter).forward(call);
   }
@@ -211,7 +246,9 @@ void lower_attention_backward(const OperatorCall& call, const AttentionOptions& 
   } else if (layout.cp_exchange == ContextExchange::Ring) {
     RingAttention(options, emitter).backward(call);
   } else {
-    ExchangedAttention(call, options, emitter).backward(call);
+    const OperatorCall seen =
+        lacks_heads(call, emitter) ? with_repeated_heads(call, emitter) : call;
+    ExchangedAttention(seen, options, emitter).backward(seen);
   }
 }
 

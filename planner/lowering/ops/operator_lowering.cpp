@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "planner/lowering/eager_gemms.hpp"
 #include "planner/lowering/framework_memory.hpp"
 
 namespace tp_plan {
@@ -55,6 +56,9 @@ TensorLayout row_statistics(const TensorLayout& x, std::int64_t width) {
 
 void lower_forward(OperatorCall& call, Emitter& emitter) {
   const Operator& op = emitter.graph.ops[call.op];
+  cast_operands(call, emitter);
+  use_casts(call);
+  dequantise_weights(call, emitter);
   lowering_of(op.kind).forward(op, call, emitter);
   // A mask is linear, so it may be applied to the terms of a partial sum.
   if (drops_output(call.op, emitter))
@@ -75,6 +79,9 @@ void lower_input_gradients(OperatorCall& call, Emitter& emitter) {
                    dropout_options(call.op, emitter));
     call.output_gradient = masked;
   }
+  use_casts(call);
+  dequantise_weights(call, emitter);
+  redo_logit_tiles(call, emitter);
   lowering_of(op.kind).input_gradients(op, call, emitter);
   release_held(call, emitter);
 }
@@ -83,6 +90,7 @@ void lower_parameter_gradients(const OperatorCall& call, Emitter& emitter) {
   const Operator& op = emitter.graph.ops[call.op];
   lowering_of(op.kind).parameter_gradients(op, call, emitter);
   stage_head_gradient(call, emitter);
+  stage_weight_gradient(call, emitter);
 }
 
 }  // namespace tp_plan

@@ -18,6 +18,7 @@ struct OperatorCall {
   /// In inference: the lengths, and then an attention's caches or the loss's sampled tokens.
   std::vector<Operand> state{};
   std::optional<Operand> held{};  // extra memory that another framework saves for backward
+  std::vector<Operand> casts{};   // copies of the first inputs, in the type that it computes in
 };
 
 /// The instructions of one kind of operator. The operands come sharded as its strategy wants, and

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "planner/lowering/ops/operator_lowering.hpp"
+
+// What PyTorch, PEFT, bitsandbytes and TRL do around the GEMMs of a linear module: they cast and
+// dequantise its operands, and its weight's gradient passes through tensors of its own. These
+// instructions are priced but never run.
+
+namespace tp_plan {
+
+/// Casts the operands of a linear operator as its forward pass does, and saves the copies in
+/// `call.casts`. Other operators are left alone.
+void cast_operands(OperatorCall& call, Emitter& emitter);
+
+/// Puts those copies in the place of the call's inputs.
+void use_casts(OperatorCall& call);
+
+/// Widens the operator's quantised matrices into scratch memory, for one pass.
+void dequantise_weights(const OperatorCall& call, Emitter& emitter);
+
+/// Before the head's gradients: what a loss in tiles computes again, and holds meanwhile.
+void redo_logit_tiles(const OperatorCall& call, Emitter& emitter);
+
+/// Reserves the tensors in which autograd hands a weight's gradient over.
+void stage_weight_gradient(const OperatorCall& call, Emitter& emitter);
+
+}  // namespace tp_plan
