@@ -14,6 +14,7 @@
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
 #include "cost/error_range.hpp"
+#include "cost/fits.hpp"
 #include "cost/hardware/cluster_presets.hpp"
 #include "cost/hardware/network.hpp"
 #include "planner/measured_plans.hpp"
@@ -46,6 +47,7 @@ double prior_spread_of(Coefficient coefficient) {
     case ExpertMatmul:
     case Fp8Matmul:
     case DecodeAttention: return 0.1;
+    case HostOptimizer: return 0.6;
     case ExpertExchange:
     case ExpertNetwork: return 0.2;
     case Jitter: return 0.25;
@@ -198,17 +200,37 @@ std::pair<std::string, double> sustained_prior(std::string gpu) {
   }
 }
 
-void add_preset_knobs(RunProblem& problem, const RunCase& run) {
+/// Whether a file of that target states the coefficient: its own, a program's or a variant's.
+bool is_owned_by(const std::string& target, const std::string& owner) {
+  return owner.substr(0, owner.find_first_of("-/")) == target;
+}
+
+/// The present fit, less what a fit of only that target replaces.
+Json fit_without(const std::string& target) {
+  Json document = run_fit().value();
+  for (const std::string& owner : run_fit()["targets"].keys()) {
+    if (is_owned_by(target, owner)) document["targets"].erase(owner);
+  }
+  for (const std::string& gpu : run_fit()["gpus"].keys()) {
+    if (preset_cluster(gpu, 1).device.basis == Basis::Datasheet) document["gpus"].erase(gpu);
+  }
+  return document;
+}
+
+void add_preset_knobs(RunProblem& problem, const RunCase& run,
+                      const std::optional<std::string>& only) {
   const Cluster& cluster = run.request.cluster;
   const Target prior = prior_target(run.software, cluster);
   for_each_coefficient([&](Coefficient coefficient) {
     const std::string& owner = prior.owners[ordinal(coefficient)];
-    if (owner.empty()) return;
+    if (owner.empty() || (only && !is_owned_by(*only, owner))) return;
     problem.add_knob({Kind::Coefficient, owner, coefficient},
                      coefficient_unknown(coefficient, prior[coefficient]),
                      run.request.target[coefficient], prior[coefficient]);
   });
-  const auto [gpu, share] = sustained_prior(run.gpu);
+  auto [gpu, share] = sustained_prior(run.gpu);
+  if (only && cluster.device.basis != Basis::Datasheet) return;
+  if (only) gpu = canonical_preset(run.gpu).value_or(gpu);
   problem.add_knob({Kind::Sustained, gpu}, {"", share, 0.1, 0, 1}, cluster.device.sustained_share,
                    share);
 }
@@ -386,15 +408,17 @@ RunFit fit_to_plan(Cluster& cluster, Plan plan, const Observed& observed,
 }
 
 RunFit fit_presets_to_runs(Json& document, const std::vector<RunLine>& lines,
-                           const RunReader& read_run, const Reporter& reporter) {
+                           const RunReader& read_run, const std::optional<std::string>& only,
+                           const Reporter& reporter) {
   const std::vector<UsableRun> runs = usable_runs(lines, read_run, std::nullopt, reporter);
   RunProblem problem;
   for (const UsableRun& each : runs) {
     problem.add_run(each.run, each.source, weights_of(each, runs, false));
-    add_preset_knobs(problem, each.run);
+    add_preset_knobs(problem, each.run, only);
   }
   problem.fit(reporter);
-  document = {{"runs", runs.size()}, {"errors", errors_json(problem)}};
+  document =
+      only ? fit_without(*only) : Json{{"runs", runs.size()}, {"errors", errors_json(problem)}};
   for (int index = 0; index < length(problem.knobs()); ++index) {
     const auto& [kind, owner, coefficient] = problem.knobs()[index];
     const double value = rounded(problem.values()[index]);

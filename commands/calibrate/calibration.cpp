@@ -159,7 +159,9 @@ Calibration calibrate_to_plan(const Input& file, const Observed& observed,
   return result;
 }
 
-PresetCalibration calibrate_presets(const std::vector<Input>& files, const Reporter& reporter) {
+PresetCalibration calibrate_presets(const std::vector<Input>& files,
+                                    const std::optional<std::string>& only,
+                                    const Reporter& reporter) {
   const std::vector<Evidence> evidence = read_evidence_files(files, reporter);
   PresetCalibration result{.fit = nullptr, .report = report_on(evidence)};
   FitReport& report = result.report;
@@ -169,7 +171,7 @@ PresetCalibration calibrate_presets(const std::vector<Input>& files, const Repor
       throw InputError("calibrate presets: whole runs and timings make two different files",
                        "fit the timings first, as `make presets` does");
     Json fit;
-    report.whole_runs = fit_presets_to_runs(fit, whole_runs, read_run, reporter);
+    report.whole_runs = fit_presets_to_runs(fit, whole_runs, read_run, only, reporter);
     result.fit = std::make_shared<const Json>(std::move(fit));
     return result;
   }

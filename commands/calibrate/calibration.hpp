@@ -38,6 +38,9 @@ struct PresetCalibration {
   FitReport report{};
 };
 
-PresetCalibration calibrate_presets(const std::vector<Input>& files, const Reporter& reporter = {});
+/// `only` names a target that is fitted to whole runs alone, beside the present fit of the others.
+PresetCalibration calibrate_presets(const std::vector<Input>& files,
+                                    const std::optional<std::string>& only = {},
+                                    const Reporter& reporter = {});
 
 }  // namespace tp_plan

@@ -13,9 +13,14 @@ Json stage_json(const StageMemory& stage) {
   Json kinds = Json::object();
   for (std::size_t kind = 0; kind < stage.by_kind.size(); ++kind)
     kinds[names_of<MemoryKind>()[kind]] = stage.by_kind[kind];
-  return {{"allocated_bytes", stage.allocated_bytes}, {"reserved_bytes", stage.reserved_bytes},
-          {"device_bytes", stage.device_bytes},       {"needed_bytes", stage.needed_bytes()},
-          {"capacity_bytes", stage.capacity_bytes},   {"bytes_by_kind", kinds}};
+  return {{"allocated_bytes", stage.allocated_bytes},
+          {"reserved_bytes", stage.reserved_bytes},
+          {"device_bytes", stage.device_bytes},
+          {"needed_bytes", stage.needed_bytes()},
+          {"capacity_bytes", stage.capacity_bytes},
+          {"bytes_by_kind", kinds},
+          {"host_bytes", stage.host_bytes},
+          {"host_capacity_bytes", stage.host_capacity_bytes}};
 }
 
 Json prediction_json(const Plan& plan, const Prediction& prediction) {
@@ -51,6 +56,8 @@ Json prediction_json(const Plan& plan, const Prediction& prediction) {
 Json candidate_document(const Candidate& candidate) {
   Json all = {{"layout", layout_json(candidate.plan)},
               {"prediction", prediction_json(candidate.plan, candidate.prediction)}};
+  if (const std::string sharding = candidate.plan.target->setting("sharding"); !sharding.empty())
+    all["sharding"] = sharding;
   if (candidate.plan.workload.inference) all["batch"] = candidate.plan.workload.global_batch;
   return all;
 }

@@ -6,6 +6,7 @@
 
 #include "commands/common/table.hpp"
 #include "planner/confidence.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -93,6 +94,14 @@ std::string memory_text(const Plan& plan, const Prediction& prediction) {
     table.add_line(fmt::format("{} may show {}, with blocks that the allocator frees on demand.",
                                plan.cluster.device.is_amd() ? "rocm-smi" : "nvidia-smi",
                                format_bytes(stage.device_bytes)));
+  if (const StageMemory& most =
+          *std::ranges::max_element(prediction.stages, {}, &StageMemory::host_bytes);
+      most.host_bytes > 0 && plan.cluster.device.kind == DeviceKind::Gpu) {
+    const int ranks = std::min(plan.cluster.devices, host_size(plan.cluster));
+    table.add_line(fmt::format(
+        "Offloaded: {} of the {} of RAM that is free for it in a machine; see --host-memory.",
+        format_bytes(most.host_bytes * ranks), format_bytes(most.host_capacity_bytes * ranks)));
+  }
   if (is_near_limit(plan, prediction)) {
     table.add_line(fmt::format("Near the limit: {} is spare, where {} should be.",
                                format_bytes(stage.spare_bytes()),
@@ -141,6 +150,7 @@ std::string stages_text(const Plan& plan, const Prediction& prediction) {
 
 std::string overflow_text(const Prediction& prediction) {
   const std::int64_t excess = -prediction.fullest_stage().spare_bytes();
+  if (excess <= 0) return "more of the host's memory than there is";
   // After a run has failed for lack of memory, the capacity is set to one byte below what that plan
   // needed.
   return excess == 1 ? "as much as a plan that ran out of memory"

@@ -83,6 +83,18 @@ std::string premises_text(const Plan& plan) {
   if (!workload.inference && trained_parameter_count(graph) < parameter_count(graph))
     text += fmt::format("{} of {} are trained\n", with_separators(trained_parameter_count(graph)),
                         counted(parameter_count(graph), "parameter"));
+  if (const auto& stated = plan.target->stated; !stated.empty()) {
+    std::vector<std::string> settings;
+    for (const auto& [key, word] : stated) settings.push_back(fmt::format("{}={}", key, word));
+    text += fmt::format("Set: {}\n", join(settings));
+  }
+  if (workload.has_reference)
+    text += "A frozen reference model sees each batch too, and two sequences make a pair\n";
+  if (workload.mean_len)
+    text += fmt::format("Samples of {} on average are {}\n", counted(*workload.mean_len, "token"),
+                        workload.packing
+                            ? "packed into the sequences"
+                            : "padded to their micro-batch's longest; memory is for full length");
   if (workload.inference && drafting_layers(graph) > 0)
     text += fmt::format(
         "Each step also drafts {}. That is priced, but no gain from accepted drafts is predicted\n",

@@ -127,11 +127,14 @@ SearchOptions fine_tuning_options(PlanOptions& options) {
        [&](SearchRequest& request) { request.workload.has_reference = true; }},
       {"--mean-len", takes::tokens(options.mean_len), ActsOn::Training,
        "The mean tokens of a sample, if samples are shorter than --seq-len",
-       [&](SearchRequest& request) { request.workload.mean_len = options.mean_len; }},
+       [&](SearchRequest& request) {
+         request.workload.mean_len = options.mean_len;
+         request.workload.packing = !options.reference_model;
+       }},
       {"--packing",
        takes::on_or_off(options.packing),
        {ActsOn::Training, {"on"}},
-       "Pack such samples into sequences (on), or pad each micro-batch to its longest",
+       "Pack such samples into sequences (on, but for DPO), or pad them to a micro-batch's longest",
        [&](SearchRequest& request) {
          request.workload.packing = *options.packing || !options.mean_len;
        }},

@@ -47,6 +47,13 @@ std::vector<Column> layout_columns(const std::vector<Candidate>& ranked) {
     return std::ranges::any_of(
         ranked, [&](const Candidate& each) { return part(each.plan) != part(ranked[0].plan); });
   };
+  const auto where_used = [&](const char* title, std::string (*cell)(const Plan&)) {
+    return Column{
+        title, '<',
+        [=](const Plan& plan, const Prediction&) { return cell(plan).empty() ? "-" : cell(plan); },
+        std::ranges::any_of(ranked,
+                            [=](const Candidate& each) { return !cell(each.plan).empty(); })};
+  };
   const auto cluster = [](const Plan& plan) { return plan.cluster.name; };
   const auto program = [](const Plan& plan) { return plan.target->label(); };
   return {
@@ -90,9 +97,14 @@ std::vector<Column> layout_columns(const std::vector<Candidate>& ranked) {
       text(
           "recompute", '<',
           [](const Plan& plan) { return recompute_text(plan.graph, plan.layout); },
-          std::ranges::any_of(ranked, [](const Candidate& each) {
-            return each.plan.layout.recompute() != Recompute::None;
-          }))};
+          std::ranges::any_of(ranked,
+                              [](const Candidate& each) {
+                                return each.plan.layout.recompute() != Recompute::None;
+                              })),
+      where_used("offload", [](const Plan& plan) { return offload_text(plan.workload); }),
+      where_used("loss", [](const Plan& plan) {
+        return std::string(plan.workload.chunked_loss ? "chunked" : "");
+      })};
 }
 
 std::string teraflops(double flops) {
@@ -236,8 +248,10 @@ std::string pools_text(const PlanOutcome& outcome) {
 std::string offers_text(const std::vector<TargetOffer>& offers, int devices) {
   if (offers.empty()) return "";
   std::string text = "\nThe best that other software can do, which --target plans in full\n";
+  std::size_t width = 10;
+  for (const TargetOffer& offer : offers) width = std::max(width, offer.target.size());
   for (const auto& [target, best, obstacle] : offers) {
-    text += fmt::format("  {:<10}  ", target);
+    text += fmt::format("  {:<{}}  ", target, width);
     if (!best) {
       text += obstacle + "\n";
       continue;

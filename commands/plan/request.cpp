@@ -168,6 +168,12 @@ void plan_for_target(SearchRequest& request, const std::string& title,
   const Software software = with_settings(parse_software(title, "--target"), settings);
   request.target = target_on(request.cluster, software, "--target");
   check_target_task(request);
+  request.searches_savings =
+      !request.workload.inference && request.may_idle &&
+      (!request.target->rules.any_layout || request.cluster.devices <= kMostDevicesForSavings);
+  // TRL's DPO trainer always chunks its loss.
+  if (request.workload.has_reference && !request.pins.chunked_loss)
+    request.pins.chunked_loss = request.workload.chunked_loss = true;
   leave_out_unfit_gpus(request, true);
   refuse_fault(platform_fault(request.graph, request.platform(), request.workload));
   if (const auto obstacle =
@@ -241,7 +247,7 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
   if (tuning.lora_rank && !tuning.frozen.empty())
     reporter.note("--freeze has nothing to act on, as --lora-rank freezes all but the adapters");
   if (tuning.lora_rank && tuning.lora_on.empty() && graph.has_experts())
-    reporter.note("routed experts get no adapters");
+    reporter.note("routed experts get no adapters; --lora-on all gives them some");
   if (!graph.has_experts()) ignore_expert_flags(options, request, reporter);
   Pins& pins = request.pins;
   for (const std::string& pin : options.strategies) pin_strategy(pin, graph, pins);
@@ -263,9 +269,6 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
     reporter.note("--seq-len has nothing to act on, as the model has no seq");
   plan_for_target(request, options.target ? *options.target : usual_target(request, reporter),
                   options.settings);
-  request.searches_savings =
-      !serves && request.may_idle &&
-      (!request.target->rules.any_layout || request.cluster.devices <= kMostDevicesForSavings);
   if (!serves && (pins.dp || !request.may_idle)) warn_of_awkward_batch(request, reporter);
   return request;
 }

@@ -10,6 +10,7 @@
 #include "core/parallel.hpp"
 #include "cost/frameworks/targets.hpp"
 #include "exports/export_plan.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -33,18 +34,26 @@ TargetOffer offer_of(const std::string& target, SearchRequest request) {
 /// On AMD's GPUs torchtitan comes first, as it needs nothing there but PyTorch for ROCm.
 std::vector<std::string> common_targets(const SearchRequest& request) {
   const bool serves = request.workload.inference.has_value();
-  if (request.cluster.device.is_amd()) {
-    if (serves) return {"vllm"};
-    return {"torchtitan", "megatron", "deepspeed"};
-  }
-  if (serves) return {"vllm", "trtllm"};
-  return {"megatron", "torchtitan", "deepspeed"};
+  const bool is_amd = request.cluster.device.is_amd();
+  if (serves)
+    return is_amd ? std::vector<std::string>{"vllm"} : std::vector<std::string>{"vllm", "trtllm"};
+  std::vector<std::string> targets = {"megatron", "torchtitan", "deepspeed"};
+  if (is_amd) std::swap(targets[0], targets[1]);
+  // People fine-tune with it on one machine, and its replicas cannot split a model any further.
+  if (request.cluster.devices <= host_size(request.cluster)) targets.emplace_back("transformers");
+  return targets;
 }
 
 }  // namespace
 
 std::string usual_target(const SearchRequest& request, const Reporter& reporter) {
   const Cluster& cluster = request.cluster;
+  const Workload& workload = request.workload;
+  if (workload.has_reference || workload.mean_len) {
+    reporter.note(fmt::format("only transformers has {}, so this plan is for --target transformers",
+                              workload.has_reference ? "--reference-model" : "--mean-len"));
+    return "transformers";
+  }
   if (!cluster.device.is_amd()) return "native";
   const std::vector<std::string> targets = common_targets(request);
   const auto able = std::ranges::find_if(targets, [&](const std::string& name) {

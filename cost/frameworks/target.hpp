@@ -104,8 +104,9 @@ struct Traits {
   bool pages_moments = false;       // the moments are in unified memory, which the host backs
   bool dequantises = false;   // a quantised matrix is widened into scratch memory for each GEMM
   bool packs_experts = true;  // if false, bitsandbytes leaves routed experts in 16 bits
-  /// With frozen weights, each layer's input and its gradient stay until backward has ended.
-  bool keeps_layer_inputs = false;
+  /// FSDP1. The embedding and the head stay gathered until backward has ended, and with frozen
+  /// weights so do each layer's input and its gradient. PEFT sees its adapters' fp32 shards.
+  bool flat_parameters = false;
   /// A chunked loss makes tiles of logits of so many tokens and words, and makes them again in
   /// backward. With 0, a chunk is as large as the head's input, and is made once.
   int loss_tile_tokens = 0;

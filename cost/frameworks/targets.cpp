@@ -119,7 +119,7 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("pages_moments", traits.pages_moments);
   read("dequantises", traits.dequantises);
   read("packs_experts", traits.packs_experts);
-  read("keeps_layer_inputs", traits.keeps_layer_inputs);
+  read("flat_parameters", traits.flat_parameters);
   read("loss_tile_tokens", traits.loss_tile_tokens);
   read("loss_tile_words", traits.loss_tile_words);
   read.finish();

@@ -62,7 +62,8 @@ class BlockLowering {
       recompute(graph_.ops[op].output);
     if (end == block.ops.end() || calls_.at(*end).casts.empty()) return;
     OperatorCall& last = calls_.at(*end);
-    for (const int input : {0, 1}) last.inputs[input] = restore({*end, input});
+    for (int input = 0; input < length(last.inputs); ++input)
+      last.inputs[input] = restore({*end, input});
     cast_operands(last, emitter_);
   }
 

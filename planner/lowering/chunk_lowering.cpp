@@ -151,11 +151,16 @@ class ChunkLowering {
     lower_block(block, fixed, {}, loop, emitter_);
   }
 
+  void hold_to_end(std::vector<Operand> operands, const LayerRun& run) {
+    held_to_end_.push_back(
+        {"", run.count, 0, false, {{Reservation{.keeps = std::move(operands)}}}});
+  }
+
   /// FSDP1 frees frozen weights from a hook on the layer's input, which keeps that input alive.
   [[nodiscard]] bool keeps_inputs(const LayerRun& run,
                                   const std::vector<ParameterBucket>& buckets) const {
     const int input = graph_.blocks[run.block].input;
-    return emitter_.traits.keeps_layer_inputs && can_recompute(graph_, run.block) &&
+    return emitter_.traits.flat_parameters && can_recompute(graph_, run.block) &&
            graph_.tensors[input].has_gradient() && !emitter_.plan.workload.offload_activations &&
            !std::ranges::all_of(buckets, &ParameterBucket::trained);
   }
@@ -202,6 +207,8 @@ class ChunkLowering {
         record(loops.forward.ahead, run.count,
                [&] { lower_weight_gather(bucket, whole.value, emitter_); });
         backward_weights.push_back(transient(bucket, dtype, MemoryKind::Weights));
+        if (emitter_.traits.flat_parameters && !can_recompute(graph_, run.block))
+          hold_to_end({block.input < 0 ? whole.value : backward_weights.back()}, run);
         add_views(bucket, {backward_weights.back(), whole.gradient}, emitter_, buffers.in_backward);
       }
       add_views(bucket, whole, emitter_, buffers.fixed);

@@ -20,6 +20,20 @@ Operand cast_to(DType dtype, const Operand& from, Emitter& emitter) {
   return into;
 }
 
+/// Attention and experts compute in the workload's type, whatever they are given.
+void cast_activations(OperatorCall& call, Emitter& emitter) {
+  const Operator& op = emitter.graph.ops[call.op];
+  const DType dtype = emitter.plan.workload.dtype;
+  const auto is_wide = [](const Operand& input) { return input.layout.dtype == DType::Fp32; };
+  if ((!op.has_heads() && op.kind != OpKind::Experts) || std::ranges::none_of(call.inputs, is_wide))
+    return;
+  call.casts = call.inputs;
+  for (int input = 0; input < length(op.inputs); ++input) {
+    if (is_wide(call.inputs[input]) && !emitter.graph.tensors[op.inputs[input]].selects)
+      call.casts[input] = cast_to(dtype, call.inputs[input], emitter);
+  }
+}
+
 bool is_chunked_head(const Operator& op, const Emitter& emitter) {
   return emitter.plan.workload.chunked_loss && !emitter.traits.own_backend &&
          op.kind == OpKind::Linear && op.block == emitter.graph.loss().block &&
@@ -32,7 +46,11 @@ bool is_chunked_head(const Operator& op, const Emitter& emitter) {
 void cast_operands(OperatorCall& call, Emitter& emitter) {
   const Plan& plan = emitter.plan;
   const Operator& op = emitter.graph.ops[call.op];
-  if (!emitter.traits.fp32_adapters || op.kind != OpKind::Linear) return;
+  if (!emitter.traits.fp32_parameters) return;
+  if (op.kind != OpKind::Linear) {
+    cast_activations(call, emitter);
+    return;
+  }
   const int weight = op.inputs[1];
   const bool is_wide = is_seen_in_fp32(plan, weight);
   const DType dtype = multiplies_in_fp32(plan, weight) ? DType::Fp32 : plan.workload.dtype;
@@ -48,6 +66,16 @@ void cast_operands(OperatorCall& call, Emitter& emitter) {
 }
 
 void use_casts(OperatorCall& call) { std::ranges::copy(call.casts, call.inputs.begin()); }
+
+void cast_output_gradient(OperatorCall& call, Emitter& emitter) {
+  const Operator& op = emitter.graph.ops[call.op];
+  const bool multiplies = op.kind == OpKind::Linear || op.kind == OpKind::Experts || op.has_heads();
+  if (!emitter.traits.fp32_parameters || !multiplies) return;
+  const bool is_wide = op.kind == OpKind::Linear && multiplies_in_fp32(emitter.plan, op.inputs[1]);
+  const DType dtype = is_wide ? DType::Fp32 : emitter.plan.workload.dtype;
+  if (call.output_gradient.layout.dtype != dtype)
+    call.output_gradient = cast_to(dtype, call.output_gradient, emitter);
+}
 
 void dequantise_weights(const OperatorCall& call, Emitter& emitter) {
   const Operator& op = emitter.graph.ops[call.op];
@@ -81,7 +109,7 @@ void redo_logit_tiles(const OperatorCall& call, Emitter& emitter) {
 void stage_weight_gradient(const OperatorCall& call, Emitter& emitter) {
   const Plan& plan = emitter.plan;
   const Operator& op = emitter.graph.ops[call.op];
-  if (!emitter.traits.fp32_adapters ||
+  if (!emitter.traits.fp32_parameters ||
       (op.kind != OpKind::Linear && op.kind != OpKind::Embedding) ||
       !emitter.graph.tensors[op.inputs[1]].has_gradient() || plan.layout.zero > 0)
     return;

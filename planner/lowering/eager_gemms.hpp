@@ -8,12 +8,15 @@
 
 namespace tp_plan {
 
-/// Casts the operands of a linear operator as its forward pass does, and saves the copies in
-/// `call.casts`. Other operators are left alone.
+/// Casts the operands of an operator's GEMMs as its forward pass does, and saves the copies in
+/// `call.casts`.
 void cast_operands(OperatorCall& call, Emitter& emitter);
 
 /// Puts those copies in the place of the call's inputs.
 void use_casts(OperatorCall& call);
+
+/// Casts the output's gradient to the type in which the operator's GEMMs ran.
+void cast_output_gradient(OperatorCall& call, Emitter& emitter);
 
 /// Widens the operator's quantised matrices into scratch memory, for one pass.
 void dequantise_weights(const OperatorCall& call, Emitter& emitter);

@@ -37,14 +37,15 @@ bool yields_fp32(const Plan& plan, const Operator& op, const std::vector<bool>& 
 bool is_seen_in_fp32(const Plan& plan, int parameter) {
   const Traits& traits = plan.target->traits;
   const Tensor& tensor = plan.graph.tensors[parameter];
-  if (!traits.fp32_adapters || traits.mixes_shards || !is_half(plan.workload.dtype)) return false;
+  if (traits.mixes_shards && !(tensor.is_adapter && traits.flat_parameters)) return false;
+  if (!traits.fp32_parameters || !is_half(plan.workload.dtype)) return false;
   if (!tensor.frozen)
     return TrainedState(plan.graph, plan.workload, traits, tensor).is_fp32_parameter;
   return traits.upcasts_unpacked && weight_storage(plan, parameter).packed_bits == 0;
 }
 
 std::vector<bool> fp32_activations(const Plan& plan) {
-  if (!plan.target->traits.fp32_adapters || !is_half(plan.workload.dtype)) return {};
+  if (!plan.target->traits.fp32_parameters || !is_half(plan.workload.dtype)) return {};
   const Graph& graph = plan.graph;
   std::vector<bool> is_wide(graph.tensors.size());
   bool is_stream_wide = false;

@@ -81,6 +81,7 @@ void lower_input_gradients(OperatorCall& call, Emitter& emitter) {
   }
   use_casts(call);
   dequantise_weights(call, emitter);
+  cast_output_gradient(call, emitter);
   redo_logit_tiles(call, emitter);
   lowering_of(op.kind).input_gradients(op, call, emitter);
   release_held(call, emitter);
