@@ -28,10 +28,8 @@ std::string missing_feature(const Target& target, const Workload& workload) {
 }
 
 std::string offload_obstacle(const Target& target, const Workload& workload, const Layout& layout) {
-  if (workload.offload != Offload::None &&
-      (workload.optimizer == Optimizer::Muon ||
-       (workload.optimizer == Optimizer::Sgd && target.traits.offloads_gradients)))
-    return fmt::format("the host has no update for {}", name_of(workload.optimizer));
+  if (workload.offload != Offload::None && workload.optimizer == Optimizer::Muon)
+    return "it cannot offload Muon's state";
   if (layout.replicas() == 1) {
     const bool only_shards = std::ranges::count(target.rules.zero, "0") == 0;
     return only_shards && workload.offload == Offload::None

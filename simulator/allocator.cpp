@@ -23,7 +23,8 @@ bool communicates_in_layers(const StageProgram& stage_program) {
 std::int64_t largest_passing_bytes(const StageProgram& stage_program) {
   std::int64_t largest = 0;
   for (const Buffer& buffer : stage_program.buffers) {
-    if (!is_lasting(buffer.region)) largest = std::max(largest, buffer.bytes);
+    if (!is_lasting(buffer.region) && buffer.kind != MemoryKind::Optimizer)
+      largest = std::max(largest, buffer.bytes);
   }
   return largest;
 }
@@ -117,7 +118,15 @@ StageMemory under_allocator(const StageProgram& stage_program, BytesByKind peak,
       part(Coefficient::WorkspaceBytes) +
       part(Coefficient::LayerCopies, layer_weight_bytes(stage_program));
   const std::int64_t allocated = sum_of(peak);
-  const std::int64_t passing = allocated - stage_program.persistent_bytes;
+  std::int64_t passing = allocated - stage_program.persistent_bytes;
+  // Eager gradients and the update's scratch have the parameters' sizes, step after step, so their
+  // blocks are reused whole.
+  if (platform.target.traits.eager_modules) {
+    const BytesByKind lasting = persistent_by_kind(stage_program);
+    for (const MemoryKind kind : {MemoryKind::Gradients, MemoryKind::Optimizer})
+      passing -= std::max<std::int64_t>(0, peak[ordinal(kind)] - lasting[ordinal(kind)]);
+    passing = std::max<std::int64_t>(0, passing);
+  }
   const std::int64_t largest = largest_passing_bytes(stage_program);
   const std::int64_t held = allocated + part(Coefficient::Fragmentation, passing);
   const std::int64_t outside =

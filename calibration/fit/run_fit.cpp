@@ -231,8 +231,9 @@ void add_preset_knobs(RunProblem& problem, const RunCase& run,
   auto [gpu, share] = sustained_prior(run.gpu);
   if (only && cluster.device.basis != Basis::Datasheet) return;
   if (only) gpu = canonical_preset(run.gpu).value_or(gpu);
-  problem.add_knob({Kind::Sustained, gpu}, {"", share, 0.1, 0, 1}, cluster.device.sustained_share,
-                   share);
+  // Less is known of a GPU without timings, and a desktop card may boost above its rated clock.
+  const Unknown sustained = only ? Unknown{"", share, 0.2, 0, 1.1} : Unknown{"", share, 0.1, 0, 1};
+  problem.add_knob({Kind::Sustained, gpu}, sustained, cluster.device.sustained_share, share);
 }
 
 using Errors = std::vector<RunProblem::Error>;

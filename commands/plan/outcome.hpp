@@ -13,6 +13,7 @@ struct Remedy {
   std::string change;
   std::string command;  // with that change; empty if a cluster file would have to be edited
   Candidate best;
+  std::string cost{};  // What it changes in the training's numbers, if anything.
 };
 
 struct PlanOutcome {

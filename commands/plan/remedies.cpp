@@ -10,6 +10,7 @@
 #include "commands/common/metrics.hpp"
 #include "commands/plan/command_line.hpp"
 #include "commands/plan/request.hpp"
+#include "commands/plan/smaller_training.hpp"
 #include "core/arithmetic.hpp"
 #include "io/plain_text.hpp"
 #include "planner/search/layouts.hpp"
@@ -21,24 +22,7 @@ namespace {
 
 constexpr int kMostDoublings = 8;
 constexpr int kMostDevicesForAdapters = 8;
-constexpr int kUsualRank = 16;
 constexpr std::int64_t kShortestSequence = 64;
-
-/// Changed options, with the phrases that tell the user what was changed.
-struct Change {
-  PlanOptions options;
-  Cluster cluster;
-  std::vector<std::string> words{};
-
-  template <class Value>
-  [[nodiscard]] Change with(std::optional<Value> PlanOptions::* option, Value value) const {
-    PlanOptions alone;
-    Change next = *this;
-    next.options.*option = alone.*option = value;
-    next.words.push_back(join(flag_words(alone), " "));
-    return next;
-  }
-};
 
 /// Rounds a time up to two digits. Returns the text for the flag, and the value that this text
 /// parses to.
@@ -185,7 +169,7 @@ class RemedySearch {
     outcome_.remedies.push_back(
         {change_text(change.words),
          change.options.cluster.empty() ? "" : shell_line(plan_command_line(change.options)),
-         std::move(best)});
+         std::move(best), change.cost});
   }
 
   bool try_change(const Change& change) {
@@ -206,21 +190,35 @@ class RemedySearch {
     const int devices = request_.cluster.devices;
     if (const int batch = request_.workload.global_batch; batch > devices && batch % devices != 0)
       try_change(given_.with(&PlanOptions::global_batch, batch - (batch % devices)));
-    const Graph& graph = request_.graph;
-    if (graph.uses_dim(kSeqDim))
+    if (devices <= kMostDevicesForAdapters) {
+      if (request_.searches_savings) try_more_host_memory();
+      for (const std::vector<Change>& alternatives : smaller_trainings(given_, request_)) {
+        for (const Change& each : alternatives) {
+          if (try_change(each)) break;
+        }
+      }
+    }
+    if (request_.graph.uses_dim(kSeqDim))
       try_halving(&PlanOptions::seq_len, request_.workload.seq_len, kShortestSequence);
-    if (devices <= kMostDevicesForAdapters) try_adapters();
   }
 
   void try_adapters() {
-    const Graph& graph = request_.graph;
-    if (request_.workload.inference || !graph.document->contains("config") ||
-        trained_parameter_count(graph) < parameter_count(graph))
-      return;
-    Change adapted = given_;
-    adapted.options.fine_tuning.lora_rank = kUsualRank;
-    adapted.words = {join(flag_words({.fine_tuning = {.lora_rank = kUsualRank}}), " ")};
-    try_change(adapted);
+    if (const auto adapted = with_adapters(given_, request_)) try_change(*adapted);
+  }
+
+  /// Offers the RAM, in powers of two, with which offload makes the job fit as it is.
+  void try_more_host_memory() {
+    constexpr std::int64_t kMostRam = std::int64_t{1} << 42U;
+    const Cluster& cluster = request_.cluster;
+    const int ranks = std::min(cluster.devices, host_size(cluster));
+    if (cluster.device.kind != DeviceKind::Gpu) return;
+    const auto ample = plan_of(given_.with(&PlanOptions::host_memory, kMostRam));
+    if (!ample) return;
+    for (auto bytes = static_cast<std::int64_t>(std::bit_ceil(
+             static_cast<std::uint64_t>(cluster.device.host.memory_bytes * ranks) + 1));
+         bytes <= kMostRam && !try_change(given_.with(&PlanOptions::host_memory, bytes));
+         bytes *= 2) {
+    }
   }
 
   void try_less_to_serve() {

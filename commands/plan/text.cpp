@@ -14,7 +14,7 @@ std::string remedies_text(const std::vector<Remedy>& remedies) {
   Table table("<>><");
   if (remedies[0].best.prediction.generation)
     table.add({"", "memory", "first token, later ones", ""});
-  for (const auto& [change, command, best] : remedies) {
+  for (const auto& [change, command, best, cost] : remedies) {
     table.add(
         {change, format_bytes(best.prediction.fullest_stage().needed_bytes()),
          best.prediction.generation
@@ -22,6 +22,7 @@ std::string remedies_text(const std::vector<Remedy>& remedies) {
                            format_seconds(best.prediction.generation->token_s))
              : format_seconds(best.prediction.step_time_s) + " a step",
          describe_layout(best.plan)});
+    if (!cost.empty()) table.add_line("    This " + cost + ".");
   }
   return table.text();
 }

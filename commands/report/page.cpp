@@ -67,13 +67,13 @@ Json launch_json(const Plan& plan) {
   if (std::ranges::count(export_target_names(), target) == 0) return {};
   try {
     const Launch launch = export_plan(plan, target);
-    return {{"target", plan.target->label()},
-            {"file", launch.file},
-            {"name", usual_export_file(target)},
-            {"command", launch.command},
-            {"steps", launch.steps},
-            {"installs", launch.installs},
-            {"slurm", launch.slurm}};
+    Json further = Json::array();
+    for (const auto& [name, text] : launch.further_files)
+      further.push_back({{"name", name}, {"file", text}});
+    return {
+        {"target", plan.target->label()},    {"further", further},        {"file", launch.file},
+        {"name", usual_export_file(target)}, {"command", launch.command}, {"steps", launch.steps},
+        {"installs", launch.installs},       {"slurm", launch.slurm}};
   } catch (const Obstacle& obstacle) {
     return {{"target", plan.target->label()}, {"obstacle", obstacle.what()}};
   }

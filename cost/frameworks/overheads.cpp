@@ -74,6 +74,9 @@ double Overheads::seconds(const Action& action, const Signature& signature) cons
 
 double Overheads::hindering_share(const Action& action, const Signature& signature) const {
   if (software_ == nullptr || !signature.communicates()) return 0;
+  // A copy engine moves weights and gradients without taking multiprocessors from the arithmetic.
+  if (signature.copies_to_host() && (is_borrowed_ || signature.usage.purpose == Purpose::Layers))
+    return 0;
   if (!is_borrowed_)
     return is_discounted(signature.usage) ? 1 : hindering_share(signature.usage.purpose);
   // The native backend overlaps tp's collectives by running them as rings of transfers.

@@ -224,8 +224,7 @@ class ChunkLowering {
       add_reference_pass(block, buckets, buffers.fixed, loops);
     if (keeps_inputs(run, buckets)) {
       const auto [value, gradient] = buffers.fixed.at(block.input);
-      held_to_end_.push_back(
-          {"", run.count, 0, false, {{Reservation{.keeps = {value, gradient}}}}});
+      hold_to_end({value, gradient}, run);
     }
     run_layer_passes(block, loops, gradient_buffers);
     label();

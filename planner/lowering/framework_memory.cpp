@@ -120,6 +120,12 @@ double target_dropout(int op, const Emitter& emitter) {
   return probability;
 }
 
+void wait_for_each_expert(const OperatorCall& call, Emitter& emitter) {
+  if (emitter.graph.ops[call.op].kind == OpKind::Experts && emitter.traits.eager_modules &&
+      !emitter.traits.grouped_experts)
+    emitter.stall(StallCause::Routing, call.inputs[kFirstExpertMatrix].layout.shape[0]);
+}
+
 void hold_for_backward(OperatorCall& call, Emitter& emitter) {
   if (emitter.traits.own_backend ||
       !emitter.graph.tensors[emitter.graph.ops[call.op].output].has_gradient())

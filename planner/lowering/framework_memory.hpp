@@ -17,6 +17,9 @@ Operand occupy(double bytes, Emitter& emitter);
 /// branch where that is added to the residual, after any sum over tp.
 double target_dropout(int op, const Emitter& emitter);
 
+/// A loop over experts in Python asks the device for each one's tokens, and waits for the answer.
+void wait_for_each_expert(const OperatorCall& call, Emitter& emitter);
+
 /// Reserves what the framework saves after an operator's forward pass, such as dropout masks and
 /// copies in wider types.
 void hold_for_backward(OperatorCall& call, Emitter& emitter);

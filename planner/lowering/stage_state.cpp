@@ -196,7 +196,8 @@ std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
 void StageState::add_update_scratch() {
   if (update_scratch_bytes_ == 0) return;
   emitter_.record_into(*tasks_.update.loops.emplace(tasks_.update.loops.begin()));
-  occupy(static_cast<double>(update_scratch_bytes_), emitter_);
+  const Operand roots = occupy(static_cast<double>(update_scratch_bytes_), emitter_);
+  emitter_.stage_program.buffers[roots.ref.buffer].kind = MemoryKind::Optimizer;
 }
 
 StageState::Tasks StageState::finish() && {

@@ -39,6 +39,19 @@ void add_slot_bytes(const Loop& loop, Phase phase, const StageProgram& stage_pro
   }
 }
 
+/// The share of the loop's communication that is copies to and from the host.
+double host_copy_share(const Loop& loop, const Mesh& mesh, Platform platform) {
+  const auto is_copy = [](const Instruction& instruction) {
+    const auto* collective = std::get_if<Collective>(&instruction.action);
+    return collective != nullptr && collective->kind == CommKind::HostCopy;
+  };
+  if (std::ranges::none_of(loop.instructions, is_copy)) return 0;
+  Loop rest = loop;
+  std::erase_if(rest.instructions, is_copy);
+  return 1 - (round_times(rest, mesh, platform).communication_s /
+              round_times(loop, mesh, platform).communication_s);
+}
+
 }  // namespace
 
 Specimen::Specimen(Plan solved) : runs(solved.graph.layers), plan(std::move(solved)) {
@@ -131,6 +144,7 @@ StateProfile profile_state(const Plan& plan) {
   const Overheads overheads(platform, false);
   profile.zero_hindering = overheads.hindering_share(Purpose::Layers);
   profile.reduction_hindering = overheads.hindering_share(Purpose::Gradients);
+  double unhindering_share = 0;
   for (const int block : graph.blocks_in_order()) {
     LayerState& layer = profile.layers[block];
     const std::vector<ParameterBucket> buckets = state.add_parameters({block, 1, 0});
@@ -156,6 +170,9 @@ StateProfile profile_state(const Plan& plan) {
     }
     const RoundTimes scattering = round_times(scatter, emitter.mesh, platform);
     layer.gather_s = round_times(gather, emitter.mesh, platform).communication_s;
+    for (const Loop* loop : {&gather, &scatter})
+      unhindering_share =
+          std::max(unhindering_share, host_copy_share(*loop, emitter.mesh, platform));
     if (state.reduces_in_backward()) {
       layer.hideable_s = scattering.communication_s;
       continue;
@@ -164,6 +181,7 @@ StateProfile profile_state(const Plan& plan) {
     // These kernels run within the layer's own round, where the host has time to launch them.
     layer.accumulate_s = scattering.compute_s - scattering.host_wait_s;
   }
+  profile.zero_hindering *= 1 - unhindering_share;
   profile.layers[graph.layers[0].block].bytes += static_cast<double>(tower_bytes(plan));
   auto [prepare, reduce, update] = std::move(state).finish();
   // Drop the sums of the loss and the gradient norm, which belong to no layer.

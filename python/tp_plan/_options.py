@@ -10,13 +10,16 @@ from tp_plan._core import InputError
 
 Path: TypeAlias = str | os.PathLike[str]
 Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "fp8", "mxfp8", "nvfp4", "mxfp4", "fp4"]
-ExportTarget: TypeAlias = Literal["megatron", "torchtitan", "deepspeed", "vllm", "dtensor"]
+ExportTarget: TypeAlias = Literal[
+    "megatron", "torchtitan", "deepspeed", "transformers", "vllm", "dtensor"
+]
 Time: TypeAlias = str | float  # "30ms", or seconds
 
 
 class SearchOptions(TypedDict, total=False):
     task: Literal["train", "infer"] | None
     target: str | None
+    set: Mapping[str, str | bool] | None
     dtype: Precision | None
     seq_len: int | None
     global_batch: int | None
@@ -24,6 +27,7 @@ class SearchOptions(TypedDict, total=False):
     expert_imbalance: float | None
     expert_capacity: float | None
     headroom: str | Literal[0] | None  # "4GiB" or "5%"
+    host_memory: str | None  # "128GiB"
 
     input_len: int | None
     output_len: int | None
@@ -33,7 +37,11 @@ class SearchOptions(TypedDict, total=False):
     max_token_time: Time | None
     kv_dtype: Precision | None
 
-    optimizer: Literal["adamw", "sgd", "adam8bit"] | None
+    optimizer: Literal["adamw", "sgd", "adam8bit", "muon"] | None
+    base_weights: str | None
+    reference_model: bool | None
+    mean_len: int | None
+    packing: bool | None
     mtp: int | None
     freeze: Sequence[str] | None
     lora_rank: int | None
@@ -51,6 +59,9 @@ class SearchOptions(TypedDict, total=False):
     virtual_stages: int | None
     zero: int | None
     recompute: Literal["none", "selective", "full"] | None
+    offload: Literal["none", "optimizer", "all"] | None
+    offload_activations: bool | None
+    chunked_loss: bool | None
     micro_batch: int | None
     sequence_parallel: bool | None
     strategy: Mapping[str, str] | None
@@ -74,6 +85,7 @@ class LaunchOptions(TypedDict, total=False):
 class CalibrateOptions(LaunchOptions, total=False):
     step_time: Time | None
     out_of_memory: bool | None
+    only: str | None
 
 
 class TuneOptions(SearchOptions, LaunchOptions, total=False):

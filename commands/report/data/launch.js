@@ -18,8 +18,10 @@ function launchParts() {
   const installs = `Install ${launch.installs.join("; ")}.`;
   return [
     ...[...new Set([installs, ...launch.steps])].map((step) => html("p", {}, step)),
-    html("h3", {}, `Save this as ${launch.name}`),
-    listing(launch.file),
+    ...[launch, ...launch.further].flatMap(({ name, file }) => [
+      html("h3", {}, `Save this as ${name}`),
+      listing(file),
+    ]),
     html("h3", {}, "Start it"),
     listing(launch.command),
     ...(launch.slurm ? [html("h3", {}, "Or give this to sbatch"), listing(launch.slurm)] : []),

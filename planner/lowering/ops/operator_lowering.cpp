@@ -56,6 +56,7 @@ TensorLayout row_statistics(const TensorLayout& x, std::int64_t width) {
 
 void lower_forward(OperatorCall& call, Emitter& emitter) {
   const Operator& op = emitter.graph.ops[call.op];
+  wait_for_each_expert(call, emitter);
   cast_operands(call, emitter);
   use_casts(call);
   dequantise_weights(call, emitter);
