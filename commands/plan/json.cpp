@@ -75,6 +75,7 @@ Json plan_document(const PlanOutcome& outcome) {
     document["remedies"] = list_of(outcome.remedies, [](const Remedy& remedy) {
       Json entry = {{"change", remedy.change},
                     {"command", remedy.command.empty() ? Json() : Json(remedy.command)}};
+      if (!remedy.cost.empty()) entry["cost"] = remedy.cost;
       entry.update(candidate_document(remedy.best));
       return entry;
     });

@@ -169,13 +169,20 @@ void read_rules(const JsonNode& node, LayoutRules& rules) {
   read.finish();
 }
 
+/// Whether PyTorch has a grouped GEMM for the GPU. Elsewhere that operator loops over the groups.
+bool has_grouped_gemm(const DeviceSpec& device) {
+  return device.architecture == Architecture::Hopper ||
+         device.architecture >= Architecture::Blackwell;
+}
+
 /// Builds a target from its data files. A file is applied after the one that it is `like`, and is
 /// followed by those of its variants that apply.
 class TargetBuilder {
  public:
   TargetBuilder(const Software& software, const DeviceSpec& device)
       : software_(software),
-        settings_{{"before_ampere", is_before_ampere(device) ? "true" : "false"}} {}
+        settings_{{"before_ampere", fmt::format("{}", is_before_ampere(device))},
+                  {"grouped_gemm", fmt::format("{}", has_grouped_gemm(device))}} {}
 
   Target build(const std::string& own_file) && {
     target_.name = target_.title = software_.name;

@@ -20,10 +20,19 @@ Operand cast_to(DType dtype, const Operand& from, Emitter& emitter) {
   return into;
 }
 
-/// Attention and experts compute in the workload's type, whatever they are given.
+DType gemm_type(const Operator& op, const Plan& plan) {
+  // Autocast does not cover the grouped GEMM of experts.
+  const bool is_wide = op.kind == OpKind::Experts
+                           ? is_seen_in_fp32(plan, op.inputs[kFirstExpertMatrix])
+                           : op.kind == OpKind::Linear && multiplies_in_fp32(plan, op.inputs[1]);
+  return is_wide ? DType::Fp32 : plan.workload.dtype;
+}
+
+/// Attention and experts compute in one type, whatever they are given.
 void cast_activations(OperatorCall& call, Emitter& emitter) {
   const Operator& op = emitter.graph.ops[call.op];
-  const DType dtype = emitter.plan.workload.dtype;
+  const DType dtype = gemm_type(op, emitter.plan);
+  if (dtype == DType::Fp32) return;
   const auto is_wide = [](const Operand& input) { return input.layout.dtype == DType::Fp32; };
   if ((!op.has_heads() && op.kind != OpKind::Experts) || std::ranges::none_of(call.inputs, is_wide))
     return;
@@ -53,7 +62,7 @@ void cast_operands(OperatorCall& call, Emitter& emitter) {
   }
   const int weight = op.inputs[1];
   const bool is_wide = is_seen_in_fp32(plan, weight);
-  const DType dtype = multiplies_in_fp32(plan, weight) ? DType::Fp32 : plan.workload.dtype;
+  const DType dtype = gemm_type(op, plan);
   Operand input = call.inputs[0];
   // PEFT casts an adapter's input to the adapter's type, even where autocast then casts it back.
   if (is_wide && emitter.graph.tensors[weight].name.ends_with("lora_a.weight"))
@@ -71,8 +80,7 @@ void cast_output_gradient(OperatorCall& call, Emitter& emitter) {
   const Operator& op = emitter.graph.ops[call.op];
   const bool multiplies = op.kind == OpKind::Linear || op.kind == OpKind::Experts || op.has_heads();
   if (!emitter.traits.fp32_parameters || !multiplies) return;
-  const bool is_wide = op.kind == OpKind::Linear && multiplies_in_fp32(emitter.plan, op.inputs[1]);
-  const DType dtype = is_wide ? DType::Fp32 : emitter.plan.workload.dtype;
+  const DType dtype = gemm_type(op, emitter.plan);
   if (call.output_gradient.layout.dtype != dtype)
     call.output_gradient = cast_to(dtype, call.output_gradient, emitter);
 }

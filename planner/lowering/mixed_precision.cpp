@@ -19,6 +19,7 @@ bool yields_fp32(const Plan& plan, const Operator& op, const std::vector<bool>& 
       // A quantised module returns the type that it was given.
       if (weight_storage(plan, op.inputs[1]).packed_bits > 0) return is_wide[op.inputs[0]];
       return multiplies_in_fp32(plan, op.inputs[1]);
+    case OpKind::Experts: return is_wide[op.inputs[0]];
     case OpKind::LayerNorm:
       return plan.target->traits.autocasts || std::ranges::any_of(op.inputs, is_wide_input);
     case OpKind::Add:
