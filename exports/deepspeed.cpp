@@ -151,6 +151,9 @@ void add_transformers(const Export& request, const Hosts& hosts, Launch& launch)
   if (const auto& adapters = request.model.adapters) {
     steps.push_back(fmt::format("Add PEFT's LoraConfig(r={}, lora_alpha={}, target_modules={}).",
                                 adapters->rank, adapters->alpha, Json(adapters->modules).dump()));
+    if (!adapters->expert_parameters.empty())
+      steps.push_back(fmt::format("For the experts, also give it target_parameters={}.",
+                                  Json(adapters->expert_parameters).dump()));
     launch.installs.emplace_back("peft");
   }
   if (request.model.is_partly_frozen) steps.emplace_back("Freeze what the plan freezes.");

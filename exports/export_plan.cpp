@@ -37,7 +37,7 @@ SharedTarget current_target(const SharedTarget& own, const std::string& name,
 
 /// The programs of the target that can take the workload. If none can, it throws the obstacle of
 /// the last program, which supports the most models, unless only an earlier program's obstacle has
-/// a remedy.
+/// a remedy. Shardings are alternatives of equal standing, so each gives its own reason.
 std::vector<SharedTarget> able_programs(const Graph& graph, const ModelFacts& model,
                                         const Workload& workload, const Cluster& cluster,
                                         const SharedTarget& target, const Exporter& exporter) {
@@ -45,8 +45,12 @@ std::vector<SharedTarget> able_programs(const Graph& graph, const ModelFacts& mo
     exporter.check_workload({graph, model, workload, cluster, target});
     return {target};
   }
+  if (target->stated.contains("sharding"))
+    exporter.check_workload({graph, model, workload, cluster, target});
   std::vector<SharedTarget> able;
   std::optional<Obstacle> last;
+  std::vector<std::string> reasons;
+  bool are_alike = true;
   std::string aside;
   Software software = software_of(target);
   for (const std::string& program : target->programs) {
@@ -56,10 +60,14 @@ std::vector<SharedTarget> able_programs(const Graph& graph, const ModelFacts& mo
       exporter.check_workload({graph, model, workload, cluster, own});
       able.push_back(std::move(own));
     } catch (const Obstacle& obstacle) {
+      reasons.push_back(fmt::format("with {}, {}", program, obstacle.what()));
+      are_alike = are_alike && (!last || std::string_view(last->what()) == obstacle.what());
       if (!last || last->fix().empty() || !obstacle.fix().empty()) last = obstacle;
       aside = fmt::format(", and {} cannot take this job: {}", program, obstacle.what());
     }
   }
+  if (able.empty() && !are_alike && !target->setting("sharding").empty())
+    throw Obstacle(join(reasons, "; "), last->fix());
   if (able.empty()) throw Obstacle(*last);
   for (SharedTarget& own : able) {
     Target explained = *own;
@@ -80,8 +88,14 @@ Plan as_launched(const Plan& plan, const ModelFacts& model, const Exporter& expo
   const std::string wanted =
       program_for_layout(current, plan.cluster, plan.layout.pp > 1 || plan.sequence_parallel())
           ->program;
-  const auto found =
-      std::ranges::find_if(able, [&](const SharedTarget& each) { return each->program == wanted; });
+  // Another target's plan names no sharding, so its layout decides.
+  const bool is_open = plan.target->name != name && !current->setting("sharding").empty();
+  const auto found = std::ranges::find_if(able, [&](const SharedTarget& each) {
+    if (!is_open) return each->program == wanted;
+    Plan moved = plan;
+    moved.target = each;
+    return target_refusal(moved).empty();
+  });
   const SharedTarget& target = found == able.end() ? able.front() : *found;
   if (target->label() != plan.target->label()) return retargeted(plan, target);
   Plan own = plan;

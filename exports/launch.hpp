@@ -15,7 +15,8 @@ namespace tp_plan {
 struct Launch {
   std::string file;     // the text of a script, a recipe or a config
   std::string command;  // the command that starts it, once the file has been saved
-  /// What is left for the user to do, unless the file says so itself.
+  /// What is left for the user to do, unless the file says so itself. Any further line of a
+  /// step is a command.
   std::vector<std::string> steps;
   std::shared_ptr<const Json> settings;  // for programs: arguments and environment, or a config
   std::vector<std::string> installs{};   // what must be installed

@@ -55,9 +55,21 @@ void add_module(const std::string& weight, Adapters& adapters) {
   add_once(adapters.module_paths, has_parent ? path[path.size() - 3] + "." + module : module);
 }
 
+void add_expert_parameters(const Graph& graph, const Operator& op, Adapters& adapters) {
+  const auto& experts = op.as<ExpertsAttributes>();
+  adapters.rank = graph.shape_of(graph.tensors[op.inputs.back()].dims).back();
+  adapters.alpha = experts.adapter_scale * static_cast<double>(adapters.rank);
+  const bool is_gated = op.rule.last_matrix > kFirstExpertMatrix + 1;
+  if (experts.adapts_up)
+    add_once(adapters.expert_parameters, is_gated ? "experts.gate_up_proj" : "experts.up_proj");
+  if (experts.adapts_down) add_once(adapters.expert_parameters, "experts.down_proj");
+}
+
 std::optional<Adapters> read_adapters(const Graph& graph) {
   std::optional<Adapters> adapters;
   for (const Operator& op : graph.ops) {
+    if (op.kind == OpKind::Experts && graph.tensors[op.inputs.back()].is_adapter)
+      add_expert_parameters(graph, op, adapters ? *adapters : adapters.emplace());
     const std::string& name = graph.tensors[op.output].name;
     if (op.kind != OpKind::Linear || !name.ends_with(kAdapterSuffix)) continue;
     if (!adapters) adapters.emplace();

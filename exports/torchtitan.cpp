@@ -67,6 +67,8 @@ void check_torchtitan_workload(const ExportWorkload& request) {
   if (model.is_partly_frozen) throw Obstacle("frozen parameters without adapters");
   const std::optional<Flavour> flavour = find_flavour(model);
   const bool is_own = flavour && workload.seq_len <= flavour->longest_sequence;
+  if (model.adapters && !model.adapters->expert_parameters.empty())
+    throw Obstacle("adapters on routed experts");
   if (is_own && model.adapters) adapted_modules(*flavour, *model.adapters);
   if (!is_own || !flavour->has_mtp)
     check_no_mtp(model.spec, "it has with a loss in chunks only for its own DeepSeek-V3");

@@ -97,9 +97,9 @@ std::vector<std::string> trainer_packages(const Export& request, const TrainerCh
 std::vector<std::string> trainer_steps(const Export& request, const TrainerChoices& choices,
                                        const std::vector<std::string>& packages) {
   const Plan& plan = request.plan;
-  std::vector<std::string> steps = {fmt::format("Install PyTorch 2.16{}, and then: pip install {}",
-                                                plan.cluster.device.is_amd() ? " for ROCm" : "",
-                                                fmt::join(packages, " "))};
+  std::vector<std::string> steps = {
+      fmt::format("Install PyTorch 2.16{}, and then\n  pip install {}",
+                  plan.cluster.device.is_amd() ? " for ROCm" : "", fmt::join(packages, " "))};
   if (choices.sharding == "deepspeed" && plan.workload.offload != Offload::None)
     steps.emplace_back(
         "DeepSpeed compiles its optimizer for the host at the first launch. That needs g++, and "
@@ -142,9 +142,12 @@ Launch transformers_launch(const Export& request) {
   launch.steps = trainer_steps(request, choices, launch.installs);
   if (hosts.count > 1) launch.steps.push_back(hosts.instructions());
   for (const std::string& paragraph : request.heading) launch.file += comment(paragraph);
-  for (const std::string& paragraph : launch.steps) launch.file += comment(paragraph);
-  launch.file +=
-      fmt::format("#   {}\n{}", plain_line(launch.command), trl_script(request, choices));
+  for (const std::string& step : launch.steps) {
+    for (const std::string& line : split(step, '\n'))
+      launch.file += line.starts_with(' ') ? fmt::format("# {}\n", line) : comment(line);
+  }
+  launch.file += fmt::format("# Launch it with\n#   {}\n{}", plain_line(launch.command),
+                             trl_script(request, choices));
   launch.further_files = {{config_file, accelerate_yaml(config)}};
   launch.settings = std::make_shared<const Json>(
       Json{{"config", config}, {"training_arguments", training_arguments(request, choices)}});

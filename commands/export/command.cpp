@@ -81,7 +81,10 @@ Answer show_launch(const Launch& launch, const std::string& target, bool is_save
   shown.text_is_file = !is_saved;
   // A script or a recipe that is printed already says how to launch it.
   if (!is_saved && launch.steps.empty() && launch.slurm.empty()) return shown;
-  for (const std::string& step : launch.steps) shown.afterword += fitted(step) + "\n";
+  for (const std::string& step : launch.steps) {
+    const std::size_t end = std::min(step.find('\n'), step.size());
+    shown.afterword += fmt::format("{}{}\n", fitted(step.substr(0, end)), step.substr(end));
+  }
   if (!is_saved) shown.afterword += further_files_text(launch);
   shown.afterword +=
       fmt::format("{}\n  {}", is_saved ? "Launch it with" : "Save it with -o, and launch it with",

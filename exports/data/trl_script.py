@@ -124,6 +124,10 @@ def load_model(options: argparse.Namespace, dtype: torch.dtype) -> transformers.
     if not getattr(model, "is_quantized", False):
         raise SystemExit(f"--model: the plan is for a quantised checkpoint, unlike {options.model}")
     #: end
+    #: if sharded_nf4
+    if model.config.quantization_config.bnb_4bit_quant_storage != dtype:
+        raise SystemExit(f"--model: FSDP cannot shard {options.model}; take the 16-bit checkpoint")
+    #: end
     #: if kbit_upcast
     peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     #: end
@@ -139,8 +143,10 @@ def load_model(options: argparse.Namespace, dtype: torch.dtype) -> transformers.
 def make_trainer() -> transformers.Trainer:
     arguments, options = parse_command_line()
     #: if fsdp
-    if arguments.use_cpu:  # In a trial without GPUs, accelerate would not shard.
+    # For a trial without GPUs, where accelerate would not shard and memory cannot be pinned.
+    if arguments.use_cpu:
         arguments.distributed_state.distributed_type = accelerate.DistributedType.MULTI_GPU
+        torch.Tensor.pin_memory = lambda tensor: tensor
     #: end
     #: if sharded_nf4
     # The model may not fit one GPU. So each matrix is quantised there, and waits on the host.

@@ -165,6 +165,8 @@ def let_fake_parameters_move():
     FakeTensor.data = property(torch._C.TensorBase.data.__get__, set_data)
     FakeTensor.pin_memory = FakeTensor.record_stream = lambda tensor, *_, **__: tensor
     FakeTensor.is_pinned = lambda *_, **__: True
+    # accelerate tells parameters apart by their addresses.
+    FakeTensor.data_ptr = lambda tensor: tensor.untyped_storage()._cdata + tensor.storage_offset()
     torch.nn.Module._apply = apply
 
 

@@ -45,6 +45,8 @@ JOBS = {
     "mixtral-half": ("mixtral-8x7b", 2, 1, 8192, 2, f"{HALF} {KEPT}"),
     "qwen3-moe-full": ("qwen3-30b-a3b", 4, 1, 8192, 1, KEPT),
     "qwen3-moe-lora": ("qwen3-30b-a3b", 4, 1, 16384, 2, f"{LORA} --lora-on q,k,v,attention_out"),
+    "experts-lora": ("qwen3-30b-a3b", 4, 1, 4096, 1, f"{LORA} --lora-on all {KEPT}"),
+    "experts-lora-fsdp": ("qwen3-30b-a3b", 4, 4, 4096, 8, f"{LORA} --lora-on all {FSDP}"),
     "ddp-llama-full": ("llama-3.2-3b", 6, 4, 4096, 8, f"{DDP} {KEPT} {STOCK}"),
     "ddp-qwen3-half": ("qwen3-8b", 4, 2, 2048, 2, f"{DDP} {HALF}"),
     "ddp-qwen2-lora": ("qwen2.5-7b", 6, 8, 4096, 32, f"{DDP} {LORA} --micro-batch 2 {STOCK}"),

@@ -149,5 +149,7 @@ def count_bytes(exported, make_gpu=FakeGpu):
         phases = Phases(gpu, trainer)
         trainer.train()
     assert trainer.state.global_step == 2
-    trained = [p for p in trainer.model.parameters() if p.requires_grad]
-    return phases.bytes | {"trained": sum(getattr(p, "ds_numel", p.numel()) for p in trained)}
+    if not trainer.is_deepspeed_enabled:
+        updated = {id(p) for group in trainer.optimizer.param_groups for p in group["params"]}
+        assert updated == {id(p) for p in trainer.model.parameters() if p.requires_grad}
+    return phases.bytes
