@@ -45,8 +45,6 @@ std::vector<SharedTarget> able_programs(const Graph& graph, const ModelFacts& mo
     exporter.check_workload({graph, model, workload, cluster, target});
     return {target};
   }
-  if (target->stated.contains("sharding"))
-    exporter.check_workload({graph, model, workload, cluster, target});
   std::vector<SharedTarget> able;
   std::optional<Obstacle> last;
   std::vector<std::string> reasons;
@@ -63,7 +61,7 @@ std::vector<SharedTarget> able_programs(const Graph& graph, const ModelFacts& mo
       reasons.push_back(fmt::format("with {}, {}", program, obstacle.what()));
       are_alike = are_alike && (!last || std::string_view(last->what()) == obstacle.what());
       if (!last || last->fix().empty() || !obstacle.fix().empty()) last = obstacle;
-      aside = fmt::format(", and {} cannot take this job: {}", program, obstacle.what());
+      aside += fmt::format(", and {} cannot take this job: {}", program, obstacle.what());
     }
   }
   if (able.empty() && !are_alike && !target->setting("sharding").empty())

@@ -137,6 +137,10 @@ void check_trainer_task(const ExportWorkload& request, const TrainerChoices& cho
     throw Obstacle("some parameters are frozen, and the script trains either all or adapters");
   if (request.model.adapters && request.model.adapters->adapts_head)
     throw Obstacle("TRL takes no adapter on the head");
+  if (request.model.adapters && request.model.type == "nemotron_h" &&
+      std::ranges::count(request.model.adapters->modules, "out_proj") > 0)
+    throw Obstacle(
+        "PEFT takes no adapter on the output of a Mamba mixer; name the others with --lora-on");
   if (!workload.has_reference) return;
   if (!workload.chunked_loss)
     throw Obstacle("TRL's DPO always has a chunked loss; add --chunked-loss on");

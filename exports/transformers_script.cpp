@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "cost/frameworks/target.hpp"
 #include "exports/data.hpp"
 #include "exports/plan_facts.hpp"
@@ -73,11 +75,22 @@ Json bitsandbytes_arguments(const Workload& workload, const TrainerChoices& choi
   return arguments;
 }
 
+/// transformers renames these modules as it loads them.
+std::string loaded_module_path(const std::string& path) {
+  const std::size_t dot = path.find('.');
+  const std::string parent = path.substr(0, dot);
+  if (parent == "shared_mlp" || parent == "share_expert")
+    return "shared_experts" + path.substr(dot);
+  const bool is_forget_gate = path == "self_attn.f_a_proj" || path == "self_attn.f_b_proj";
+  return is_forget_gate ? "forget_gate" + path.substr(dot) : path;
+}
+
 Json lora_arguments(const ModelFacts& model) {
   const Adapters& adapters = *model.adapters;
-  Json arguments = {{"r", adapters.rank},
-                    {"lora_alpha", adapters.alpha},
-                    {"target_modules", adapters.module_paths}};
+  Json arguments = {
+      {"r", adapters.rank}, {"lora_alpha", adapters.alpha}, {"target_modules", Json::array()}};
+  for (const std::string& path : adapters.module_paths)
+    arguments["target_modules"].push_back(loaded_module_path(path));
   if (!adapters.expert_parameters.empty())
     arguments["target_parameters"] = adapters.expert_parameters;
   if (model.is_multimodal) arguments["exclude_modules"] = ".*(vision|visual|audio|projector).*";
