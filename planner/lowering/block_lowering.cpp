@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <ranges>
 #include <set>
+#include <span>
 
 #include "core/arithmetic.hpp"
 #include "planner/chunked_operators.hpp"
 #include "planner/lowering/chunked_loss.hpp"
-#include "planner/lowering/eager_gemms.hpp"
 #include "planner/lowering/framework_memory.hpp"
 #include "planner/lowering/gradient_flow.hpp"
+#include "planner/lowering/layer_variables.hpp"
 #include "planner/lowering/ops/operator_lowering.hpp"
 #include "planner/lowering/reshard.hpp"
 #include "planner/target_rules.hpp"
@@ -53,18 +54,24 @@ class BlockLowering {
   /// last operator that saves anything, and only casts that one's operands.
   void recompute_all(const Block& block) {
     emitter_.record_into(loops_.backward);
-    auto end = block.ops.end();
-    if (!emitter_.traits.recomputes_whole_layer) {
-      while (end != block.ops.begin() && graph_.ops[*--end].kind == OpKind::Add) {
-      }
+    const std::span<const int> ops = block.ops;
+    const std::size_t count =
+        emitter_.traits.recomputes_whole_layer ? ops.size() : last_saving(block, graph_);
+    if (count == 0 || count == ops.size()) {
+      for (const int op : ops.first(count)) recompute(graph_.ops[op].output);
+      return;
     }
-    for (const int op : std::ranges::subrange(block.ops.begin(), end))
-      recompute(graph_.ops[op].output);
-    if (end == block.ops.end() || calls_.at(*end).casts.empty()) return;
-    OperatorCall& last = calls_.at(*end);
+    variables_.emplace(ops.first(count + 1), calls_, emitter_);
+    for (const int op : ops.first(count)) recompute(graph_.ops[op].output);
+    OperatorCall& last = calls_.at(ops[count]);
     for (int input = 0; input < length(last.inputs); ++input)
-      last.inputs[input] = restore({*end, input});
-    cast_operands(last, emitter_);
+      last.inputs[input] = restore({last.op, input});
+    variables_->stop(last);
+  }
+
+  void end_backward() {
+    emitter_.record_into(loops_.backward);
+    if (variables_) variables_->end();
   }
 
   void forward(int index, std::vector<Operand> state = {}) {
@@ -294,6 +301,7 @@ class BlockLowering {
   std::map<int, Operand> to_regather_;
   std::map<int, int> forgotten_;  // maps each dropped tensor to the operator that produces it
   std::set<int> stashless_;
+  std::optional<LayerVariables> variables_;
   std::map<int, OperatorCall> calls_;
 };
 
@@ -365,6 +373,7 @@ void lower_block(const Block& block, const BlockBuffers& buffers, Recompute reco
       emitter.graph.tensors[block.output].has_gradient())
     lowering.recompute_all(block);
   for (const int op : block.ops | std::views::reverse) lowering.backward(op);
+  lowering.end_backward();
 }
 
 void lower_block(const Block& block, const FixedTensors& fixed, const OperatorStates& states,

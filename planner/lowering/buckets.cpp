@@ -54,6 +54,18 @@ struct BucketAllocation {
           add(emitter.on_each_rank(DType::Byte, {std::llround(bytes)}), use, is_offloaded));
   }
 
+  /// Whether these are tied weights that FSDP keeps gathered for the whole step. The bucket's own
+  /// weights and gradients are then the gathered ones, in 16 bits.
+  [[nodiscard]] bool stays_gathered() const {
+    return emitter.traits.fp32_parameters && emitter.plan.layout.zero == 3 &&
+           emitter.graph.tensors[bucket.members.front().tensor].block < 0;
+  }
+  void add_tied_shard() const {
+    if (stays_gathered())
+      add_unnamed(2.0 * static_cast<double>(bucket.elements) / bucket.zero_group.size,
+                  MemoryKind::Weights, on_host.master);
+  }
+
   void add_frozen() const {
     const DType dtype = emitter.plan.workload.dtype;
     bucket.master = bucket.weight =
@@ -85,7 +97,10 @@ struct BucketAllocation {
                              plan.graph.tensors[bucket.members.front().tensor]);
     bucket.master = bucket.weight =
         add(flat(kind.packed ? DType::Byte : dtype, 3), MemoryKind::Weights, on_host.weight);
-    bucket.gradient = add(flat(state.gradient, 2), MemoryKind::Gradients, on_host.gradient);
+    bucket.gradient = add(flat(stays_gathered() ? dtype : state.gradient, 2), MemoryKind::Gradients,
+                          on_host.gradient);
+    if (stays_gathered() && plan.layout.micro_batches > 1)
+      static_cast<void>(add(flat(state.gradient, 1), MemoryKind::Gradients, on_host.master));
     bucket.master.layout = flat(DType::Fp32, 1);
     TensorLayout moment = flat(state.optimizer.moment_dtype, 1);
     moment.shape[0] = state.optimizer.moment_length(moment.shape[0]);
@@ -193,6 +208,7 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
   }
   bucket.elements = round_up(bucket.elements, kAlignedElements * bucket.zero_group.size);
   const BucketAllocation allocation{bucket, kind, emitter, allocate, on_host};
+  allocation.add_tied_shard();
   if (bucket.trained) {
     allocation.add_trained(drops_copies);
   } else {

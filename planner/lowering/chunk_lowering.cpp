@@ -156,6 +156,19 @@ class ChunkLowering {
         {"", run.count, 0, false, {{Reservation{.keeps = std::move(operands)}}}});
   }
 
+  /// Autograd keeps the head's gradient of a tied weight apart until the embedding's has come, and
+  /// only then adds both to those of earlier micro-batches.
+  void hold_tied_gradients(const LayerRun& run, Loop& backward) {
+    if (!emitter_.traits.fp32_parameters || layout_.micro_batches == 1 || layout_.zero > 0) return;
+    for (const ParameterBucket& bucket : state_.shared_buckets()) {
+      if (!bucket.trained) continue;
+      emitter_.record_into(backward);
+      const Operand own = emitter_.allocate(bucket.gradient.layout);
+      emitter_.emit(Reservation{.takes = {own}});
+      hold_to_end({own}, run);
+    }
+  }
+
   /// FSDP1 frees frozen weights from a hook on the layer's input, which keeps that input alive.
   [[nodiscard]] bool keeps_inputs(const LayerRun& run,
                                   const std::vector<ParameterBucket>& buckets) const {
@@ -226,6 +239,7 @@ class ChunkLowering {
       const auto [value, gradient] = buffers.fixed.at(block.input);
       hold_to_end({value, gradient}, run);
     }
+    if (run.block == graph_.loss().block) hold_tied_gradients(run, loops.backward.loop);
     run_layer_passes(block, loops, gradient_buffers);
     label();
     for (int i = 0; i < length(backward_weights); ++i) {
@@ -233,6 +247,9 @@ class ChunkLowering {
       if (!reads(loops.backward.loop, buffer) && !reads(loops.weights.loop, buffer)) continue;
       record(loops.backward.ahead, run.count,
              [&] { lower_weight_gather(buckets[i], backward_weights[i], emitter_); });
+      // FSDP frees all of a layer's weights together.
+      if (emitter_.traits.fp32_parameters)
+        loops.backward.loop.instructions.push_back({Reservation{.keeps = {backward_weights[i]}}});
     }
     return loops;
   }

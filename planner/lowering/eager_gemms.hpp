@@ -21,6 +21,10 @@ void cast_output_gradient(OperatorCall& call, Emitter& emitter);
 /// Widens the operator's quantised matrices into scratch memory, for one pass.
 void dequantise_weights(const OperatorCall& call, Emitter& emitter);
 
+/// Where a model stores several projections as one matrix, PEFT adapts them as one. Reserves what
+/// that sum holds beyond this operator's part of it.
+void add_fused_adapter(const OperatorCall& call, Emitter& emitter);
+
 /// Before the head's gradients: what a loss in tiles computes again, and holds meanwhile.
 void redo_logit_tiles(const OperatorCall& call, Emitter& emitter);
 

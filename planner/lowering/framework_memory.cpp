@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/head_memory.hpp"
 
 namespace tp_plan {
 namespace {
@@ -34,7 +35,10 @@ double routed_bytes(const OperatorCall& call, const Emitter& emitter) {
   }
   const double row = (target[Coefficient::RoutedBytes] * static_cast<double>(down[1])) +
                      (target[Coefficient::RoutedInnerBytes] * static_cast<double>(down[2]));
-  return gathered + (routed_rows(call, emitter) * row);
+  // Those bytes are for rows of 16 bits.
+  const Operand& tokens = call.inputs[0];
+  const double widening = tokens.layout.dtype == emitter.plan.workload.dtype ? 1 : 2;
+  return gathered + (routed_rows(call, emitter) * row * widening);
 }
 
 /// The keys and values of the other ranks of cp.
@@ -49,7 +53,8 @@ double gathered_key_bytes(const OperatorCall& call, const Emitter& emitter) {
 
 /// The extra bytes for each element that an eager module of transformers saves, beyond the input
 /// that a fused kernel would save.
-double eager_bytes(const Operator& op, DType dtype, const Graph& graph) {
+double eager_bytes(const Operator& op, DType dtype, const Emitter& emitter) {
+  const Graph& graph = emitter.graph;
   const auto own = static_cast<double>(bytes_per_element(dtype));
   if (op.kind == OpKind::RmsNorm) {
     // It keeps its input in fp32, and for the weight's gradient the normalised values too. Gemma
@@ -59,8 +64,37 @@ double eager_bytes(const Operator& op, DType dtype, const Graph& graph) {
     return 4 - own + (learns ? normalised : 0);
   }
   if (op.kind != OpKind::Activation || op.inputs.size() > 1) return 0;
-  // GPT-2's GELU is written out in Python, and keeps three of its terms.
-  return op.as<ActivationOptions>().function == Nonlinearity::GeluTanh ? 3 * own : 0;
+  // GPT-2's GELU is written out in Python, and keeps three of its terms. Autocast computes its
+  // power in fp32, and so those terms too.
+  if (op.as<ActivationOptions>().function != Nonlinearity::GeluTanh) return 0;
+  return 3 * (emitter.traits.autocasts ? 4 : own);
+}
+
+/// The eager attention of transformers takes its softmax in fp32, and keeps that beside the 16-bit
+/// weights.
+double eager_score_bytes(const OperatorCall& call, const Emitter& emitter) {
+  if (!emitter.traits.eager_modules || emitter.traits.flash_attention) return 0;
+  return sizeof(float) * elements_of(call.output, emitter) /
+         static_cast<double>(call.output.layout.shape.back()) *
+         static_cast<double>(emitter.plan.workload.seq_len);
+}
+
+/// If one matrix makes q, k and v, then v is a view that keeps all three alive beside their rotated
+/// copies. Those are laid out by head, so attention's output is copied back into the tokens' order.
+double fused_projection_bytes(const OperatorCall& call, const Emitter& emitter) {
+  const Graph& graph = emitter.graph;
+  const Operator& op = graph.ops[call.op];
+  if (!emitter.traits.eager_modules || op.kind != OpKind::Attention) return 0;
+  const auto maker = [&](int tensor) {
+    return std::ranges::find(graph.ops, tensor, &Operator::output);
+  };
+  auto values = maker(op.inputs[2]);
+  if (values != graph.ops.end() && values->kind == OpKind::Add) values = maker(values->inputs[0]);
+  if (values == graph.ops.end() || values->kind != OpKind::Linear ||
+      stored_with(*values, graph) == 0 || maker(op.inputs[0])->kind != OpKind::Rotary)
+    return 0;
+  return ((2 * elements_of(call.inputs[0], emitter)) + elements_of(call.inputs[1], emitter)) *
+         static_cast<double>(bytes_per_element(call.output.layout.dtype));
 }
 
 double held_bytes(const OperatorCall& call, const Emitter& emitter) {
@@ -72,12 +106,15 @@ double held_bytes(const OperatorCall& call, const Emitter& emitter) {
                : scored_logits(call, emitter) * target[Coefficient::LogitBytes];
   if (op.kind == OpKind::Experts) return routed_bytes(call, emitter);
   if (op.is_sparse()) return 0;
-  if (op.attends()) return emitter.traits.gathers_keys ? gathered_key_bytes(call, emitter) : 0;
+  if (op.attends())
+    return emitter.traits.gathers_keys
+               ? gathered_key_bytes(call, emitter)
+               : eager_score_bytes(call, emitter) + fused_projection_bytes(call, emitter);
   double each = 0;
   if (op.is_norm()) each = target[Coefficient::NormBytes];
   const bool is_unfused = !emitter.traits.fuses_modules;
   if (emitter.traits.eager_modules && is_unfused)
-    each = eager_bytes(op, call.inputs[0].layout.dtype, emitter.graph);
+    each = eager_bytes(op, call.inputs[0].layout.dtype, emitter);
   if (op.kind == OpKind::Activation && op.inputs.size() > 1 &&
       emitter.traits.keeps_activated_gate && is_unfused)
     each = static_cast<double>(bytes_per_element(call.output.layout.dtype));
@@ -93,6 +130,21 @@ bool is_stock_loss(const OperatorCall& call, const Emitter& emitter) {
 }
 
 }  // namespace
+
+bool is_output_head(const Operator& op, const Graph& graph) {
+  const Operator& loss = graph.loss();
+  return op.kind == OpKind::Linear && op.block == loss.block &&
+         graph.tensors[op.output].dims.back() == graph.tensors[loss.inputs[0]].dims.back() &&
+         !graph.tensors[op.inputs[1]].is_adapter;
+}
+
+double stored_with(const Operator& linear, const Graph& graph) {
+  const std::optional<CheckpointView>& stored = graph.tensors[linear.inputs[1]].checkpoint;
+  if (!stored) return 0;
+  return std::max(0.0, (static_cast<double>(element_count(stored->stored_shape)) /
+                        static_cast<double>(element_count(graph.input_shape(linear, 1)))) -
+                           1);
+}
 
 double elements_of(const Operand& operand, const Emitter& emitter) {
   return static_cast<double>(element_count(largest_shard(operand.layout, emitter.mesh)));
@@ -136,6 +188,7 @@ void hold_for_backward(OperatorCall& call, Emitter& emitter) {
   // logits that the Program keeps, the reservation above, and this.
   const Operand wide = occupy(6 * scored_logits(call, emitter), emitter);
   emitter.kernel(KernelKind::RowSums, {call.inputs[0], *call.held}, {accumulating(wide)});
+  hold_beside_head(call, {call.inputs[0], wide}, emitter);
 }
 
 void release_held(const OperatorCall& call, Emitter& emitter) {
@@ -150,6 +203,10 @@ void release_held(const OperatorCall& call, Emitter& emitter) {
                           emitter));
     if (is_stock_loss(call, emitter))
       emitter.kernel(KernelKind::CrossEntropyBackward, {*call.held}, {accumulating(live.back())});
+  }
+  if (emitter.graph.ops[call.op].attends()) {
+    if (const double bytes = 2 * eager_score_bytes(call, emitter); bytes > 0)
+      live.push_back(occupy(bytes, emitter));
   }
   if (emitter.graph.ops[call.op].kind == OpKind::Experts) {
     live.push_back(
@@ -175,6 +232,11 @@ void stage_head_gradient(const OperatorCall& call, Emitter& emitter) {
   if (emitter.traits.casts_weights && weight.has_gradient() && layout.micro_batches > 1 &&
       (layout.zero < 3 || layout.pp > 1))
     copies += std::min(1.0, 2.0 / layout.zero_shards);
+  // DeepSpeed's ZeRO 2 with offload keeps a buffer of the largest gradient's size, and takes each
+  // gradient's norm in fp64.
+  if (emitter.traits.offloads_gradients && emitter.plan.workload.offload == Offload::Optimizer &&
+      layout.zero < 3 && weight.has_gradient())
+    copies = (2 + 8) / each;
   if (copies > 0) occupy(copies * each * elements_of(call.inputs[1], emitter), emitter);
 }
 

@@ -7,6 +7,13 @@
 
 namespace tp_plan {
 
+/// Whether it is the GEMM that makes the logits.
+bool is_output_head(const Operator& op, const Graph& graph);
+
+/// The size of the other matrices that the checkpoint stores in one tensor with this operator's, as
+/// a multiple of its own.
+double stored_with(const Operator& linear, const Graph& graph);
+
 /// The elements of the largest shard.
 double elements_of(const Operand& operand, const Emitter& emitter);
 

@@ -61,9 +61,13 @@ void cross_entropy_gradient(const Operator& op, OperatorCall& call, Emitter& emi
   const Operand unweighted =
       weight != 1 && gradient.accumulate ? emitter.allocate(gradient.layout) : gradient;
   const Dims& logits = op.rule.inputs[0];
+  // A framework's loss in tiles saves none. It makes each again, where its gradient then goes.
+  const bool is_tiled = emitter.plan.workload.chunked_loss && emitter.traits.loss_tile_tokens > 0;
+  if (is_tiled) emitter.emit(Reservation{.takes = {unweighted}});
   for (int chunk = 0; chunk < emitter.loss_chunks(); ++chunk) {
     emitter.kernel(KernelKind::CrossEntropyBackward,
-                   {call.inputs[0], call.inputs[1], call.stash[0]}, {unweighted});
+                   {is_tiled ? unweighted : call.inputs[0], call.inputs[1], call.stash[0]},
+                   {unweighted});
     if (weight != 1)
       emitter.kernel(KernelKind::Product, {unweighted}, {gradient},
                      ProductOptions{{logits}, logits, weight});

@@ -4,6 +4,7 @@
 
 #include "planner/lowering/eager_gemms.hpp"
 #include "planner/lowering/framework_memory.hpp"
+#include "planner/lowering/head_memory.hpp"
 
 namespace tp_plan {
 namespace {
@@ -60,7 +61,10 @@ void lower_forward(OperatorCall& call, Emitter& emitter) {
   cast_operands(call, emitter);
   use_casts(call);
   dequantise_weights(call, emitter);
+  if (emitter.traits.eager_modules && is_output_head(op, emitter.graph))
+    hold_beside_head(call, call.inputs, emitter);
   lowering_of(op.kind).forward(op, call, emitter);
+  add_fused_adapter(call, emitter);
   // A mask is linear, so it may be applied to the terms of a partial sum.
   if (drops_output(call.op, emitter))
     emitter.kernel(KernelKind::Dropout, {call.output}, {call.output},
@@ -84,8 +88,11 @@ void lower_input_gradients(OperatorCall& call, Emitter& emitter) {
   dequantise_weights(call, emitter);
   cast_output_gradient(call, emitter);
   redo_logit_tiles(call, emitter);
+  // Eager experts free what they saved of their results before their GEMMs' backward pass.
+  const bool releases_first = op.kind == OpKind::Experts && emitter.traits.fp32_parameters;
+  if (releases_first) release_held(call, emitter);
   lowering_of(op.kind).input_gradients(op, call, emitter);
-  release_held(call, emitter);
+  if (!releases_first) release_held(call, emitter);
 }
 
 void lower_parameter_gradients(const OperatorCall& call, Emitter& emitter) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "planner/lowering/emitter.hpp"
@@ -18,7 +19,9 @@ struct OperatorCall {
   /// In inference: the lengths, and then an attention's caches or the loss's sampled tokens.
   std::vector<Operand> state{};
   std::optional<Operand> held{};  // extra memory that another framework saves for backward
-  std::vector<Operand> casts{};   // copies of the first inputs, in the type that it computes in
+  /// Another framework's copies of inputs in the type that it computes in, by input.
+  std::map<int, Operand> casts{};
+  std::vector<Operand> temporaries{};  // what its Python code holds until the module returns
 };
 
 /// The instructions of one kind of operator. The operands come sharded as its strategy wants, and

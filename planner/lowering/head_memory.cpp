@@ -1,0 +1,65 @@
+#include "planner/lowering/head_memory.hpp"
+
+#include "core/arithmetic.hpp"
+#include "planner/lowering/framework_memory.hpp"
+#include "planner/lowering/mixed_precision.hpp"
+#include "planner/weight_storage.hpp"
+
+namespace tp_plan {
+namespace {
+
+bool uses_fsdp2(const Emitter& emitter) {
+  const Plan& plan = emitter.plan;
+  return (plan.layout.zero == 3 || plan.workload.offload == Offload::All) &&
+         emitter.traits.fp32_parameters && !emitter.traits.flat_parameters;
+}
+
+double gathered_block_bytes(int block, const Plan& plan) {
+  double bytes = 0;
+  for (int index = 0; index < length(plan.graph.tensors); ++index) {
+    const Tensor& tensor = plan.graph.tensors[index];
+    if (tensor.role == TensorRole::Parameter && tensor.block == block)
+      bytes += static_cast<double>(element_count(plan.graph.shape_of(tensor.dims))) *
+               weight_storage(plan, index).element_bytes(plan.workload.dtype);
+  }
+  return bytes;
+}
+
+/// Autocast caches its casts of trained weights until the forward pass ends. Layers that are not
+/// recomputed save the same casts for backward, and have counted them.
+double autocast_cache_bytes(const Plan& plan) {
+  const Graph& graph = plan.graph;
+  if (!plan.target->traits.autocasts || plan.layout.recompute() != Recompute::Full) return 0;
+  double bytes = 0;
+  for (const Operator& op : graph.ops) {
+    if (op.kind == OpKind::Linear && can_recompute(graph, op.block) &&
+        !graph.tensors[op.inputs[1]].frozen && is_seen_in_fp32(plan, op.inputs[1]))
+      bytes += static_cast<double>(graph.layer_count(op.block) *
+                                   element_count(graph.input_shape(op, 1)) *
+                                   bytes_per_element(plan.workload.dtype));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+double prefetched_bytes(const Emitter& emitter) {
+  const std::vector<LayerRun>& layers = emitter.graph.layers;
+  if (!uses_fsdp2(emitter) || layers.size() < 2) return 0;
+  return gathered_block_bytes(layers[layers.size() - 2].block, emitter.plan);
+}
+
+void hold_beside_head(const OperatorCall& call, std::vector<Operand> live, Emitter& emitter) {
+  // An all-gather's buffer is freed only once the next one's has been copied out. So the head has
+  // its own buffer and the last layer's beside its weights. The loss still has the head's buffer
+  // and its weights, which stay for backward, where the Program gathers them again.
+  const Operator& op = emitter.graph.ops[call.op];
+  const double head = uses_fsdp2(emitter) ? gathered_block_bytes(op.block, emitter.plan) : 0;
+  const double bytes = autocast_cache_bytes(emitter.plan) +
+                       (op.is_loss() ? 2 * head : head + prefetched_bytes(emitter));
+  if (bytes == 0) return;
+  live.push_back(occupy(bytes, emitter));
+  emitter.emit(Reservation{.keeps = std::move(live)});
+}
+
+}  // namespace tp_plan
