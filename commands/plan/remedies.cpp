@@ -22,6 +22,8 @@ namespace {
 
 constexpr int kMostDoublings = 8;
 constexpr int kMostDevicesForAdapters = 8;
+/// A larger cluster is for pre-training, where a few more nodes cost less than offload does.
+constexpr int kMostDevicesForSavings = 32;
 constexpr std::int64_t kShortestSequence = 64;
 
 /// Rounds a time up to two digits. Returns the text for the flag, and the value that this text
@@ -179,6 +181,12 @@ class RemedySearch {
     return true;
   }
 
+  void try_in_turn(const std::vector<Change>& alternatives) {
+    for (const Change& each : alternatives) {
+      if (try_change(each)) return;
+    }
+  }
+
   /// Halves a flag's value until a plan fits.
   template <class Value>
   void try_halving(std::optional<Value> PlanOptions::* option, Value value, Value least) {
@@ -191,12 +199,11 @@ class RemedySearch {
     if (const int batch = request_.workload.global_batch; batch > devices && batch % devices != 0)
       try_change(given_.with(&PlanOptions::global_batch, batch - (batch % devices)));
     if (devices <= kMostDevicesForAdapters) {
-      if (request_.searches_savings) try_more_host_memory();
-      for (const std::vector<Change>& alternatives : smaller_trainings(given_, request_)) {
-        for (const Change& each : alternatives) {
-          if (try_change(each)) break;
-        }
-      }
+      if (request_.target->name == "transformers") try_more_host_memory();
+      for (const std::vector<Change>& alternatives : smaller_trainings(given_, request_))
+        try_in_turn(alternatives);
+    } else if (devices <= kMostDevicesForSavings) {
+      try_in_turn(native_savings(given_, request_));
     }
     if (request_.graph.uses_dim(kSeqDim))
       try_halving(&PlanOptions::seq_len, request_.workload.seq_len, kShortestSequence);
@@ -211,7 +218,6 @@ class RemedySearch {
     constexpr std::int64_t kMostRam = std::int64_t{1} << 42U;
     const Cluster& cluster = request_.cluster;
     const int ranks = std::min(cluster.devices, host_size(cluster));
-    if (cluster.device.kind != DeviceKind::Gpu) return;
     const auto ample = plan_of(given_.with(&PlanOptions::host_memory, kMostRam));
     if (!ample) return;
     for (auto bytes = static_cast<std::int64_t>(std::bit_ceil(

@@ -24,10 +24,6 @@
 namespace tp_plan {
 namespace {
 
-/// On more GPUs than this, the native backend offloads or chunks the loss only when it is asked to.
-/// Such a cluster is for pre-training, where a few more nodes cost less than offload does.
-constexpr int kMostDevicesForSavings = 32;
-
 void set_host_memory(std::int64_t bytes, Cluster& cluster) {
   cluster.device.host.memory_bytes = bytes / std::min(cluster.devices, host_size(cluster));
   for (NodeGroup& group : cluster.groups)
@@ -168,9 +164,8 @@ void plan_for_target(SearchRequest& request, const std::string& title,
   const Software software = with_settings(parse_software(title, "--target"), settings);
   request.target = target_on(request.cluster, software, "--target");
   check_target_task(request);
-  request.searches_savings =
-      !request.workload.inference && request.may_idle &&
-      (!request.target->rules.any_layout || request.cluster.devices <= kMostDevicesForSavings);
+  // The native backend's search is far wider than a framework's, and each saving would multiply it.
+  request.searches_savings = !request.workload.inference && !request.target->rules.any_layout;
   // TRL's DPO trainer always chunks its loss.
   if (request.workload.has_reference && !request.pins.chunked_loss)
     request.pins.chunked_loss = request.workload.chunked_loss = true;

@@ -33,16 +33,34 @@ std::optional<Change> with_adapters(const Change& given, const SearchRequest& re
   return costing(adapted, "trains only adapters");
 }
 
+std::vector<Change> native_savings(const Change& given, const SearchRequest& request) {
+  const Pins& pins = request.pins;
+  if (!request.target->traits.own_backend || request.cluster.device.kind != DeviceKind::Gpu ||
+      pins.offload || pins.offload_activations || pins.chunked_loss)
+    return {};
+  std::vector<Change> changes;
+  for (const Pins& own :
+       {Pins{.chunked_loss = true}, Pins{.offload = Offload::Optimizer, .chunked_loss = true},
+        Pins{.offload = Offload::All, .offload_activations = true, .chunked_loss = true}}) {
+    Change& change = changes.emplace_back(given);
+    change.options.pins.offload = own.offload;
+    change.options.pins.offload_activations = own.offload_activations;
+    change.options.pins.chunked_loss = own.chunked_loss;
+    change.words.push_back(join(flag_words({.pins = own}), " "));
+  }
+  return changes;
+}
+
 std::vector<std::vector<Change>> smaller_trainings(const Change& given,
                                                    const SearchRequest& request) {
   const Graph& graph = request.graph;
-  if (!graph.document->contains("config")) return {};
+  if (!graph.document->contains("config")) return {native_savings(given, request)};
   // Only transformers launches most of them, and it offloads too.
   const bool is_other = request.target->name != "transformers";
   const Change base =
       is_other ? given.with(&PlanOptions::target, std::string("transformers")) : given;
   std::vector<std::vector<Change>> ways;
-  if (is_other) ways.push_back({base});
+  if (is_other) ways.insert(ways.end(), {{base}, native_savings(given, request)});
   const std::optional<Change> adapted = with_adapters(base, request);
   if (adapted) {
     const bool has_adamw = request.workload.optimizer == Optimizer::AdamW;

@@ -15,8 +15,12 @@ std::string remedies_text(const std::vector<Remedy>& remedies) {
   if (remedies[0].best.prediction.generation)
     table.add({"", "memory", "first token, later ones", ""});
   for (const auto& [change, command, best, cost] : remedies) {
+    // A long change gets a line of its own, so that the layouts still fit theirs.
+    constexpr std::size_t kWidestChange = 24;
+    if (change.size() > kWidestChange) table.add_line("  " + change);
     table.add(
-        {change, format_bytes(best.prediction.fullest_stage().needed_bytes()),
+        {change.size() > kWidestChange ? "" : change,
+         format_bytes(best.prediction.fullest_stage().needed_bytes()),
          best.prediction.generation
              ? fmt::format("{}, {}", format_seconds(best.prediction.generation->first_token_s),
                            format_seconds(best.prediction.generation->token_s))

@@ -97,7 +97,7 @@ struct Traits {
   bool autocasts = false;           // GEMMs cast their fp32 operands to the workload's dtype
   bool mixes_shards = false;        // FSDP's mixed precision: modules see only 16-bit parameters
   bool upcasts_unpacked = false;    // beside quantised matrices, other frozen weights are in fp32
-  bool fuses_modules = false;       // fused kernels replace the eager norms and gated activations
+  bool fuses_norms = false;         // fused kernels replace the eager modules' norms
   bool foreach_optimizer = false;   // the update needs one more moment of all parameters at once
   bool buckets_gradients = false;   // replicas reduce a second, lasting copy of the gradients
   bool offloads_gradients = false;  // an offloaded optimizer takes the gradients with it

@@ -112,7 +112,7 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("autocasts", traits.autocasts);
   read("mixes_shards", traits.mixes_shards);
   read("upcasts_unpacked", traits.upcasts_unpacked);
-  read("fuses_modules", traits.fuses_modules);
+  read("fuses_norms", traits.fuses_norms);
   read("foreach_optimizer", traits.foreach_optimizer);
   read("buckets_gradients", traits.buckets_gradients);
   read("offloads_gradients", traits.offloads_gradients);

@@ -59,19 +59,23 @@ class BlockLowering {
         emitter_.traits.recomputes_whole_layer ? ops.size() : last_saving(block, graph_);
     if (count == 0 || count == ops.size()) {
       for (const int op : ops.first(count)) recompute(graph_.ops[op].output);
+      if (count > 0 && emitter_.traits.eager_modules) {
+        // A reentrant checkpoint runs a backward pass of its own, from the output and its gradient.
+        until_end_ = {values_.at(block.output), gradients_.at(block.output)};
+      }
       return;
     }
-    variables_.emplace(ops.first(count + 1), calls_, emitter_);
+    LayerVariables variables(ops.first(count + 1), calls_, emitter_);
     for (const int op : ops.first(count)) recompute(graph_.ops[op].output);
     OperatorCall& last = calls_.at(ops[count]);
     for (int input = 0; input < length(last.inputs); ++input)
       last.inputs[input] = restore({last.op, input});
-    variables_->stop(last);
+    until_end_ = std::move(variables).stop(last);
   }
 
   void end_backward() {
     emitter_.record_into(loops_.backward);
-    if (variables_) variables_->end();
+    if (!until_end_.empty()) emitter_.emit(Reservation{.keeps = std::move(until_end_)});
   }
 
   void forward(int index, std::vector<Operand> state = {}) {
@@ -301,7 +305,7 @@ class BlockLowering {
   std::map<int, Operand> to_regather_;
   std::map<int, int> forgotten_;  // maps each dropped tensor to the operator that produces it
   std::set<int> stashless_;
-  std::optional<LayerVariables> variables_;
+  std::vector<Operand> until_end_;  // what a framework holds until the backward pass has ended
   std::map<int, OperatorCall> calls_;
 };
 

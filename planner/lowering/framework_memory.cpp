@@ -112,11 +112,9 @@ double held_bytes(const OperatorCall& call, const Emitter& emitter) {
                : eager_score_bytes(call, emitter) + fused_projection_bytes(call, emitter);
   double each = 0;
   if (op.is_norm()) each = target[Coefficient::NormBytes];
-  const bool is_unfused = !emitter.traits.fuses_modules;
-  if (emitter.traits.eager_modules && is_unfused)
+  if (emitter.traits.eager_modules && !emitter.traits.fuses_norms)
     each = eager_bytes(op, call.inputs[0].layout.dtype, emitter);
-  if (op.kind == OpKind::Activation && op.inputs.size() > 1 &&
-      emitter.traits.keeps_activated_gate && is_unfused)
+  if (op.kind == OpKind::Activation && op.inputs.size() > 1 && emitter.traits.keeps_activated_gate)
     each = static_cast<double>(bytes_per_element(call.output.layout.dtype));
   if (target_dropout(call.op, emitter) > 0) each += 1;
   return each * elements_of(call.output, emitter);

@@ -37,7 +37,7 @@ Operand LayerVariables::copy_of(const Operand& operand) const {
   return occupy(static_cast<double>(largest_shard_bytes(operand.layout, emitter_.mesh)), emitter_);
 }
 
-void LayerVariables::stop(OperatorCall& last) {
+std::vector<Operand> LayerVariables::stop(OperatorCall& last) && {
   const Operator& op = emitter_.graph.ops[last.op];
   if (op.kind == OpKind::Linear) {
     until_stop_.push_back(last.inputs[0]);
@@ -50,10 +50,7 @@ void LayerVariables::stop(OperatorCall& last) {
     until_stop_.push_back(each);
   if (last_norm_ >= 0 && last_norm_ != last.op) until_stop_.push_back(calls_.at(last_norm_).output);
   emitter_.emit(Reservation{.keeps = std::move(until_stop_)});
-}
-
-void LayerVariables::end() {
-  if (!until_end_.empty()) emitter_.emit(Reservation{.keeps = std::move(until_end_)});
+  return std::move(until_end_);
 }
 
 }  // namespace tp_plan

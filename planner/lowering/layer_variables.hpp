@@ -20,10 +20,9 @@ class LayerVariables {
   LayerVariables(std::span<const int> ops, const std::map<int, OperatorCall>& calls,
                  Emitter& emitter);
 
-  /// That operator only casts its operands, which it has been given anew.
-  void stop(OperatorCall& last);
-  /// At the end of the layer's backward pass.
-  void end();
+  /// That operator only casts its operands, which it has been given anew. Returns what stays
+  /// until the layer's backward pass has ended.
+  std::vector<Operand> stop(OperatorCall& last) &&;
 
  private:
   [[nodiscard]] Operand copy_of(const Operand& operand) const;

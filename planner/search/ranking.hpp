@@ -44,7 +44,6 @@ class Ranking {
   /// While the ranking is closed, only plans that beat the first place at the time of closing can
   /// enter.
   void set_closed(bool is_closed) { ceiling_ = is_closed ? best() : INFINITY; }
-  [[nodiscard]] bool empty() const { return ranked_.empty(); }
   /// Whether any plan with this score could enter.
   [[nodiscard]] bool is_open_to(double score) const;
   /// Whether a plan of this kind with this score could enter.

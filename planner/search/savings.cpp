@@ -1,7 +1,6 @@
 #include "planner/search/savings.hpp"
 
 #include "core/error.hpp"
-#include "planner/chunked_operators.hpp"
 #include "planner/target_features.hpp"
 
 namespace tp_plan {
@@ -34,23 +33,6 @@ std::vector<Value> open_choices(Value own, bool is_open, std::vector<Value> all)
   return is_open ? all : std::vector{own};
 }
 
-bool may_chunk_loss(const SearchRequest& request) {
-  const Target& target = request.target;
-  return !request.pins.chunked_loss && request.graph.loss().kind == OpKind::CrossEntropy &&
-         !target.stated.contains("fused_cross_entropy") &&
-         (!target.traits.own_backend || chunked_loss_obstacle(request.graph).empty());
-}
-
-/// The native backend's search is much wider than a framework's, so it tries few combinations. Its
-/// chunked loss costs little and so comes first, and weights leave the device last.
-bool is_worth_trying(const Workload& workload, const SearchRequest& request) {
-  const Pins& pins = request.pins;
-  if (!request.target->rules.any_layout || offload_text(workload).empty()) return true;
-  return (workload.chunked_loss || !may_chunk_loss(request)) &&
-         (workload.offload != Offload::All || workload.offload_activations || pins.offload ||
-          pins.offload_activations || pins.recompute || pins.pp);
-}
-
 }  // namespace
 
 std::vector<SearchRequest> with_each_saving(const SearchRequest& request) {
@@ -60,7 +42,8 @@ std::vector<SearchRequest> with_each_saving(const SearchRequest& request) {
     throw InputError(conflict, "leave the other pin out");
   std::vector requests = {with_savings(request, own)};
   if (!request.searches_savings) return requests;
-  const bool may_chunk = may_chunk_loss(request);
+  const bool may_chunk = !pins.chunked_loss && request.graph.loss().kind == OpKind::CrossEntropy &&
+                         !request.target->stated.contains("fused_cross_entropy");
   Workload each = own;
   for (const Offload offload : open_choices(own.offload, !pins.offload,
                                             {Offload::None, Offload::Optimizer, Offload::All})) {
@@ -72,7 +55,7 @@ std::vector<SearchRequest> with_each_saving(const SearchRequest& request) {
         each.chunked_loss = chunked;
         const bool is_new = offload != own.offload || activations != own.offload_activations ||
                             chunked != own.chunked_loss;
-        if (is_new && is_worth_trying(each, request) && saving_conflict(each, pins).empty() &&
+        if (is_new && saving_conflict(each, pins).empty() &&
             missing_feature(request.target, each).empty())
           requests.push_back(with_savings(request, each));
       }

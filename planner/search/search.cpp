@@ -63,15 +63,7 @@ SearchResult search(const SearchRequest& request, const Reporter& reporter) {
   Ranking ranking(request);
   SearchResult result;
   for (const SearchRequest& pinned : measured_requests(request)) add_measured_plan(pinned, ranking);
-  // The native backend's search is wide, and savings multiply it. They also cost time, so there
-  // they are tried only if no plan does without.
-  const bool is_last_resort = request.searches_savings && request.target->rules.any_layout;
-  if (is_last_resort) {
-    SearchRequest plain = request;
-    plain.searches_savings = false;
-    search_into(ranking, plain, result, reporter);
-  }
-  if (!is_last_resort || ranking.empty()) search_into(ranking, request, result, reporter);
+  search_into(ranking, request, result, reporter);
   std::move(ranking).move_into(result);
   return result;
 }
