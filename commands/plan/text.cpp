@@ -17,7 +17,7 @@ std::string remedies_text(const std::vector<Remedy>& remedies) {
   for (const auto& [change, command, best, cost] : remedies) {
     // A long change gets a line of its own, so that the layouts still fit theirs.
     constexpr std::size_t kWidestChange = 24;
-    if (change.size() > kWidestChange) table.add_line("  " + change);
+    if (change.size() > kWidestChange) table.add_line(change);
     table.add(
         {change.size() > kWidestChange ? "" : change,
          format_bytes(best.prediction.fullest_stage().needed_bytes()),
@@ -26,7 +26,7 @@ std::string remedies_text(const std::vector<Remedy>& remedies) {
                            format_seconds(best.prediction.generation->token_s))
              : format_seconds(best.prediction.step_time_s) + " a step",
          describe_layout(best.plan)});
-    if (!cost.empty()) table.add_line("    This " + cost + ".");
+    if (!cost.empty()) table.add_line("  This " + cost + ".");
   }
   return table.text();
 }

@@ -12,11 +12,14 @@
 namespace tp_plan {
 namespace {
 
-Operand cast_to(DType dtype, const Operand& from, Emitter& emitter) {
+/// The result takes `share` of its size.
+Operand cast_to(DType dtype, const Operand& from, Emitter& emitter, double share = 1) {
   if (from.layout.dtype == dtype && from.layout.packed_bits == 0) return from;
   TensorLayout layout = from.layout;
   layout.dtype = dtype;
-  layout.packed_bits = 0;
+  layout.packed_bits =
+      share == 1 ? 0
+                 : static_cast<float>(8 * share * static_cast<double>(bytes_per_element(dtype)));
   const Operand into = emitter.allocate(layout);
   emitter.kernel(KernelKind::Pack, {from}, {into});
   return into;
@@ -79,7 +82,8 @@ void cast_operands(OperatorCall& call, Emitter& emitter) {
     input = cast_to(DType::Fp32, input, emitter);
     call.temporaries = {call.inputs[0], input};
   }
-  input = cast_to(dtype, input, emitter);
+  // Projections that are one module share one cast of their input.
+  input = cast_to(dtype, input, emitter, 1 / (1 + stored_with(op, emitter.graph)));
   if (input.ref != call.inputs[0].ref) call.casts[0] = input;
   if (!call.temporaries.empty()) emitter.emit(Reservation{.keeps = call.temporaries});
   if (!is_wide || !emitter.traits.autocasts || is_chunked_head(op, emitter)) return;
