@@ -138,11 +138,21 @@ def load_model(options: argparse.Namespace, dtype: torch.dtype) -> transformers.
     model.get_output_embeddings().requires_grad_(True)
     #: end
     return model
+#: if fsdp
+
+
+def final_norm(model: transformers.PreTrainedModel) -> torch.nn.Module | None:
+    norms = [each for each in model.get_decoder().children() if "Norm" in type(each).__name__]
+    return norms[-1] if norms else None
+#: end
 
 
 def make_trainer() -> transformers.Trainer:
     arguments, options = parse_command_line()
     #: if fsdp
+    # TRL never calls the head, so FSDP must gather it together with the final norm. accelerate
+    # would not find that norm beside adapters or towers.
+    accelerate.utils.fsdp_utils._find_final_norm = final_norm
     # For a trial without GPUs, where accelerate would not shard and memory cannot be pinned.
     if arguments.use_cpu:
         arguments.distributed_state.distributed_type = accelerate.DistributedType.MULTI_GPU

@@ -33,24 +33,31 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 PRELOADED = trl.SFTTrainer, trl.DPOTrainer, transformers.AutoModelForCausalLM
 
 
+def save_hollow_tensor(name, shape, path):
+    """Its elements are a hole in the file, and are never read."""
+    size = 2 * shape.numel()
+    text = json.dumps({name: {"dtype": "BF16", "shape": shape, "data_offsets": [0, size]}}).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(file.tell() + size)
+
+
 def save_hollow_checkpoint(config, folder):
-    """Its weights are a hole in the file, and are never read."""
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     config = transformers.AutoConfig.for_model(**config)
     config.save_pretrained(folder)
     save_tokenizer(folder)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    header, end = {"__metadata__": {"format": "pt"}}, 0
+    files = {}
+    # One file for all weights might be more than the kernel agrees to map.
     for name, tensor in model.state_dict().items():
         if name not in model.all_tied_weights_keys:
-            span = [end, end := end + 2 * tensor.numel()]
-            header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with open(folder / "model.safetensors", "wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + end)
+            files[name] = f"{name}.safetensors"
+            save_hollow_tensor(name, tensor.shape, folder / files[name])
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def save_data(workload, folder):
