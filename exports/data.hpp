@@ -4,6 +4,7 @@
 
 namespace tp_plan {
 
+std::string_view frozen_indexers_py();
 std::string_view torchtitan_flavours_json();
 std::string_view trl_script_py();
 

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <filesystem>
 
 #include "core/arithmetic.hpp"
 #include "cost/frameworks/target.hpp"
+#include "exports/data.hpp"
 #include "exports/exporters.hpp"
 #include "exports/megatron_layers.hpp"
 #include "exports/megatron_model.hpp"
@@ -149,6 +151,18 @@ void add_balancing(const ModelFacts& model, const Workload& workload, Script& sc
       workload.expert_imbalance));
 }
 
+/// No flag freezes the indexers of compressed attention, so a module beside the script does.
+/// Returns its path.
+std::string add_frozen_indexers(const std::string& file, Script& script) {
+  script.paragraphs.emplace_back(
+      "Keep frozen_indexers.py beside this script on every node. It freezes the indexers, as the "
+      "plan does, so load them from a checkpoint.");
+  script.prologue += R"sh(export PYTHONPATH="$(dirname -- "$0")${PYTHONPATH:+:$PYTHONPATH}")sh";
+  script.prologue += '\n';
+  script.flags.add("--spec", "frozen_indexers", "stack_spec");
+  return std::filesystem::path(file).replace_filename("frozen_indexers.py").string();
+}
+
 Launch megatron_launch(const Export& request) {
   const Plan& plan = request.plan;
   const Workload& workload = plan.workload;
@@ -173,6 +187,8 @@ Launch megatron_launch(const Export& request) {
   add_zero(plan.layout, flags);
   add_recompute(plan, spec, flags);
   add_megatron_model(request.model, workload.seq_len, flags);
+  const std::string module_file =
+      spec.compressed && spec.indexer ? add_frozen_indexers(request.file, script) : "";
   if (request.model.has_experts()) add_balancing(request.model, workload, script);
   add_megatron_workload(plan, flags);
   // The kernels are causal by themselves, and the mask would take a byte for each pair of tokens.
@@ -180,6 +196,10 @@ Launch megatron_launch(const Export& request) {
   add_megatron_format(workload.precision(), flags);
   add_megatron_trial(flags);
   Launch launch = script_launch(script, request.file);
+  if (!module_file.empty()) {
+    launch.further_files = {{module_file, std::string(frozen_indexers_py())}};
+    launch.steps = {"Keep frozen_indexers.py beside the script on every node."};
+  }
   launch.slurm = slurm_script(launch.command, plan.cluster, hosts);
   return launch;
 }

@@ -16,7 +16,6 @@ namespace {
 constexpr std::int64_t kSparsePool = 4;
 constexpr std::int64_t kDensePool = 128;
 
-constexpr double kIndexerLossWeight = 0.01;
 constexpr double kIndexKeyEpsilon = 1e-6;  // in transformers, whatever that of the other norms
 
 void add_recurrence(const TransformerSpec& spec, const RecurrentSpec& recurrent, Flags& flags) {
@@ -57,16 +56,11 @@ void add_indexer(const TransformerSpec& spec, const IndexerSpec& indexer, Flags&
   flags.add("--dsa-indexer-head-dim", indexer.size);
   flags.add("--dsa-indexer-topk", indexer.top_k);
   flags.add("--dsa-kernel-backend", "cudnn");
+  if (spec.compressed) return;
+  // Without a loss, Megatron freezes the indexer of latent attention, as the plan does.
+  flags.add("--experimental-attention-variant", "dsa");
   // A Hadamard rotation of queries and keys changes no score, and needs a package of its own.
   flags.add("--no-dsa-indexer-rotate-activation");
-  // Without a loss, Megatron freezes the indexer of latent attention, as the plan does. That of
-  // compressed attention would get no gradient, and the overlapped reduction stops at that.
-  if (spec.compressed) {
-    flags.add("--dsa-indexer-loss-coeff", kIndexerLossWeight);
-    flags.add("--dsa-indexer-use-sparse-loss");
-    return;
-  }
-  flags.add("--experimental-attention-variant", "dsa");
   flags.add("--dsa-indexer-k-norm-epsilon", kIndexKeyEpsilon);
   flags.add_if(indexer.rotation.contains("interleaved"), "--dsa-indexer-rope-interleaved");
   add_shared_choices(spec.layers, flags);
@@ -165,6 +159,9 @@ void add_megatron_mixers(const TransformerSpec& spec, Flags& flags) {
 }
 
 std::string megatron_kernel_package(const TransformerSpec& spec) {
+  // No flag turns off the Hadamard rotation in the indexer of compressed attention.
+  if (spec.indexer && spec.compressed)
+    return "FlashMLA, nvidia-cudnn-frontend[cutedsl], and fast-hadamard-transform";
   if (spec.indexer || spec.compressed) return "FlashMLA, and nvidia-cudnn-frontend[cutedsl]";
   if (!spec.recurrent) return "";
   return spec.recurrent->kind == Recurrence::Mamba2 ? "mamba-ssm and causal-conv1d"

@@ -69,7 +69,7 @@ def rank_of(stage, args):
         torch.distributed.destroy_process_group()
 
 
-def stage_parameters(stage, args, model):
+def stage_chunks(stage, args, model):
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
     stages, chunks = args.pipeline_model_parallel_size, args.virtual_pipeline_model_parallel_size
@@ -81,14 +81,13 @@ def stage_parameters(stage, args, model):
     ):
         builder = model.get_builder_cls()(model)
         return [
-            each
-            for chunk in range(chunks or 1)
-            for each in builder.build_model(
+            builder.build_model(
                 groups,
                 pre_process=stage == 0 and chunk == 0,
                 post_process=stage == stages - 1 and chunk == (chunks or 1) - 1,
                 vp_stage=chunk if chunks else None,
-            ).named_parameters()
+            )
+            for chunk in range(chunks or 1)
         ]
 
 
@@ -104,8 +103,8 @@ def whole_size(name, shard, args):
     return shard.numel() * (args.tensor_model_parallel_size if is_split else 1)
 
 
-def start(words, environment, devices):
-    """Returns Megatron's settings, and the parameters of the model and of each stage's rank."""
+def build(words, environment, devices):
+    """Returns Megatron's arguments, its description of the model, and each stage's chunks."""
     from megatron.training import argument_utils, arguments
 
     torchrun = get_args_parser().parse_args(words)
@@ -113,7 +112,9 @@ def start(words, environment, devices):
         "pretrain_gpt.py": argument_utils.gpt_config_from_args,
         "pretrain_hybrid.py": argument_utils.hybrid_config_from_args,
     }[torchrun.training_script]
+    folders = environment["PYTHONPATH"].split(":") if "PYTHONPATH" in environment else []
     with (
+        mock.patch.object(sys, "path", folders + sys.path),
         mock.patch.dict(os.environ, environment | {"WORLD_SIZE": str(devices)}),
         mock.patch.object(sys, "argv", [torchrun.training_script, *torchrun.training_script_args]),
         mock.patch("torch.cuda.is_available", lambda: True),
@@ -121,10 +122,42 @@ def start(words, environment, devices):
     ):
         args = arguments.validate_args(arguments.parse_args())
         model = describe(args, vocab_size_from_tokenizer=False)
-        stages = [
-            stage_parameters(stage, args, model)
-            for stage in range(args.pipeline_model_parallel_size)
-        ]
+        stages = range(args.pipeline_model_parallel_size)
+        return args, model, [stage_chunks(stage, args, model) for stage in stages]
+
+
+def indexed_attention_kernels(words, environment, devices):
+    """The kernels that compressed attention with an indexer calls in a forward pass of training."""
+    from megatron.core.transformer.experimental_attention_variant import csa
+
+    args, _, stages = build(words, environment, devices)
+    attention = next(
+        each
+        for each in stages[0][0].train().modules()
+        if isinstance(each, csa.CompressedSparseAttention) and each.indexer is not None
+    )
+    tokens, size = 8, args.v_head_dim
+    query = torch.zeros(tokens, 1, args.num_attention_heads, size, requires_grad=True)
+    key = torch.zeros(tokens, 1, 1, size)
+    pools = torch.zeros(tokens // attention.compress_ratio, 1, size)
+    kernels = mock.Mock()
+    kernels.indexer_topk.return_value = (torch.zeros(1, tokens, 1, dtype=torch.int32), None)
+    kernels.fused_csa_indexer_sparse_attn.return_value = (query, None)
+    names = ("indexer_topk", "csa_sparse_attn", "fused_csa_indexer_sparse_attn")
+    with (
+        mock.patch.multiple(csa, **{name: getattr(kernels, name) for name in names}),
+        mock.patch.object(csa, "build_flat_topk_idxs", return_value=(None, None)),
+        mock.patch.object(attention.compressor, "forward", return_value=pools),
+        mock.patch.object(attention.indexer, "forward_before_topk", return_value=(None,) * 3),
+    ):
+        attention(query, key, key, None, x=key, qr=key)
+    return [name for name, _, _ in kernels.mock_calls]
+
+
+def start(words, environment, devices):
+    """Returns Megatron's settings, and the parameters of the model and of each stage's rank."""
+    args, model, chunks = build(words, environment, devices)
+    stages = [[each for chunk in own for each in chunk.named_parameters()] for own in chunks]
     sizes = [(whole_size(*each, args), each[1].requires_grad) for own in stages for each in own]
     settings = vars(args) | vars(model.transformer)
     return SimpleNamespace(

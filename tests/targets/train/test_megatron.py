@@ -101,11 +101,24 @@ def test_megatron_takes_the_command(export, isolated, job):
     has_extra_norm = started.multi_latent_attention and not started.q_lora_rank
     extra = started.num_layers * started.hidden_size if has_extra_norm else 0
     assert started.parameters == exported.parameters + extra
-    # An indexer that is neither frozen nor trained would stop the reduction of the gradients.
-    is_idle = bool(started.dsa_indexer_n_heads) and not started.dsa_indexer_loss_coeff
-    assert (started.frozen > 0) == is_idle
+    # The plan trains all but the indexers, and has no loss for them.
+    assert not started.dsa_indexer_loss_coeff
+    untrained = exported.parameters - exported.inspected["trained_parameters"]
+    assert started.frozen == (untrained if started.dsa_indexer_n_heads else 0)
     if layout["zero"] < 3:
         planned = [stage["bytes_by_kind"]["weights"] / 2 for stage in exported.stages]
         planned[0] -= exported.inspected["tower_parameters"] / layout["tp"]  # which are not built
         # Where tp exceeds the KV heads, the plan copies their matrices and Megatron splits them.
         assert planned == pytest.approx(started.stages, rel=0.01)
+
+
+def test_frozen_indexers_save_nothing_for_a_loss(export, isolated):
+    job = "deepseek-v4-flash --cluster h200:256 --pp 4 --ep 64"
+    exported = export("megatron", job, "launch.sh")
+    words, environment = exported.run_script("torchrun")
+    setup = (megatron_worker.stand_in_for_gpu,)
+    kernels = isolated(
+        setup, megatron_worker.indexed_attention_kernels, words, environment, exported.devices
+    )
+    assert kernels == ["indexer_topk", "csa_sparse_attn"]
+    assert "fast-hadamard-transform" in " ".join(exported.launch["installs"])
