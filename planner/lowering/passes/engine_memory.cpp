@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/arithmetic.hpp"
 #include "planner/kv_cache.hpp"
+#include "planner/lowering/passes/expert_padding.hpp"
 #include "planner/paged_cache.hpp"
 
 namespace tp_plan {
@@ -20,23 +20,16 @@ double rotary_table_bytes(const Plan& plan) {
          static_cast<double>(graph.trained_seq_len * bytes_per_element(plan.workload.dtype));
 }
 
-double expert_padding_bytes(const std::vector<Segment>& segments, const Emitter& emitter) {
-  const int multiple = emitter.traits.packed_expert_multiple;
-  double bytes = 0;
-  for (int index = 0; index < length(emitter.graph.tensors); ++index) {
-    const Tensor& tensor = emitter.graph.tensors[index];
-    if (!tensor.of_experts || !tensor.quantised || tensor.dims.size() != 3) continue;
-    const TensorLayout layout = emitter.value_layout(index, {});
-    const Shape shard = largest_shard(layout, emitter.mesh);
-    const std::int64_t padded =
-        shard[0] * round_up(shard[1], multiple) * round_up(shard[2], multiple);
+double stage_expert_padding(const std::vector<Segment>& segments, const Emitter& emitter) {
+  std::int64_t bytes = 0;
+  for (const Operator& op : emitter.graph.ops) {
+    if (op.kind != OpKind::Experts) continue;
     for (const Segment& segment : segments) {
-      if (segment.run.block == tensor.block)
-        bytes +=
-            segment.run.count * static_cast<double>(layout.bytes_of(padded - element_count(shard)));
+      if (segment.run.block == op.block)
+        bytes += segment.run.count * expert_padding_bytes(op, emitter);
     }
   }
-  return bytes;
+  return static_cast<double>(bytes);
 }
 
 }  // namespace
@@ -59,7 +52,7 @@ void add_engine_memory(const std::vector<Segment>& segments, ProgramRecorder& em
   declare("the graphs and the sampler's logits", MemoryKind::Workspace,
           engine_bytes_for_sequences(emitter.plan, layers,
                                      segments.back().run.block == emitter.graph.loss().block));
-  declare("the experts' padding", MemoryKind::Weights, expert_padding_bytes(segments, emitter));
+  declare("the experts' padding", MemoryKind::Weights, stage_expert_padding(segments, emitter));
 }
 
 }  // namespace tp_plan

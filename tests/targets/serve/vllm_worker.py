@@ -40,6 +40,7 @@ def stand_in_for_gpu(capability):
         ctypes.CDLL(driver)
     sys.setdlopenflags(os.RTLD_LAZY)
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"  # or else its choice of kernels depends on nvcc
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or else vLLM finds no driver for Triton, and drops it
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
