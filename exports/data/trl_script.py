@@ -207,4 +207,5 @@ if __name__ == "__main__":
     trainer.train(trainer.args.resume_from_checkpoint)
     trainer.save_model()
     trainer.save_state()
+    trainer.accelerator.wait_for_everyone()  # Only rank 0 saves, and the others must not end first.
     trainer.accelerator.end_training()
