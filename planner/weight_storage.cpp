@@ -94,6 +94,19 @@ std::int64_t tower_bytes(const Plan& plan) {
   return ceil_div(plan.graph.tower_parameters, ranks) * bytes_per_element(plan.workload.dtype);
 }
 
+std::int64_t loading_bytes(const Plan& plan) {
+  if (!plan.target->traits.loads_packed_whole) return 0;
+  const Graph& graph = plan.graph;
+  double bits = 0;
+  for (int index = 0; index < length(graph.tensors); ++index) {
+    const Tensor& tensor = graph.tensors[index];
+    if (!tensor.quantised) continue;
+    bits += static_cast<double>(element_count(graph.shape_of(tensor.dims))) *
+            graph.layer_count(tensor.block) * weight_storage(plan, index).packed_bits;
+  }
+  return static_cast<std::int64_t>(bits / 8);
+}
+
 std::optional<std::string> packing_method(const Plan& plan) {
   if (replaces_checkpoint(plan.graph, plan.workload)) return std::nullopt;
   for (const Tensor& tensor : plan.graph.tensors) {

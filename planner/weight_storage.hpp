@@ -38,6 +38,10 @@ inline WeightStorage weight_storage(const Plan& plan, int tensor) {
 /// ZeRO 3. They are not quantised.
 std::int64_t tower_bytes(const Plan& plan);
 
+/// What a rank holds in the host's memory while the model loads. Unquantised weights do not count,
+/// since they are mapped from the checkpoint's files.
+std::int64_t loading_bytes(const Plan& plan);
+
 /// The checkpoint's quantisation method, if the plan keeps any matrix in that form.
 std::optional<std::string> packing_method(const Plan& plan);
 

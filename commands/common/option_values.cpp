@@ -134,6 +134,13 @@ OptionValue input_files(std::string placeholder, Arity arity, const std::functio
   return value;
 }
 
+/// Exact, and in GiB where that is a whole number.
+std::string size_text(std::int64_t bytes) {
+  constexpr std::int64_t kUnit = std::int64_t{1} << 30U;
+  return bytes > 0 && bytes % kUnit == 0 ? fmt::format("{}GiB", bytes / kUnit)
+                                         : fmt::format("{}B", bytes);
+}
+
 }  // namespace
 
 OptionValue nothing(bool& is_on) {
@@ -195,8 +202,7 @@ OptionValue size(std::optional<std::int64_t>& bytes) {
           [read](const JsonNode& node) { read(node.place(), node.text()); },
           [&bytes] {
             if (!bytes) return Texts{};
-            return Texts{
-                replace_all(write_quantity(static_cast<double>(*bytes), Unit::Bytes), " ", "")};
+            return Texts{size_text(*bytes)};
           }};
 }
 
@@ -207,7 +213,7 @@ OptionValue size_or_share(Headroom& headroom) {
           },
           [&headroom](const JsonNode& node) { headroom = headroom_in(node.place(), node.text()); },
           [&headroom] {
-            if (headroom.bytes) return Texts{fmt::format("{}B", *headroom.bytes)};
+            if (headroom.bytes) return Texts{size_text(*headroom.bytes)};
             return headroom.share ? Texts{fmt::format("{:.12g}%", 100 * *headroom.share)} : Texts{};
           }};
 }

@@ -99,7 +99,7 @@ std::string memory_text(const Plan& plan, const Prediction& prediction) {
       most.host_bytes > 0 && plan.cluster.device.kind == DeviceKind::Gpu) {
     const int ranks = std::min(plan.cluster.devices, host_size(plan.cluster));
     table.add_line(fmt::format(
-        "Offloaded: {} of the {} of RAM that is free for it in a machine; see --host-memory.",
+        "On the host: {} of the {} of a machine's RAM that a job may use; see --host-memory.",
         format_bytes(most.host_bytes * ranks), format_bytes(most.host_capacity_bytes * ranks)));
   }
   if (is_near_limit(plan, prediction)) {

@@ -107,6 +107,8 @@ struct Traits {
   /// FSDP1. The embedding and the head stay gathered until backward has ended, and with frozen
   /// weights so do each layer's input and its gradient. PEFT sees its adapters' fp32 shards.
   bool flat_parameters = false;
+  /// Each rank holds a whole quantised model in the host's memory before it takes its shard.
+  bool loads_packed_whole = false;
   /// A chunked loss makes tiles of logits of so many tokens and words, and makes them again in
   /// backward. With 0, a chunk is as large as the head's input, and is made once.
   int loss_tile_tokens = 0;

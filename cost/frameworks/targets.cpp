@@ -120,6 +120,7 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("dequantises", traits.dequantises);
   read("packs_experts", traits.packs_experts);
   read("flat_parameters", traits.flat_parameters);
+  read("loads_packed_whole", traits.loads_packed_whole);
   read("loss_tile_tokens", traits.loss_tile_tokens);
   read("loss_tile_words", traits.loss_tile_words);
   read.finish();

@@ -255,6 +255,19 @@ TEST_CASE("another target's plan is kept whole, and is verified and run as nativ
   }
 }
 
+TEST_CASE("all published runs of fine-tuning are predicted, in time and in memory") {
+  const auto path = shared_path("measurements/fine_tuning.jsonl");
+  if (!path) return;
+  const Json compared = json_of({"compare", *path});
+  const Json& all = compared["all"];
+  CHECK(all["runs"] == compared["runs"].size());
+  for (const Json& source : compared["sources"]) CHECK(source["time"]["error"] < 0.12);
+  CHECK(all["allocated"]["error"] < 0.03);
+  const double failed = all["out_of_memory"];
+  CHECK(all["missed"] <= 0.1 * failed);
+  CHECK(all["false_alarms"] <= 0.05 * (all["runs"].get<double>() - failed));
+}
+
 TEST_CASE("all published runs are predicted, as closely as the manual's targets ask") {
   for (const auto& [file, most_error] :
        {std::pair{"training.jsonl", 0.06}, std::pair{"inference.jsonl", 0.12}}) {

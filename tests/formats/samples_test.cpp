@@ -106,6 +106,20 @@ TEST_CASE("a plan in a block-scaled type on a mesh opens whole, and means the sa
         }) == 7);
 }
 
+TEST_CASE("a plan with offload and a target's settings opens whole, and means the same") {
+  const std::string file = sample("plan-with-offload", "v7");
+  check_whole("plan-with-offload", plan_file_json(load_plan(file), with_inherited({.model = file})),
+              "v7");
+  const Plan plan = load_plan(file);
+  CHECK(plan.workload.offload == Offload::All);
+  CHECK(plan.workload.offload_activations);
+  CHECK(plan.workload.has_reference);
+  CHECK(plan.workload.mean_len == 40);
+  CHECK(plan.target->program == "fsdp");
+  CHECK(plan.target->traits.upcasts_unpacked);
+  CHECK(plan.cluster.device.host.memory_bytes == 48 * kGibibyte);
+}
+
 TEST_CASE("version 1 files still mean the same") {
   CHECK(json_of({"inspect", sample("graph")}).at("parameters") == 1720);
   CHECK(json_of({"verify", sample("plan")}).at("passed") == true);

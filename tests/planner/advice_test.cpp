@@ -64,6 +64,24 @@ void draw_cluster(Dice& dice, DrawnJob& job) {
                fmt::format("{}:{}", gpu, 1 + dice.below(count - 1))};
 }
 
+DrawnJob draw_fine_tuning(int seed) {
+  Dice dice(seed);
+  const std::string gpu = dice.one_of({"h100", "a100-40gb", "l40s", "rtx-4090"});
+  const int count = std::stoi(dice.one_of({"1", "2", "3", "4", "8"}));
+  DrawnJob job{"transformers", "", fmt::format("{}:{}", gpu, count)};
+  if (count > 1) job.parts = {fmt::format("{}:{}", gpu, count - 1)};
+  job.flags = dice.one_of({"llama-3.2-3b", "llama-3-8b", "qwen3-32b", "qwen3-30b-a3b"});
+  job.flags += " --target transformers --seq-len " + dice.one_of({"512", "4096", "16384"});
+  job.flags += " --global-batch " + dice.one_of({"8", "24"});
+  job.flags += dice.one_of({"", " --lora-rank 16", " --lora-rank 16 --base-weights nf4",
+                            " --optimizer adam8bit", " --set master_weights=false",
+                            " --lora-rank 8 --mean-len 300 --packing off"});
+  job.pins = {"--set sharding=" + dice.one_of({"ddp", "fsdp", "deepspeed"}),
+              "--offload " + dice.one_of({"none", "optimizer", "all"}),
+              dice.one_of({"--chunked-loss off", "--offload-activations on", "--micro-batch 1"})};
+  return job;
+}
+
 DrawnJob draw_job(int seed) {
   const Words trainers = {"native", "megatron", "torchtitan", "deepspeed",
                           "fsdp",   "nanotron", "generic"};
@@ -144,15 +162,23 @@ int job_count() {
   return wanted != nullptr ? std::stoi(wanted) : 33;
 }
 
+std::vector<DrawnJob> drawn_jobs() {
+  std::vector<DrawnJob> jobs;
+  for (int seed = 0; seed < job_count(); ++seed) {
+    jobs.push_back(draw_job(seed));
+    if (seed % 3 == 0) jobs.push_back(draw_fine_tuning(seed));
+  }
+  return jobs;
+}
+
 TEST_CASE("the winner is safe, unbeaten and exported, and remedies work, on drawn jobs") {
-  const int jobs = job_count();
+  const std::vector<DrawnJob> jobs = drawn_jobs();
   const Scratch scratch;
   const std::string file = scratch.path("plan.json");
   int planned_jobs = 0;
-  for (int seed = 0; seed < jobs; ++seed) {
-    const DrawnJob job = draw_job(seed);
+  for (const DrawnJob& job : jobs) {
     const std::string line = job.on(job.cluster);
-    INFO("seed ", seed, ": ", line);
+    INFO(line);
     const Json winner = answer_to(fmt::format("{} -o {}", line, file));
     Words rivals;
     for (const std::string& pin : job.pins) rivals.push_back(fmt::format("{} {}", line, pin));
@@ -166,12 +192,13 @@ TEST_CASE("the winner is safe, unbeaten and exported, and remedies work, on draw
     ++planned_jobs;
     if (winner["is_safe"] == true)
       CHECK(spare_bytes(winner) >= winner["prediction"]["headroom_bytes"].get<double>());
-    if (std::ranges::count(Words{"megatron", "torchtitan", "deepspeed", "vllm"}, job.target) > 0) {
+    if (std::ranges::count(Words{"transformers", "megatron", "torchtitan", "deepspeed", "vllm"},
+                           job.target) > 0) {
       const Reply exported = command({"export", file});
       CHECK_MESSAGE(exported.status == 0, exported.err);
     }
   }
-  CHECK(planned_jobs > jobs / 2);
+  CHECK(planned_jobs > std::ssize(jobs) / 2);
 }
 
 TEST_CASE("no bound of the search exceeds the simulation, on drawn jobs") {
@@ -186,11 +213,10 @@ TEST_CASE("no bound of the search exceeds the simulation, on drawn jobs") {
                  "qwen3.5-35b-a3b --cluster h100:16 --global-batch 32",
                  "gpt-oss-20b --cluster h100:8 --global-batch 16",
                  "gemma-3-27b --cluster h100:16 --global-batch 16 --target generic",
-                 "nemotron-3-nano --cluster h100:8 --global-batch 16"};
-  for (int seed = 0; seed < job_count(); ++seed) {
-    const DrawnJob job = draw_job(seed);
-    lines.push_back(job.on(job.cluster));
-  }
+                 "nemotron-3-nano --cluster h100:8 --global-batch 16",
+                 "llama-3-8b --cluster rtx-4090:4 --offload all --chunked-loss on",
+                 "llama-3-8b --cluster h100:2 --offload optimizer --offload-activations on"};
+  for (const DrawnJob& job : drawn_jobs()) lines.push_back(job.on(job.cluster));
   BoundChecker checker;
   for (const std::string& line : lines) {
     INFO(line);

@@ -1,5 +1,7 @@
 #include "planner/lowering/passes/stage_passes.hpp"
 
+#include <algorithm>
+
 #include "planner/lowering/passes/assign_streams.hpp"
 #include "planner/lowering/passes/engine_memory.hpp"
 #include "planner/lowering/passes/host_stalls.hpp"
@@ -43,6 +45,7 @@ void run_stage_passes(ProgramRecorder& emitter, int stage,
     }
   });
   run(LoweringPass::PlaceBuffers, [&] { place_buffers(stage_program, micro_batches); });
+  stage_program.host_bytes = std::max(stage_program.host_bytes, loading_bytes(emitter.plan));
 }
 
 }  // namespace tp_plan
