@@ -118,6 +118,13 @@ void check_vllm_formats(const ExportWorkload& request) {
       is_among(request.model.type, {"gemma2", "gemma3", "gemma3_text", "glm4"}))
     throw Obstacle(fmt::format("{} overflows in fp16", request.model.type),
                    {.dtype = is_before_ampere(device) ? DType::Fp32 : DType::Bf16});
+  const auto is_unpacked_expert = [](const Tensor& tensor) {
+    return tensor.of_experts && tensor.dims.size() == 3 && !tensor.quantised;
+  };
+  if (workload.precision() == DType::Fp16 && device.architecture == Architecture::Blackwell &&
+      std::ranges::any_of(request.graph.tensors, is_unpacked_expert))
+    throw Obstacle(fmt::format("its kernel for experts on the {} needs bf16", device.name),
+                   {.dtype = DType::Bf16});
   if (replaces_checkpoint(request.graph, workload)) {
     check_amd_format(workload.precision(), false, device,
                      {.dtype = device.computes_in(DType::Mxfp4) ? DType::Mxfp4 : DType::Fp8});

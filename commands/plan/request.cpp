@@ -49,6 +49,17 @@ void ignore_expert_flags(const PlanOptions& options, SearchRequest& request,
   request.workload.expert_capacity.reset();
 }
 
+void check_base_weights(const PlanOptions& options, const Graph& graph) {
+  const auto is_packed = [](const Tensor& tensor) { return tensor.quantised.has_value(); };
+  if (options.base_weights && std::ranges::any_of(graph.tensors, is_packed) &&
+      frozen_quantisation(graph).empty())
+    throw InputError(
+        fmt::format(
+            "--base-weights {}: only frozen weights can stay quantised, and these are trained",
+            *options.base_weights),
+        "add --lora-rank 16, or leave the flag out");
+}
+
 void note_unpacked_weights(const Graph& graph, const Reporter& reporter) {
   for (const Tensor& tensor : graph.tensors) {
     if (!tensor.quantised || tensor.frozen) continue;
@@ -228,6 +239,7 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
     ask_for_inference(options, request, reporter);
   } else {
     note_inert_options(options, ActsOn::Inference, "training", reporter);
+    check_base_weights(options, graph);
     note_unpacked_weights(graph, reporter);
   }
   apply_options(options, request);

@@ -45,11 +45,16 @@ Software with_settings(Software software, const std::vector<std::string>& settin
 
 void keep_stated_program(const Software& software, SearchRequest& request) {
   if (software.program.empty()) return;
-  const std::string aside = request.programs.front()->aside;
+  const Target first = *request.programs.front();
+  std::vector<std::string> able;
+  able.reserve(request.programs.size());
+  for (const SharedTarget& each : request.programs) able.push_back(each->program);
   std::erase_if(request.programs,
                 [&](const SharedTarget& each) { return each->program != software.program; });
   if (request.programs.empty())
-    throw InputError(fmt::format("--set: {} can launch this job only{}", software.name, aside),
+    throw InputError(fmt::format("--set: {} can launch this job only{}", software.name,
+                                 replace_all(first.aside, " with " + first.program + ",",
+                                             " with " + join(able, " or ") + ",")),
                      "leave that setting out");
 }
 

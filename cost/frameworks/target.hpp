@@ -84,7 +84,7 @@ struct Traits {
   /// It stores rotary tables for every position that the model was trained on.
   bool tabulates_rotary = false;
   bool pads_cache_groups = false;  // the cache is paged as in vLLM
-  /// The sides of quantised expert matrices are padded to a multiple of this.
+  /// Above 1, experts are padded as in vLLM, and to a multiple of this on an unknown architecture.
   int packed_expert_multiple = 1;
   /// On a GPU that lacks a block-scaled type, it keeps weights in it and widens them as it reads.
   bool widens_weights = false;

@@ -71,6 +71,7 @@ TEST_CASE("vLLM refuses sparse attention and adapters where it has no kernels fo
                  {{"glm-5.2 --cluster a100:32", "Hopper or later"},
                   {"glm-5.2 --cluster rtx-pro-6000:32", "--kv-dtype fp8"},
                   {"qwen3.5-27b --cluster h200:2 --dtype fp32", "have no fp32"},
+                  {"qwen3-30b-a3b --cluster b200:1 --dtype fp16", "--dtype bf16"},
                   {"minimax-m3 --cluster h200:8 --lora-rank 8", "takes no adapters"}});
 }
 

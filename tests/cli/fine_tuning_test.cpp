@@ -39,7 +39,7 @@ TEST_CASE("each kind of training state takes its known bytes for a parameter") {
   CHECK(each("--set master_weights=false") == about(8, 0.01));
   CHECK(each("--optimizer sgd") == about(8, 0.01));
   // The embedding's moments stay in fp32.
-  CHECK(each("--optimizer adam8bit") == about(10 + (6 * 128256 * 4096 / kLlamaParameters), 0.01));
+  CHECK(each("--optimizer adam8bit") == about(10 + (6.0 * 128256 * 4096 / kLlamaParameters), 0.01));
   CHECK(each("--optimizer muon") == about(16 - (4 * kLlamaLayerMatrices / kLlamaParameters), 0.01));
 }
 
@@ -87,10 +87,11 @@ TEST_CASE("each rank of FSDP needs room on the host for the whole 4-bit model as
 }
 
 TEST_CASE("the remedies go from those that keep the numbers to those that change them most") {
-  const Json answer = planned("llama-3-8b --cluster h100:1 --target megatron", 1);
+  const Json answer = planned("llama-3-8b --cluster h200:1 --target megatron", 1);
   const Words changes = changes_in(answer);
   std::ptrdiff_t last = -1;
-  for (const char* word : {"transformers", "adam8bit", "master_weights", "lora", "int8", "nf4"}) {
+  for (const std::string& word :
+       Words{"transformers", "adam8bit", "master_weights", "lora", "int8", "nf4"}) {
     const auto found = std::ranges::find_if(
         changes, [&](const std::string& change) { return change.find(word) != std::string::npos; });
     REQUIRE_MESSAGE((found != changes.end()), word);
@@ -154,7 +155,7 @@ TEST_CASE("a choice of fine-tuning that cannot hold is refused with the remedy")
       {"--set sharding", {"KEY=VALUE"}},
       {"--set shardng=fsdp", {"shardng", "sharding"}},
       {"--set attention=xformers", {"xformers", "sdpa"}},
-      {"--set sharding=ddp --offload all", {"--offload all"}},
+      {"--set sharding=ddp --offload all", {"fsdp or deepspeed", "DDP offloads no state"}},
       {"--offload-activations on --recompute none", {"fully recomputed"}},
       {"--mean-len 4096", {"--mean-len", "--seq-len"}},
       {"--host-memory 64", {"--host-memory", "128GiB"}}};
