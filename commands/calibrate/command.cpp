@@ -17,17 +17,19 @@ class CalibrateCommand final : public Command {
     OptionEntry out_of_memory("--out-of-memory", takes::nothing(out_of_memory_),
                               "CLUSTER is a plan file, which ran out of memory");
     out_of_memory.excludes = "--step-time";
-    return {required({"CLUSTER", takes::input(cluster_), kClusterHelp}),
-            {"FILE", takes::inputs(files_),
-             "Stats, nccl-tests logs, a topology matrix or tables of timings; with none, this "
-             "machine is benchmarked"},
-            {"--step-time", takes::duration(step_time_s_),
-             "CLUSTER is a plan file, whose step, or whole generation, took this long"},
-            out_of_memory,
-            {"--only", takes::one_of(only_, target_names()),
-             "CLUSTER is `presets`, and of the targets only this one is fitted again"},
-            required(output_option("Write the calibrated cluster")),
-            timeout_option()};
+    OptionValue only = takes::one_of(only_, target_names());
+    only.placeholder = "TARGET";
+    return {
+        required({"CLUSTER", takes::input(cluster_), kClusterHelp}),
+        {"FILE", takes::inputs(files_),
+         "Stats, nccl-tests logs, a topology matrix or tables of timings; with none, this "
+         "machine is benchmarked"},
+        {"--step-time", takes::duration(step_time_s_),
+         "CLUSTER is a plan file, whose step, or whole generation, took this long"},
+        out_of_memory,
+        {"--only", only, "CLUSTER is `presets`, and of the targets only this one is fitted again"},
+        required(output_option("Write the calibrated cluster")),
+        timeout_option()};
   }
 
   [[nodiscard]] bool uses_ranks() const override {

@@ -92,8 +92,6 @@ Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own
   cluster.devices = gpus;
   if (!own) run.gpu = gpu;
   read_network(node, cluster);
-  // A preset's host is only the usual one, and says nothing of the machine that a run had.
-  if (!own) cluster.device.host.memory_bytes = std::int64_t{1} << 50U;
   if (gpus > 1 && (cluster.links.empty() || !cluster.spans_all(cluster.links.back())))
     node["gpus"].fail("is more than the cluster's links join", "add a network to the cluster");
   return cluster;
@@ -258,6 +256,9 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
                            request.pins.pp > 1 || request.pins.sequence_parallel == true);
     run.software.program = software_of(request.target).program;
   }
+  // A preset's host is only the usual one, and says nothing of the machine that a run had.
+  if (!own && !options.host_memory && !request.target->rules.features.empty())
+    request.cluster.device.host.memory_bytes = std::int64_t{1} << 50U;
   request.candidates = 1;
   if (const auto measured = node.find("measured")) run.observed = read_observed(*measured);
   return run;

@@ -9,11 +9,18 @@
 #include "cost/frameworks/targets.hpp"
 #include "io/spelling.hpp"
 #include "models/base_weights.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
 
 using SearchOptions = std::vector<SearchOption>;
+
+void set_host_memory(std::int64_t bytes, Cluster& cluster) {
+  cluster.device.host.memory_bytes = bytes / std::min(cluster.devices, host_size(cluster));
+  for (NodeGroup& group : cluster.groups)
+    group.device.host.memory_bytes = cluster.device.host.memory_bytes;
+}
 
 OptionValue planning_dtype(std::optional<DType>& dtype, bool& is_any_fp4) {
   std::vector<std::string> names = plannable_dtype_names();
@@ -79,8 +86,11 @@ SearchOptions general_options(PlanOptions& options) {
        ActsOn::Experts,
        "Drop what an expert gets from a rank beyond this multiple of an even share",
        [&](SearchRequest& request) { request.workload.expert_capacity = options.expert_capacity; }},
-      {"--host-memory", takes::size(options.host_memory), ActsOn::Search,
-       "The RAM of one machine, for offload, such as 128GiB (what is usual for these GPUs)"},
+      {"--host-memory", takes::size(options.host_memory), ActsOn::Training,
+       "The RAM of one machine, for offload, such as 128GiB (what is usual for these GPUs)",
+       [&](SearchRequest& request) {
+         set_host_memory(options.host_memory.value(), request.cluster);
+       }},
       {"--headroom", takes::size_or_share(options.headroom), ActsOn::Search,
        "Memory to keep free on each device: 4GiB, 5% or 0 (what the prediction may be off by)",
        [&](SearchRequest& request) { request.headroom = options.headroom; }},

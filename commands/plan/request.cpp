@@ -24,12 +24,6 @@
 namespace tp_plan {
 namespace {
 
-void set_host_memory(std::int64_t bytes, Cluster& cluster) {
-  cluster.device.host.memory_bytes = bytes / std::min(cluster.devices, host_size(cluster));
-  for (NodeGroup& group : cluster.groups)
-    group.device.host.memory_bytes = cluster.device.host.memory_bytes;
-}
-
 /// The defaults are large enough to keep a GPU busy, and small enough to keep a step on CPUs short.
 Workload choose_workload(const PlanOptions& options, const Graph& graph, const Cluster& cluster) {
   const bool is_cpu = cluster.device.kind == DeviceKind::Cpu;
@@ -228,7 +222,6 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
                         options.pins,
                         options.candidates};
   request.has_usual_dtype = !options.dtype;
-  if (options.host_memory) set_host_memory(*options.host_memory, request.cluster);
   // CPU ranks are there to try a layout out, so all of them are used.
   request.may_idle = request.cluster.device.kind == DeviceKind::Gpu;
   const Graph& graph = request.graph;

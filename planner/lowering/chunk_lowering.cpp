@@ -5,6 +5,8 @@
 
 #include "core/arithmetic.hpp"
 #include "planner/lowering/boundaries.hpp"
+#include "planner/lowering/framework_memory.hpp"
+#include "planner/lowering/head_memory.hpp"
 #include "planner/lowering/optimizer_step.hpp"
 #include "planner/lowering/passes/cover_tp_collectives.hpp"
 #include "planner/lowering/passes/delay_gradients.hpp"
@@ -134,6 +136,17 @@ class ChunkLowering {
     buffers.in_backward[block.input] = {fetched, gradient};
   }
 
+  std::optional<Operand> reserve_embedding(int index, const BlockBuffers& buffers, Loop& backward) {
+    const int input = graph_.blocks[segments_[index].run.block].input;
+    if (input < 0) return std::nullopt;
+    const double bytes = embedding_prefetch_bytes(
+        segments_[index], largest_shard_bytes(buffers.fixed.at(input).value.layout, emitter_.mesh),
+        emitter_);
+    if (bytes == 0) return std::nullopt;
+    emitter_.record_into(backward);
+    return occupy(bytes, emitter_);
+  }
+
   /// The frozen model's forward pass, which saves nothing. It takes the same time and scratch
   /// memory as a second pass of the trained model does.
   void add_reference_pass(const Block& block, const std::vector<ParameterBucket>& buckets,
@@ -229,10 +242,12 @@ class ChunkLowering {
         gradient_buffers.push_back(whole.gradient.ref.buffer);
     }
     if (offloads_input(index)) offload_input(block, buffers, loops);
+    const std::optional<Operand> embedding = reserve_embedding(index, buffers, loops.backward.loop);
     lower_block(block, buffers, segments_[index].recompute,
                 {loops.forward.loop, loops.backward.loop,
                  (splits_backward_ ? loops.weights : loops.backward).loop},
                 emitter_);
+    if (embedding) loops.backward.loop.instructions.push_back({Reservation{.keeps = {*embedding}}});
     if (emitter_.plan.workload.has_reference)
       add_reference_pass(block, buckets, buffers.fixed, loops);
     if (keeps_inputs(run, buckets)) {

@@ -1,5 +1,7 @@
 #include "planner/lowering/head_memory.hpp"
 
+#include <algorithm>
+
 #include "core/arithmetic.hpp"
 #include "planner/lowering/framework_memory.hpp"
 #include "planner/lowering/mixed_precision.hpp"
@@ -49,14 +51,26 @@ double prefetched_bytes(const Emitter& emitter) {
   return gathered_block_bytes(layers[layers.size() - 2].block, emitter.plan);
 }
 
+double embedding_prefetch_bytes(const Segment& segment, std::int64_t input_bytes,
+                                const Emitter& emitter) {
+  const std::vector<LayerRun>& layers = emitter.graph.layers;
+  if (!uses_fsdp2(emitter) || segment.recompute != Recompute::Full ||
+      segment.run.first_layer != 0 || !can_recompute(emitter.graph, segment.run.block))
+    return 0;
+  const std::int64_t freed =
+      emitter.plan.workload.offload_activations ? 0 : (segment.run.count - 1) * input_bytes;
+  return std::max(0.0, gathered_block_bytes(layers.front().block, emitter.plan) -
+                           gathered_block_bytes(segment.run.block, emitter.plan) -
+                           static_cast<double>(freed));
+}
+
 void hold_beside_head(const OperatorCall& call, std::vector<Operand> live, Emitter& emitter) {
-  // An all-gather's buffer is freed only once the next one's has been copied out. So the head has
-  // its own buffer and the last layer's beside its weights. The loss still has the head's buffer
-  // and its weights, which stay for backward, where the Program gathers them again.
+  // An all-gather's buffer is freed only when the next one has arrived. So the head has its own
+  // buffer beside its weights. The loss still has both, as the weights stay for backward, where the
+  // Program gathers them again.
   const Operator& op = emitter.graph.ops[call.op];
   const double head = uses_fsdp2(emitter) ? gathered_block_bytes(op.block, emitter.plan) : 0;
-  const double bytes = autocast_cache_bytes(emitter.plan) +
-                       (op.is_loss() ? 2 * head : head + prefetched_bytes(emitter));
+  const double bytes = autocast_cache_bytes(emitter.plan) + (op.is_loss() ? 2 * head : head);
   if (bytes == 0) return;
   live.push_back(occupy(bytes, emitter));
   emitter.emit(Reservation{.keeps = std::move(live)});

@@ -30,6 +30,7 @@ void NodeQueue::claim(Claims& claims, Bound bound, double claimed_s) const {
 void NodeQueue::check(const Candidate& candidate) const {
   const Prediction& prediction = candidate.prediction;
   if (checker_ == nullptr || !prediction.fits || prediction.has_run) return;
+  if (candidate.plan.workload.is_padded()) return;  // its search prunes by none of them
   for (std::size_t bound = 0; bound < running_.size(); ++bound) {
     if (running_[bound] > 0)
       checker_->check(static_cast<Bound>(bound), running_[bound], prediction.step_time_s,

@@ -30,7 +30,7 @@ TEST_CASE("a plan without a target shows its defaults, and what other software c
   check_holds(serving, {"\n  vllm ", " a token"});
   check_fits_plainly(serving);
   check_holds(command({"plan", "gemma-2-9b", "--cluster", "h100:8", "--pp", "1", "--tp", "1"}).out,
-              {"megatron    cannot launch this job: the model has norms after"});
+              {"megatron      cannot launch this job: the model has norms after"});
   CHECK(command({"plan", "gpt2", "--cluster", "h100:2", "--target", "megatron"})
             .out.find("deepspeed") == std::string::npos);
 }

@@ -42,8 +42,8 @@ TEST_CASE("a run is priced as plan prices the same flags") {
 TEST_CASE("every flag of plan that describes the job is a key of a run") {
   // These name a part of a run, or ask for advice.
   const std::set<std::string> others = {
-      "help",  "json",  "output",       "cluster",      "target", "headroom", "fewest_devices",
-      "sweep", "price", "token_budget", "memory_front", "why",    "operators"};
+      "help",  "json",  "output",       "cluster",      "target", "headroom",  "fewest_devices",
+      "sweep", "price", "token_budget", "memory_front", "why",    "operators", "set"};
   const std::string help = command({"plan", "--help"}).out;
   const std::regex flag(R"(\n  (?:-\w,)?--([a-z-]+))");
   Json layout;

@@ -283,7 +283,11 @@ TEST_CASE("when nothing fits, the answer says by how much and what would") {
     changes.push_back(remedy.change);
     CHECK(remedy.best.prediction.fits);
   }
-  CHECK(changes == Words{"--lora-rank 16", "2 devices"});
+  CHECK(changes == Words{"--target transformers", "--offload optimizer --chunked-loss on",
+                         "--target transformers --optimizer adam8bit",
+                         "--target transformers --set master_weights=false", "--lora-rank 16",
+                         "--target transformers --lora-rank 16 --base-weights int8",
+                         "--target transformers --lora-rank 16 --base-weights nf4", "2 devices"});
 }
 
 }  // namespace

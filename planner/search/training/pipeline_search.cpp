@@ -187,6 +187,8 @@ void PipelineSearch::check_memory(const Candidate& candidate, const std::vector<
     if (!counted.empty())
       request_.checker->check(Bound::StageBytes, counted[stage], bytes, candidate.plan);
   }
+  // The bound is infinite for a layout that overfills the host, and rightly so.
+  if (!std::ranges::all_of(candidate.prediction.stages, &StageMemory::fits_host)) return;
   request_.checker->check(Bound::LayoutBytes, memory_.least_bytes(layout), most_bytes,
                           candidate.plan);
 }
