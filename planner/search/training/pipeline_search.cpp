@@ -13,6 +13,8 @@ namespace {
 /// that is over by this much is still simulated. A wider margin finds slightly faster plans now and
 /// then, but makes the search many times slower wherever memory is tight.
 constexpr double kMostOvercount = 1.01;
+/// Software with replicas alone has so few layouts that a wide margin costs little.
+constexpr double kMostOvercountOfReplicas = 1.25;
 
 }  // namespace
 
@@ -127,7 +129,10 @@ std::optional<Recompute> PipelineSearch::cut_into_chunks(const Shared& arranged,
   if (!is_estimate || request_.target->rules.any_layout) chunks = stages.balance(cut.room);
   if (!chunks && is_estimate) {
     std::vector<double> generous = cut.room;
-    for (double& bytes : generous) bytes *= kMostOvercount;
+    const LayoutRules& rules = request_.target->rules;
+    for (double& bytes : generous)
+      bytes *=
+          !rules.any_layout && rules.degrees.empty() ? kMostOvercountOfReplicas : kMostOvercount;
     chunks = stages.balance(generous);
   }
   if (!chunks || *chunks == layout.chunks) return std::nullopt;
