@@ -44,8 +44,11 @@ void check_trainer_precision(const ExportWorkload& request, const TrainerChoices
     throw Obstacle("without autocast, master weights would also compute in fp32");
   }
   if (workload.dtype == DType::Fp16)
-    throw Obstacle("small gradients and moments vanish in fp16 without master weights",
-                   {.dtype = DType::Bf16});
+    throw Obstacle(
+        "small gradients and moments vanish in fp16 without master weights; leave master_weights "
+        "on",
+        request.cluster.device.computes_in(DType::Bf16) ? RequestChange{.dtype = DType::Bf16}
+                                                        : RequestChange{});
   if (choices.sharding == "deepspeed")
     throw Obstacle("the launch keeps DeepSpeed's master weights");
   if (choices.sharding == "fsdp" && choices.mixes_precision)
@@ -62,7 +65,8 @@ void check_trainer_attention(const ExportWorkload& request, const TrainerChoices
   if (choices.attention != "flash_attention_2") return;
   const char* const why = choices.separates_documents ? ", which keeps packed samples apart," : "";
   if (is_before_ampere(request.cluster.device))
-    throw Obstacle(fmt::format("FlashAttention 2{} needs Ampere or a later GPU", why));
+    throw Obstacle(fmt::format("FlashAttention 2{} needs Ampere or a later GPU{}", why,
+                               choices.separates_documents ? "; add --packing off" : ""));
   if (request.workload.dtype == DType::Fp32)
     throw Obstacle(fmt::format("FlashAttention 2{} has no fp32", why), {.dtype = DType::Bf16});
 }
@@ -137,10 +141,13 @@ void check_trainer_task(const ExportWorkload& request, const TrainerChoices& cho
     throw Obstacle("some parameters are frozen, and the script trains either all or adapters");
   if (request.model.adapters && request.model.adapters->adapts_head)
     throw Obstacle("TRL takes no adapter on the head");
-  if (request.model.adapters && request.model.type == "nemotron_h" &&
-      std::ranges::count(request.model.adapters->modules, "out_proj") > 0)
-    throw Obstacle(
-        "PEFT takes no adapter on the output of a Mamba mixer; name the others with --lora-on");
+  if (request.model.adapters && request.model.type == "nemotron_h") {
+    std::vector<std::string> others = request.model.adapters->modules;
+    if (std::erase(others, "out_proj") > 0)
+      throw Obstacle(fmt::format(
+          "PEFT takes no adapter on the output of a Mamba mixer; name the others with --lora-on {}",
+          join(others, ",")));
+  }
   if (!workload.has_reference) return;
   if (!workload.chunked_loss)
     throw Obstacle("TRL's DPO always has a chunked loss; add --chunked-loss on");

@@ -128,22 +128,24 @@ std::map<std::string, bool> script_conditions(const Export& request,
   const bool is_fsdp = choices.sharding == "fsdp";
   const bool is_quantised = !choices.quantisation.empty();
   const bool quantises = choices.quantisation == "bitsandbytes";
-  return {{"fsdp", is_fsdp},
-          {"adapters", has_adapters},
-          {"casts_adapters", has_adapters && choices.sharding != "deepspeed"},
-          {"quantised", is_quantised},
-          {"quantises", quantises},
-          {"sharded_nf4", is_quantised && is_fsdp},
-          {"loads_on_device", is_quantised && !is_fsdp},
-          {"needs_quantised_checkpoint", is_quantised && !quantises},
-          {"kbit_upcast", request.plan.target->is_on("kbit_upcast")},
-          {"freezes_towers", request.model.is_multimodal && !has_adapters},
-          {"chunked_loss", workload.chunked_loss},
-          {"stock_loss", !workload.chunked_loss},
-          {"muon", workload.optimizer == Optimizer::Muon},
-          // Without its adapters, the trained model is its own reference.
-          {"reference_copy", workload.has_reference && !has_adapters},
-          {"pads", !choices.separates_documents}};
+  return {
+      {"fsdp", is_fsdp},
+      {"adapters", has_adapters},
+      {"casts_adapters", has_adapters && choices.sharding != "deepspeed"},
+      {"autocasts_adapters", has_adapters && choices.mixes_precision && choices.sharding == "ddp"},
+      {"quantised", is_quantised},
+      {"quantises", quantises},
+      {"sharded_nf4", is_quantised && is_fsdp},
+      {"loads_on_device", is_quantised && !is_fsdp},
+      {"needs_quantised_checkpoint", is_quantised && !quantises},
+      {"kbit_upcast", request.plan.target->is_on("kbit_upcast")},
+      {"freezes_towers", request.model.is_multimodal && !has_adapters},
+      {"chunked_loss", workload.chunked_loss},
+      {"stock_loss", !workload.chunked_loss},
+      {"muon", workload.optimizer == Optimizer::Muon},
+      // Without its adapters, the trained model is its own reference.
+      {"reference_copy", workload.has_reference && !has_adapters},
+      {"pads", !choices.separates_documents}};
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace tp_plan {
 namespace {
 
 constexpr std::string_view kAllOperators = "all";
+constexpr std::string_view kUsualOperators = "all-linear";  // as PEFT calls them
 
 /// The object of the document that lists a block's parameters, or the shared ones.
 Json& owner_of(Json& document, const Graph& graph, int block) {
@@ -88,13 +89,14 @@ std::set<int> tensors_to_adapt(const Graph& graph, const FineTuning& tuning) {
   candidates.insert(candidates.end(), routed.begin(), routed.end());
   std::vector<std::string> patterns = tuning.lora_on;
   const bool takes_all = std::erase(patterns, kAllOperators) > 0;
+  const bool takes_usual = std::erase(patterns, kUsualOperators) > 0;
   std::set<int> named = named_by(patterns, "--lora-on", graph, candidates, [&](int tensor) {
     return routed.contains(tensor)
                ? graph.ops[graph.tensors[tensor].uses[0].op].output
                : std::ranges::find(graph.ops, tensor, &Operator::output)->inputs[1];
   });
   if (takes_all) named.merge(routed);
-  if (takes_all || patterns.empty()) named.merge(usual);
+  if (takes_all || takes_usual || patterns.empty()) named.merge(usual);
   if (named.empty())
     throw InputError("--lora-rank: the model has no linear operator to adapt",
                      graph.has_experts() ? "add --lora-on experts" : "use --freeze instead");

@@ -84,7 +84,12 @@ Graph read_checkpoint(const JsonNode& document, const FileBeside& beside,
 
 Graph load_file(const fs::path& path) {
   const JsonNode document = JsonNode::load(path);
-  if (path.filename() != "config.json") return read_model(document, path.stem().string());
+  if (path.filename() != "config.json") {
+    // No checkpoint lies beside this file, and a name in it may be that of an ancestor.
+    Json config = document.value();
+    if (document.has("model_type")) config.erase("_name_or_path");
+    return read_model({std::move(config), document.source()}, path.stem().string());
+  }
   const fs::path folder = fs::absolute(path).lexically_normal().parent_path();
   return read_checkpoint(document, files_in(folder), folder.string(), folder.filename().string());
 }

@@ -143,7 +143,7 @@ Calibration calibrate_to_plan(const Input& file, const Observed& observed,
   Plan plan = load_plan(file);
   check_uniform(plan.cluster, "calibrate");
   const Cluster hardware =
-      resized(plan.cluster, std::max(plan.cluster.devices, plan.offered_devices));
+      on_same_hosts(plan.cluster, std::max(plan.cluster.devices, plan.offered_devices));
   Calibration result{hardware, hardware};
   result.report.files.push_back(
       {path, kMeasuredRunsReader.format,

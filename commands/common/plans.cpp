@@ -24,7 +24,7 @@ Plan load_plan(const Input& file) { return read_plan(file.json()); }
 
 Plan on_cluster(Plan plan, Cluster cluster) {
   if (cluster.devices > plan.cluster.devices && cluster.device.kind == DeviceKind::Gpu)
-    cluster = resized(cluster, plan.cluster.devices);
+    cluster = on_same_hosts(cluster, plan.cluster.devices);
   if (cluster.devices != plan.cluster.devices) {
     throw InputError(fmt::format("cluster {}: devices: is {}, but the plan is for {}", cluster.name,
                                  cluster.devices, plan.cluster.devices),
@@ -51,6 +51,7 @@ Plan for_native(Plan plan, const Reporter& reporter) {
                   "sharding, but times and memory that say nothing about {0}",
                   plan.target->title));
   plan.target = {};
+  plan.workload.has_reference = false;  // The backend's loss is always the cross-entropy.
   // The graph is read again, because the target may have padded its vocabulary.
   Graph graph = read_graph({*plan.graph.document, plan.graph.name});
   if (plan.workload.inference) graph = for_inference(std::move(graph), "the plan");

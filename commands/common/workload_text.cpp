@@ -77,6 +77,10 @@ std::string premises_text(const Plan& plan) {
     text += fmt::format("{} stay quantised by {}{}\n",
                         workload.inference ? "Matrices" : "Frozen matrices", *method,
                         formats_text(graph));
+  if (packing_method(plan) == "bitsandbytes" && graph.has_experts() &&
+      !plan.target->traits.packs_experts)
+    text +=
+        "Routed experts stay in 16 bits, since bitsandbytes cannot quantise them in this target\n";
   if (const auto widened = widened_formats(plan); !widened.empty())
     text += fmt::format("The GPU cannot multiply in {}, so those weights are widened to {}\n",
                         join(widened, " or "), name_of(workload.dtype));

@@ -90,6 +90,7 @@ SearchOptions general_options(PlanOptions& options) {
        "The RAM of one machine, for offload, such as 128GiB (what is usual for these GPUs)",
        [&](SearchRequest& request) {
          set_host_memory(options.host_memory.value(), request.cluster);
+         request.has_stated_host = true;
        }},
       {"--headroom", takes::size_or_share(options.headroom), ActsOn::Search,
        "Memory to keep free on each device: 4GiB, 5% or 0 (what the prediction may be off by)",

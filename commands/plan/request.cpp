@@ -208,7 +208,7 @@ std::int64_t usable_positions(const Graph& graph) {
 SearchRequest make_request(const PlanOptions& options, const Reporter& reporter,
                            ProcessWorld& world) {
   Cluster cluster = find_cluster(options.cluster, world, reporter);
-  if (options.offered_devices > 0) cluster = resized(cluster, options.offered_devices);
+  if (options.offered_devices > 0) cluster = on_same_hosts(cluster, options.offered_devices);
   return make_request(options, std::move(cluster), reporter);
 }
 
@@ -233,6 +233,9 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
   } else {
     note_inert_options(options, ActsOn::Inference, "training", reporter);
     check_base_weights(options, graph);
+    if (options.packing == false && !options.mean_len && !options.reference_model)
+      throw InputError("--packing off: the time of padded samples depends on their length",
+                       "add --mean-len with the mean tokens of a sample");
     note_unpacked_weights(graph, reporter);
   }
   apply_options(options, request);

@@ -20,6 +20,22 @@ Change with_half_state(Change change) {
   return change;
 }
 
+/// 8-bit and paged Adam rule out sharding and offload, which may save more than they do. Muon rules
+/// out offload.
+std::vector<Change> with_plain_adamw(Change change, const SearchRequest& request) {
+  const Optimizer own = request.workload.optimizer;
+  const std::size_t stated = change.words.size();
+  if (own == Optimizer::Adam8Bit || own == Optimizer::Muon)
+    change = change.with(&PlanOptions::optimizer, Optimizer::AdamW);
+  if (own == Optimizer::Muon) change.cost = "gives up Muon";
+  if (request.target->is_on("paged_optimizer")) {
+    change.options.settings.emplace_back("paged_optimizer=false");
+    change.words.emplace_back("--set paged_optimizer=false");
+  }
+  if (change.words.size() == stated) return {};
+  return {change};
+}
+
 }  // namespace
 
 std::optional<Change> with_adapters(const Change& given, const SearchRequest& request) {
@@ -61,6 +77,7 @@ std::vector<std::vector<Change>> smaller_trainings(const Change& given,
       is_other ? given.with(&PlanOptions::target, std::string("transformers")) : given;
   std::vector<std::vector<Change>> ways;
   if (is_other) ways.insert(ways.end(), {{base}, native_savings(given, request)});
+  if (!is_other) ways.push_back(with_plain_adamw(given, request));
   const std::optional<Change> adapted = with_adapters(base, request);
   if (adapted) {
     const bool has_adamw = request.workload.optimizer == Optimizer::AdamW;

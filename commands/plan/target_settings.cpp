@@ -43,6 +43,11 @@ Software with_settings(Software software, const std::vector<std::string>& settin
   return software;
 }
 
+bool names_program(const std::string& setting) {
+  const std::string text = folded(setting);
+  return text.starts_with("sharding=") || text.starts_with("program=");
+}
+
 void keep_stated_program(const Software& software, SearchRequest& request) {
   if (software.program.empty()) return;
   const Target first = *request.programs.front();

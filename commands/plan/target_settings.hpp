@@ -14,4 +14,7 @@ Software with_settings(Software software, const std::vector<std::string>& settin
 /// If the software names one of its programs, the request searches only that one.
 void keep_stated_program(const Software& software, SearchRequest& request);
 
+/// Whether a `--set` chooses among the target's programs.
+bool names_program(const std::string& setting);
+
 }  // namespace tp_plan

@@ -93,9 +93,10 @@ struct Traits {
   bool master_weights = true;
   /// Master weights are the parameters themselves, so gradients are fp32 and no 16-bit copy lasts.
   bool fp32_parameters = false;
-  bool fp32_adapters = false;       // adapters are such parameters, with master weights or without
-  bool autocasts = false;           // GEMMs cast their fp32 operands to the workload's dtype
-  bool mixes_shards = false;        // FSDP's mixed precision: modules see only 16-bit parameters
+  bool fp32_adapters = false;  // adapters are such parameters, with master weights or without
+  bool autocasts = false;      // GEMMs cast their fp32 operands to the workload's dtype
+  bool widens_adapter_inputs = false;  // even if autocast then casts them back
+  bool mixes_shards = false;           // FSDP's mixed precision: modules see only 16-bit parameters
   bool upcasts_unpacked = false;    // beside quantised matrices, other frozen weights are in fp32
   bool fuses_norms = false;         // fused kernels replace the eager modules' norms
   bool foreach_optimizer = false;   // the update needs one more moment of all parameters at once

@@ -119,6 +119,7 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("pages_moments", traits.pages_moments);
   read("dequantises", traits.dequantises);
   read("packs_experts", traits.packs_experts);
+  read("widens_adapter_inputs", traits.widens_adapter_inputs);
   read("flat_parameters", traits.flat_parameters);
   read("loads_packed_whole", traits.loads_packed_whole);
   read("loss_tile_tokens", traits.loss_tile_tokens);

@@ -182,6 +182,12 @@ def make_trainer() -> transformers.Trainer:
         if each.requires_grad:
             each.data = each.data.to(ADAPTER_DTYPE)
     #: end
+    #: if autocasts_adapters
+    # PEFT would widen each adapter's input to fp32, only for autocast to narrow it again.
+    for module in trainer.model.modules():
+        if isinstance(module, peft.tuners.lora.Linear):
+            module.cast_input_dtype_enabled = False
+    #: end
     #: if muon
     trainer.optimizer = MuonWithAdamW(
         trainer.model, arguments.learning_rate, arguments.weight_decay

@@ -52,7 +52,7 @@ bool is_chunked_head(const Operator& op, const Emitter& emitter) {
 }
 
 /// PEFT casts an adapter's input to the adapter's type, even where autocast then casts it back.
-/// Only beside a quantised module does it leave that to autocast.
+/// It leaves that to autocast beside a quantised module, or if it is told to.
 bool casts_adapter_input(const Operator& op, const Plan& plan) {
   const Graph& graph = plan.graph;
   const auto is_quantised_module = [&](Use use) {
@@ -61,7 +61,8 @@ bool casts_adapter_input(const Operator& op, const Plan& plan) {
   };
   return graph.tensors[op.inputs[1]].name.ends_with("lora_a.weight") &&
          !(plan.target->traits.autocasts &&
-           std::ranges::any_of(graph.tensors[op.inputs[0]].uses, is_quantised_module));
+           (!plan.target->traits.widens_adapter_inputs ||
+            std::ranges::any_of(graph.tensors[op.inputs[0]].uses, is_quantised_module)));
 }
 
 }  // namespace

@@ -75,7 +75,7 @@ void add_parts(const SearchRequest& request, bool is_whole, std::vector<Scope>& 
         request, std::max(least, index + 1 < length(sizes) ? sizes[index + 1] + 1 : 1),
         is_whole && index == 0);
     scope.least_devices = std::min(scope.least_devices, sizes[index]);
-    scope.request.cluster = resized(cluster, sizes[index]);
+    scope.request.cluster = on_same_hosts(cluster, sizes[index]);
   }
 }
 
@@ -124,6 +124,20 @@ Cluster resized(const Cluster& cluster, int devices) {
     if (other.name.ends_with(earlier)) other.name.resize(other.name.size() - earlier.size());
     other.name += fmt::format(", {} to {}", devices < cluster.devices ? "cut" : "grown", devices);
   }
+  return other;
+}
+
+double host_share_gain(const Cluster& cluster, int devices) {
+  const int most = host_size(cluster);
+  return static_cast<double>(std::min(cluster.devices, most)) / std::min(devices, most);
+}
+
+Cluster on_same_hosts(const Cluster& cluster, int devices) {
+  Cluster other = resized(cluster, devices);
+  // A mixed cluster's GPUs change only from one machine to the next.
+  if (!other.groups.empty() || other.device.kind != DeviceKind::Gpu) return other;
+  std::int64_t& share = other.device.host.memory_bytes;
+  share = std::llround(static_cast<double>(share) * host_share_gain(cluster, devices));
   return other;
 }
 

@@ -15,6 +15,11 @@ int largest_size(const Cluster& cluster);
 /// The same hardware with another number of devices. A mixed cluster keeps its first ranks.
 Cluster resized(const Cluster& cluster, int devices);
 
+/// The same, but the machines stay as they are, so the GPUs in use share the RAM of idle ones.
+Cluster on_same_hosts(const Cluster& cluster, int devices);
+/// By how much that multiplies a GPU's share of the RAM.
+double host_share_gain(const Cluster& cluster, int devices);
+
 /// The indices of a mixed cluster's groups, gathered by their hardware.
 std::vector<std::vector<int>> gpu_kinds(const Cluster& cluster);
 

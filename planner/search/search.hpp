@@ -56,6 +56,7 @@ struct SearchRequest {
   std::string unfit_reason{};
   /// Whether offload and the chunked loss are tried where the pins leave them open.
   bool searches_savings = false;
+  bool has_stated_host = false;  // a machine's RAM is given, whatever its number of GPUs
   /// Turns the checked mode on. It changes no answer, and must outlive the search.
   BoundChecker* checker = nullptr;
 

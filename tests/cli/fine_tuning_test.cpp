@@ -124,6 +124,8 @@ TEST_CASE("short samples shorten attention if packed, and the whole step if padd
   CHECK(step_s(packed) > 0.6 * step_s(full));
   CHECK(step_s(padded) < 0.25 * step_s(full));
   CHECK(tokens_per_s(padded) == about(4 * 1024 / step_s(padded)));
+  CHECK(planned(job + " --mean-len 1024 --packing off --token-budget 4096000")["budget"]["steps"] ==
+        1000);
   // The longest sample must fit too.
   CHECK(fullest_stage(padded)["allocated_bytes"] == fullest_stage(full)["allocated_bytes"]);
 }
@@ -139,6 +141,55 @@ TEST_CASE("a reference model costs a forward pass, and weights unless adapters a
     CHECK(step_s(paired) > 1.1 * step_s(alone));
     CHECK(step_s(paired) < 1.4 * step_s(alone));
   }
+}
+
+TEST_CASE("a plan for DPO verifies") {
+  const Scratch scratch;
+  const std::string file = scratch.path("plan.json");
+  planned("llama-tiny --cluster h100:2 --reference-model --seq-len 64 --global-batch 4 -o " + file);
+  CHECK(json_of({"verify", file})["passed"] == true);
+}
+
+TEST_CASE("idle GPUs leave their share of the host to the others") {
+  const Scratch scratch;
+  const std::string file = scratch.path("plan.json");
+  const std::string job =
+      "llama-3-70b --target transformers --lora-rank 16 --base-weights nf4 --host-memory 128GiB "
+      "--global-batch 16 --cluster rtx-4090:";
+  const Json on_four = planned(job + "4 -o " + file);
+  CHECK(step_s(on_four) == about(step_s(planned(job + "2"))));
+  CHECK(planned(file)["prediction"] == on_four["prediction"]);
+}
+
+TEST_CASE("an optimizer that rules out sharding is offered for replacement") {
+  for (const auto& [flags, change] :
+       {std::pair{"--optimizer adam8bit", "--optimizer adamw"},
+        {"--set paged_optimizer=true", "--set paged_optimizer=false"}}) {
+    const Json answer = planned(std::string("llama-3-70b --target transformers --cluster "
+                                            "rtx-4090:2 --lora-rank 16 --base-weights nf4 ") +
+                                    flags,
+                                1);
+    CHECK(changes_in(answer).at(0) == change);
+    check_remedies(answer);
+  }
+}
+
+TEST_CASE("plain LoRA on one GPU needs neither DeepSpeed nor offload, and --why knows that") {
+  const std::string job = kTuned + "--cluster h100:1 --lora-rank 16 --lora-on all-linear";
+  const Json best = planned(job);
+  CHECK(best["sharding"] == "ddp");
+  for (const char* pin : {" --offload all", " --set sharding=deepspeed"})
+    CHECK(step_s(planned(job + pin + " --why")["why"]["best"]) == step_s(best));
+}
+
+TEST_CASE("a config's ancestor is not taken for its checkpoint") {
+  const Scratch scratch;
+  const std::string file = scratch.path("plan.json");
+  const std::string config =
+      scratch.file("tuned.json", R"({"model_type": "gpt2", "_name_or_path": "its/ancestor"})");
+  planned(config + " --cluster h100:1 --target transformers -o " + file);
+  const Reply exported = command({"export", file});
+  check_holds(exported.out, {"MODEL: str | None = None"});
 }
 
 TEST_CASE("a plan file keeps the settings for a new search") {
@@ -158,6 +209,7 @@ TEST_CASE("a choice of fine-tuning that cannot hold is refused with the remedy")
       {"--set sharding=ddp --offload all", {"fsdp or deepspeed", "DDP offloads no state"}},
       {"--offload-activations on --recompute none", {"fully recomputed"}},
       {"--mean-len 4096", {"--mean-len", "--seq-len"}},
+      {"--packing off", {"--mean-len"}},
       {"--host-memory 64", {"--host-memory", "128GiB"}}};
   for (const auto& [flags, parts] : cases) {
     const Reply reply = command(typed("plan " + kTuned + "--cluster h100:2") + typed(flags));

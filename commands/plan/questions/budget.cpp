@@ -6,6 +6,8 @@
 #include <cmath>
 #include <map>
 
+#include "planner/sample_lengths.hpp"
+
 namespace tp_plan {
 
 double read_token_count(const std::string& text) {
@@ -27,9 +29,7 @@ double read_token_count(const std::string& text) {
 Bill bill_for(const Budget& budget, const Candidate& candidate) {
   constexpr double kSecondsInAnHour = 3600;
   constexpr double kHoursInADay = 24;
-  const Workload& workload = candidate.plan.workload;
-  const double steps =
-      std::ceil(budget.tokens / static_cast<double>(workload.seq_len * workload.global_batch));
+  const double steps = std::ceil(budget.tokens / real_tokens(candidate.plan.workload));
   const double hours = steps * candidate.prediction.step_time_s / kSecondsInAnHour;
   Bill bill{std::llround(steps), hours / kHoursInADay, hours * candidate.plan.cluster.devices};
   if (budget.price) bill.cost = *budget.price * bill.device_hours;

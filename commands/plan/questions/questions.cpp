@@ -9,6 +9,7 @@
 #include "commands/plan/questions/sweep_counts.hpp"
 #include "commands/plan/remedies.hpp"
 #include "commands/plan/request.hpp"
+#include "commands/plan/target_settings.hpp"
 #include "planner/search/scopes.hpp"
 
 namespace tp_plan {
@@ -33,7 +34,19 @@ int batch_for_sweep(const SearchRequest& request, std::vector<int> counts) {
   return static_cast<int>(std::min<std::int64_t>(common, kMaxGlobalBatch));
 }
 
-void check_questions(const Questions& questions, const SearchRequest& request) {
+/// The request without the pins on its layout, among which is the choice of a program.
+SearchRequest without_pins(PlanOptions options, const SearchRequest& request) {
+  options.pins = {};
+  options.strategies = options.shardings = {};
+  std::erase_if(options.settings, names_program);
+  options.seq_len = request.workload.seq_len;
+  options.global_batch = request.workload.global_batch;
+  options.host_memory.reset();  // The cluster has it already.
+  return make_request(options, request.cluster);
+}
+
+void check_questions(const Questions& questions, const PlanOptions& options,
+                     const SearchRequest& request) {
   if (request.workload.inference &&
       (questions.sweep || questions.token_budget || questions.memory_front || questions.why))
     throw InputError("--sweep, --token-budget, --memory-front and --why ask about training",
@@ -43,7 +56,8 @@ void check_questions(const Questions& questions, const SearchRequest& request) {
   if (questions.fewest_devices && questions.sweep)
     throw InputError("--fewest-devices and --sweep both choose the device count",
                      "ask one at a time");
-  if (questions.why && !request.pins.any()) {
+  if (questions.why && !request.pins.any() &&
+      std::ranges::none_of(options.settings, names_program)) {
     throw InputError("--why: there is no layout of yours to hold against the best",
                      "pin one, as in --why --tp 8 --pp 2");
   }
@@ -73,7 +87,7 @@ OptionTable question_options(Questions& questions) {
 Answers answer_questions(PlanOptions options, SearchRequest request, const Questions& questions,
                          const Reporter& reporter) {
   const bool batch_is_default = !options.global_batch && !request.workload.inference;
-  check_questions(questions, request);
+  check_questions(questions, options, request);
   Answers answers;
   if (questions.token_budget)
     answers.budget = Budget{read_token_count(*questions.token_budget), questions.price};
@@ -95,8 +109,7 @@ Answers answer_questions(PlanOptions options, SearchRequest request, const Quest
     answers.front = memory_front(request, headline, reporter);
   if (questions.why) {
     reporter.progress("planning without the pins");
-    request.pins = {};
-    if (std::optional<Candidate> best = fastest_fit(std::move(request)))
+    if (std::optional<Candidate> best = fastest_fit(without_pins(options, request)))
       answers.difference = difference_between(headline.prediction, *std::move(best));
   }
   return answers;

@@ -34,7 +34,7 @@ std::vector<int> possible_counts(const Cluster& cluster) {
 }
 
 SearchRequest on_devices(SearchRequest request, int devices, bool scales_batch) {
-  request.cluster = resized(request.cluster, devices);
+  request.cluster = (request.has_stated_host ? on_same_hosts : resized)(request.cluster, devices);
   if (scales_batch)
     request.workload.global_batch =
         usual_batch(request.cluster, request.workload.seq_len, request.pins);

@@ -169,9 +169,10 @@ ServingEstimate Deployment::estimate(int batch) const {
 Plan Deployment::plan_for(int batch) const {
   Plan whole = costs_[0]->plan();
   whole.graph.layers = request_->graph.layers;
-  return with_batch(with_layout(std::move(whole), resized(request_->cluster, layout_.devices()),
-                                request_->workload, layout_),
-                    batch, request_->pins.micro_batch);
+  return with_batch(
+      with_layout(std::move(whole), on_same_hosts(request_->cluster, layout_.devices()),
+                  request_->workload, layout_),
+      batch, request_->pins.micro_batch);
 }
 
 std::string Deployment::refusal() const { return target_refusal(plan_for(least_batch())); }

@@ -7,6 +7,7 @@
 #include "cost/frameworks/target.hpp"
 #include "planner/chunked_operators.hpp"
 #include "planner/lowering/trained_state.hpp"
+#include "planner/search/scopes.hpp"
 #include "planner/search/strategies/inner_search.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -87,7 +88,9 @@ void MemoryBound::add_state(int index) {
 }
 
 double MemoryBound::least_bytes(const Layout& layout) const {
-  if (host_bytes_ / layout.devices() > host_room_) return INFINITY;
+  const int devices = layout.devices();
+  if (host_bytes_ / devices > host_room_ * host_share_gain(request_.cluster, devices))
+    return INFINITY;
   // Averaged over the stages, half of the micro-batches that fill a pipeline are in flight. A cut
   // that favours the later stages can lower that by up to half again.
   const double in_flight = (std::min(layout.micro_batches, layout.pp) + 1) / 2.0;

@@ -201,9 +201,10 @@ void PipelineSearch::check_memory(const Candidate& candidate, const std::vector<
 PipelineSearch::Excess PipelineSearch::simulate(const Plan& solved, const Layout& layout,
                                                 const std::vector<double>& counted) {
   ++simulated_;
-  Candidate candidate = evaluate(
-      with_layout(solved, resized(request_.cluster, layout.devices()), request_.workload, layout),
-      request_.headroom);
+  Candidate candidate =
+      evaluate(with_layout(solved, on_same_hosts(request_.cluster, layout.devices()),
+                           request_.workload, layout),
+               request_.headroom);
   nodes_.check(candidate);
   if (request_.checker != nullptr) check_memory(candidate, counted);
   Excess excess;

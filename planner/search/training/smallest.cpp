@@ -63,7 +63,7 @@ std::optional<Candidate> leanest(Plan plan, const SearchRequest& request, std::s
 /// ranks.
 std::vector<Plan> lean_forms(const Plan& solved, Layout layout, const SearchRequest& request,
                              std::string& obstacle) {
-  const Cluster cluster = resized(request.cluster, layout.devices());
+  const Cluster cluster = on_same_hosts(request.cluster, layout.devices());
   std::vector<Plan> plans;
   for (const ContextExchange exchange : context_exchanges(layout.cp, request)) {
     layout.cp_exchange = exchange;
