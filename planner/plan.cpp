@@ -25,6 +25,23 @@ WorkloadFault missing_type(DType dtype, const DeviceSpec& device) {
           "use a type that the device has a peak for: " + join(types)};
 }
 
+/// What is wrong with the lengths and the batch, whatever the model.
+std::optional<WorkloadFault> size_fault(const Workload& workload) {
+  if (workload.seq_len > kMaxSeqLen)
+    return WorkloadFault{"input_len",
+                         fmt::format("with the output, it makes {} tokens", workload.seq_len + 1),
+                         fmt::format("use at most {}", kMaxSeqLen)};
+  if (workload.mean_len > workload.seq_len)
+    return WorkloadFault{"mean_len",
+                         fmt::format("is more than the {} tokens of a sequence", workload.seq_len),
+                         "raise --seq-len, to which longer samples are cut"};
+  if (workload.has_reference && workload.global_batch % 2 != 0)
+    return WorkloadFault{"global_batch",
+                         "is odd, but each pair of a chosen and a rejected answer is two sequences",
+                         fmt::format("use {}", workload.global_batch + 1)};
+  return std::nullopt;
+}
+
 }  // namespace
 
 const Inference& inference_of(const Workload& workload) {
@@ -137,18 +154,7 @@ std::optional<WorkloadFault> workload_fault(const Graph& graph, const Cluster& c
         cluster.device.computes_in(workload.precision()) ? dtype : workload.precision(),
         cluster.device);
   }
-  if (workload.seq_len > kMaxSeqLen)
-    return WorkloadFault{"input_len",
-                         fmt::format("with the output, it makes {} tokens", workload.seq_len + 1),
-                         fmt::format("use at most {}", kMaxSeqLen)};
-  if (workload.mean_len > workload.seq_len)
-    return WorkloadFault{"mean_len",
-                         fmt::format("is more than the {} tokens of a sequence", workload.seq_len),
-                         "raise --seq-len, to which longer samples are cut"};
-  if (workload.has_reference && workload.global_batch % 2 != 0)
-    return WorkloadFault{"global_batch",
-                         "is odd, but each pair of a chosen and a rejected answer is two sequences",
-                         fmt::format("use {}", workload.global_batch + 1)};
+  if (auto fault = size_fault(workload)) return fault;
   double elements = 0;
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];

@@ -33,7 +33,7 @@ Plan at_usual_length(Plan plan) {
   const auto samples = static_cast<double>(plan.graph.dims[kBatchDim].size);
   const double longest = mean + (length_spread(workload, mean) * (samples - 1) / (samples + 1));
   workload.seq_len = plan.graph.dims[kSeqDim].size = std::clamp<std::int64_t>(
-      std::llround(longest), std::min<std::int64_t>(2 * plan.layout.cp, workload.seq_len),
+      std::llround(longest), std::min(std::int64_t{2} * plan.layout.cp, workload.seq_len),
       workload.seq_len);
   return plan;
 }

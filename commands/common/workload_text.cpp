@@ -89,6 +89,7 @@ std::string premises_text(const Plan& plan) {
                         counted(parameter_count(graph), "parameter"));
   if (const auto& stated = plan.target->stated; !stated.empty()) {
     std::vector<std::string> settings;
+    settings.reserve(stated.size());
     for (const auto& [key, word] : stated) settings.push_back(fmt::format("{}={}", key, word));
     text += fmt::format("Set: {}\n", join(settings));
   }

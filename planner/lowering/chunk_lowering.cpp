@@ -191,6 +191,42 @@ class ChunkLowering {
            !std::ranges::all_of(buckets, &ParameterBucket::trained);
   }
 
+  /// Gathers again those of ZeRO 3's weights that the backward pass reads.
+  void gather_for_backward(const std::vector<ParameterBucket>& buckets,
+                           const std::vector<Operand>& backward_weights, SegmentLoops& loops) {
+    for (int i = 0; i < length(backward_weights); ++i) {
+      const int buffer = backward_weights[i].ref.buffer;
+      if (!reads(loops.backward.loop, buffer) && !reads(loops.weights.loop, buffer)) continue;
+      record(loops.backward.ahead, loops.backward.loop.count,
+             [&] { lower_weight_gather(buckets[i], backward_weights[i], emitter_); });
+      // FSDP frees all of a layer's weights together.
+      if (emitter_.traits.fp32_parameters)
+        loops.backward.loop.instructions.push_back({Reservation{.keeps = {backward_weights[i]}}});
+    }
+  }
+
+  /// Prepares a trained bucket's gradient and its reduction. Returns what backward adds into.
+  Operand lower_gradient(const ParameterBucket& bucket, SegmentLoops& loops) {
+    const int count = loops.backward.loop.count;
+    if (is_transient(bucket.gradient))
+      begin_gradient(bucket.gradient,
+                     bucket.zero >= 2 ? loops.backward.behind : loops.backward.loop.instructions,
+                     count);
+    if (bucket.zero < 2) {
+      if (state_.reduces_in_backward())
+        record(loops.reduction, count, [&] { lower_gradient_reduction(bucket, emitter_); });
+      return bucket.gradient;
+    }
+    const Operand whole =
+        emitter_.declare(bucket.whole(emitter_.parameter_gradient_dtype()),
+                         {.name = {}, .kind = MemoryKind::Gradients, .copies = count});
+    emitter_.record_into(loops.backward.loop);
+    emitter_.kernel(KernelKind::Zero, {}, {whole});
+    record((splits_backward_ ? loops.weights : loops.backward).behind, count,
+           [&] { lower_gradient_scatter(bucket, whole, emitter_); });
+    return whole;
+  }
+
   SegmentLoops lower_segment(int index) {
     const LayerRun& run = segments_[index].run;
     const Block& block = graph_.blocks[run.block];
@@ -200,8 +236,9 @@ class ChunkLowering {
     SegmentLoops loops{loop(false), loop(true), loop(true)};
     const std::vector<ParameterBucket> buckets = state_.add_parameters(run);
     const auto label = [&] { emitter_.set_label(block.name + "'s parameters"); };
-    const auto transient = [&](const ParameterBucket& bucket, DType dtype, MemoryKind kind) {
-      return emitter_.declare(bucket.whole(dtype), {.name = {}, .kind = kind, .copies = run.count});
+    const auto gathered = [&](const ParameterBucket& bucket) {
+      return emitter_.declare(bucket.whole(bucket.weight.layout.dtype),
+                              {.name = {}, .kind = MemoryKind::Weights, .copies = run.count});
     };
 
     BlockBuffers buffers{state_.shared(), {}};
@@ -211,34 +248,19 @@ class ChunkLowering {
     label();
     std::vector<int> gradient_buffers = begin_shared_gradients(run, loops.backward.loop);
     for (const ParameterBucket& bucket : buckets) {
-      ValueAndGradient whole{bucket.weight, bucket.gradient};
-      const bool transient_gradient = bucket.trained && is_transient(bucket.gradient);
-      if (transient_gradient)
-        begin_gradient(bucket.gradient,
-                       bucket.zero >= 2 ? loops.backward.behind : loops.backward.loop.instructions,
-                       run.count);
-      if (bucket.trained && bucket.zero >= 2) {
-        whole.gradient =
-            transient(bucket, emitter_.parameter_gradient_dtype(), MemoryKind::Gradients);
-        emitter_.record_into(loops.backward.loop);
-        emitter_.kernel(KernelKind::Zero, {}, {whole.gradient});
-        record((splits_backward_ ? loops.weights : loops.backward).behind, run.count,
-               [&] { lower_gradient_scatter(bucket, whole.gradient, emitter_); });
-      } else if (bucket.trained && state_.reduces_in_backward()) {
-        record(loops.reduction, run.count, [&] { lower_gradient_reduction(bucket, emitter_); });
-      }
+      ValueAndGradient whole{bucket.weight,
+                             bucket.trained ? lower_gradient(bucket, loops) : bucket.gradient};
       if (bucket.zero == 3) {
-        const DType dtype = bucket.weight.layout.dtype;
-        whole.value = transient(bucket, dtype, MemoryKind::Weights);
+        whole.value = gathered(bucket);
         record(loops.forward.ahead, run.count,
                [&] { lower_weight_gather(bucket, whole.value, emitter_); });
-        backward_weights.push_back(transient(bucket, dtype, MemoryKind::Weights));
+        backward_weights.push_back(gathered(bucket));
         if (emitter_.traits.flat_parameters && !can_recompute(graph_, run.block))
           hold_to_end({block.input < 0 ? whole.value : backward_weights.back()}, run);
         add_views(bucket, {backward_weights.back(), whole.gradient}, emitter_, buffers.in_backward);
       }
       add_views(bucket, whole, emitter_, buffers.fixed);
-      if (bucket.zero >= 2 ? bucket.trained : transient_gradient)
+      if (bucket.trained && (bucket.zero >= 2 || is_transient(bucket.gradient)))
         gradient_buffers.push_back(whole.gradient.ref.buffer);
     }
     if (offloads_input(index)) offload_input(block, buffers, loops);
@@ -257,15 +279,7 @@ class ChunkLowering {
     if (run.block == graph_.loss().block) hold_tied_gradients(run, loops.backward.loop);
     run_layer_passes(block, loops, gradient_buffers);
     label();
-    for (int i = 0; i < length(backward_weights); ++i) {
-      const int buffer = backward_weights[i].ref.buffer;
-      if (!reads(loops.backward.loop, buffer) && !reads(loops.weights.loop, buffer)) continue;
-      record(loops.backward.ahead, run.count,
-             [&] { lower_weight_gather(buckets[i], backward_weights[i], emitter_); });
-      // FSDP frees all of a layer's weights together.
-      if (emitter_.traits.fp32_parameters)
-        loops.backward.loop.instructions.push_back({Reservation{.keeps = {backward_weights[i]}}});
-    }
+    gather_for_backward(buckets, backward_weights, loops);
     return loops;
   }
 

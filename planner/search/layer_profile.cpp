@@ -52,6 +52,35 @@ double host_copy_share(const Loop& loop, const Mesh& mesh, Platform platform) {
               round_times(loop, mesh, platform).communication_s);
 }
 
+struct ExchangeLoops {
+  Loop& gather;
+  Loop& scatter;
+};
+
+/// Records a layer's traffic of weights and of gradients. Returns the bytes of their whole copies.
+double lower_exchanges(const std::vector<ParameterBucket>& buckets, const StageState& state,
+                       ExchangeLoops loops, ProgramRecorder& emitter) {
+  double bytes = 0;
+  for (const ParameterBucket& bucket : buckets) {
+    const auto whole = [&](DType dtype) {
+      bytes += static_cast<double>(bucket.elements * bytes_per_element(dtype));
+      return emitter.allocate(bucket.whole(dtype));
+    };
+    emitter.record_into(loops.gather);
+    if (bucket.zero == 3) lower_weight_gather(bucket, whole(bucket.weight.layout.dtype), emitter);
+    emitter.record_into(loops.scatter);
+    if (!bucket.trained) continue;
+    if (bucket.zero >= 2) {
+      const Operand gradient = whole(emitter.parameter_gradient_dtype());
+      emitter.kernel(KernelKind::Zero, {}, {gradient});
+      lower_gradient_scatter(bucket, gradient, emitter);
+    } else if (state.reduces_in_backward()) {
+      lower_gradient_reduction(bucket, emitter);
+    }
+  }
+  return bytes;
+}
+
 }  // namespace
 
 Specimen::Specimen(Plan solved) : runs(solved.graph.layers), plan(std::move(solved)) {
@@ -151,23 +180,7 @@ StateProfile profile_state(const Plan& plan) {
     layer.bytes = new_bytes();
     Loop gather;
     Loop scatter;
-    for (const ParameterBucket& bucket : buckets) {
-      const auto whole = [&](DType dtype) {
-        layer.transient_bytes += static_cast<double>(bucket.elements * bytes_per_element(dtype));
-        return emitter.allocate(bucket.whole(dtype));
-      };
-      emitter.record_into(gather);
-      if (bucket.zero == 3) lower_weight_gather(bucket, whole(bucket.weight.layout.dtype), emitter);
-      emitter.record_into(scatter);
-      if (!bucket.trained) continue;
-      if (bucket.zero >= 2) {
-        const Operand gradient = whole(emitter.parameter_gradient_dtype());
-        emitter.kernel(KernelKind::Zero, {}, {gradient});
-        lower_gradient_scatter(bucket, gradient, emitter);
-      } else if (state.reduces_in_backward()) {
-        lower_gradient_reduction(bucket, emitter);
-      }
-    }
+    layer.transient_bytes = lower_exchanges(buckets, state, {gather, scatter}, emitter);
     const RoundTimes scattering = round_times(scatter, emitter.mesh, platform);
     layer.gather_s = round_times(gather, emitter.mesh, platform).communication_s;
     for (const Loop* loop : {&gather, &scatter})

@@ -101,7 +101,8 @@ TEST_CASE("random plans verify on MPI's collectives") {
   std::set<std::string> kinds;
   for (unsigned seed = 0; seed < 4; ++seed) {
     const Layout layout{1, seed < 3 ? std::vector{2, 2} : std::vector{3}, 1};
-    const Plan plan = randomly_sharded({small_llama(), layout, 3, 5}, seed);
+    Plan plan = randomly_sharded({small_llama(), layout, 3, 5}, seed);
+    if (seed == 3) plan.workload.offload = Offload::All;
     const Program program = lower(plan);
     for (const CountedInstruction& counted : counted_instructions(program.stage_programs[0])) {
       if (counted.instruction->communicates())
