@@ -14,15 +14,21 @@ namespace {
 
 /// The families in which Liger replaces the norms, the gated activation and the loss. It leaves a
 /// model that it does not know as it is, without an error.
-constexpr auto kLigerFamilies = std::to_array<std::string_view>(
-    {"deepseek_v2", "deepseek_v3",  "gemma",        "gemma2",
-     "gemma3",      "gemma3_text",  "gemma4",       "gemma4_text",
-     "glm4",        "gpt_oss",      "granite",      "llama",
-     "llama4",      "llama4_text",  "ministral",    "mistral",
-     "mixtral",     "muse_glimmer", "olmo2",        "olmo3",
-     "phi3",        "qwen2",        "qwen3",        "qwen3_5",
-     "qwen3_5_moe", "qwen3_5_text", "qwen3_moe",    "qwen3_5_moe_text",
-     "qwen3_next",  "qwen3_vl",     "qwen3_vl_moe", "smollm3"});
+constexpr auto kLigerFamilies = std::to_array<std::string_view>({"deepseek_v2",  "deepseek_v3",
+                                                                 "gemma",        "gemma2",
+                                                                 "gemma3",       "gemma3_text",
+                                                                 "gemma4",       "gemma4_text",
+                                                                 "glm4",         "gpt_oss",
+                                                                 "granite",      "llama",
+                                                                 "ministral",    "mistral",
+                                                                 "mixtral",      "muse_glimmer",
+                                                                 "olmo2",        "olmo3",
+                                                                 "phi3",         "qwen2",
+                                                                 "qwen3",        "qwen3_5",
+                                                                 "qwen3_5_moe",  "qwen3_5_text",
+                                                                 "qwen3_moe",    "qwen3_5_moe_text",
+                                                                 "qwen3_next",   "qwen3_vl",
+                                                                 "qwen3_vl_moe", "smollm3"});
 
 std::string trainer_attention(const ExportWorkload& request, bool separates_documents) {
   if (!request.target.traits.flash_attention) return "eager";

@@ -28,6 +28,10 @@ void check_transformers_model(const ModelFacts& model, const Workload& workload)
     throw Obstacle(
         "transformers computes sparse attention by masking the scores of all pairs of tokens, "
         "which is not what is priced");
+  if (model.type == "llama4_text")
+    throw Obstacle(
+        "transformers sends each token through all of Llama 4's experts, which is not what is "
+        "priced");
   if (workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
 }
 

@@ -59,10 +59,11 @@ bool casts_adapter_input(const Operator& op, const Plan& plan) {
     const Operator& reader = graph.ops[use.op];
     return reader.kind == OpKind::Linear && weight_storage(plan, reader.inputs[1]).packed_bits > 0;
   };
-  return graph.tensors[op.inputs[1]].name.ends_with("lora_a.weight") &&
-         !(plan.target->traits.autocasts &&
-           (!plan.target->traits.widens_adapter_inputs ||
-            std::ranges::any_of(graph.tensors[op.inputs[0]].uses, is_quantised_module)));
+  const Traits& traits = plan.target->traits;
+  if (!graph.tensors[op.inputs[1]].name.ends_with("lora_a.weight")) return false;
+  return !traits.autocasts ||
+         (traits.widens_adapter_inputs &&
+          std::ranges::none_of(graph.tensors[op.inputs[0]].uses, is_quantised_module));
 }
 
 }  // namespace

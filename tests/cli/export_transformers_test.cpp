@@ -152,6 +152,15 @@ TEST_CASE("another target's plan takes the sharding that has its layout") {
   CHECK(launch["config"]["distributed_type"] == "FSDP");
 }
 
+TEST_CASE("Llama 4 is refused, as transformers runs all its experts on every token") {
+  for (const char* target : {"transformers", "deepspeed"}) {
+    const Reply reply = command(
+        {"plan", "llama-4-scout", "--cluster", "h100:8", "--lora-rank", "8", "--target", target});
+    CHECK(reply.status == 2);
+    check_holds(reply.err, {"all of Llama 4's experts"});
+  }
+}
+
 TEST_CASE("what Trainer cannot launch is refused with its reason") {
   const std::string lora = "--lora-rank 8 ";
   const std::vector<std::pair<std::string, std::string>> refusals = {

@@ -15,7 +15,7 @@ import transformers
 from tiny_inputs import save_rows, save_tokenizer, text_of
 
 FAMILIES = runpy.run_path(str(Path(__file__).parents[2] / "pytorch/families.py"))
-REFUSED = ("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "mimo_v2_flash", "minimax_m3")
+REFUSED = ("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "llama4", "mimo_v2_flash", "minimax_m3")
 LAUNCHED = [name for name in FAMILIES["CONFIGS"] if not name.startswith(REFUSED)]
 MULTIMODAL = [name for name in LAUNCHED if "vision_config" in FAMILIES["CONFIGS"][name]]
 JOB = "--cluster h100:1 --seq-len 16 --global-batch 2 --set sharding=ddp --recompute full"
