@@ -215,9 +215,10 @@ TEST_CASE("no bound of the search exceeds the simulation, on drawn jobs") {
                  "gemma-3-27b --cluster h100:16 --global-batch 16 --target generic",
                  "nemotron-3-nano --cluster h100:8 --global-batch 16",
                  "llama-3-8b --cluster rtx-4090:4 --offload all --chunked-loss on",
-                 "llama-2-13b --cluster rtx-4090:5 --target transformers --set "
-                 "master_weights=false --seq-len 8192 --global-batch 63",
                  "llama-3-8b --cluster h100:2 --offload optimizer --offload-activations on"};
+  lines.emplace_back(
+      "llama-2-13b --cluster rtx-4090:5 --target transformers --set master_weights=false --seq-len "
+      "8192 --global-batch 63");
   for (const DrawnJob& job : drawn_jobs()) lines.push_back(job.on(job.cluster));
   BoundChecker checker;
   for (const std::string& line : lines) {
