@@ -1,6 +1,7 @@
 #include "commands/plan/smaller_training.hpp"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "planner/target_rules.hpp"
 

@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <exception>
 #include <set>
 
 #include "core/arithmetic.hpp"
 #include "planner/search/pin_checks.hpp"
 #include "planner/search/savings.hpp"
+#include "planner/target_rules.hpp"
 
 namespace tp_plan {
 namespace {
