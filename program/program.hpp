@@ -119,9 +119,24 @@ struct Task {
   [[nodiscard]] bool decodes() const { return pass == Pass::Decode && phase == Phase::Forward; }
 };
 
+/// How an entry of a schedule is bound to the next one.
+enum class Tie : std::uint8_t {
+  None,
+  Before,  // they are one piece of work, whose results are sent only once it has ended
+  Beside,  // a forward and a backward pass that take turns within each layer
+};
+
 struct ScheduleEntry {
   int task = 0;
   int micro_batch = 0;
+  Tie tie = Tie::None;
+};
+
+/// How the stages of a training step pass their messages.
+enum class Messaging : std::uint8_t {
+  InTurn,      // each message blocks both of its ends
+  Batched,     // as InTurn, but a stage posts all messages between two tasks at once
+  Overlapped,  // a message leaves once its data is ready, and holds up only the task that reads it
 };
 
 struct ParameterEntry {
@@ -214,6 +229,7 @@ struct Program {
   std::optional<Generation> generation{};
   /// Groups that are opened along with the Program's own, for other Programs on the same ranks.
   std::set<Group> spare_groups{};
+  Messaging messaging = Messaging::InTurn;
 
   [[nodiscard]] int ranks() const { return stages * mesh.size(); }
 

@@ -145,7 +145,7 @@ std::string to_text(const StageProgram& stage_program) {
                     indented(to_text(task.loops), 2));
   }
   text += "schedule:";
-  for (const auto& [task, micro_batch] : stage_program.schedule)
+  for (const auto& [task, micro_batch, tie] : stage_program.schedule)
     text += fmt::format(" {}({})", task, micro_batch);
   return text + "\n";
 }

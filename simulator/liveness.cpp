@@ -111,7 +111,7 @@ std::vector<SlotLife> slot_lives(const std::vector<ScheduleEntry>& schedule,
   lives.reserve(users.size() * micro_batches);
   std::vector<int> life_of(users.size() * micro_batches, -1);
   for (int index = 0; index < length(schedule); ++index) {
-    const auto [task, micro_batch] = schedule[index];
+    const auto [task, micro_batch, tie] = schedule[index];
     if (task >= length(slots_of)) continue;
     for (const int slot : slots_of[task]) {
       int& life = life_of[(micro_batch * users.size()) + slot];

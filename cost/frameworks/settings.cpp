@@ -22,6 +22,8 @@ const std::vector<Setting>& all_settings() {
       {"fused_cross_entropy"},
       {"compiled"},
       {"ends_take_layer_slot"},
+      {"pipeline_overlap"},
+      {"expert_overlap"},
       {"master_weights"},
       {"autocast"},
       {"kbit_upcast"},

@@ -139,7 +139,7 @@ double communication_price(CommKind kind, const Signature& signature, Platform p
   const double rate =
       std::max(device.peak_flops[ordinal(DType::Bf16)], device.peak_flops[ordinal(DType::Fp16)]) *
       device.rates(KernelKind::Matmul).compute_efficiency * device.sustained_share;
-  const double cover_s = usage.purpose == Purpose::Pipeline ? whole_s : usage.cover_flops / rate;
+  const double cover_s = usage.cover_flops / rate;
   return whole_s - ((1 - exposed_share(usage.purpose, true, target)) * std::min(whole_s, cover_s));
 }
 
@@ -151,17 +151,17 @@ double jitter_factor(const Target& target, int devices) {
 }
 
 double exposed_share(Purpose purpose, bool in_pieces, const Target& target) {
-  constexpr std::array kByPurpose = {Coefficient::TensorExposed,    Coefficient::ContextExposed,
-                                     Coefficient::ExpertsExposed,   Coefficient::ZeroExposed,
-                                     Coefficient::GradientsExposed, Coefficient::PipelineExposed};
+  // The replay itself finds how long a stage waits for its messages.
+  if (purpose == Purpose::Pipeline) return 0;
+  constexpr std::array kByPurpose = {Coefficient::TensorExposed, Coefficient::ContextExposed,
+                                     Coefficient::ExpertsExposed, Coefficient::ZeroExposed,
+                                     Coefficient::GradientsExposed};
   const bool is_overlapped = in_pieces && purpose == Purpose::Tensor;
   return std::min(
       1.0, target[is_overlapped ? Coefficient::TpOverlapExposed : kByPurpose[ordinal(purpose)]]);
 }
 
-bool is_discounted(const Usage& usage) {
-  return usage.cover_flops > 0 || usage.purpose == Purpose::Pipeline;
-}
+bool is_discounted(const Usage& usage) { return usage.cover_flops > 0; }
 
 bool leaves_node(const Signature& signature, const Cluster& cluster) {
   return cluster.links.size() > 1 &&

@@ -69,6 +69,12 @@ struct Traits {
   StageRule stage_rule = StageRule::Middle;
   bool ends_take_layer_slot = false;
   bool splits_messages = false;
+  bool batches_messages = false;  // the messages between two tasks are posted together
+  // The settings `pipeline_overlap` and `expert_overlap`.
+  bool overlaps_messages = false;
+  bool overlaps_experts = false;
+  /// The multiprocessors that the experts' exchange takes from another micro-batch's kernels.
+  int exchange_multiprocessors = 0;
   /// Tensors that layers share, and token ids, can reach later stages. Otherwise stages are cut
   /// only where nothing but a layer's output passes.
   bool passes_shared_tensors = true;
@@ -133,7 +139,9 @@ struct LayoutRules {
   /// Of `offload-optimizer`, `offload-all`, `offload-activations`, `chunked-loss`, `muon`,
   /// `reference-model` and `mean-len`, those that it has.
   std::vector<std::string> features;
-  std::vector<std::string> settable;  // the settings that `--set` may pin
+  std::vector<std::string> settable;                // the settings that `--set` may pin
+  std::vector<std::string> schedules_with_overlap;  // those that `pipeline_overlap` applies to
+  int least_blocking_interleaved_pp = 2;            // without that overlap
   int least_zero_with_offload = 0;
   int most_zero_in_pipeline = 3;
   int most_zero_with_experts = 3;
@@ -165,6 +173,7 @@ struct LayoutRules {
   std::vector<std::string> operators_without_tp;
   std::vector<std::string> operators_without_cp;
   std::vector<std::string> operators_without_pp;
+  std::vector<std::string> operators_without_expert_overlap;
 };
 
 /// The numbers that are fitted to measured runs.
@@ -200,7 +209,6 @@ enum class Coefficient : std::uint8_t {
   ExpertsExposed,
   ZeroExposed,
   GradientsExposed,
-  PipelineExposed,
   WavesExposed,  // the share of a GEMM's idle last wave that counts; newer libraries fill it
   HostExposed,   // of the shorter of a layer's time on the host and on the device
   Jitter,
@@ -247,15 +255,15 @@ constexpr auto enum_names(Coefficient) {
       "expert_exchange", "expert_network", "zero_exchange", "gradient_exchange", "network",
       "elementwise", "dropout", "softmax", "loss", "optimizer", "host_optimizer", "routing",
       "copies", "fp8_casts", "accumulation_bytes", "tensor_exposed", "tp_overlap_exposed",
-      "context_exposed", "experts_exposed", "zero_exposed", "gradients_exposed", "pipeline_exposed",
-      "waves_exposed", "host_exposed", "jitter", "pace", "collective_delay_s", "kernel_host_s",
-      "collective_host_s", "routing_host_s", "fp8_host_s", "step_stall_s", "task_stall_s",
-      "routing_stall_s", "prompts_stall_s", "token_stall_s", "sequence_stall_s",
-      "whole_state_bytes", "sharded_state_bytes", "norm_bytes", "logit_bytes",
-      "logit_scratch_bytes", "head_scratch_bytes", "routed_bytes", "routed_inner_bytes",
-      "routed_scratch_bytes", "update_bytes", "sampler_bytes", "graph_bytes", "workspace_bytes",
-      "layer_copies", "fragmentation", "cached_share", "cached_largest", "cached_under_tp",
-      "headroom_share", "headroom_largest", "context_bytes", "communicators");
+      "context_exposed", "experts_exposed", "zero_exposed", "gradients_exposed", "waves_exposed",
+      "host_exposed", "jitter", "pace", "collective_delay_s", "kernel_host_s", "collective_host_s",
+      "routing_host_s", "fp8_host_s", "step_stall_s", "task_stall_s", "routing_stall_s",
+      "prompts_stall_s", "token_stall_s", "sequence_stall_s", "whole_state_bytes",
+      "sharded_state_bytes", "norm_bytes", "logit_bytes", "logit_scratch_bytes",
+      "head_scratch_bytes", "routed_bytes", "routed_inner_bytes", "routed_scratch_bytes",
+      "update_bytes", "sampler_bytes", "graph_bytes", "workspace_bytes", "layer_copies",
+      "fragmentation", "cached_share", "cached_largest", "cached_under_tp", "headroom_share",
+      "headroom_largest", "context_bytes", "communicators");
 }
 
 constexpr bool is_of_memory(Coefficient coefficient) {

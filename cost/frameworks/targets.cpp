@@ -95,6 +95,8 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("recomputes_whole_layer", traits.recomputes_whole_layer);
   read("stage_rule", traits.stage_rule);
   read("splits_messages", traits.splits_messages);
+  read("batches_messages", traits.batches_messages);
+  read("exchange_multiprocessors", traits.exchange_multiprocessors);
   read("passes_shared_tensors", traits.passes_shared_tensors);
   read("vocabulary_multiple", traits.vocabulary_multiple);
   read("pads_each_shard", traits.pads_each_shard);
@@ -140,6 +142,8 @@ void read_rules(const JsonNode& node, LayoutRules& rules) {
   read("zero", rules.zero);
   read("features", rules.features);
   read("settable", rules.settable);
+  read("schedules_with_overlap", rules.schedules_with_overlap);
+  read("least_blocking_interleaved_pp", rules.least_blocking_interleaved_pp);
   read("least_zero_with_offload", rules.least_zero_with_offload);
   read("most_zero_in_pipeline", rules.most_zero_in_pipeline);
   read("most_zero_with_experts", rules.most_zero_with_experts);
@@ -168,6 +172,7 @@ void read_rules(const JsonNode& node, LayoutRules& rules) {
   read("operators_without_tp", rules.operators_without_tp);
   read("operators_without_cp", rules.operators_without_cp);
   read("operators_without_pp", rules.operators_without_pp);
+  read("operators_without_expert_overlap", rules.operators_without_expert_overlap);
   read.finish();
 }
 
@@ -202,6 +207,8 @@ class TargetBuilder {
     traits.flash_attention = settings_["flash_attention"] != "false";
     traits.half_gradients = settings_["grad_dtype"] != "fp32" || traits.half_gradients;
     traits.ends_take_layer_slot = settings_["ends_take_layer_slot"] == "true";
+    traits.overlaps_messages = settings_["pipeline_overlap"] == "true";
+    traits.overlaps_experts = settings_["expert_overlap"] == "true";
     target_.settings = std::move(settings_);
     target_.stated = software_.settings;
     return std::move(target_);
@@ -214,8 +221,10 @@ class TargetBuilder {
     (this->*take_part)(file, target_files()[file]);
     for (const auto& [name, variant] : target_files()[file].members_of("variants")) {
       const JsonNode when = variant["when"];
-      if ((when.has("until") && is_older(when, "until", "before")) ||
-          (when.has("after") && is_older(when, "after", "from")))
+      // A generation that differs only in its default settings is still today's software.
+      const bool has_only_settings = variant.has("settings") && variant.members().size() == 2;
+      if (!has_only_settings && ((when.has("until") && is_older(when, "until", "before")) ||
+                                 (when.has("after") && is_older(when, "after", "from"))))
         target_.is_current = false;
       if (applies(when)) (this->*take_part)(fmt::format("{}/{}", file, name), variant);
     }
