@@ -160,6 +160,7 @@ SearchRequest pinned_to(const MeasuredLayout::Launch& launch, SearchRequest requ
     pins.recompute = enum_from<Recompute>(launch.recompute);
     if (launch.tp > 1) pins.sequence_parallel = launch.sequence_parallel == "on";
     if (std::int64_t{launch.dp} * launch.cp > 1) pins.zero = launch.zero;
+    if (launch.zero > 0) pins.zero_group = launch.zero_shards;
     if (launch.pp > 1) {
       pins.schedule = enum_from<Schedule>(launch.schedule);
       pins.virtual_stages = launch.virtual_stages;
@@ -193,7 +194,7 @@ std::vector<SearchRequest> measured_requests(const SearchRequest& request) {
     if (agree(pins, own.pins, &Pins::dp, &Pins::tp, &Pins::pp, &Pins::cp, &Pins::ep,
               &Pins::expert_tp, &Pins::micro_batch, &Pins::cp_exchange, &Pins::recompute,
               &Pins::sequence_parallel, &Pins::zero, &Pins::schedule, &Pins::virtual_stages,
-              &Pins::offload, &Pins::offload_activations, &Pins::chunked_loss) &&
+              &Pins::offload, &Pins::offload_activations, &Pins::chunked_loss, &Pins::zero_group) &&
         own.programs.empty() == request.programs.empty() &&
         (!pins.wants_pipeline() || launch.pp > 1) &&
         (pins.zero.value_or(0) == 0 || launch.zero > 0))

@@ -331,7 +331,7 @@ Json layout_json(const Plan& plan) {
 Json workload_json(const Workload& workload, const Target& target) {
   Json all = {{"task", workload.inference ? "infer" : "train"}, {"target", target.title}};
   if (!target.program.empty()) all["program"] = target.program;
-  if (!target.stated.empty()) all["settings"] = settings_json(target);
+  if (!target.stated.empty()) all["settings"] = settings_json(target.stated);
   const std::string_view dtype = name_of(workload.precision());
   if (const auto& inference = workload.inference) {
     all.update({{"input_len", inference->input_len},

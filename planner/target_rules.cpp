@@ -8,6 +8,7 @@
 #include "core/arithmetic.hpp"
 #include "cost/frameworks/targets.hpp"
 #include "cost/hardware/network.hpp"
+#include "models/multi_token_prediction.hpp"
 #include "planner/architecture_rules.hpp"
 #include "planner/target_features.hpp"
 #include "planner/weight_storage.hpp"
@@ -301,6 +302,13 @@ SharedTarget program_for_layout(const SharedTarget& target, const Cluster& clust
   Software software = software_of(target);
   software.program = target->programs.back();
   return fitted_target(software, cluster);
+}
+
+bool recomputes_first_layers(const Graph& graph, const Target& target) {
+  // Megatron would then keep the input of each branch of a compressed layer, and would skip the
+  // layers of multi-token prediction.
+  return target.rules.recomputes_first_layers && mtp_depth(graph) == 0 &&
+         std::ranges::count(graph.ops, OpKind::CompressedAttention, &Operator::kind) == 0;
 }
 
 bool orders_pipelines_inside(const Target& target, const Layout& layout) {

@@ -66,4 +66,7 @@ std::vector<int> conventional_mesh(const Graph& graph, int tp);
 /// The layers of each chunk, as the target deals them out.
 std::vector<int> conventional_chunks(const Graph& graph, int chunks, const Traits& traits);
 
+/// Whether the target can checkpoint just the first layers of each chunk, as many in each.
+bool recomputes_first_layers(const Graph& graph, const Target& target);
+
 }  // namespace tp_plan

@@ -197,6 +197,8 @@ struct Instruction {
   int stream = kComputeStream;
   /// Earlier instructions of the loop, on other streams, that must have ended first.
   std::vector<int> waits{};
+  bool is_replayed =
+      false;  // another framework has it in a CUDA graph, so the host is not involved
 
   [[nodiscard]] bool communicates() const {
     return std::holds_alternative<Collective>(action) || std::holds_alternative<Transfer>(action);

@@ -233,7 +233,15 @@ struct ExpectedRows {
 
 /// What the device waits for the host to do. The order matches that of the stall coefficients, from
 /// Coefficient::StepStall on.
-enum class StallCause : std::uint8_t { TrainingStep, Task, Routing, Prompts, Token, Sequence };
+enum class StallCause : std::uint8_t {
+  TrainingStep,
+  Task,
+  Routing,
+  Prompts,
+  Token,
+  Sequence,
+  List
+};
 
 struct StallOptions {
   StallCause cause{};

@@ -198,6 +198,7 @@ struct StageProgram {
   std::int64_t activation_slots_bytes = 0;
   std::int64_t scratch_bytes = 0;
   std::int64_t host_bytes = 0;
+  std::int64_t library_bytes = 0;  // what another framework holds on the device beside its tensors
 
   std::vector<BucketEntry> buckets;
   std::vector<InputEntry> inputs;

@@ -130,7 +130,7 @@ StageMemory under_allocator(const StageProgram& stage_program, BytesByKind peak,
   const std::int64_t largest = largest_passing_bytes(stage_program);
   const std::int64_t held = allocated + part(Coefficient::Fragmentation, passing);
   const std::int64_t outside =
-      device.context_bytes + part(Coefficient::ContextBytes) +
+      device.context_bytes + part(Coefficient::ContextBytes) + stage_program.library_bytes +
       part(Coefficient::Communicators, communicators * device.communicator_bytes);
   const std::int64_t headroom =
       part(Coefficient::HeadroomShare, passing) + part(Coefficient::HeadroomLargest, largest);

@@ -46,7 +46,7 @@ RoundTimes round_times(const Loop& loop, const Mesh& mesh, Platform platform, bo
         instruction,
         {seconds, links, seconds * overheads.hindering_share(instruction.action, signature)}, 0,
         end_s);
-    host_s += overheads.host_seconds(signature);
+    if (!instruction.is_replayed) host_s += overheads.host_seconds(signature);
     times.seconds = std::max(times.seconds, end_s);
     (instruction.communicates() ? times.communication_s : times.compute_s) += seconds;
   }
@@ -73,7 +73,8 @@ Timeline::Timeline(const Program& program, const InstructionPrices& prices,
         record.prices.push_back({seconds, side_of(signature, prices.part(rank).cluster),
                                  seconds * overheads_.hindering_share(priced.action, signature)});
         // The launch of a pipeline message overlaps with other work, so it adds no host time.
-        if (!priced.communicates() || usage_of(priced.action).purpose != Purpose::Pipeline)
+        if (!priced.is_replayed &&
+            (!priced.communicates() || usage_of(priced.action).purpose != Purpose::Pipeline))
           record.host_s += overheads_.host_seconds(signature);
         if (!priced.communicates()) record.compute_s += seconds;
       }

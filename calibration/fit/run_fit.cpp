@@ -48,8 +48,7 @@ double prior_spread_of(Coefficient coefficient) {
     case Fp8Matmul:
     case DecodeAttention: return 0.1;
     case HostOptimizer: return 0.6;
-    case ExpertExchange:
-    case ExpertNetwork: return 0.2;
+    case ExpertExchange: return 0.2;
     case Jitter: return 0.25;
     case Network: return 0.5;
     case ZeroExchange:

@@ -5,9 +5,11 @@
 #include <algorithm>
 
 #include "commands/common/table.hpp"
+#include "commands/common/workload_text.hpp"
 #include "cost/frameworks/target.hpp"
 #include "cost/measured_layouts.hpp"
 #include "planner/confidence.hpp"
+#include "planner/fast_settings.hpp"
 
 namespace tp_plan {
 namespace {
@@ -66,7 +68,11 @@ std::string failure_text(const Plan& plan) {
 }
 
 std::string basis_text(const Plan& plan, const Prediction& prediction) {
-  return failure_text(plan) + times_basis_text(plan, prediction);
+  const auto settings = settings_in_effect(plan);
+  return failure_text(plan) +
+         (settings.empty() ? ""
+                           : fmt::format("Settings in effect: {}.\n", settings_text(settings))) +
+         times_basis_text(plan, prediction);
 }
 
 }  // namespace tp_plan

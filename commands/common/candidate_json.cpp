@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "commands/common/metrics.hpp"
+#include "cost/frameworks/settings.hpp"
 #include "planner/confidence.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/plan_file.hpp"
 
 namespace tp_plan {
@@ -58,6 +60,8 @@ Json candidate_document(const Candidate& candidate) {
               {"prediction", prediction_json(candidate.plan, candidate.prediction)}};
   if (const std::string sharding = candidate.plan.target->setting("sharding"); !sharding.empty())
     all["sharding"] = sharding;
+  if (const auto settings = settings_in_effect(candidate.plan); !settings.empty())
+    all["settings"] = settings_json(settings);
   if (candidate.plan.workload.inference) all["batch"] = candidate.plan.workload.global_batch;
   return all;
 }

@@ -45,6 +45,13 @@ std::string formats_text(const Graph& graph) {
 
 }  // namespace
 
+std::string settings_text(const std::map<std::string, std::string>& settings) {
+  std::vector<std::string> pairs;
+  pairs.reserve(settings.size());
+  for (const auto& [key, word] : settings) pairs.push_back(fmt::format("{}={}", key, word));
+  return join(pairs);
+}
+
 std::string plan_title(const Plan& plan) {
   return fmt::format("{} on {} with {}", plan.graph.name, plan.cluster.name, plan.target->label());
 }
@@ -87,12 +94,8 @@ std::string premises_text(const Plan& plan) {
   if (!workload.inference && trained_parameter_count(graph) < parameter_count(graph))
     text += fmt::format("{} of {} are trained\n", with_separators(trained_parameter_count(graph)),
                         counted(parameter_count(graph), "parameter"));
-  if (const auto& stated = plan.target->stated; !stated.empty()) {
-    std::vector<std::string> settings;
-    settings.reserve(stated.size());
-    for (const auto& [key, word] : stated) settings.push_back(fmt::format("{}={}", key, word));
-    text += fmt::format("Set: {}\n", join(settings));
-  }
+  if (!plan.target->stated.empty())
+    text += fmt::format("Set: {}\n", settings_text(plan.target->stated));
   if (workload.has_reference)
     text += "A frozen reference model sees each batch too, and two sequences make a pair\n";
   if (workload.mean_len)

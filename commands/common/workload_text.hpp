@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 
 #include "planner/plan.hpp"
@@ -16,5 +17,8 @@ std::string workload_text(const Plan& plan);
 std::string premises_text(const Plan& plan);
 
 std::string workload_and_premises_text(const Plan& plan);
+
+/// Such as "compiled=true, moe_dispatcher=deepep".
+std::string settings_text(const std::map<std::string, std::string>& settings);
 
 }  // namespace tp_plan

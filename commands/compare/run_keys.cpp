@@ -28,7 +28,7 @@ const RunKeys& flag_keys() {
 const RunKeys& software_keys() {
   static const RunKeys keys = [] {
     RunKeys all = setting_keys();
-    all.insert(all.begin(), {"target", "year", "version", "trainer", "tp_overlap", "cp_exchange"});
+    all.insert(all.begin(), {"target", "year", "version", "trainer", "cp_exchange"});
     return all;
   }();
   return keys;
@@ -76,8 +76,9 @@ std::vector<IgnoredKey> ignored_keys(const JsonNode& run) {
   std::vector<IgnoredKey> ignored;
   add_slips(run, {"id", "source", "model", "cluster", "workload", "layout", "software", "measured"},
             ignored);
-  add_unknown_keys(run, "cluster", {"gpu", "gpus", "gpus_per_node", "node_network_gbit", "network"},
-                   ignored);
+  add_unknown_keys(
+      run, "cluster",
+      {"gpu", "gpus", "gpus_per_node", "node_network_gbit", "network", "nvlink_domain"}, ignored);
   add_unknown_keys(run, "workload", flag_keys(), ignored);
   add_unknown_keys(run, "layout", flag_keys(), ignored);
   add_unknown_keys(run, "software", software_keys(), ignored);

@@ -20,6 +20,7 @@
 #include "models/inference.hpp"
 #include "models/load_model.hpp"
 #include "models/multi_token_prediction.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -69,6 +70,17 @@ void read_network(const JsonNode& node, Cluster& cluster) {
   set_network(cluster, kind, rate, gpus >= cluster.devices ? std::max(gpus, usual) : gpus);
 }
 
+void read_nvlink_domain(const JsonNode& node, Cluster& cluster) {
+  const auto stated = node.find("nvlink_domain");
+  if (!stated) return;
+  if (!has_nvlink(cluster))
+    stated->fail(fmt::format("the {} has no NVLink", cluster.device.name), "leave it out");
+  // A job takes a part of each rack that its groups divide, and the preset has chosen that part.
+  int& domain = cluster.links[0].devices;
+  const int size = stated->count(1, kMaxDevices);
+  domain = domain > kMostGpusInHost ? std::min(domain, size) : size;
+}
+
 Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own, RunCase& run) {
   if (node.is_text()) {
     Cluster named = load_cluster(node.text());
@@ -92,6 +104,7 @@ Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own
   cluster.devices = gpus;
   if (!own) run.gpu = gpu;
   read_network(node, cluster);
+  read_nvlink_domain(node, cluster);
   if (gpus > 1 && (cluster.links.empty() || !cluster.spans_all(cluster.links.back())))
     node["gpus"].fail("is more than the cluster's links join", "add a network to the cluster");
   return cluster;
@@ -105,7 +118,9 @@ Workload run_workload(const JsonNode& run, const PlanOptions& options,
     return value.value();
   };
   Workload workload;
-  workload.set_precision(chosen_dtype(options, request.graph, request.cluster.device));
+  workload.set_precision(precision_under(
+      request.target, chosen_dtype(options, request.graph, request.cluster.device)));
+  workload.tp_overlap = usually_overlaps_tp(request.platform());
   workload.expert_imbalance = 1;  // Benchmarks force their routers to balance.
   if (options.task == "infer") {
     workload.inference = {

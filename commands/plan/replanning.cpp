@@ -7,6 +7,7 @@
 
 #include "cost/frameworks/targets.hpp"
 #include "models/huggingface/quantisation.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/plan_file.hpp"
 
 namespace tp_plan {
@@ -43,7 +44,8 @@ void inherit_workload(const JsonNode& document, const Plan& plan, PlanOptions& o
   if (plan.graph.uses_dim(kSeqDim)) inherit(options.seq_len, workload.seq_len);
   inherit(options.global_batch, workload.global_batch);
   inherit(options.optimizer, workload.optimizer);
-  inherit(options.tp_overlap, workload.tp_overlap);
+  if (workload.tp_overlap != usually_overlaps_tp(plan.platform()))
+    inherit(options.tp_overlap, workload.tp_overlap);
   options.reference_model = options.reference_model || workload.has_reference;
   inherit(options.mean_len, workload.mean_len);
   if (workload.mean_len) inherit(options.packing, workload.packing);

@@ -17,6 +17,7 @@
 #include "io/plain_text.hpp"
 #include "models/base_weights.hpp"
 #include "models/multi_token_prediction.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/search/pin_checks.hpp"
 #include "planner/search/scopes.hpp"
 #include "planner/target_rules.hpp"
@@ -174,7 +175,13 @@ void plan_for_target(SearchRequest& request, const std::string& title,
   // TRL's DPO trainer always chunks its loss.
   if (request.workload.has_reference && !request.pins.chunked_loss)
     request.pins.chunked_loss = request.workload.chunked_loss = true;
+  if (!request.workload.inference) {
+    request.workload.set_precision(precision_under(request.target, request.workload.precision()));
+    refuse_fault(workload_fault(request.graph, request.cluster, request.workload));
+  }
+  if (request.has_usual_tp_overlap) request.workload.tp_overlap = false;
   leave_out_unfit_gpus(request, true);
+  refuse_fault(setting_fault(request.platform(), request.workload));
   refuse_fault(platform_fault(request.graph, request.platform(), request.workload));
   if (const auto obstacle =
           workload_obstacle(request.graph, request.workload, request.cluster, request.target)) {
@@ -194,6 +201,11 @@ void plan_for_target(SearchRequest& request, const std::string& title,
   }
   request.programs = programs_for(request.graph, request.workload, request.cluster, request.target);
   keep_stated_program(software, request);
+  if (request.has_usual_tp_overlap)
+    request.workload.tp_overlap =
+        std::ranges::all_of(request.programs, [&](const SharedTarget& program) {
+          return usually_overlaps_tp({request.cluster, program});
+        });
 }
 
 std::int64_t usable_positions(const Graph& graph) {
@@ -222,6 +234,7 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
                         options.pins,
                         options.candidates};
   request.has_usual_dtype = !options.dtype;
+  request.has_usual_tp_overlap = !options.tp_overlap;
   // CPU ranks are there to try a layout out, so all of them are used.
   request.may_idle = request.cluster.device.kind == DeviceKind::Gpu;
   const Graph& graph = request.graph;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -15,7 +16,7 @@ std::vector<std::string> setting_keys();
 /// Reads the settings among an object's keys, and the program that it names.
 void read_settings(const JsonNode& node, Software& software);
 
-/// The stated settings, as `read_settings` takes them.
-Json settings_json(const Target& target);
+/// Settings and their words, as `read_settings` takes them.
+Json settings_json(const std::map<std::string, std::string>& settings);
 
 }  // namespace tp_plan

@@ -49,7 +49,8 @@ double quantised_gemm_seconds(Signature signature, Platform platform) {
   const double depth = static_cast<double>(k) / 2 / gain_over_fp8(dtype, cluster.device);
   sizes.k = round_up(static_cast<std::int64_t>(std::ceil(std::min(depth, 1e15))), kAlignedDepth);
   signature.sizes = sizes.list();
-  const double casts_s = target[Coefficient::Fp8Casts] * static_cast<double>(3 * batch * m * k) /
+  const double casts_s = target[Coefficient::Fp8Casts] *
+                         static_cast<double>(target.traits.cast_bytes * batch * m * k) /
                          cluster.device.memory_bandwidth;
   return casts_s + (library_seconds(signature, cluster) * target[Coefficient::Fp8Matmul]);
 }
@@ -171,9 +172,7 @@ bool leaves_node(const Signature& signature, const Cluster& cluster) {
 double exchange_slowdown(Purpose purpose, bool leaves_node, const Target& target) {
   const double network = leaves_node ? target[Coefficient::Network] : 1;
   switch (purpose) {
-    case Purpose::Experts:
-      return network * target[Coefficient::ExpertExchange] *
-             (leaves_node ? target[Coefficient::ExpertNetwork] : 1);
+    case Purpose::Experts: return network * target[Coefficient::ExpertExchange];
     case Purpose::Layers: return network * target[Coefficient::ZeroExchange];
     case Purpose::Gradients: return network * target[Coefficient::GradientExchange];
     default: return network * target[Coefficient::Collectives];

@@ -32,6 +32,15 @@ constexpr auto enum_names(SelectiveKind) {
 enum class StageRule : std::uint8_t { First, Middle, ByWeight };
 constexpr auto enum_names(StageRule) { return name_list("first", "middle", "by_weight"); }
 
+enum class Dispatcher : std::uint8_t { AllToAll, AllGather, DeepEp, HybridEp };
+constexpr auto enum_names(Dispatcher) {
+  return name_list("all-to-all", "all-gather", "deepep", "hybridep");
+}
+
+/// What one CUDA graph holds: a layer's forward or backward pass, or all passes of a step.
+enum class GraphScope : std::uint8_t { None, Layers, Step };
+constexpr auto enum_names(GraphScope) { return name_list("none", "layers", "step"); }
+
 /// What changes the instructions of a Program, or the way in which they are priced.
 struct Traits {
   /// The target is this project's backend, which runs the Program's own kernels and collectives.
@@ -81,8 +90,15 @@ struct Traits {
   int vocabulary_multiple = 1;
   bool pads_each_shard = false;
   bool grouped_experts = false;
-  /// A token is sent to a node once, however many of its experts are there.
-  bool sends_token_once = false;
+  Dispatcher dispatcher = Dispatcher::AllToAll;
+  GraphScope graph_scope = GraphScope::None;
+  /// The traffic that casting an element of a quantised GEMM's first operand adds.
+  int cast_bytes = 1;
+  /// Norms and activation functions write a quantised GEMM's input in 8 bits, and the quantised
+  /// weights last, in both orientations.
+  bool keeps_quantised = false;
+  /// ZeRO 3 exchanges each matrix alone, as a list with a tensor for each rank.
+  bool exchanges_lists = false;
   bool engine_all_reduce = false;
   bool splits_decoding = true;    // a decode batch is split into one micro-batch for each stage
   bool pipelines_inside = false;  // a pipeline's ranks are consecutive, and replicas outermost
@@ -148,6 +164,8 @@ struct LayoutRules {
   bool uneven_stages = true;
   bool hybrid_zero = false;
   bool tp_overlap = false;
+  bool recomputes_first_layers =
+      false;  // full checkpointing may cover only each chunk's first layers
   bool tp_above_kv_heads = false;
   bool uneven_widths = false;
   bool tied_in_pipeline = true;
@@ -186,7 +204,6 @@ enum class Coefficient : std::uint8_t {
   DecodeAttention,
   Collectives,
   ExpertExchange,
-  ExpertNetwork,  // a further factor on ExpertExchange across nodes
   ZeroExchange,
   GradientExchange,
   Network,  // depends on the kind of network between the nodes, not on the target
@@ -225,6 +242,7 @@ enum class Coefficient : std::uint8_t {
   PromptsStall,
   TokenStall,
   SequenceStall,
+  ListStall,
   // The coefficients from here on describe memory.
   WholeStateBytes,
   ShardedStateBytes,
@@ -252,13 +270,13 @@ enum class Coefficient : std::uint8_t {
 constexpr auto enum_names(Coefficient) {
   return name_list(
       "matmul", "expert_matmul", "fp8_matmul", "attention", "decode_attention", "collectives",
-      "expert_exchange", "expert_network", "zero_exchange", "gradient_exchange", "network",
-      "elementwise", "dropout", "softmax", "loss", "optimizer", "host_optimizer", "routing",
-      "copies", "fp8_casts", "accumulation_bytes", "tensor_exposed", "tp_overlap_exposed",
-      "context_exposed", "experts_exposed", "zero_exposed", "gradients_exposed", "waves_exposed",
-      "host_exposed", "jitter", "pace", "collective_delay_s", "kernel_host_s", "collective_host_s",
+      "expert_exchange", "zero_exchange", "gradient_exchange", "network", "elementwise", "dropout",
+      "softmax", "loss", "optimizer", "host_optimizer", "routing", "copies", "fp8_casts",
+      "accumulation_bytes", "tensor_exposed", "tp_overlap_exposed", "context_exposed",
+      "experts_exposed", "zero_exposed", "gradients_exposed", "waves_exposed", "host_exposed",
+      "jitter", "pace", "collective_delay_s", "kernel_host_s", "collective_host_s",
       "routing_host_s", "fp8_host_s", "step_stall_s", "task_stall_s", "routing_stall_s",
-      "prompts_stall_s", "token_stall_s", "sequence_stall_s", "whole_state_bytes",
+      "prompts_stall_s", "token_stall_s", "sequence_stall_s", "list_stall_s", "whole_state_bytes",
       "sharded_state_bytes", "norm_bytes", "logit_bytes", "logit_scratch_bytes",
       "head_scratch_bytes", "routed_bytes", "routed_inner_bytes", "routed_scratch_bytes",
       "update_bytes", "sampler_bytes", "graph_bytes", "workspace_bytes", "layer_copies",
@@ -341,6 +359,16 @@ inline double live_prompt_share(Platform platform, std::int64_t tokens) {
   return platform.target.traits.reads_in_chunks && tokens > chunk
              ? static_cast<double>(chunk) / static_cast<double>(tokens)
              : 1;
+}
+
+inline bool has_nvlink(const Cluster& cluster) {
+  return !cluster.links.empty() && cluster.links[0].kind == "nvlink";
+}
+
+/// Of NVIDIA's GPUs for data centres.
+inline bool is_hopper_or_later(const DeviceSpec& device) {
+  return device.architecture == Architecture::Hopper ||
+         device.architecture == Architecture::Blackwell;
 }
 
 /// Such a GPU has neither bf16 nor FlashAttention-2.

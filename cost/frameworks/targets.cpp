@@ -101,7 +101,10 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("vocabulary_multiple", traits.vocabulary_multiple);
   read("pads_each_shard", traits.pads_each_shard);
   read("grouped_experts", traits.grouped_experts);
-  read("sends_token_once", traits.sends_token_once);
+  read("graph_scope", traits.graph_scope);
+  read("cast_bytes", traits.cast_bytes);
+  read("keeps_quantised", traits.keeps_quantised);
+  read("exchanges_lists", traits.exchanges_lists);
   read("splits_decoding", traits.splits_decoding);
   read("tabulates_rotary", traits.tabulates_rotary);
   read("pads_cache_groups", traits.pads_cache_groups);
@@ -150,6 +153,7 @@ void read_rules(const JsonNode& node, LayoutRules& rules) {
   read("uneven_stages", rules.uneven_stages);
   read("hybrid_zero", rules.hybrid_zero);
   read("tp_overlap", rules.tp_overlap);
+  read("recomputes_first_layers", rules.recomputes_first_layers);
   read("tp_above_kv_heads", rules.tp_above_kv_heads);
   read("uneven_widths", rules.uneven_widths);
   read("tied_in_pipeline", rules.tied_in_pipeline);
@@ -186,10 +190,13 @@ bool has_grouped_gemm(const DeviceSpec& device) {
 /// followed by those of its variants that apply.
 class TargetBuilder {
  public:
-  TargetBuilder(const Software& software, const DeviceSpec& device)
+  TargetBuilder(const Software& software, const Cluster& cluster)
       : software_(software),
-        settings_{{"before_ampere", fmt::format("{}", is_before_ampere(device))},
-                  {"grouped_gemm", fmt::format("{}", has_grouped_gemm(device))}} {}
+        settings_{{"before_ampere", fmt::format("{}", is_before_ampere(cluster.device))},
+                  {"grouped_gemm", fmt::format("{}", has_grouped_gemm(cluster.device))},
+                  {"amd", fmt::format("{}", cluster.device.is_amd())},
+                  {"nvlink", fmt::format("{}", has_nvlink(cluster))},
+                  {"architecture", std::string(name_of(cluster.device.architecture))}} {}
 
   Target build(const std::string& own_file) && {
     target_.name = target_.title = software_.name;
@@ -209,6 +216,8 @@ class TargetBuilder {
     traits.ends_take_layer_slot = settings_["ends_take_layer_slot"] == "true";
     traits.overlaps_messages = settings_["pipeline_overlap"] == "true";
     traits.overlaps_experts = settings_["expert_overlap"] == "true";
+    traits.dispatcher =
+        enum_from<Dispatcher>(settings_["moe_dispatcher"]).value_or(Dispatcher::AllToAll);
     target_.settings = std::move(settings_);
     target_.stated = software_.settings;
     return std::move(target_);
@@ -337,12 +346,12 @@ std::string read_program(const JsonNode& node, const Software& software) {
 }
 
 Target prior_target(const Software& software, const Cluster& cluster) {
-  Target target = TargetBuilder(software, cluster.device).build(software.name);
+  Target target = TargetBuilder(software, cluster).build(software.name);
   if (const std::vector<std::string> programs = target.programs; !programs.empty()) {
     const std::string program = software.program.empty() ? programs[0] : software.program;
     // The target's own file describes its first program. Each other program has a file.
     if (program != programs[0])
-      target = TargetBuilder(software, cluster.device).build(software.name + "-" + program);
+      target = TargetBuilder(software, cluster).build(software.name + "-" + program);
     target.programs = programs;
     target.program = program;
   }

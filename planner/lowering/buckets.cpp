@@ -1,9 +1,11 @@
 #include "planner/lowering/buckets.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "core/arithmetic.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/lowering/mixed_precision.hpp"
 #include "planner/lowering/trained_state.hpp"
 #include "planner/weight_storage.hpp"
@@ -30,6 +32,23 @@ float pass_flops(const ParameterBucket& bucket, bool of_experts, const Plan& pla
   }
   if (layout.interleaves()) tokens *= layout.pp;
   return static_cast<float>(2 * tokens * static_cast<double>(bucket.elements));
+}
+
+/// Whether the bucket is mostly matrices that another framework multiplies in a quantised type.
+bool has_quantised_gemms(const ParameterBucket& bucket, const Emitter& emitter) {
+  return !emitter.traits.own_backend && !emitter.plan.workload.inference &&
+         std::ranges::any_of(bucket.members, [&](const BucketMember& member) {
+           return weight_storage(emitter.plan, member.tensor).gemm_dtype.has_value();
+         });
+}
+
+/// The host's work for an exchange in which each matrix is cut into a tensor for each rank.
+void wait_for_lists(const ParameterBucket& bucket, Emitter& emitter) {
+  if (!emitter.traits.exchanges_lists || bucket.zero < 3) return;
+  const auto matrices = std::ranges::count_if(bucket.members, [&](const BucketMember& member) {
+    return emitter.graph.tensors[member.tensor].dims.size() > 1;
+  });
+  emitter.stall(StallCause::List, matrices * bucket.zero_group.size);
 }
 
 /// Gives a bucket that has been laid out its buffers.
@@ -64,6 +83,18 @@ struct BucketAllocation {
     if (stays_gathered())
       add_unnamed(2.0 * static_cast<double>(bucket.elements) / bucket.zero_group.size,
                   MemoryKind::Weights, on_host.master);
+  }
+
+  /// Transformer Engine keeps quantised weights by rows and by columns. With fp8 weights, those two
+  /// copies take the place of the 16-bit one.
+  void add_quantised_copies() const {
+    const Plan& plan = emitter.plan;
+    if (!emitter.traits.keeps_quantised || kind.packed || !has_quantised_gemms(bucket, emitter) ||
+        has_fp8_weights(plan))
+      return;
+    add_unnamed(2.0 * info_of(plan.workload.precision()).stored_bits() / 8 *
+                    static_cast<double>(bucket.weight.layout.shape[0]),
+                MemoryKind::Weights, on_host.weight);
   }
 
   void add_frozen() const {
@@ -214,6 +245,7 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
   } else {
     allocation.add_frozen();
   }
+  allocation.add_quantised_copies();
   return bucket;
 }
 
@@ -231,9 +263,14 @@ void lower_weight_gather(const ParameterBucket& bucket, const Operand& whole, Em
         host_copy(stored, own.ref, own.layout.bytes_of(own.layout.shape[0]), Purpose::Layers));
   }
   if (bucket.zero_group.size == 1) return;
+  // Blocks of mxfp8 run along either side of a matrix, so it is gathered in 16 bits and cast then.
+  const bool is_fp8 = emitter.plan.workload.precision() == DType::Fp8 &&
+                      has_fp8_weights(emitter.plan) && has_quantised_gemms(bucket, emitter) &&
+                      own.layout.dtype != DType::Byte;
+  wait_for_lists(bucket, emitter);
   Collective gather{CommKind::AllGather,
                     group_along({bucket.zero_group}),
-                    own.layout.dtype,
+                    is_fp8 ? DType::Fp8 : own.layout.dtype,
                     own.layout.shape[0],
                     own.ref,
                     whole.ref};
@@ -251,6 +288,7 @@ void lower_gradient_scatter(const ParameterBucket& bucket, const Operand& whole,
                      whole.ref,
                      own.ref};
   scatter.usage = bucket.zero >= 2 ? Usage{Purpose::Layers} : bucket.reduction_usage();
+  wait_for_lists(bucket, emitter);
   if (bucket.zero_group.size > 1) emitter.emit(scatter);
   if (bucket.gradient.ref.on_host && !emitter.traits.own_backend) {
     // A framework copies the shard beside the next layer's work, and adds it up on the host.

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "core/arithmetic.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/lowering/boundaries.hpp"
 #include "planner/lowering/framework_memory.hpp"
 #include "planner/lowering/head_memory.hpp"
@@ -292,10 +293,11 @@ class ChunkLowering {
                         const std::vector<int>& gradient_buffers) {
     // Backends find the loss's input by its place among the instructions, so that loop stays as it
     // is.
-    const bool overlaps_tp =
-        emitter_.plan.workload.tp_overlap && !graph_.ops[block.ops.back()].is_loss();
+    const bool overlaps = (emitter_.traits.own_backend ? emitter_.plan.workload.tp_overlap
+                                                       : overlaps_tp(emitter_.plan)) &&
+                          !graph_.ops[block.ops.back()].is_loss();
     for (Loop* loop : {&loops.forward.loop, &loops.backward.loop}) {
-      if (!overlaps_tp) break;
+      if (!overlaps) break;
       if (!emitter_.traits.own_backend) {
         rewrite_loop(LoweringPass::CoverTpCollectives, *loop,
                      [&] { cover_tp_collectives(*loop, emitter_.plan); });

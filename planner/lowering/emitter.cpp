@@ -73,6 +73,7 @@ void Emitter::convert(const Operand& from, const Operand& into) {
 TensorLayout Emitter::value_layout(int tensor, const Sharding& sharding) const {
   const Tensor& described = graph.tensors[tensor];
   DType dtype = described.holds_ids() ? DType::Int32 : activation_dtype(tensor);
+  if (is_kept_in_fp8(graph, plan.workload, traits, tensor)) dtype = DType::Fp8;
   if (described.dims.empty() || described.selects) dtype = DType::Fp32;  // a loss, or choices
   TensorLayout layout = described.of_experts ? expert_layout(graph, tensor, dtype)
                                              : TensorLayout{dtype, graph.shape_of(described.dims),

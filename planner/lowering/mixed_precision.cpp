@@ -45,6 +45,23 @@ bool is_seen_in_fp32(const Plan& plan, int parameter) {
   return traits.upcasts_unpacked && weight_storage(plan, parameter).packed_bits == 0;
 }
 
+bool is_kept_in_fp8(const Graph& graph, const Workload& workload, const Traits& traits, int index) {
+  if (!traits.keeps_quantised || !workload.quantised) return false;
+  const Tensor& tensor = graph.tensors[index];
+  const auto is_quantised_gemm = [&](Use use) {
+    const Operator& op = graph.ops[use.op];
+    const auto is_weight = [&](const Tensor& each) {
+      return !each.is_adapter && is_hidden_matrix(graph, each);
+    };
+    return op.kind == OpKind::Linear && use.input == 0 && is_weight(graph.tensors[op.inputs[1]]);
+  };
+  if (tensor.role != TensorRole::Activation || tensor.uses.empty() ||
+      !std::ranges::all_of(tensor.uses, is_quantised_gemm))
+    return false;
+  const Operator& maker = *std::ranges::find(graph.ops, index, &Operator::output);
+  return maker.is_norm() || maker.kind == OpKind::Activation;
+}
+
 std::vector<bool> fp32_activations(const Plan& plan) {
   if (!plan.target->traits.fp32_parameters || !is_half(plan.workload.dtype)) return {};
   const Graph& graph = plan.graph;

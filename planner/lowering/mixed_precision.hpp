@@ -19,4 +19,7 @@ inline bool multiplies_in_fp32(const Plan& plan, int parameter) {
 /// For each tensor, whether it is an activation in fp32. Empty if the target has none.
 std::vector<bool> fp32_activations(const Plan& plan);
 
+/// Whether another framework writes this activation in 8 bits, as only quantised GEMMs read it.
+bool is_kept_in_fp8(const Graph& graph, const Workload& workload, const Traits& traits, int index);
+
 }  // namespace tp_plan

@@ -45,6 +45,15 @@ void keep_pinned_experts(std::vector<Layout>& layouts, const SearchRequest& requ
                    "lower them, or leave them out; they are carved out of a stage's devices");
 }
 
+void keep_pinned_zero_group(std::vector<Layout>& layouts, int group) {
+  const int replicas = std::ranges::max(layouts, {}, &Layout::replicas).replicas();
+  std::erase_if(layouts, [&](const Layout& layout) { return layout.replicas() % group != 0; });
+  if (layouts.empty())
+    throw InputError(fmt::format("--zero-group {} does not divide dp × cp, which is {} at most",
+                                 group, replicas),
+                     fmt::format("use one of {}", fmt::join(divisors(replicas), ", ")));
+}
+
 /// Why the target refuses the layout. For a run that really happened, the pinned choices are never
 /// refused; only those left open can be.
 std::string refusal(const Layout& layout, const SearchRequest& request, bool is_pinned) {
@@ -172,7 +181,7 @@ bool target_takes_zero(const Layout& layout, const SearchRequest& request) {
     return false;
   if (target.rules.any_layout || layout.replicas() == 1) return true;
   const LayoutRules& rules = target.rules;
-  if (layout.zero > 0 && layout.zero_shards < layout.replicas() &&
+  if (layout.zero > 0 && layout.zero_shards < layout.replicas() && !request.pins.zero_group &&
       (!rules.hybrid_zero || request.pins.was_run))
     return false;
   return request.pins.zero ||
@@ -226,6 +235,8 @@ void add_layouts_of(Layout grid, int tp, const SearchRequest& request, std::vect
 }
 
 std::string pinned_obstacle(const Layout& layout, const SearchRequest& request) {
+  if (layout.replicas() % request.pins.zero_group.value_or(1) != 0)
+    return "--zero-group does not divide dp × cp";
   std::string obstacle = target_refusal_of(layout, request);
   if (!obstacle.empty() || (!request.pins.ep && !request.pins.expert_tp)) return obstacle;
   return pinned_expert_obstacle(layout, request);
@@ -266,6 +277,7 @@ std::vector<Layout> list_layouts(const SearchRequest& request) {
   if (pins.zero > 0 && std::ranges::any_of(layouts, has_replicas))
     std::erase_if(layouts, std::not_fn(has_replicas));
   if (layouts.empty()) fail_without_layout(devices, global_batch, layers, pins);
+  if (pins.zero_group) keep_pinned_zero_group(layouts, *pins.zero_group);
   if (!request.target->rules.any_layout) keep_target_layouts(layouts, request);
   if (pins.ep || pins.expert_tp) keep_pinned_experts(layouts, request);
   std::ranges::stable_partition(layouts,
@@ -319,7 +331,8 @@ std::vector<Layout> replica_arrangements(const Layout& layout, const SearchReque
       break;
     Layout each = layout;
     each.pipelines_inside = inside;
-    if (pins.zero.value_or(0) == 0 || layout.replicas() == 1) arranged.push_back(each);
+    const bool may_repeat_all = pins.zero_group ? pins.zero_group == 1 : pins.zero.value_or(0) == 0;
+    if (may_repeat_all || layout.replicas() == 1) arranged.push_back(each);
     // ZeRO shards over all replicas, or over those in one domain of a link.
     std::set<int, std::greater<>> groups = {layout.replicas()};
     for (const Link& link : cluster.links) {
@@ -327,6 +340,7 @@ std::vector<Layout> replica_arrangements(const Layout& layout, const SearchReque
         groups.insert(
             std::gcd(layout.replicas(), std::max(1, link.devices / each.zero_group().stride)));
     }
+    if (pins.zero_group) groups = {std::gcd(layout.replicas(), *pins.zero_group)};
     groups.erase(1);
     for (each.zero = 1; each.zero <= 3; ++each.zero) {
       for (const int shards : groups) {

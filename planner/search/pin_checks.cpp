@@ -101,8 +101,12 @@ void check_target_pins(const SearchRequest& request) {
                      target.setting("sharding").empty()
                          ? "leave the flag out, or use --target transformers"
                          : "leave the flag out, or leave sharding and --zero to the search");
-  if (target.rules.any_layout) return;
   const Pins& pins = request.pins;
+  if (pins.zero && pins.zero_group && (pins.zero == 0) != (pins.zero_group == 1) && !pins.was_run)
+    throw InputError(
+        fmt::format("--zero-group {} contradicts --zero {}", *pins.zero_group, *pins.zero),
+        "a group of 1 is --zero 0, and a larger one needs --zero 1, 2 or 3");
+  if (target.rules.any_layout) return;
   const auto check = std::bind_front(check_choice, std::cref(target));
   check_target_task(request);
   if (pins.zero) check("--zero", std::to_string(*pins.zero), &LayoutRules::zero);

@@ -30,6 +30,7 @@ struct Pins {
   std::optional<Offload> offload{};
   std::optional<bool> offload_activations{};
   std::optional<bool> chunked_loss{};
+  std::optional<int> zero_group{};
   std::map<int, PinWords> strategies{};  // by operator
   std::map<int, PinWords> shardings{};   // by tensor
   /// The pins describe a real run, so a target's rules apply only to what is not pinned.
@@ -46,7 +47,8 @@ struct Pins {
   [[nodiscard]] bool any() const {
     return dp || tp || micro_batch || sequence_parallel || pp || schedule || virtual_stages ||
            zero || recompute || cp || cp_exchange || ep || expert_tp || offload ||
-           offload_activations || chunked_loss || !strategies.empty() || !shardings.empty();
+           offload_activations || chunked_loss || zero_group || !strategies.empty() ||
+           !shardings.empty();
   }
 };
 

@@ -51,6 +51,7 @@ struct SearchRequest {
   // its own.
   bool has_usual_dtype = false;
   bool has_usual_kv_dtype = false;
+  bool has_usual_tp_overlap = false;  // it was left to the target
   // The GPUs that were removed from the cluster because they cannot run this workload, and why.
   int unfit_devices = 0;
   std::string unfit_reason{};

@@ -3,6 +3,7 @@
 
 #include "core/arithmetic.hpp"
 #include "planner/lowering/ops/expert_mlp.hpp"
+#include "planner/lowering/ops/token_dispatcher.hpp"
 
 // A mixture of experts: each token is copied into a row for each expert that it chooses, the rows
 // travel to the ranks that hold those experts, and their results return to be added up.
@@ -248,54 +249,18 @@ class ExpertLowering {
     return into;
   }
 
-  /// Other frameworks exchange rows in two collectives: an all-to-all over ep, and an all-gather
-  /// (or on return a reduce-scatter) over expert-tp.
-  Operand exchange_in_turn(Operand rows, bool returns) {
-    const Mesh mesh = emitter_.mesh.of_experts();
-    const int ep = emitter_.mesh.ep;
-    const int expert_tp = routing_->expert_tp;
-    const std::int64_t own_rows = routing_->held_rows / expert_tp;
-    const auto move = [&](CommKind kind, ExpertAxis axis, std::int64_t chunk_rows,
-                          std::int64_t result_rows) {
-      Collective collective{
-          kind, mesh.group(axis_bit(axis)), x_.dtype, chunk_rows * width(), rows.ref, {}};
-      rows = outer_rows(result_rows);
-      collective.destination = rows.ref;
-      collective.usage = {Purpose::Experts};
-      emitter_.emit(collective);
-    };
-    if (returns && expert_tp > 1) move(CommKind::ReduceScatter, kExpertTpAxis, own_rows, own_rows);
-    if (ep > 1) {
-      const auto sent = static_cast<double>(std::min(own_rows, routing_->sent_rows));
-      move(CommKind::AllToAll, kExpertAxis, static_cast<std::int64_t>(sent * sent_share() / ep),
-           returns ? routing_->sent_rows : ceil_div(routing_->held_rows, expert_tp));
-    }
-    if (!returns && expert_tp > 1)
-      move(CommKind::AllGather, kExpertTpAxis, own_rows, routing_->held_rows);
-    return rows;
-  }
-
-  /// The share of a token's top-k copies that must be sent, if a token goes only once to each node
-  /// (or, within one node, to each rank) that has any of its experts.
-  [[nodiscard]] double sent_share() const {
-    if (!emitter_.traits.sends_token_once) return 1;
-    const Group group = emitter_.mesh.of_experts().group(axis_bit(kExpertAxis));
-    const int nodes =
-        group.size() / group.members_per_domain(emitter_.plan.cluster.links[0].devices);
-    const double places = nodes > 1 ? nodes : group.size();
-    return places * (1 - std::pow(1 - (1 / places), options_.top_k)) / options_.top_k;
-  }
+  TokenDispatcher dispatcher() { return {emitter_, *routing_, options_, x_}; }
 
   /// Sends the tokens to their experts, and returns the rows that this rank's experts get.
   Operand dispatch(std::vector<Operand> inputs) {
+    if (!emitter_.traits.own_backend) return dispatcher().dispatch(std::move(inputs));
     const Operand sorted = outer_rows(routing_->sent_rows);
     emitter_.kernel(KernelKind::Dispatch, std::move(inputs), {sorted});
-    if (!emitter_.traits.own_backend) return exchange_in_turn(sorted, false);
     return travels() ? exchange(sorted, outer_rows(routing_->held_rows), false) : sorted;
   }
 
   Operand send_back(const Operand& held) {
-    if (!emitter_.traits.own_backend) return exchange_in_turn(held, true);
+    if (!emitter_.traits.own_backend) return dispatcher().send_back(held);
     return travels() ? exchange(held, outer_rows(routing_->sent_rows * routing_->expert_tp), true)
                      : held;
   }

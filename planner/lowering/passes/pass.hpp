@@ -21,6 +21,7 @@ enum class LoweringPass : std::uint8_t {
   EngineMemory,
   AssignStreams,
   PlaceBuffers,
+  CaptureGraphs,
 };
 
 /// Is called after each pass, with the text of the loop or the stage before and after it.

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 
+#include "planner/fast_settings.hpp"
+#include "planner/lowering/library_buffers.hpp"
 #include "planner/lowering/passes/assign_streams.hpp"
+#include "planner/lowering/passes/capture_graphs.hpp"
 #include "planner/lowering/passes/engine_memory.hpp"
 #include "planner/lowering/passes/host_stalls.hpp"
 #include "planner/lowering/passes/place_buffers.hpp"
@@ -45,6 +48,11 @@ void run_stage_passes(ProgramRecorder& emitter, int stage,
     }
   });
   run(LoweringPass::PlaceBuffers, [&] { place_buffers(stage_program, micro_batches); });
+  if (served_layers.empty() && !emitter.traits.own_backend) {
+    stage_program.library_bytes = library_bytes(emitter.plan);
+    if (replays_graphs(emitter.plan))
+      run(LoweringPass::CaptureGraphs, [&] { capture_graphs(stage_program, emitter.plan); });
+  }
   stage_program.host_bytes = std::max(stage_program.host_bytes, loading_bytes(emitter.plan));
 }
 

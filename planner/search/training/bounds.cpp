@@ -6,6 +6,7 @@
 #include "core/arithmetic.hpp"
 #include "cost/frameworks/target.hpp"
 #include "planner/chunked_operators.hpp"
+#include "planner/lowering/mixed_precision.hpp"
 #include "planner/lowering/trained_state.hpp"
 #include "planner/search/scopes.hpp"
 #include "planner/search/strategies/inner_search.hpp"
@@ -38,8 +39,11 @@ MemoryBound::MemoryBound(const SearchRequest& request)
     const bool flows = tensor.role == TensorRole::Activation || tensor.role == TensorRole::Carried;
     if (!flows || !graph.is_kept(index) || !tensor.dims.contains(kBatchDim)) continue;
     if (is_made_in_chunks(graph, request.workload, request.target->traits, index)) continue;
-    const auto bytes = static_cast<double>(element_count(graph.shape_of(tensor.dims)) *
-                                           bytes_per_element(request.workload.dtype));
+    const DType dtype = is_kept_in_fp8(graph, request.workload, request.target->traits, index)
+                            ? DType::Fp8
+                            : request.workload.dtype;
+    const auto bytes =
+        static_cast<double>(element_count(graph.shape_of(tensor.dims)) * bytes_per_element(dtype));
     of_block[tensor.block] += bytes;
     const bool is_checkpoint =
         tensor.role == TensorRole::Carried && !request.workload.offload_activations;

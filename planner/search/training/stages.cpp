@@ -240,12 +240,32 @@ std::optional<std::vector<Chunk>> StagePlanner::balance(const std::vector<double
       if (auto chunks = StagePlanner(layers_, layout_, overlaps_, profiles_, level, target_)
                             .balance_freely(room))
         return chunks;
-    } else if (std::vector<Chunk> chunks = target_chunks(level);
-               std::ranges::equal(bytes(chunks), room, std::less_equal<>())) {
-      return chunks;
+    } else if (std::vector<Chunk> chunks = target_chunks(level); fits(chunks, room)) {
+      return level == Recompute::Full && !pinned_ && recomputes_first_layers(graph_, target_)
+                 ? with_fewest_recomputed(chunks, room)
+                 : chunks;
     }
   }
   return std::nullopt;
+}
+
+bool StagePlanner::fits(const std::vector<Chunk>& chunks, const std::vector<double>& room) {
+  return std::ranges::equal(bytes(chunks), room, std::less_equal<>());
+}
+
+std::vector<Chunk> StagePlanner::with_fewest_recomputed(const std::vector<Chunk>& all,
+                                                        const std::vector<double>& room) {
+  const auto first = [&](int count) {
+    std::vector<Chunk> chunks = all;
+    for (Chunk& chunk : chunks) chunk.full = std::min(chunk.full, count);
+    return chunks;
+  };
+  int enough = std::ranges::max(all, {}, &Chunk::full).full;
+  for (int too_few = 0; enough - too_few > 1;) {
+    const int count = (too_few + enough) / 2;
+    (fits(first(count), room) ? enough : too_few) = count;
+  }
+  return first(enough);
 }
 
 std::optional<std::vector<Chunk>> StagePlanner::balance_freely(const std::vector<double>& room) {

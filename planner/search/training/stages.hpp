@@ -94,6 +94,10 @@ class StagePlanner {
   /// Another framework assigns layers to stages by its own rule, and all of them recompute alike.
   [[nodiscard]] std::vector<Recompute> target_levels() const;
   std::vector<Chunk> target_chunks(Recompute level);
+  bool fits(const std::vector<Chunk>& chunks, const std::vector<double>& room);
+  /// `all` recomputes every layer, and fits. The result recomputes just each chunk's first ones.
+  std::vector<Chunk> with_fewest_recomputed(const std::vector<Chunk>& all,
+                                            const std::vector<double>& room);
 
   const LayerKinds& layers_;
   const Graph& graph_;

@@ -301,8 +301,8 @@ class Search {
   void add_exact_fit(const std::shared_ptr<InnerSearch>& inner, std::optional<bool> mode,
                      const Layout& layout, double micro_batch_s, int solved_micro_batches) {
     const Pins& pins = request_.pins;
-    if ((pins.zero > 0 && layout.dp > 1) || pins.ep > 1 || pins.expert_tp > 1 ||
-        pins.recompute.value_or(Recompute::None) != Recompute::None)
+    if ((pins.zero > 0 && layout.dp > 1) || pins.zero_group > 1 || pins.ep > 1 ||
+        pins.expert_tp > 1 || pins.recompute.value_or(Recompute::None) != Recompute::None)
       return;
     const double bound_s = has_floors_ ? kFloorMargin * layout.micro_batches * micro_batch_s : 0;
     nodes_.add(Bound::ExactFit, bound_s, PlanKind(layout, mode), [=, this] {

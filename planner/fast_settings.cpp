@@ -1,0 +1,136 @@
+#include "planner/fast_settings.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "cost/frameworks/target.hpp"
+#include "cost/hardware/cluster.hpp"
+
+namespace tp_plan {
+namespace {
+
+bool is_fp8(DType precision) { return precision == DType::Fp8 || precision == DType::Mxfp8; }
+
+/// DeepEP's kernels are compiled for groups within a node, and for these numbers of whole nodes.
+bool deepep_takes(int ranks) {
+  constexpr std::array kSizes = {2, 4, 8, 16, 24, 32, 64, 128, 144, 160};
+  return std::ranges::count(kSizes, ranks) > 0;
+}
+
+/// HybridEP's group lies within one NVLink domain, or has equal parts in several.
+bool hybridep_takes(int ranks, const Cluster& cluster) {
+  const int domain = cluster.links.empty() ? 1 : cluster.links[0].devices;
+  return ranks <= domain || ranks % domain == 0;
+}
+
+/// Megatron cannot capture sparse attention, or layers that mix several residual streams.
+bool can_capture_layers(const Graph& graph) {
+  return std::ranges::none_of(graph.ops, [](const Operator& op) {
+    return op.is_sparse() || op.kind == OpKind::Indexer || op.kind == OpKind::CompressedAttention;
+  });
+}
+
+/// Recomputed attention must draw its dropout mask again, which a graph cannot.
+bool recomputes_dropout(const Plan& plan) {
+  return plan.layout.recompute() == Recompute::Selective &&
+         std::ranges::any_of(plan.graph.ops,
+                             [](const Operator& op) { return op.attends() && op.dropout > 0; });
+}
+
+std::string pinned(const Target& target, const std::string& key) {
+  const auto found = target.stated.find(key);
+  return found == target.stated.end() ? "" : found->second;
+}
+
+}  // namespace
+
+Dispatcher dispatcher_of(const Plan& plan) {
+  const Dispatcher wanted = plan.target->traits.dispatcher;
+  const int ranks = plan.layout.ep * plan.layout.expert_tp;
+  const bool is_taken = ranks > 1 && (wanted != Dispatcher::DeepEp || deepep_takes(ranks)) &&
+                        (wanted != Dispatcher::HybridEp || hybridep_takes(ranks, plan.cluster));
+  return is_taken ? wanted : Dispatcher::AllToAll;
+}
+
+bool replays_graphs(const Plan& plan) {
+  const Layout& layout = plan.layout;
+  switch (plan.target->traits.graph_scope) {
+    case GraphScope::None: break;
+    case GraphScope::Layers:
+      return layout.recompute() != Recompute::Full && layout.zero < 3 &&
+             can_capture_layers(plan.graph) && !recomputes_dropout(plan);
+    // Without dropped tokens, the host must read how many rows each exchange has.
+    case GraphScope::Step: return layout.ep == 1;
+  }
+  return false;
+}
+
+bool has_fp8_weights(const Plan& plan) {
+  // The master weights, from which the fp8 ones are cast, belong to the sharded optimizer.
+  return is_fp8(plan.workload.precision()) && plan.target->is_on("fp8_weights") &&
+         (plan.layout.zero > 0 || plan.layout.replicas() == 1);
+}
+
+bool overlaps_tp(const Plan& plan) {
+  // The ranks write into each other's memory, so they must share a node.
+  return plan.workload.tp_overlap && plan.layout.tp() > 1 && plan.sequence_parallel() &&
+         plan.layout.tp() <= plan.cluster.links[0].devices;
+}
+
+bool usually_overlaps_tp(Platform platform) {
+  return platform.target.rules.tp_overlap && platform.target.is_on("tp_overlap");
+}
+
+DType precision_under(const Target& target, DType precision) {
+  return precision == DType::Fp8 && target.setting("fp8_recipe") == "mxfp8" ? DType::Mxfp8
+                                                                            : precision;
+}
+
+std::optional<WorkloadFault> setting_fault(Platform platform, const Workload& workload) {
+  const auto& [cluster, target] = platform;
+  const DeviceSpec& device = cluster.device;
+  const auto fault = [&](const std::string& key, const std::string& problem) {
+    return WorkloadFault{"set", fmt::format("{}={}: {}", key, pinned(target, key), problem),
+                         "leave that setting out"};
+  };
+  const std::string dispatcher = pinned(target, "moe_dispatcher");
+  if ((dispatcher == "deepep" || dispatcher == "hybridep") &&
+      !(has_nvlink(cluster) && is_hopper_or_later(device)))
+    return fault(
+        "moe_dispatcher",
+        fmt::format("it needs Hopper or Blackwell GPUs on NVLink, and not the {}", device.name));
+  if (pinned(target, "cuda_graphs") == "true" && device.is_amd())
+    return fault("cuda_graphs", fmt::format("{} captures none on AMD's GPUs", target.name));
+  if (!pinned(target, "fp8_recipe").empty() && !is_fp8(workload.precision()))
+    return WorkloadFault{"set", "fp8_recipe: the job is not in fp8",
+                         "add --dtype fp8, or leave that setting out"};
+  if (!pinned(target, "fp8_recipe").empty() && pinned(target, "fp8_recipe") != "mxfp8" &&
+      workload.precision() == DType::Mxfp8)
+    return fault("fp8_recipe", "--dtype mxfp8 is a recipe of its own");
+  return std::nullopt;
+}
+
+std::map<std::string, std::string> settings_in_effect(const Plan& plan) {
+  const Target& target = plan.target;
+  std::map<std::string, std::string> settings;
+  if (plan.workload.inference || !target.setting("sharding").empty()) return settings;
+  const auto add = [&](const std::string& key, bool acts, const auto& value) {
+    if (acts && std::ranges::count(target.rules.settable, key) > 0)
+      settings[key] = fmt::format("{}", value);
+  };
+  const bool has_experts = plan.graph.has_experts();
+  const DType precision = plan.workload.precision();
+  for (const char* key : {"compiled", "fused_cross_entropy"}) add(key, true, target.setting(key));
+  add("cuda_graphs", true, replays_graphs(plan));
+  add("tp_overlap", plan.layout.tp() > 1, overlaps_tp(plan));
+  add("fused_permutation", has_experts, target.setting("fused_permutation"));
+  add("moe_dispatcher", has_experts && plan.layout.ep * plan.layout.expert_tp > 1,
+      name_of(dispatcher_of(plan)));
+  add("fp8_recipe", precision == DType::Fp8, target.setting("fp8_recipe"));
+  add("fp8_weights", is_fp8(precision), has_fp8_weights(plan));
+  return settings;
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "planner/plan.hpp"
+#include "program/program.hpp"
+
+namespace tp_plan {
+
+/// Marks the instructions that another framework replays from CUDA graphs, so that the host does
+/// not launch them, and adds the memory of the graphs' pool. The buffers must have their places.
+void capture_graphs(StageProgram& stage_program, const Plan& plan);
+
+}  // namespace tp_plan
