@@ -8,6 +8,8 @@
 #include "exports/megatron_layers.hpp"
 #include "exports/megatron_model.hpp"
 #include "exports/plan_facts.hpp"
+#include "planner/fast_settings.hpp"
+#include "planner/lowering/schedules/overlap.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -99,6 +101,27 @@ void add_degrees(const Plan& plan, const TransformerSpec& spec, Flags& flags) {
     flags.add("--moe-expert-capacity-factor", *capacity);
 }
 
+void add_overlap(const Plan& plan, const TransformerSpec& spec, Script& script) {
+  const Overlap overlap = overlap_of(plan);
+  Flags& flags = script.flags;
+  // By itself, Megatron overlaps messages only between the warm-up and the cool-down.
+  if (plan.layout.interleaves())
+    flags.add(overlap.messaging == Messaging::Overlapped
+                  ? "--overlap-p2p-communication-warmup-flush"
+                  : "--no-overlap-p2p-communication");
+  if (!overlap.pairs_passes) return;
+  flags.add("--overlap-moe-expert-parallel-comm");
+  // With one connection, the kernels of the two micro-batches would queue behind each other.
+  script.environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "32";
+  // Weight gradients cannot be put off under tp overlap, or in a graph of attention with biases.
+  const bool is_captured = replays_graphs(plan);
+  if (overlaps_tp(plan) || (is_captured && (spec.attention_bias || spec.attention_out_bias)))
+    return;
+  flags.add("--delay-wgrad-compute");
+  script.paragraphs.push_back(std::string("--delay-wgrad-compute needs Transformer Engine ") +
+                              (is_captured ? "2.12" : "2.8") + " or later.");
+}
+
 void add_zero(const Layout& layout, Flags& flags) {
   if (layout.zero == 3) {
     flags.add("--use-megatron-fsdp");
@@ -184,6 +207,7 @@ Launch megatron_launch(const Export& request) {
   if (plan.layout.zero < 3 && is_read) script.environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1";
   Flags& flags = script.flags;
   add_degrees(plan, spec, flags);
+  add_overlap(plan, spec, script);
   add_zero(plan.layout, flags);
   add_recompute(plan, spec, flags);
   add_megatron_model(request.model, workload.seq_len, flags);

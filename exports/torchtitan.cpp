@@ -145,11 +145,13 @@ class RecipeWriter {
   }
 
   [[nodiscard]] const char* schedule() const {
-    constexpr std::array<std::pair<Schedule, const char*>, 4> kNames = {
+    constexpr std::array<std::pair<Schedule, const char*>, 6> kNames = {
         {{Schedule::GPipe, "GPipe"},
          {Schedule::OneFOneB, "1F1B"},
          {Schedule::Interleaved, "Interleaved1F1B"},
-         {Schedule::ZeroBubble, "InterleavedZeroBubble"}}};
+         {Schedule::ZeroBubble, "InterleavedZeroBubble"},
+         {Schedule::ZeroBubbleV, "ZBVZeroBubble"},
+         {Schedule::DualPipeV, "DualPipeV"}}};
     for (const auto& [known, name] : kNames) {
       if (known == layout_.schedule) return name;
     }

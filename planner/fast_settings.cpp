@@ -7,6 +7,7 @@
 
 #include "cost/frameworks/target.hpp"
 #include "cost/hardware/cluster.hpp"
+#include "planner/lowering/schedules/overlap.hpp"
 
 namespace tp_plan {
 namespace {
@@ -125,6 +126,9 @@ std::map<std::string, std::string> settings_in_effect(const Plan& plan) {
   for (const char* key : {"compiled", "fused_cross_entropy"}) add(key, true, target.setting(key));
   add("cuda_graphs", true, replays_graphs(plan));
   add("tp_overlap", plan.layout.tp() > 1, overlaps_tp(plan));
+  const Overlap overlap = overlap_of(plan);
+  add("pipeline_overlap", plan.layout.pp > 1, overlap.messaging == Messaging::Overlapped);
+  add("expert_overlap", plan.layout.ep > 1, overlap.pairs_passes);
   add("fused_permutation", has_experts, target.setting("fused_permutation"));
   add("moe_dispatcher", has_experts && plan.layout.ep * plan.layout.expert_tp > 1,
       name_of(dispatcher_of(plan)));

@@ -122,7 +122,9 @@ std::vector<std::vector<Segment>> segments_of(const Graph& graph,
 
 std::string schedule_text(const Layout& layout) {
   const std::string name(name_of(layout.schedule));
-  return layout.virtual_stages() > 1 ? fmt::format("{}×{}", name, layout.virtual_stages()) : name;
+  return layout.interleaves() && layout.virtual_stages() > 1
+             ? fmt::format("{}×{}", name, layout.virtual_stages())
+             : name;
 }
 
 std::string context_text(const Layout& layout) {

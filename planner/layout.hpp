@@ -69,6 +69,7 @@ struct Layout {
     return {pp, virtual_stages(), micro_batches};
   }
   [[nodiscard]] bool interleaves() const { return info_of(schedule).interleaves; }
+  [[nodiscard]] bool folds() const { return info_of(schedule).folds; }
   [[nodiscard]] bool splits_backward() const { return info_of(schedule).splits_backward; }
   [[nodiscard]] int stage_of(int chunk) const { return info_of(schedule).stage_of(chunk, pp); }
   /// The chunks of each stage, in ascending order.

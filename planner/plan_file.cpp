@@ -145,9 +145,8 @@ void read_chunks(const JsonNode& node, const Graph& graph, Layout& layout) {
         fmt::format("have {} layers, but the model has {}, the embedding and the head counted",
                     taken, layers),
         kPlanAgain);
-  const bool interleaves = layout.interleaves();
-  if (length(layout.chunks) % layout.pp != 0 || interleaves != (layout.virtual_stages() > 1) ||
-      (interleaves && (layout.pp == 1 || layout.micro_batches % layout.pp != 0))) {
+  if (length(layout.chunks) % layout.pp != 0 || (layout.pp == 1 && layout.virtual_stages() > 1) ||
+      !info_of(layout.schedule).suits(layout.pipeline_shape())) {
     node.fail(fmt::format("are {}, which does not suit pp = {}, the schedule and the micro-batches",
                           layout.chunks.size(), layout.pp),
               kPlanAgain);

@@ -10,6 +10,7 @@
 #include "cost/hardware/network.hpp"
 #include "models/multi_token_prediction.hpp"
 #include "planner/architecture_rules.hpp"
+#include "planner/lowering/schedules/overlap.hpp"
 #include "planner/target_features.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -258,6 +259,10 @@ std::string layout_obstacle(const Graph& graph, Platform platform, const Workloa
                        choice_obstacle(target, layout.tp() > 1, &LayoutRules::sequence_parallel,
                                        "sequence parallelism", sequence_parallel ? "on" : "off")});
   if (!obstacle.empty()) return obstacle;
+  if (demands_expert_overlap(target)) {
+    obstacle = expert_overlap_obstacle(graph, target, workload, layout);
+    if (!obstacle.empty()) return obstacle;
+  }
   if (!rules.hybrid_zero && layout.zero > 0 && layout.zero_shards != layout.replicas())
     return fmt::format("ZeRO shares state out over {} of the {} replicas, and not over all",
                        layout.zero_shards, layout.replicas());
@@ -285,6 +290,7 @@ std::string target_refusal(const Plan& plan) {
                                    plan.sequence_parallel()),
                    choice_obstacle(target, trains && layout.pp > 1, &LayoutRules::schedules,
                                    "the schedule", name_of(layout.schedule)),
+                   trains ? schedule_obstacle(target, layout.schedule, layout.pp) : "",
                    choice_obstacle(target, trains, &LayoutRules::recompute, "recomputation",
                                    name_of(layout.recompute())),
                    rules.uneven_stages || is_even ? "" : "the stages differ in length",

@@ -145,8 +145,10 @@ std::string to_text(const StageProgram& stage_program) {
                     indented(to_text(task.loops), 2));
   }
   text += "schedule:";
-  for (const auto& [task, micro_batch, tie] : stage_program.schedule)
+  for (const auto& [task, micro_batch, tie] : stage_program.schedule) {
     text += fmt::format(" {}({})", task, micro_batch);
+    if (tie != Tie::None) text += tie == Tie::Beside ? " &" : " +";
+  }
   return text + "\n";
 }
 

@@ -1,11 +1,15 @@
 #include "simulator/memory_curve.hpp"
 
 #include <algorithm>
+#include <iterator>
+#include <map>
 #include <numeric>
 #include <set>
+#include <tuple>
 
 #include "core/arithmetic.hpp"
 #include "simulator/allocator.hpp"
+#include "simulator/paired_passes.hpp"
 
 namespace tp_plan {
 namespace {
@@ -19,12 +23,62 @@ BytesByKind operator+(BytesByKind left, const BytesByKind& right) {
   return left;
 }
 
-/// What a task adds to the live bytes: at its peak, and once it has ended.
-struct TaskEffect {
-  BytesByKind peak{};
-  BytesByKind net{};
-  std::int64_t peak_bytes = 0;
-};
+/// Orders a stage's tasks as a micro-batch passes through them: forward through the chunks, and
+/// then back.
+std::tuple<int, int, Phase> passage_of(const Task& task) {
+  if (task.pass != Pass::Training || task.phase == Phase::Prepare) return {0, 0, task.phase};
+  if (task.phase >= Phase::Reduce) return {2, 0, task.phase};
+  if (task.phase >= Phase::ReceiveGradient) return {1, -task.chunk, task.phase};
+  return {0, task.chunk, task.phase};
+}
+
+/// What each task has added to the live bytes at each of its instructions, and once it has ended.
+std::vector<std::vector<BytesByKind>> growth_by_kind(const StageProgram& stage_program,
+                                                     const TaskRanges& ranges) {
+  using Passage = std::tuple<int, int, Phase>;
+  std::vector<std::vector<Passage>> last_use(stage_program.buffers.size());  // of each copy
+  for (int task = 0; task < length(stage_program.tasks); ++task) {
+    const Passage passage = passage_of(stage_program.tasks[task]);
+    for (const LiveRange& range : ranges[task]) {
+      std::vector<Passage>& uses = last_use[range.copy.buffer];
+      uses.resize(stage_program.buffers[range.copy.buffer].copies);
+      uses[range.copy.copy] = std::max(uses[range.copy.copy], passage);
+    }
+  }
+  std::vector<std::vector<BytesByKind>> growth;
+  growth.reserve(stage_program.tasks.size());
+  for (int task = 0; task < length(stage_program.tasks); ++task) {
+    const Passage passage = passage_of(stage_program.tasks[task]);
+    std::size_t instructions = 0;
+    for (const Loop& loop : stage_program.tasks[task].loops)
+      instructions += loop.count * loop.instructions.size();
+    std::vector<BytesByKind>& changes = growth.emplace_back(instructions + 1);
+    for (const LiveRange& range : ranges[task]) {
+      const Buffer& buffer = stage_program.buffers[range.copy.buffer];
+      if (!range.read_first) changes[range.first][ordinal(buffer.kind)] += buffer.bytes;
+      if (buffer.region == Region::Scratch ||
+          last_use[range.copy.buffer][range.copy.copy] == passage)
+        changes[range.end][ordinal(buffer.kind)] -= buffer.bytes;
+    }
+    for (std::size_t i = 1; i < changes.size(); ++i) changes[i] = changes[i] + changes[i - 1];
+  }
+  return growth;
+}
+
+/// The lane of each step in a round of the stretch.
+std::vector<int> lanes_of_steps(const Task& forward, const Task& backward, const Stretch& stretch) {
+  const auto [ahead, back] = stretch.loops;
+  std::vector<int> lanes;
+  if (back < 0) {
+    lanes.assign(forward.loops[ahead].instructions.size(), kForwardLane);
+  } else if (ahead < 0) {
+    lanes.assign(backward.loops[back].instructions.size(), kBackwardLane);
+  } else {
+    std::ranges::transform(take_turns(forward.loops[ahead], backward.loops[back]),
+                           std::back_inserter(lanes), &PairedStep::lane);
+  }
+  return lanes;
+}
 
 int communicator_count(const StageProgram& stage_program) {
   std::set<Group> groups;
@@ -48,40 +102,13 @@ StageMemory in_arena(const StageProgram& stage_program, const BytesByKind& peak,
 
 }  // namespace
 
-MemoryCurve::MemoryCurve(const StageProgram& stage_program, const TaskRanges& ranges)
-    : stage_program_(stage_program), growth_(stage_program.tasks.size()) {
-  std::vector<TaskEffect> effects(stage_program.tasks.size());
-  std::vector<std::vector<Phase>> last_use(stage_program.buffers.size());  // of each copy
-  for (int task = 0; task < length(stage_program.tasks); ++task) {
-    for (const LiveRange& range : ranges[task]) {
-      std::vector<Phase>& phases = last_use[range.copy.buffer];
-      phases.resize(stage_program.buffers[range.copy.buffer].copies);
-      phases[range.copy.copy] = std::max(phases[range.copy.copy], stage_program.tasks[task].phase);
-    }
-  }
-  for (int task = 0; task < length(stage_program.tasks); ++task) {
-    std::size_t instructions = 0;
-    for (const Loop& loop : stage_program.tasks[task].loops)
-      instructions += loop.count * loop.instructions.size();
-    std::vector<BytesByKind> changes(instructions + 1);
-    for (const LiveRange& range : ranges[task]) {
-      const Buffer& buffer = stage_program.buffers[range.copy.buffer];
-      if (!range.read_first) changes[range.first][ordinal(buffer.kind)] += buffer.bytes;
-      if (buffer.region == Region::Scratch ||
-          last_use[range.copy.buffer][range.copy.copy] == stage_program.tasks[task].phase) {
-        changes[range.end][ordinal(buffer.kind)] -= buffer.bytes;
-      }
-    }
-    TaskEffect& effect = effects[task];
-    growth_[task].reserve(changes.size());
-    for (const BytesByKind& change : changes) {
-      effect.net = effect.net + change;
-      growth_[task].push_back(total(effect.net));
-      if (growth_[task].back() <= effect.peak_bytes) continue;
-      effect.peak = effect.net;
-      effect.peak_bytes = growth_[task].back();
-    }
-    most_growth_.push_back(effect.peak_bytes);
+MemoryCurve::MemoryCurve(const StageProgram& stage_program, const TaskRanges& ranges) {
+  const std::vector<std::vector<BytesByKind>> by_kind = growth_by_kind(stage_program, ranges);
+  for (const std::vector<BytesByKind>& own : by_kind) {
+    std::vector<std::int64_t>& growth = growth_.emplace_back(own.size());
+    std::ranges::transform(own, growth.begin(), total);
+    const auto most = std::ranges::max_element(growth);
+    peaks_.push_back(*most > 0 ? Peak{*most, {most - growth.begin(), -1}} : Peak{});
   }
   BytesByKind live{};
   for (const Buffer& buffer : stage_program.buffers) {
@@ -89,33 +116,72 @@ MemoryCurve::MemoryCurve(const StageProgram& stage_program, const TaskRanges& ra
       live[ordinal(buffer.kind)] += buffer.bytes * buffer.copies;
   }
   // Schedules are long, so only the total is followed. The kinds are added up for the peak alone.
+  const std::vector<ScheduleEntry>& schedule = stage_program.schedule;
+  std::map<std::array<int, 2>, int> pairs;
   std::int64_t bytes = total(live);
   std::int64_t highest = 0;
   int peak_entry = -1;
-  at_entry_.reserve(stage_program.schedule.size());
-  for (const ScheduleEntry& entry : stage_program.schedule) {
-    const TaskEffect& effect = effects[entry.task];
-    if (bytes + effect.peak_bytes > highest) {
-      highest = bytes + effect.peak_bytes;
-      peak_entry = length(at_entry_);
+  at_entry_.reserve(schedule.size());
+  rows_.reserve(schedule.size());
+  while (rows_.size() < schedule.size()) {
+    const int entry = length(rows_);
+    rows_.push_back(schedule[entry].task);
+    if (schedule[entry].tie == Tie::Beside) {
+      const auto [known, is_new] = pairs.try_emplace({rows_.back(), schedule[entry + 1].task});
+      if (is_new) known->second = add_pair(stage_program, known->first);
+      rows_.back() = known->second;
+      rows_.push_back(known->second + 1);
     }
-    at_entry_.push_back(bytes);
-    bytes += growth_[entry.task].back();
+    if (bytes + peaks_[rows_[entry]].bytes > highest) {
+      highest = bytes + peaks_[rows_[entry]].bytes;
+      peak_entry = entry;
+    }
+    at_entry_.resize(rows_.size(), bytes);
+    bytes += growth_[rows_.back()].back();
   }
   if (peak_entry < 0) return;
   for (int entry = 0; entry < peak_entry; ++entry)
-    live = live + effects[stage_program.schedule[entry].task].net;
-  peak_ = live + effects[stage_program.schedule[peak_entry].task].peak;
+    live = live + by_kind[schedule[entry].task].back();
+  for (int lane = 0; lane < 2; ++lane) {
+    const std::int64_t position = peaks_[rows_[peak_entry]].positions[lane];
+    if (position >= 0) live = live + by_kind[schedule[peak_entry + lane].task][position];
+  }
+  peak_ = live;
+}
+
+int MemoryCurve::add_pair(const StageProgram& stage_program, std::array<int, 2> tasks) {
+  const Task& forward = stage_program.tasks[tasks[kForwardLane]];
+  const Task& backward = stage_program.tasks[tasks[kBackwardLane]];
+  std::array<std::vector<std::int64_t>, 2> rows;
+  std::array<std::int64_t, 2> grown{};
+  Peak peak;
+  const auto advance = [&](int lane) {
+    grown[lane] = growth_[tasks[lane]][rows[lane].size()];
+    rows[lane].push_back(grown[0] + grown[1]);
+    if (rows[lane].back() > peak.bytes)
+      peak = {rows[lane].back(), {std::ssize(rows[0]) - 1, std::ssize(rows[1]) - 1}};
+  };
+  for (const Stretch& stretch : pair_layers(forward, backward)) {
+    const std::vector<int> lanes = lanes_of_steps(forward, backward, stretch);
+    for (int round = 0; round < stretch.rounds; ++round) std::ranges::for_each(lanes, advance);
+  }
+  // A row's last place is the end of its task.
+  advance(kForwardLane);
+  advance(kBackwardLane);
+  for (std::vector<std::int64_t>& row : rows) {
+    growth_.push_back(std::move(row));
+    peaks_.push_back(peak);
+  }
+  return length(growth_) - 2;
 }
 
 std::int64_t MemoryCurve::live_bytes(int entry, std::int64_t position) const {
-  return at_entry_[entry] + growth_[stage_program_.schedule[entry].task][position];
+  return at_entry_[entry] + growth_[rows_[entry]][position];
 }
 
 std::int64_t MemoryCurve::most_bytes(int entry, double from, double to) const {
-  const int task = stage_program_.schedule[entry].task;
-  if (from <= 0 && to >= 1) return at_entry_[entry] + most_growth_[task];
-  const std::vector<std::int64_t>& growth = growth_[task];
+  if (from <= 0 && to >= 1) return at_entry_[entry] + peaks_[rows_[entry]].bytes;
+  const std::vector<std::int64_t>& growth = growth_[rows_[entry]];
   const auto at = [&](double share) {
     return growth.begin() +
            static_cast<std::ptrdiff_t>(std::clamp(share, 0.0, 1.0) * (length(growth) - 1));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -23,9 +24,19 @@ class MemoryCurve {
   [[nodiscard]] const BytesByKind& peak() const { return peak_; }
 
  private:
-  const StageProgram& stage_program_;
-  std::vector<std::vector<std::int64_t>> growth_;  // in each task, since its start
-  std::vector<std::int64_t> most_growth_;
+  /// The highest growth within a task or a pair of them, and the position of each lane then.
+  struct Peak {
+    std::int64_t bytes = 0;
+    std::array<std::int64_t, 2> positions{-1, -1};
+  };
+
+  /// Adds a row for each of two tasks that run side by side. Returns the first.
+  int add_pair(const StageProgram& stage_program, std::array<int, 2> tasks);
+
+  // There is a row for each task, and then two for each pair.
+  std::vector<std::vector<std::int64_t>> growth_;  // since the start of the task or the pair
+  std::vector<Peak> peaks_;
+  std::vector<int> rows_;  // by entry
   std::vector<std::int64_t> at_entry_;
   BytesByKind peak_{};
 };

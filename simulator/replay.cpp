@@ -19,6 +19,7 @@ struct Route {
   int receiver = 0;
   // The receiver's peer, once it is known to lead back to the sender.
   std::optional<Peer> reverse{};
+  double free_s = 0;  // when the last overlapped message on it arrived
 };
 
 /// The ranks that one timeline stands for.
@@ -33,6 +34,9 @@ struct Actor {
   bool received = false;
   bool met_others = false;
   double transfer_start_s = 0;
+  // Batched messages leave one after another, and arrive so, but both directions work at once.
+  double sent_until_s = 0;
+  double received_until_s = 0;
 
   template <class Kind>
   [[nodiscard]] const Kind* at() const {
@@ -49,7 +53,7 @@ struct Actor {
 class Replayer {
  public:
   Replayer(const Program& program, Platform platform, const ReplayOptions& options)
-      : classes_(program, options.all_ranks, options.stragglers) {
+      : classes_(program, options.all_ranks, options.stragglers), messaging_(program.messaging) {
     const InstructionPrices prices(program, platform, options.all_ranks, options.stragglers);
     actors_.reserve(classes_.spans().size());
     for (const RankSpan& ranks : classes_.spans())
@@ -117,6 +121,8 @@ class Replayer {
   }
 
   bool try_transfer(Actor& actor, const Transfer& transfer) {
+    if (messaging_ != Messaging::InTurn && is_message(actor.timeline.task().phase))
+      return transfer.send && try_post(actor, *transfer.send);
     const bool matched = transfer.send && !actor.sent && try_send(actor, *transfer.send);
     if (actor.sent != transfer.send.has_value() || actor.received != transfer.receive.has_value()) {
       return matched;
@@ -133,9 +139,9 @@ class Replayer {
     return sender.routes.emplace_back(peer, classes_.of(peer.of(sender.ranks.first)));
   }
 
-  bool try_send(Actor& sender, const Message& message) {
-    Route& route = route_of(sender, message.peer);
-    Actor& receiver = actors_[route.receiver];
+  /// Whether the receiver has reached this very message.
+  bool is_expected(const Actor& sender, const Message& message, Route& route) {
+    const Actor& receiver = actors_[route.receiver];
     const auto* theirs = receiver.at<Transfer>();
     if (theirs == nullptr || !theirs->receive || receiver.received) return false;
     const Message& expected = *theirs->receive;
@@ -150,6 +156,35 @@ class Replayer {
         sender.timeline.entry().micro_batch != receiver.timeline.entry().micro_batch) {
       return mismatch(sender, message.bytes, receiver, expected.bytes);
     }
+    return true;
+  }
+
+  /// Times a message between stages that may have begun before both ends reached it. Each end is
+  /// held up only by what is left of it, and the sender of an overlapped one not at all.
+  bool try_post(Actor& sender, const Message& message) {
+    Route& route = route_of(sender, message.peer);
+    if (!is_expected(sender, message, route)) return false;
+    Actor& receiver = actors_[route.receiver];
+    const bool overlaps = messaging_ == Messaging::Overlapped;
+    const double start_s =
+        overlaps ? std::max(sender.timeline.data_ready_s(), route.free_s)
+                 : std::max({sender.timeline.worked_until_s(), sender.sent_until_s,
+                             receiver.timeline.worked_until_s(), receiver.received_until_s});
+    const double end_s = start_s + sender.timeline.instruction_seconds();
+    route.free_s = sender.sent_until_s = receiver.received_until_s = end_s;
+    const auto wait = [](Timeline& timeline, double from_s, double until_s) {
+      const double now_s = timeline.ready_s();
+      timeline.finish_instruction(std::max(now_s, from_s), std::max(now_s, until_s), true);
+    };
+    wait(sender.timeline, overlaps ? 0 : start_s, overlaps ? 0 : end_s);
+    wait(receiver.timeline, start_s, end_s);
+    return true;
+  }
+
+  bool try_send(Actor& sender, const Message& message) {
+    Route& route = route_of(sender, message.peer);
+    if (!is_expected(sender, message, route)) return false;
+    Actor& receiver = actors_[route.receiver];
     const double start_s = std::max(sender.timeline.ready_s(), receiver.timeline.ready_s());
     for (Actor* party : {&sender, &receiver}) {
       party->transfer_start_s = std::max(party->transfer_start_s, start_s);
@@ -168,6 +203,7 @@ class Replayer {
   }
 
   RankClasses classes_;
+  Messaging messaging_;
   std::vector<Actor> actors_;
   Replay result_;
 };

@@ -21,7 +21,14 @@ struct ReplayEvent {
   std::int64_t position = 0;  // of the instruction in its task, with loops unrolled
   double start_s = 0;
   double end_s = 0;
+  int stream = kComputeStream;  // in a pair of passes, it can differ from the instruction's own
 };
+
+/// Whether tasks of this phase pass activations or gradients between chunks.
+constexpr bool is_message(Phase phase) {
+  return phase == Phase::ReceiveInput || phase == Phase::SendOutput ||
+         phase == Phase::ReceiveGradient || phase == Phase::SendGradient;
+}
 
 struct ReplayOptions {
   bool all_ranks = false;  // replay every rank, not just one for each class of ranks
@@ -48,6 +55,8 @@ struct Replay {
 /// Plays one training step on streams and links. A rank cannot pass a communication step until
 /// its partners reach theirs: the worst case, where sends block and communicators take turns. So
 /// a replay that ends proves that all communication is matched and that nothing deadlocks.
+/// Messages between stages are matched in that way too, but timed as the Program's `messaging`
+/// says.
 Replay replay(const Program& program, Platform platform, const ReplayOptions& options = {});
 
 }  // namespace tp_plan

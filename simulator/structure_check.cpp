@@ -86,6 +86,25 @@ std::string_view instruction_fault(const Program& program, int stage, const Loop
   return communication_fault(instruction.action, program, stage);
 }
 
+/// Whether each tie has a next entry, and each pair is a forward and a backward pass that do not
+/// depend on each other.
+bool has_sound_ties(const StageProgram& stage_program) {
+  const std::vector<ScheduleEntry>& schedule = stage_program.schedule;
+  for (int index = 0; index < length(schedule); ++index) {
+    const ScheduleEntry& entry = schedule[index];
+    if (entry.tie == Tie::None) continue;
+    if (index + 1 == length(schedule)) return false;
+    const ScheduleEntry& next = schedule[index + 1];
+    const Task& own = stage_program.tasks[entry.task];
+    const Task& other = stage_program.tasks[next.task];
+    if (entry.tie == Tie::Beside &&
+        (own.phase != Phase::Forward || other.phase != Phase::Backward ||
+         (entry.micro_batch == next.micro_batch && own.chunk == other.chunk)))
+      return false;
+  }
+  return true;
+}
+
 std::optional<Finding> check_stage(const Program& program, int stage) {
   const StageProgram& stage_program = program.stage_programs[stage];
   for (const ScheduleEntry& entry : stage_program.schedule) {
@@ -95,6 +114,8 @@ std::optional<Finding> check_stage(const Program& program, int stage) {
                      "the schedule names a task or micro-batch that does not exist"};
     }
   }
+  if (!has_sound_ties(stage_program))
+    return Finding{Check::Structure, "the schedule ties tasks that cannot run together"};
   for (const Task& task : stage_program.tasks) {
     for (const Loop& loop : task.loops) {
       for (int position = 0; position < length(loop.instructions); ++position) {

@@ -2,11 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "core/caller.hpp"
 #include "simulator/memory_curve.hpp"
+#include "simulator/paired_passes.hpp"
 #include "simulator/replay.hpp"
 
 namespace tp_plan {
@@ -42,8 +44,8 @@ class TraceWriter {
       add_slice(
           event,
           fmt::format("{} {}", action_name(event.instruction->action), event.instruction->label),
-          kFirstStreamTrack + event.instruction->stream, details);
-      if (event.instruction->stream != kComputeStream) return;
+          kFirstStreamTrack + event.stream, details);
+      if (event.stream != kComputeStream) return;
     }
     const MemoryCurve& curve = curves_[program_.stage_of(event.rank)];
     append({{"name", "memory"},
@@ -72,6 +74,9 @@ class TraceWriter {
     name("thread_name", kFirstStreamTrack + kComputeStream, "compute");
     name("thread_name", kFirstStreamTrack + kCommStream, "communication");
     name("thread_name", kFirstStreamTrack + kReplicaStream, "weights and gradients");
+    if (std::ranges::count(program_.stage_program_of(rank).schedule, Tie::Beside,
+                           &ScheduleEntry::tie) > 0)
+      name("thread_name", kFirstStreamTrack + kExchangeStream, "the experts' exchange");
   }
 
   [[nodiscard]] std::string text() const { return "{\"traceEvents\":[\n" + events_ + "\n]}\n"; }

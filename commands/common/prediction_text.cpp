@@ -116,6 +116,7 @@ std::string stages_text(const Plan& plan, const Prediction& prediction) {
   const Layout& layout = plan.layout;
   if (layout.pp == 1) return "";
   const std::vector<std::vector<Segment>> chunks = segments_of(plan.graph, layout.chunks);
+  const std::vector<std::vector<int>> chunks_by_stage = layout.chunks_by_stage();
   const bool is_mixed = !plan.cluster.groups.empty();
   Table table("><<<>");
   table.add({"stage", is_mixed ? "GPU" : "", "layers", plan.workload.inference ? "" : "recomputed",
@@ -123,7 +124,7 @@ std::string stages_text(const Plan& plan, const Prediction& prediction) {
   for (int stage = 0; stage < layout.pp; ++stage) {
     std::map<int, int> of_block;
     std::map<Recompute, int> of_level;
-    for (std::size_t chunk = stage; chunk < chunks.size(); chunk += layout.pp) {
+    for (const int chunk : chunks_by_stage[stage]) {
       for (const auto& [run, recompute] : chunks[chunk]) {
         of_block[run.block] += run.count;
         if (recompute != Recompute::None) of_level[recompute] += run.count;

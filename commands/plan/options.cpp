@@ -22,6 +22,29 @@ void set_host_memory(std::int64_t bytes, Cluster& cluster) {
     group.device.host.memory_bytes = cluster.device.host.memory_bytes;
 }
 
+/// The schedules in a V are also known by the names of their papers and of PyTorch.
+std::optional<Schedule> schedule_known_as(const std::string& given) {
+  const std::string word = replace_all(replace_all(folded(given), "-", ""), "_", "");
+  if (word == "zbv" || word == "zerobubblev" || word == "zbvzerobubble")
+    return Schedule::ZeroBubbleV;
+  if (word == "dualpipev") return Schedule::DualPipeV;
+  return std::nullopt;
+}
+
+OptionValue schedule_value(std::optional<Schedule>& schedule) {
+  OptionValue value = takes::one_of(schedule);
+  value.read_text = [&schedule, by_name = value.read_text](const std::string& name,
+                                                           const std::string& given) {
+    schedule = schedule_known_as(given);
+    if (!schedule) by_name(name, given);
+  };
+  value.read_json = [&schedule, by_name = value.read_json](const JsonNode& node) {
+    schedule = schedule_known_as(node.text());
+    if (!schedule) by_name(node);
+  };
+  return value;
+}
+
 OptionValue planning_dtype(std::optional<DType>& dtype, bool& is_any_fp4) {
   std::vector<std::string> names = plannable_dtype_names();
   names.emplace_back("fp4");
@@ -184,7 +207,10 @@ SearchOptions pin_options(PlanOptions& options) {
        takes::count(pins.expert_tp),
        {ActsOn::Experts, {"1"}},
        "Ways that each expert is split"},
-      {"--schedule", takes::one_of(pins.schedule), {ActsOn::Training, {"1f1b"}}, "Of the pipeline"},
+      {"--schedule",
+       schedule_value(pins.schedule),
+       {ActsOn::Training, {"1f1b"}},
+       "Of the pipeline"},
       {"--virtual-stages",
        takes::count(pins.virtual_stages),
        {ActsOn::Training, {"1"}},

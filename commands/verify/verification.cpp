@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "backend/runtime/trainer.hpp"
 #include "commands/common/execution_context.hpp"
 #include "commands/verify/generation_check.hpp"
@@ -13,7 +15,9 @@ namespace tp_plan {
 namespace {
 
 bool computes_in_half(const Program& program) {
-  return is_half(program.stage_programs.back().output->operand.layout.dtype);
+  return std::ranges::any_of(program.stage_programs, [](const StageProgram& stage_program) {
+    return stage_program.output && is_half(stage_program.output->operand.layout.dtype);
+  });
 }
 
 /// Looks for a reduce-scatter whose result is all-reduced in place, which only a hierarchical

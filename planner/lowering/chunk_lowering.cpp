@@ -386,6 +386,10 @@ class ChunkLowering {
         operands.push_back(entry.buffers.gradient);
       }
     }
+    if (layout_.stage_of(other_chunk) == layout_.stage_of(chunk_)) {
+      tasks_.kept[ordinal(phase)] = std::move(operands);
+      return;
+    }
     Task task{phase};
     const int tag = (2 * std::max(chunk_, other_chunk)) + (forward ? 0 : 1);
     for (const Operand& operand : operands) {

@@ -11,6 +11,8 @@ namespace tp_plan {
 struct ChunkTasks {
   std::array<int, kEnumSize<Phase>> usual{};
   std::array<int, kEnumSize<Phase>> last{};  // for the last micro-batch
+  /// What each message would carry that instead stays on the stage, at the turn of a V.
+  std::array<std::vector<Operand>, kEnumSize<Phase>> kept{};
 };
 
 /// Adds the tasks in which a micro-batch passes through a chunk, and on to other stages.

@@ -9,9 +9,11 @@
 #include "planner/lowering/lower.hpp"
 #include "planner/lowering/optimizer_step.hpp"
 #include "planner/lowering/passes/assign_streams.hpp"
+#include "planner/lowering/schedules/overlap.hpp"
 #include "planner/lowering/stage_state.hpp"
 #include "planner/weight_storage.hpp"
 #include "simulator/liveness.hpp"
+#include "simulator/paired_passes.hpp"
 #include "simulator/timeline.hpp"
 
 namespace tp_plan {
@@ -50,6 +52,26 @@ double host_copy_share(const Loop& loop, const Mesh& mesh, Platform platform) {
   std::erase_if(rest.instructions, is_copy);
   return 1 - (round_times(rest, mesh, platform).communication_s /
               round_times(loop, mesh, platform).communication_s);
+}
+
+/// A pass through a layer with experts, and its time alone.
+struct ExchangingPass {
+  const Loop* loop;
+  LayerWork* work;
+  double seconds;
+};
+
+void add_hidden_times(const std::vector<ExchangingPass>& forwards,
+                      const std::vector<ExchangingPass>& backwards, const Mesh& mesh,
+                      Platform platform) {
+  for (const ExchangingPass& forward : forwards) {
+    for (const ExchangingPass& backward : backwards) {
+      const double saved_s = forward.seconds + backward.seconds -
+                             paired_round_seconds(*forward.loop, *backward.loop, mesh, platform);
+      for (LayerWork* work : {forward.work, backward.work})
+        work->hidden_s = std::max(work->hidden_s, saved_s);
+    }
+  }
 }
 
 struct ExchangeLoops {
@@ -120,6 +142,7 @@ std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_bac
   const StageProgram& stage_program = program.stage_programs[0];
   std::vector<LayerWork> known(graph.blocks.size());
   std::vector<bool> counted(stage_program.buffers.size());
+  std::array<std::vector<ExchangingPass>, kEnumSize<Phase>> exchanging;
   for (const Task& task : stage_program.tasks) {
     if (task.phase == Phase::Prepare || task.phase >= Phase::Reduce) continue;
     for (const Loop& loop : task.loops) {
@@ -135,8 +158,14 @@ std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_bac
       work.scratch =
           std::max(work.scratch, static_cast<double>(scratch_extent(stage_program, loop)));
       add_slot_bytes(loop, task.phase, stage_program, counted, work);
+      if (exchanges_tokens(loop))
+        exchanging[ordinal(task.phase)].push_back({&loop, &work, times.seconds});
     }
   }
+  if (recompute != Recompute::Full &&
+      expert_overlap_obstacle(graph, own.target, own.workload).empty())
+    add_hidden_times(exchanging[ordinal(Phase::Forward)], exchanging[ordinal(Phase::Backward)],
+                     program.mesh, own.platform());
   return known;
 }
 
@@ -148,6 +177,7 @@ LayerWork WorkProfile::total() {
     sum.backward_s += run.count * work.backward_s;
     sum.communication_s += run.count * work.communication_s;
     sum.all_host_waits_s += run.count * work.all_host_waits_s;
+    sum.hidden_s += run.count * work.hidden_s;
     sum.until_backward += run.count * work.until_backward;
   }
   return sum;

@@ -20,6 +20,8 @@ struct LayerWork {
   double communication_s = 0;  // the exposed communication within those three times
   double host_wait_s = 0;      // the longest wait for kernel launches in any one of the three
   double all_host_waits_s = 0;
+  /// The most that one of its passes saves if it is paired with one of another micro-batch.
+  double hidden_s = 0;
 
   // Bytes that one task saves for another. The first is from the forward to the backward pass.
   double until_backward = 0;

@@ -10,6 +10,7 @@
 #include <set>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/schedules/overlap.hpp"
 #include "planner/obstacles.hpp"
 #include "planner/search/pin_checks.hpp"
 #include "planner/target_rules.hpp"
@@ -135,7 +136,16 @@ void keep_target_layouts(std::vector<Layout>& layouts, const SearchRequest& requ
             global_batch, dp),
         fmt::format("use a multiple of {}, or a larger --tp", dp));
   }
-  const bool interleaves = pins.schedule_interleaves() || pins.virtual_stages > 1;
+  if (pins.schedule && pins.pp > 1 && info_of(*pins.schedule).least_micro_batches > 0) {
+    const std::int64_t count = std::int64_t{info_of(*pins.schedule).least_micro_batches} * *pins.pp;
+    const std::int64_t least = count * dp * pins.micro_batch.value_or(1);
+    if (global_batch < least)
+      throw InputError(fmt::format("--schedule {} needs {} micro-batches on {} stages",
+                                   name_of(*pins.schedule), count, *pins.pp),
+                       fmt::format("use --global-batch {} or more, or a smaller --pp", least));
+  }
+  const bool interleaves =
+      pins.schedule_interleaves() || (!pins.schedule_folds() && pins.virtual_stages > 1);
   const std::int64_t unit =
       std::int64_t{dp} * pins.micro_batch.value_or(1) * (interleaves ? pins.pp.value_or(1) : 1);
   throw InputError(
@@ -211,6 +221,14 @@ std::vector<Layout> all_grids(const SearchRequest& request) {
   return layouts;
 }
 
+/// `--virtual-stages` alone asks for interleaving, although a V has two chunks on a stage too.
+bool can_fold(Schedule schedule, const Layout& layout, int layers, const SearchRequest& request) {
+  const Pins& pins = request.pins;
+  return (pins.schedule || !pins.virtual_stages) && 2 * layout.pp <= layers &&
+         info_of(schedule).suits({layout.pp, 2, layout.micro_batches}) &&
+         (pins.was_run || target_takes_chunks(request.graph, request.target, 2 * layout.pp));
+}
+
 }  // namespace
 
 void add_layouts_of(Layout grid, int tp, const SearchRequest& request, std::vector<Layout>& layouts,
@@ -269,7 +287,8 @@ std::vector<Layout> list_layouts(const SearchRequest& request) {
     throw InputError(
         fmt::format("no pipeline suits the pinned schedule, with {} layers and --global-batch {}",
                     layers, global_batch),
-        "each chunk needs a layer, and interleaving a multiple of pp micro-batches; or leave out "
+        "each chunk needs a layer, interleaving a multiple of pp micro-batches, and dualpipe-v at "
+        "least twice pp of them; or leave out "
         "--schedule and --virtual-stages");
   }
   // Pinned ZeRO asks for replicas, wherever there can be any.
@@ -387,6 +406,7 @@ std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers,
     if (layout.pp > 1 && (pins.schedule.value_or(schedule) != schedule ||
                           pins.virtual_stages.value_or(virtual_stages) != virtual_stages))
       return;
+    if (!pins.was_run && !schedule_obstacle(request.target, schedule, layout.pp).empty()) return;
     const bool is_pinned = layout.pp == 1 || pins.schedule || pins.virtual_stages > 1;
     if (is_pinned || target_allows(request.target, &LayoutRules::schedules, name_of(schedule)))
       scheduled.push_back({schedule, virtual_stages});
@@ -399,6 +419,10 @@ std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers,
       pins.was_run && (pins.schedule_interleaves() || pins.virtual_stages > 1);
   const bool can_interleave = was_interleaved || layout.micro_batches % layout.pp == 0;
   for (const Schedule schedule : kByPreference) {
+    if (info_of(schedule).folds) {
+      if (can_fold(schedule, layout, layers, request)) add(schedule, 2);
+      continue;
+    }
     if (!info_of(schedule).interleaves) {
       add(schedule, 1);
       continue;

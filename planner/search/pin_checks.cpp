@@ -8,6 +8,7 @@
 #include <ranges>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/schedules/overlap.hpp"
 #include "planner/target_features.hpp"
 #include "planner/target_rules.hpp"
 
@@ -36,6 +37,27 @@ void check_choice(const Target& target, const char* flag, std::string_view word,
   throw InputError(fmt::format("{} {}: {} has no such choice", flag, word, target.label()),
                    (known.empty() ? "leave the flag out" : "use " + join(known, " or ")) +
                        ", or another --target");
+}
+
+/// Refuses an overlap that `--set` demands, but that the job or the other pins rule out.
+void check_overlap(const SearchRequest& request) {
+  const Pins& pins = request.pins;
+  // Whatever is not pinned is taken to suit.
+  const Layout layout{.tp_axes = {},
+                      .micro_batches = 2,
+                      .chunks = {{1, pins.recompute == Recompute::Full ? 1 : 0}},
+                      .zero = pins.zero.value_or(0),
+                      .ep = pins.ep.value_or(2)};
+  std::string obstacle;
+  if (demands_expert_overlap(request.target))
+    obstacle = expert_overlap_obstacle(request.graph, request.target, request.workload, layout);
+  std::optional<Schedule> schedule = pins.schedule;
+  if (!schedule && pins.virtual_stages > 1) schedule = Schedule::Interleaved;
+  if (obstacle.empty() && schedule && pins.pp)
+    obstacle = schedule_obstacle(request.target, *schedule, *pins.pp);
+  if (!obstacle.empty())
+    throw InputError(fmt::format("--set: for {}, {}", request.target->label(), obstacle),
+                     "leave that setting out, and the overlap is used wherever it works");
 }
 
 }  // namespace
@@ -72,20 +94,22 @@ void check_degrees(int devices, const Pins& pins, bool may_idle) {
 }
 
 void check_pipeline(int layers, const Pins& pins) {
-  const std::int64_t chunks = std::int64_t{pins.pp.value_or(1)} *
-                              pins.virtual_stages.value_or(pins.schedule_interleaves() ? 2 : 1);
+  const std::int64_t chunks =
+      std::int64_t{pins.pp.value_or(1)} *
+      pins.virtual_stages.value_or(pins.schedule_interleaves() || pins.schedule_folds() ? 2 : 1);
   if (pins.pp > 1 && chunks > layers) {
     throw InputError(fmt::format("--pp {} makes {} chunks of a model that has {} layers, the "
                                  "embedding and the head counted",
                                  *pins.pp, chunks, layers),
                      "use a smaller --pp, or fewer virtual stages");
   }
-  const bool interleaves = pins.schedule_interleaves();
   if (pins.pp != 1 && pins.schedule && pins.virtual_stages &&
-      interleaves != (pins.virtual_stages > 1)) {
+      (pins.schedule_interleaves() ? pins.virtual_stages == 1
+                                   : pins.virtual_stages != (pins.schedule_folds() ? 2 : 1))) {
     throw InputError(fmt::format("--schedule {} contradicts --virtual-stages {}",
                                  name_of(*pins.schedule), *pins.virtual_stages),
-                     "the interleaved schedule has several virtual stages, and the others one");
+                     "the interleaved schedule has several virtual stages, zero-bubble-v and "
+                     "dualpipe-v two, and the others one");
   }
 }
 
@@ -115,8 +139,9 @@ void check_target_pins(const SearchRequest& request) {
     check("--cp-exchange", name_of(*pins.cp_exchange), &LayoutRules::cp_exchanges);
   if (pins.pp != 1 && pins.schedule)
     check("--schedule", name_of(*pins.schedule), &LayoutRules::schedules);
-  if (pins.pp != 1 && pins.virtual_stages > 1)
+  if (pins.pp != 1 && !pins.schedule && pins.virtual_stages > 1)
     check("--schedule", "interleaved", &LayoutRules::schedules);
+  check_overlap(request);
   if (pins.tp != 1 && pins.sequence_parallel)
     check("--sequence-parallel", *pins.sequence_parallel ? "on" : "off",
           &LayoutRules::sequence_parallel);

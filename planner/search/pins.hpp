@@ -39,6 +39,7 @@ struct Pins {
   [[nodiscard]] bool schedule_interleaves() const {
     return schedule && info_of(*schedule).interleaves;
   }
+  [[nodiscard]] bool schedule_folds() const { return schedule && info_of(*schedule).folds; }
   /// Whether the pins ask for a pipeline. Any pinned schedule does except 1F1B, which a plan
   /// without a pipeline has too.
   [[nodiscard]] bool wants_pipeline() const {

@@ -55,7 +55,9 @@ class SearchOptions(TypedDict, total=False):
     cp_exchange: Literal["ring", "all-to-all"] | None
     ep: int | None
     expert_tp: int | None
-    schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] | None
+    schedule: (
+        Literal["gpipe", "1f1b", "interleaved", "zero-bubble", "zero-bubble-v", "dualpipe-v"] | None
+    )
     virtual_stages: int | None
     zero: int | None
     recompute: Literal["none", "selective", "full"] | None

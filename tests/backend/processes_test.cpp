@@ -131,6 +131,18 @@ TEST_CASE("and so do pipelines with ZeRO") {
   }
 }
 
+TEST_CASE("and the schedules in a V, whose first stage has the loss") {
+  if (!has_mpi()) return;
+  const Scratch scratch;
+  for (const Schedule schedule : {Schedule::ZeroBubbleV, Schedule::DualPipeV}) {
+    const Layout layout{2, {}, 4, 2, schedule, {{1}, {2}, {1}, {2}}};
+    const std::string path =
+        scratch.file("plan.json", plan_json(HandPlan(small_gpt2(4), layout, 8, 8).plan).dump());
+    const Reply reply = Child(mpirun(4) + Words{TP_PLAN_PROGRAM, "verify", path}).finish();
+    CHECK_MESSAGE(reply.status == 0, reply.out, reply.err);
+  }
+}
+
 TEST_CASE("and experts with a ring of attention") {
   if (!has_mpi()) return;
   const Scratch scratch;

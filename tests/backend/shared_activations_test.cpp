@@ -85,20 +85,21 @@ TEST_CASE("shared tensors cross stages under every schedule, sharding and kind o
   const Graph graph = graph_from(sharing_model().dump());
   const std::vector graphs = {graph, fine_tuned(graph, {.lora_rank = 2}, "model"),
                               fine_tuned(graph, {{"stem", "reader"}}, "model")};
-  for (unsigned seed = 0; seed < 48; ++seed) {
+  for (unsigned seed = 0; seed < 72; ++seed) {
     Layout layout{.dp = 2,
                   .tp_axes = {2},
                   .micro_batches = 4,
                   .pp = 2,
                   .schedule = static_cast<Schedule>(seed % kEnumSize<Schedule>)};
-    const int full = static_cast<int>(seed / 4 % 2);
-    layout.chunks = layout.interleaves() ? std::vector<Chunk>{{2, full}, {1}, {3, 2 * full}, {2}}
-                                         : std::vector<Chunk>{{3, full}, {5, 3 * full}};
+    const int full = static_cast<int>(seed / 6 % 2);
+    layout.chunks = layout.interleaves() || layout.folds()
+                        ? std::vector<Chunk>{{2, full}, {1}, {3, 2 * full}, {2}}
+                        : std::vector<Chunk>{{3, full}, {5, 3 * full}};
     if (seed % 5 == 0) layout = {.dp = 2, .tp_axes = {2}, .micro_batches = 4};
-    layout.zero = static_cast<int>(seed / 8 % 4);
+    layout.zero = static_cast<int>(seed / 12 % 4);
     layout.zero_shards = layout.zero > 0 ? 2 : 1;
-    Plan plan = randomly_sharded({graphs[seed % graphs.size()], layout, 8, 6}, seed);
-    if (seed % 2 == 0) plan = for_gpus(plan);
+    Plan plan = randomly_sharded({graphs[(seed + (seed / 6)) % graphs.size()], layout, 8, 6}, seed);
+    if ((seed + (seed / 18)) % 2 == 0) plan = for_gpus(plan);
     INFO("seed ", seed, ": ", describe_layout(plan));
     const Simulation simulation =
         simulate(lower(read_plan({plan_json(plan), "plan.json"})), plan.platform());

@@ -176,7 +176,10 @@ TEST_CASE("named combinations, as the search shards them") {
       {small_experts("mixtral"), {.tp = 2, .pp = 1, .zero = 1, .ep = 2, .expert_tp = 2}},
       {small_experts("qwen3_moe", 2, 9),
        {.pp = 2, .schedule = Schedule::ZeroBubble, .cp = 2, .ep = 4}},
-      {small_experts("qwen2_moe"), {.tp = 1, .pp = 1, .zero = 3, .ep = 4}}};
+      {small_experts("qwen2_moe"), {.tp = 1, .pp = 1, .zero = 3, .ep = 4}},
+      {fusable, {.tp = 2, .pp = 2, .schedule = Schedule::ZeroBubbleV, .zero = 1, .cp = 1}},
+      {small_experts("mixtral"),
+       {.tp = 2, .pp = 2, .schedule = Schedule::DualPipeV, .cp = 1, .ep = 2}}};
   unsigned seed = 0;
   for (const auto& [graph, pins] : combinations) {
     const DType dtype = graph.has_experts() ? DType::Fp32 : DType::Bf16;

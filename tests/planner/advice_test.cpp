@@ -209,6 +209,11 @@ TEST_CASE("no bound of the search exceeds the simulation, on drawn jobs") {
                  "qwen3-30b-a3b --cluster mi300x:16 --target megatron --global-batch 32",
                  "qwen3-32b --cluster mi300x:8 --target torchtitan --global-batch 12",
                  "llama-3-8b --cluster b300:8 --target megatron --dtype nvfp4",
+                 // Passes in pairs, and schedules in a V.
+                 "qwen3-30b-a3b --cluster h100:32 --target megatron --global-batch 256",
+                 "gpt-oss-20b --cluster h100:16 --target generic --set expert_overlap=on",
+                 "llama-3-8b --cluster h100:16 --target torchtitan --schedule zbv",
+                 "qwen3-8b --cluster a100-40gb:8 --schedule dualpipev --global-batch 64",
                  // Layers of several kinds take turns.
                  "qwen3.5-35b-a3b --cluster h100:16 --global-batch 32",
                  "gpt-oss-20b --cluster h100:8 --global-batch 16",

@@ -44,6 +44,8 @@ TEST_CASE("pruned, exhaustive and pinned searches agree on dense models") {
                                   {.pp = 2},
                                   {.schedule = Schedule::GPipe},
                                   {.schedule = Schedule::ZeroBubble},
+                                  {.schedule = Schedule::ZeroBubbleV},
+                                  {.schedule = Schedule::DualPipeV},
                                   {.virtual_stages = 2},
                                   {.zero = 0},
                                   {.zero = 2},

@@ -37,10 +37,13 @@ void check_row(const Layout& layout) {
 TEST_CASE("what the bounds read from a schedule's row is what its generator does") {
   for (std::size_t row = 0; row < kEnumSize<Schedule>; ++row) {
     for (const int pp : {2, 3, 5}) {
-      for (const int rounds : {1, 2, 5}) {
+      for (const int rounds : {1, 2, 3, 4, 5, 7, 11}) {
         Layout layout{.tp_axes = {}, .pp = pp, .schedule = static_cast<Schedule>(row)};
         layout.micro_batches = layout.interleaves() ? rounds * pp : rounds + 1;
         layout.chunks.resize(layout.interleaves() ? 3 * pp : pp);
+        if (layout.folds()) layout.chunks.resize(std::size_t{2} * pp);
+        if (layout.schedule == Schedule::DualPipeV) layout.micro_batches = (2 * pp) + rounds - 1;
+        REQUIRE(info_of(layout.schedule).suits(layout.pipeline_shape()));
         check_row(layout);
       }
     }

@@ -51,6 +51,7 @@ COMBINATIONS = {
     "gpipe, recomputed": (2, {"pp": 2, "schedule": "gpipe", "recompute": "full"}),
     "interleaved, tp": (4, {"tp": 2, "pp": 2, "virtual_stages": 2, "recompute": "selective"}),
     "zero bubble, zero 1": (4, {"dp": 2, "pp": 2, "schedule": "zero-bubble", "zero": 1}),
+    "zero bubble in a V": (2, {"pp": 2, "schedule": "zero-bubble-v", "micro_batch": 1}),
     "zero 2, uneven": (3, {"dp": 3, "zero": 2}),
     "zero 3, all": (8, {"dp": 2, "tp": 2, "pp": 2, "zero": 3, "recompute": "full"}),
 }

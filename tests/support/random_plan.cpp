@@ -102,6 +102,10 @@ class CombinedDraw {
     if (layout.cp > 1) layout.cp_exchange = static_cast<ContextExchange>(up_to(1));
     layout.schedule = layout.pp > 1 ? static_cast<Schedule>(up_to(3)) : Schedule::OneFOneB;
     if (layout.schedule == Schedule::Interleaved) layout.micro_batches = layout.pp * pick({1, 2});
+    if (layout.pp > 1 && seed_ % 5 == 3) {
+      layout.schedule = up_to(1) == 0 ? Schedule::ZeroBubbleV : Schedule::DualPipeV;
+      if (layout.schedule == Schedule::DualPipeV) layout.micro_batches = (2 * layout.pp) + up_to(1);
+    }
     layout.zero_shards = pick(divisors(layout.replicas()));
     layout.zero = layout.zero_shards > 1 ? 1 + up_to(2) : 0;
     return layout;
@@ -109,7 +113,8 @@ class CombinedDraw {
 
   /// Returns the number of layers.
   int cut_into_chunks(Layout& layout) {
-    const int virtual_stages = layout.schedule == Schedule::Interleaved ? pick({2, 3}) : 1;
+    int virtual_stages = layout.folds() ? 2 : 1;
+    if (layout.interleaves()) virtual_stages = pick({2, 3});
     layout.chunks.assign(static_cast<std::size_t>(layout.pp) * virtual_stages, {1});
     const int layers = std::max(3, length(layout.chunks)) + up_to(3);
     for (int extra = layers - length(layout.chunks); extra > 0; --extra)

@@ -74,21 +74,40 @@ void for_each_tick(const std::vector<std::vector<Round>>& stages, const Visit& v
   }
 }
 
-}  // namespace
+TaskGroup tied(TaskGroup group, Overlap overlap) {
+  for (int index = 0; index + 1 < group.size(); ++index) {
+    if (overlap.pairs_passes && group[index].phase == Phase::Forward) {
+      group[index].tie = Tie::Beside;
+    } else if (overlap.messaging == Messaging::Overlapped) {
+      group[index].tie = Tie::Before;
+    }
+  }
+  return group;
+}
 
-std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout) {
+std::vector<std::vector<Round>> rounds_of(const Layout& layout, Overlap overlap) {
   std::vector<std::vector<Round>> stages(layout.pp);
   const ScheduleInfo& info = info_of(layout.schedule);
+  PipelineShape shape = layout.pipeline_shape();
+  shape.overlap = overlap;
   for (int stage = 0; stage < layout.pp; ++stage) {
-    const std::vector<TaskGroup> groups = info.generate(info, layout.pipeline_shape(), stage);
+    const std::vector<TaskGroup> groups = info.generate(info, shape, stage);
     stages[stage].reserve(groups.size());
-    for (const TaskGroup& group : groups) stages[stage].push_back({group});
+    for (const TaskGroup& group : groups) stages[stage].push_back({tied(group, overlap)});
   }
   set_starts(stages, layout);
+  return stages;
+}
+
+}  // namespace
+
+std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout, Overlap overlap) {
+  const std::vector<std::vector<Round>> stages = rounds_of(layout, overlap);
 
   // A message is sent only when its receiver is about to use it. With stages of equal speed,
   // neither end then waits longer than it would anyway. Even stages send first, so that blocking
-  // sends do not wait for each other along the whole pipeline.
+  // sends do not wait for each other along the whole pipeline. A message that does not block is
+  // listed at the same place, and the replay lets it leave as soon as its data is ready.
   const int pp = layout.pp;
   std::vector<std::vector<ScheduledTask>> schedule(pp);
   for (int stage = 0; stage < pp; ++stage) schedule[stage].reserve(3 * stages[stage].size());
@@ -110,8 +129,9 @@ std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout) 
       std::ranges::sort(turn, {}, [&](const auto& need) { return layout.stage_of(need.first); });
       for (const auto& [source, task] : turn) {
         const bool forward = task.phase == Phase::Forward;
-        schedule[layout.stage_of(source)].push_back(
-            {forward ? Phase::SendOutput : Phase::SendGradient, source, task.micro_batch});
+        if (layout.stage_of(source) != layout.stage_of(task.chunk))
+          schedule[layout.stage_of(source)].push_back(
+              {forward ? Phase::SendOutput : Phase::SendGradient, source, task.micro_batch});
         schedule[layout.stage_of(task.chunk)].push_back(
             {forward ? Phase::ReceiveInput : Phase::ReceiveGradient, task.chunk, task.micro_batch});
       }
@@ -130,7 +150,7 @@ int forwards_in_flight(const Layout& layout, int stage) {
 }
 
 int weight_gradients_in_flight(const Layout& layout, int stage) {
-  return info_of(layout.schedule).splits_backward ? std::min(layout.micro_batches, stage + 1) : 0;
+  return info_of(layout.schedule).put_off(layout.pipeline_shape(), stage);
 }
 
 }  // namespace tp_plan

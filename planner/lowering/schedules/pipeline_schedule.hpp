@@ -8,11 +8,14 @@
 namespace tp_plan {
 
 /// What each stage does with the micro-batches, in order, with its sends and receives. Both ends
-/// of all messages follow one order, so nothing deadlocks although they block.
-std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout);
+/// of all messages follow one order, so nothing deadlocks even if they block. Where
+/// neighbouring chunks share a stage, there is only the receive.
+std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout,
+                                                          Overlap overlap = {});
 
 /// The most forward passes, each of one chunk and one micro-batch, that a stage has run without
-/// their backward pass. It holds the activations of that many.
+/// their backward pass. It holds the activations of that many. The further forward pass of a
+/// schedule with pairs does not count, as its partner frees a layer for each that it adds.
 int forwards_in_flight(const Layout& layout, int stage);
 
 /// The most backward passes that a stage has run whose weight gradients are still deferred.

@@ -19,6 +19,12 @@ int forward_passes(const PipelineShape& shape) {
 
 }  // namespace
 
+bool ScheduleInfo::suits(const PipelineShape& shape) const {
+  if (shape.micro_batches < least_micro_batches * shape.stages) return false;
+  if (interleaves) return shape.virtual_stages > 1 && shape.micro_batches % shape.stages == 0;
+  return shape.virtual_stages == (folds ? 2 : 1);
+}
+
 int warm_up_with_all(const PipelineShape& shape, int) { return forward_passes(shape); }
 
 int warm_up_for_later_stages(const PipelineShape& shape, int stage) {
@@ -30,6 +36,12 @@ int warm_up_interleaved(const PipelineShape& shape, int stage) {
   const int later_stages = shape.stages - stage - 1;
   return std::min(forward_passes(shape), (2 * later_stages) + ((shape.virtual_stages - 1) *
                                                                interleaved_group_size(shape)));
+}
+
+int put_off_none(const PipelineShape&, int) { return 0; }
+
+int put_off_by_stage(const PipelineShape& shape, int stage) {
+  return std::min(shape.micro_batches, stage + 1);
 }
 
 std::vector<TaskGroup> alternate_passes(const ScheduleInfo& schedule, const PipelineShape& shape,
@@ -46,12 +58,17 @@ std::vector<TaskGroup> alternate_passes(const ScheduleInfo& schedule, const Pipe
   std::vector<TaskGroup> groups;
   groups.reserve(std::size_t{3} * all);
   const auto add = [&](Phase phase, int index) { groups.push_back({nth(phase, index)}); };
-  const int ahead = schedule.warm_up(shape, stage);
+  // The passes of a pair must not depend on each other, which takes one more forward pass.
+  const bool pairs = shape.overlap.pairs_passes;
+  const int ahead = std::min(all, schedule.warm_up(shape, stage) + (pairs ? 1 : 0));
+  // Where messages block, an interleaved stage exchanges them only after both passes.
+  const bool joins =
+      pairs || (schedule.interleaves && shape.overlap.messaging != Messaging::Overlapped);
   for (int index = 0; index < ahead; ++index) add(Phase::Forward, index);
   for (int index = 0; index < all; ++index) {
     const bool alternates = ahead + index < all;
     if (alternates) add(Phase::Forward, ahead + index);
-    if (alternates && schedule.interleaves) {
+    if (alternates && joins) {
       groups.back().push_back(nth(Phase::Backward, index));
     } else {
       add(Phase::Backward, index);

@@ -17,10 +17,10 @@ namespace tp_plan {
 double least_step_seconds(const Layout& layout, double micro_batch_s, int layers,
                           double slowest_s) {
   // Filling and draining the pipeline costs at least one layer for each later stage with the most
-  // interleaving, or a quarter of a stage with zero bubble. The first stage does not count, as it
-  // may hold just the embedding.
+  // interleaving, or with zero bubble the forward pass of half a stage, which is at least an eighth
+  // of its time. The first stage does not count, as it may hold just the embedding.
   const double stage_s = micro_batch_s / layout.pp;
-  const double fill_s = std::max(0, layout.pp - 2) * std::min(micro_batch_s / layers, stage_s / 4);
+  const double fill_s = std::max(0, layout.pp - 2) * std::min(micro_batch_s / layers, stage_s / 8);
   return std::max(micro_batch_s * (layout.pp > 1 ? 0.5 : 1),
                   (layout.micro_batches * std::max(stage_s, slowest_s)) + fill_s);
 }
@@ -100,7 +100,7 @@ double MemoryBound::least_bytes(const Layout& layout) const {
   const double in_flight = (std::min(layout.micro_batches, layout.pp) + 1) / 2.0;
   double held = layout.pp > 1 ? in_flight / 2 : 1;
   if (const std::optional<Schedule> pinned = request_.pins.schedule;
-      pinned && layout.pp > 1 && !info_of(*pinned).interleaves) {
+      pinned && layout.pp > 1 && !info_of(*pinned).interleaves && !info_of(*pinned).folds) {
     // The last stage has the fewest in flight. Under GPipe that is still all of them.
     const PipelineShape shape{layout.pp, 1, layout.micro_batches};
     held = std::max<double>(held, info_of(*pinned).warm_up(shape, layout.pp - 1));

@@ -8,11 +8,13 @@
 #include "cost/price.hpp"
 #include "planner/lowering/ops/operator_lowering.hpp"
 #include "planner/lowering/program_recorder.hpp"
+#include "planner/lowering/schedules/overlap.hpp"
 #include "planner/search/layouts.hpp"
 #include "planner/search/strategies/term_prices.hpp"
 #include "planner/search/training/layer_kinds.hpp"
 #include "planner/weight_storage.hpp"
 #include "simulator/liveness.hpp"
+#include "simulator/paired_passes.hpp"
 
 namespace tp_plan {
 namespace {
@@ -160,6 +162,8 @@ const ExpertDemand& ExpertBounds::demand(std::int64_t tokens, int ep, int expert
   plan_.layout = {.dp = ep * expert_tp, .tp_axes = {}, .ep = ep, .expert_tp = expert_tp};
   Graph& graph = plan_.graph;
   graph.dims[kBatchDim].size = plan_.layout.dp * tokens;
+  const bool pairs = ep > 1 && request_.pins.recompute != Recompute::Full &&
+                     expert_overlap_obstacle(graph, request_.target, request_.workload).empty();
   for (int index = 0; index < length(graph.ops); ++index) {
     if (graph.ops[index].kind != OpKind::Experts) continue;
     const Strategy strategy = data_placements(plan_.layout, factor_dims(graph.ops[index].rule));
@@ -172,8 +176,14 @@ const ExpertDemand& ExpertBounds::demand(std::int64_t tokens, int ep, int expert
     const double exposed_s = overheads.borrowed_jitter() * forward_s;
     const double unhidden_s =
         std::max(forward_s, overheads.hindering_share(Purpose::Experts) * cost.communication_s);
-    own.seconds += overheads.borrowed_jitter() *
-                   std::max(cost.seconds - cost.communication_s + unhidden_s, cost.communication_s);
+    const double compute_s = cost.seconds - cost.communication_s;
+    // In a pair of passes, all exchanges can travel beside any of the partner's work.
+    const double paired_s =
+        compute_s + (exchange_hindering(plan_.platform()) * cost.communication_s);
+    const double alone_s = std::max(compute_s + unhidden_s, cost.communication_s);
+    own.seconds += overheads.borrowed_jitter() * (pairs ? std::min(paired_s, alone_s) : alone_s);
+    // The collectives of expert-tp are on a stream of their own, so the two need not add up.
+    own.exchanges_s += cost.communication_s / (expert_tp > 1 ? 2 : 1);
     own.added_bytes += cost.bytes;
     if (graph.tensors[graph.ops[index].output].has_gradient() &&
         can_recompute(graph, graph.ops[index].block))

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 
 #include "planner/search/search.hpp"
@@ -10,13 +11,19 @@ namespace tp_plan {
 struct ExpertDemand {
   int ep = 1;
   int expert_tp = 1;
-  // The next three are for one micro-batch in the whole model.
+  // The next four are for one micro-batch in the whole model.
   double seconds = 0;
+  double exchanges_s = 0;  // hidden or not
   double added_bytes = 0;  // saved for backward, beyond what is saved with all experts on each rank
   double exposed_s = 0;    // the forward pass's exchanges, which full recomputation repeats
   // The peak memory of the experts' rows during one layer's forward and backward pass.
   double rows_bytes = 0;
   double kept_bytes = 0;  // the part of `rows_bytes` that the forward pass saved
+
+  /// The time of a micro-batch whose other work takes `rest_s`.
+  [[nodiscard]] double beside(double rest_s) const {
+    return std::max(rest_s + seconds, exchanges_s);
+  }
 };
 
 /// What the experts' weights and gradients cost under one form of ZeRO.

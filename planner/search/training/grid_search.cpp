@@ -49,15 +49,16 @@ void GridSearch::add_contexts(const std::shared_ptr<Variant>& variant, Layouts l
 
 void GridSearch::add_grids(const std::shared_ptr<Variant>& variant, Layouts layouts,
                            const ExpertDemand& experts) {
-  const double work_s = total_of(*variant).seconds();
+  const LayerWork total = total_of(*variant);
   for (Layout grid : layouts) {
     grid.cp_exchange = variant->layout.cp_exchange;
     grid.ep = variant->layout.ep;
     grid.expert_tp = variant->layout.expert_tp;
     if (grid.stage_size() % (grid.ep * grid.expert_tp) != 0) continue;
-    nodes_.add(Bound::Grid, bounds_.least({&grid, 1}, work_s * grid.cp, experts),
+    const double least_s = total.seconds() - (grid.micro_batches > 1 ? total.hidden_s : 0);
+    nodes_.add(Bound::Grid, bounds_.least({&grid, 1}, least_s * grid.cp, experts),
                PlanKind(grid, variant->sequence_parallel),
-               [=, this, demand = bounds_.demand_of(grid, work_s, experts)] {
+               [=, this, demand = bounds_.demand_of(grid, total.seconds(), experts)] {
                  nodes_.claim(Bound::Arithmetic, arithmetic_seconds(grid));
                  pipelines_.add_arrangements(variant, grid, demand);
                });
@@ -76,10 +77,11 @@ double GridSearch::rest_of(Variant& variant) {
 
 double GridSearch::least_work_s(Variant& variant) {
   if (!request_.graph.has_experts()) return total_of(variant).seconds() * variant.layout.cp;
-  double experts_s = INFINITY;
+  const double rest_s = rest_of(variant);
+  double least_s = INFINITY;
   for (const ExpertDemand& experts : expert_demands(variant))
-    experts_s = std::min(experts_s, experts.seconds);
-  return (rest_of(variant) + experts_s) * variant.layout.cp;
+    least_s = std::min(least_s, experts.beside(rest_s));
+  return least_s * variant.layout.cp;
 }
 
 std::shared_ptr<Variant> GridSearch::form_of(const std::shared_ptr<Variant>& variant,
@@ -147,7 +149,7 @@ void GridSearch::add_expert_meshes(const std::shared_ptr<Variant>& variant, Layo
     mesh.ep = experts.ep;
     mesh.expert_tp = experts.expert_tp;
     add_node(
-        Bound::Experts, layouts, kFloorMargin * (rest_s + experts.seconds) * mesh.cp,
+        Bound::Experts, layouts, kFloorMargin * experts.beside(rest_s) * mesh.cp,
         [=, this] {
           add_grids(mesh.ep * mesh.expert_tp == 1 ? variant : form_of(variant, mesh), layouts,
                     experts);

@@ -43,7 +43,7 @@ double LayerPrice::seconds(PassPrice LayerPrice::* pass, int layers, const Layer
 ChunkTimes LayerPrice::times(int layers, const LayerPrice* before, const LayerPrice* after) const {
   return {seconds(&LayerPrice::forward_, layers, before, after),
           seconds(&LayerPrice::backward_, layers, after, before),
-          seconds(&LayerPrice::weights_, layers, after, before)};
+          seconds(&LayerPrice::weights_, layers, after, before), layers * work_->hidden_s};
 }
 
 }  // namespace tp_plan

@@ -11,6 +11,7 @@ struct ChunkTimes {
   double forward_s = 0;
   double backward_s = 0;
   double weights_s = 0;
+  double hidden_s = 0;  // the most that a pass saves if it is paired
 
   [[nodiscard]] double seconds() const { return forward_s + backward_s + weights_s; }
 
@@ -18,6 +19,7 @@ struct ChunkTimes {
     forward_s += other.forward_s;
     backward_s += other.backward_s;
     weights_s += other.weights_s;
+    hidden_s += other.hidden_s;
     return *this;
   }
 };

@@ -78,8 +78,8 @@ double LayoutBounds::least_with_experts(Layouts layouts, double rest_s) {
   for (const Layout& layout : layouts) {
     for (const ExpertDemand& experts :
          experts_.demands(layout, micro_batch_of(layout, request_.workload)))
-      bound_s = lower_to(bound_s, layout, kFloorMargin * ((rest_s / layout.cp) + experts.seconds),
-                         experts);
+      bound_s =
+          lower_to(bound_s, layout, kFloorMargin * experts.beside(rest_s / layout.cp), experts);
   }
   return bound_s;
 }

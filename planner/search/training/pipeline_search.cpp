@@ -1,6 +1,7 @@
 #include "planner/search/training/pipeline_search.hpp"
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/schedules/overlap.hpp"
 #include "planner/search/layouts.hpp"
 #include "planner/search/scopes.hpp"
 #include "planner/search/training/bounds.hpp"
@@ -15,6 +16,13 @@ namespace {
 constexpr double kMostOvercount = 1.01;
 /// Software with replicas alone has so few layouts that a wide margin costs little.
 constexpr double kMostOvercountOfReplicas = 1.25;
+
+/// The demand if every pass had a partner.
+Demand paired(Demand demand, const ModelTimes& model) {
+  demand.hidden_s = model.work.hidden_s;
+  demand.work_s -= demand.hidden_s;
+  return demand;
+}
 
 }  // namespace
 
@@ -44,9 +52,12 @@ void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, c
       }
       demand.redone_bytes = std::max(0.0, busiest_bytes - demand.scratch_bytes);
     }
+    const bool may_pair =
+        expert_overlap_obstacle(request_.graph, request_.target, request_.workload, layout).empty();
+    const Demand least = may_pair ? paired(demand, model) : demand;
     nodes_.add(Bound::Zero,
-               least_step_seconds(layout, model.work.seconds(), layers_.layers(),
-                                  recompute_.least_stage_seconds(layout, demand)) +
+               least_step_seconds(layout, model.work.seconds() - least.hidden_s, layers_.layers(),
+                                  recompute_.least_stage_seconds(layout, least)) +
                    (model.once_s / layout.pp),
                PlanKind(layout, variant->sequence_parallel),
                [=, this] { add_schedules(arranged, model, demand); });
@@ -64,10 +75,11 @@ void PipelineSearch::add_schedules(const Shared& arranged, const ModelTimes& mod
   const auto schedules = std::make_shared<Schedules>();
   for (const ScheduleChoice choice : schedules_for(layout, layers_.layers(), request_)) {
     choice.apply_to(layout);
-    schedules->emplace_back(
-        least_step_seconds(layout, model, recompute_.least_stage_seconds(layout, demand),
-                           transfer_s),
-        choice);
+    const Overlap overlap = overlap_of(request_.graph, request_.target, request_.workload, layout);
+    const double slowest_s = recompute_.least_stage_seconds(
+        layout, overlap.pairs_passes ? paired(demand, model) : demand);
+    schedules->emplace_back(least_step_seconds(layout, overlap, model, slowest_s, transfer_s),
+                            choice);
   }
   std::ranges::stable_sort(*schedules, {}, &Schedules::value_type::first);
   std::ranges::reverse(*schedules);
@@ -137,9 +149,10 @@ std::optional<Recompute> PipelineSearch::cut_into_chunks(const Shared& arranged,
   }
   if (!chunks || *chunks == layout.chunks) return std::nullopt;
   layout.chunks = *std::move(chunks);
-  const PipelineTimes times =
+  PipelineTimes times =
       pipeline_times(request_.graph, layout, stages, arranged->variant->work(hardware_.strongest()),
                      {hardware_.strongest(), request_.target});
+  times.overlap = overlap_of(request_.graph, request_.target, request_.workload, layout);
   const PlanKind kind(layout, arranged->variant->sequence_parallel, cut.aim);
   if (const double bound_s = least_step_seconds(layout, times); nodes_.is_open(bound_s, kind)) {
     const auto check = [=, this, counted = stages.bytes(layout.chunks)] {

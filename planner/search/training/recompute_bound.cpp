@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/schedules/overlap.hpp"
 #include "planner/lowering/schedules/pipeline_schedule.hpp"
 #include "planner/search/layer_profile.hpp"
 #include "planner/search/strategies/inner_search.hpp"
@@ -14,9 +15,21 @@ namespace tp_plan {
 
 namespace {
 
+/// What a pass through one of a stage's chunks counts for, as a share of the stage. The chunks of
+/// a V are held for very different times, and may have one and two layers.
+double least_chunk_share(const Layout& layout) {
+  return layout.folds() ? 1.0 / 3 : 1.0 / std::max(1, layout.virtual_stages());
+}
+
 double least_in_flight(const Layout& layout, int stage) {
   if (layout.chunks.empty()) return std::min(layout.micro_batches, layout.pp - stage);
-  return static_cast<double>(forwards_in_flight(layout, stage)) / layout.virtual_stages();
+  return forwards_in_flight(layout, stage) * least_chunk_share(layout);
+}
+
+/// The most chunks that any schedule gives the layout.
+int most_chunks(const Layout& layout, int layers) {
+  if (layout.pp == 1) return 1;
+  return layout.micro_batches % layout.pp == 0 ? layers / layout.pp * layout.pp : 2 * layout.pp;
 }
 
 }  // namespace
@@ -32,7 +45,7 @@ class RecomputeBound::Capacity {
     const double work_s = std::max(demand.work_s, samples * unsharded.seconds);
     const auto at = [&](Recompute level) {
       return Tangent{work_s + (samples * unsharded.repeated_s[ordinal(level)]) +
-                         (level == Recompute::Full ? demand.redone_s : 0),
+                         (level == Recompute::Full ? demand.redone_s + demand.hidden_s : 0),
                      (samples * unsharded.kept_bytes[ordinal(level)]) +
                          (level == Recompute::Full ? 0 : demand.extra_bytes),
                      0};
@@ -120,17 +133,14 @@ RecomputeBound::RecomputeBound(const SearchRequest& request, Hardware& hardware,
 bool RecomputeBound::holds_whole_layers(const Layout& layout, const Demand& demand,
                                         double samples) const {
   int chunks = length(layout.chunks);
-  if (chunks == 0)
-    chunks = layout.pp > 1 && layout.micro_batches % layout.pp == 0
-                 ? total_layers(request_.graph) / layout.pp * layout.pp
-                 : layout.pp;
+  if (chunks == 0) chunks = most_chunks(layout, total_layers(request_.graph));
   const double room =
       budget_.most_bytes(hardware_.strongest().device) - demand.scratch_bytes - demand.redone_bytes;
   if (longest_run_ > chunks && 2 * (demand.layer_bytes + demand.gathered_bytes) > room)
     return false;
   double taken = 0;
   for (int stage = 0; stage < layout.pp; ++stage) {
-    const int waiting = weight_gradients_in_flight(layout, stage);
+    const double waiting = weight_gradients_in_flight(layout, stage) * least_chunk_share(layout);
     const double each =
         demand.layer_bytes + (samples * std::max(least_in_flight(layout, stage) * least_kept_bytes_,
                                                  waiting * waiting_bytes_));
@@ -165,6 +175,9 @@ const RecomputeBound::Unsharded& RecomputeBound::unsharded_on(const Cluster& clu
           share * graph.layer_count(block) * (work.seconds() - plain_s);
     }
   }
+  // In a pair of passes, what selective recomputation adds may fill a wait for the exchange.
+  if (expert_overlap_obstacle(graph, request_.target, request_.workload).empty())
+    unsharded.repeated_s[ordinal(Recompute::Selective)] = 0;
   return unsharded;
 }
 

@@ -20,6 +20,7 @@ struct Demand {
   double redone_bytes = 0;    // more scratch, for what full recomputation makes again
   double redone_s = 0;        // communication that full recomputation repeats
   double layer_bytes = 0;     // the state of one layer of the typical blocks
+  double hidden_s = 0;  // what pairs of passes took off `work_s`, and full recomputation gives back
 };
 
 /// A lower bound on the time that memory limits force on a layout through activation checkpointing.

@@ -46,7 +46,13 @@ std::optional<Candidate> leanest(Plan plan, const SearchRequest& request, std::s
   if (arrangements.empty()) return std::nullopt;
   Layout layout = std::ranges::max(
       arrangements, {}, [](const Layout& each) { return std::pair(each.zero, each.zero_shards); });
-  schedules_for(layout, total_layers(request.graph), request).front().apply_to(layout);
+  const std::vector<ScheduleChoice> schedules =
+      schedules_for(layout, total_layers(request.graph), request);
+  if (schedules.empty()) {
+    refuses("no schedule suits its settings");
+    return std::nullopt;
+  }
+  schedules.front().apply_to(layout);
   plan.layout = layout;
   WorkProfile work(plan, layout, plan.cluster);
   const StateProfile state = profile_state(plan);

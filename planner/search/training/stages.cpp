@@ -5,6 +5,7 @@
 #include <map>
 
 #include "core/arithmetic.hpp"
+#include "planner/lowering/schedules/overlap.hpp"
 #include "planner/lowering/schedules/pipeline_schedule.hpp"
 #include "planner/target_rules.hpp"
 
@@ -64,7 +65,7 @@ const LayerPrice& StagePlanner::layer_price(int block, int stage, Recompute reco
 /// cut by.
 void StagePlanner::add_load(Span span, int stage, Recompute recompute, double in_flight,
                             Load& sum) {
-  const double waiting = weight_gradients_in_flight(layout_, stage);
+  const double waiting = weight_gradients_in_flight(layout_, stage) / (layout_.folds() ? 2.0 : 1.0);
   const std::vector<LayerState>& states = profiles_[stage].state->layers;
   const LayerPrice* most_common = nullptr;
   int most = 0;
@@ -91,10 +92,16 @@ void StagePlanner::add_load(Span span, int stage, Recompute recompute, double in
     const LayerState& state = states[kind.block];
     const bool turns_at_once = layout_.interleaves() && kind.block == graph_.layers.back().block;
     sum.seconds += (count * price.within_s()) + (kind.is_repeated ? 0 : price.ends_s(count));
-    sum.bytes +=
-        count * (state.bytes + ((turns_at_once ? 1 : in_flight) * layer.until_backward) +
-                 (std::min<double>(layout_.micro_batches, layout_.pp) * layer.until_weights) +
-                 (waiting * layer.from_backward));
+    const double held = turns_at_once ? 1 : in_flight;
+    // A V puts weight gradients off only as it drains, so the two peaks do not add up.
+    const double activations =
+        layout_.folds()
+            ? std::max(held * (layer.until_backward + layer.until_weights),
+                       waiting * (layer.until_weights + layer.from_backward))
+            : (held * layer.until_backward) +
+                  (std::min<double>(layout_.micro_batches, layout_.pp) * layer.until_weights) +
+                  (waiting * layer.from_backward);
+    sum.bytes += count * (state.bytes + activations);
     if (layout_.zero >= 2) sum.bytes += count * waiting * state.transient_bytes;
     const double neighbour_bytes =
         kind.is_repeated ? largest[state.transient_bytes < largest[0] ? 0 : 1] : 0;
@@ -105,8 +112,15 @@ void StagePlanner::add_load(Span span, int stage, Recompute recompute, double in
 
 StagePlanner::Load StagePlanner::load(std::span<const Span> spans, int stage, Recompute recompute) {
   Load sum;
-  for (const Span& span : spans)
-    add_load(span, stage, recompute, in_flight_[stage] / static_cast<double>(spans.size()), sum);
+  if (layout_.folds() && spans.size() == 2) {
+    // On its way back up a V, a micro-batch has only the earlier stages left before it turns.
+    const double rising = std::min(layout_.micro_batches, stage + 1);
+    add_load(spans[0], stage, recompute, in_flight_[stage] - rising, sum);
+    add_load(spans[1], stage, recompute, rising, sum);
+  } else {
+    for (const Span& span : spans)
+      add_load(span, stage, recompute, in_flight_[stage] / static_cast<double>(spans.size()), sum);
+  }
   sum.bytes += sum.uses_shared ? profiles_[stage].state->shared.bytes : 0;
   return sum;
 }
@@ -211,6 +225,7 @@ std::vector<Recompute> StagePlanner::target_levels() const {
   if (pinned_) return {*pinned_};
   std::vector<Recompute> levels;
   for (const Recompute level : {Recompute::None, Recompute::Selective, Recompute::Full}) {
+    if (level == Recompute::Full && demands_expert_overlap(target_)) continue;
     if (std::ranges::count(target_.rules.recompute, name_of(level)) > 0) levels.push_back(level);
   }
   return levels;
@@ -323,11 +338,12 @@ ModelTimes StagePlanner::model_times() {
     const LayerState& state = profiles_[0].state->layers[kind.block];
     model.once_s += kind.before.back() * ((layout_.pp == 1 ? state.reduce_s : 0) + state.update_s);
   }
-  model.layer_s = model.restart_s = INFINITY;
+  model.layer_s = model.paired_layer_s = model.restart_s = INFINITY;
   for (const int block : layers_.typical()) {
     const LayerPrice& price = layer_price(block, 0, least);
     model.layers += layers_.kinds()[block].before.back();
     model.layer_s = std::min(model.layer_s, price.within_s());
+    model.paired_layer_s = std::min(model.paired_layer_s, price.within_s() - price.work().hidden_s);
     model.restart_s = std::min(model.restart_s, (2 * price.ends_s(1)) - price.ends_s(2));
   }
   return model;

@@ -24,6 +24,7 @@ struct ModelTimes {
   // The next three describe the layers of the typical blocks.
   int layers = 0;
   double layer_s = 0;
+  double paired_layer_s = 0;  // the same if passes are paired
   /// What cutting them once more adds, as each part's first ZeRO traffic is exposed.
   double restart_s = 0;
 };

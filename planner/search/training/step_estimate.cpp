@@ -7,6 +7,7 @@
 #include "core/arithmetic.hpp"
 #include "cost/frameworks/overheads.hpp"
 #include "cost/price.hpp"
+#include "planner/search/training/task_replay.hpp"
 
 namespace tp_plan {
 namespace {
@@ -17,8 +18,12 @@ double longest_update_s(const PipelineTimes& times) {
 
 /// The time of the message from `chunk` to the next chunk.
 double transfer_seconds(const Layout& layout, int chunk, std::int64_t bytes, Platform platform) {
-  const Action send =
-      Transfer{stage_message(layout, layout.stage_of(chunk), bytes, platform.cluster), {}};
+  int stage = layout.stage_of(chunk);
+  if (layout.folds()) {
+    if (chunk + 1 == layout.pp) return 0;
+    stage = std::min(stage, layout.stage_of(chunk + 1));
+  }
+  const Action send = Transfer{stage_message(layout, stage, bytes, platform.cluster), {}};
   return Overheads(platform, false).seconds(send, signature_of(send, {}, platform));
 }
 
@@ -28,15 +33,11 @@ double stall_seconds(StallCause cause, Platform platform) {
   return price_seconds(signature_of(stall, {}, platform), platform);
 }
 
-/// The task that the other end of a transfer must have reached; nothing for other tasks.
-std::optional<ScheduledTask> counterpart(const ScheduledTask& task) {
-  switch (task.phase) {
-    case Phase::SendOutput: return ScheduledTask{Phase::ReceiveInput, task.chunk + 1};
-    case Phase::ReceiveInput: return ScheduledTask{Phase::SendOutput, task.chunk - 1};
-    case Phase::SendGradient: return ScheduledTask{Phase::ReceiveGradient, task.chunk - 1};
-    case Phase::ReceiveGradient: return ScheduledTask{Phase::SendGradient, task.chunk + 1};
-    default: return std::nullopt;
-  }
+/// How many of a stage's messages, on average, hold it up for their whole time. Of a batch, only
+/// the sends must follow each other.
+double blocking_share(Messaging messaging) {
+  if (messaging == Messaging::Overlapped) return 0;
+  return messaging == Messaging::Batched ? 0.5 : 1;
 }
 
 }  // namespace
@@ -66,8 +67,9 @@ PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlan
     own.backward_s += task_stall_s;
     if (chunk + 1 == length(chunks)) break;
     const std::int64_t bytes = bytes_after(chunk);
-    const int earlier = chunk - layout.pp;  // of the same stage, and so on the same link
-    times.transfers_s.push_back(earlier >= 0 && bytes_after(earlier) == bytes
+    // A chunk whose message takes the same link.
+    const int earlier = layout.folds() ? (2 * layout.pp) - 2 - chunk : chunk - layout.pp;
+    times.transfers_s.push_back(earlier >= 0 && earlier < chunk && bytes_after(earlier) == bytes
                                     ? times.transfers_s[earlier]
                                     : transfer_seconds(layout, chunk, bytes, platform));
   }
@@ -84,19 +86,20 @@ double least_transfer_seconds(const Layout& layout, const WorkProfile& work, Pla
   return transfer_seconds(layout, 0, least, platform);
 }
 
-double least_step_seconds(const Layout& layout, const ModelTimes& model, double slowest_s,
-                          double transfer_s) {
+double least_step_seconds(const Layout& layout, Overlap overlap, const ModelTimes& model,
+                          double slowest_s, double transfer_s) {
   const double count = layout.micro_batches;
   const int virtual_stages = layout.virtual_stages();
   // A stage also waits for a share of the time of the stages before it. The best cut then makes
   // each stage a little lighter than the one before, in a geometric series.
   double share = layout.splits_backward() ? model.work.forward_s / model.work.seconds() : 1;
-  if (virtual_stages > 1) share = 0.5 / virtual_stages;  // the first chunks may be the small ones
-  const double even_s =
-      share * model.work.seconds() / (1 - std::pow(1 - (share / count), layout.pp));
-  const double whole_layers_s =
-      count * static_cast<double>(ceil_div(model.layers, layout.pp)) * model.layer_s;
-  const double messages = layout.pp == 1 ? 0 : count * ((4 * virtual_stages) - 2);
+  if (virtual_stages > 1) share *= 0.5 / virtual_stages;  // the first chunks may be the small ones
+  const double work_s = model.work.seconds() - (overlap.pairs_passes ? model.work.hidden_s : 0);
+  const double even_s = share * work_s / (1 - std::pow(1 - (share / count), layout.pp));
+  const double whole_layers_s = count * static_cast<double>(ceil_div(model.layers, layout.pp)) *
+                                (overlap.pairs_passes ? model.paired_layer_s : model.layer_s);
+  const int each = layout.folds() ? 4 : (4 * virtual_stages) - 2;  // at an end of the pipeline
+  const double messages = layout.pp == 1 ? 0 : count * each * blocking_share(overlap.messaging);
   return (std::max({even_s, whole_layers_s, count * slowest_s}) * (1 - 1e-3)) +
          (count * std::max(0, virtual_stages - 2) * model.restart_s) + (messages * transfer_s) +
          (model.once_s / layout.pp);
@@ -104,11 +107,13 @@ double least_step_seconds(const Layout& layout, const ModelTimes& model, double 
 
 double least_step_seconds(const Layout& layout, const PipelineTimes& times) {
   std::vector<double> busy_s(layout.pp);
+  const double both_ways = 2 * blocking_share(times.overlap.messaging);
   for (int chunk = 0; chunk < length(times.chunks); ++chunk) {
     double& own_s = busy_s[layout.stage_of(chunk)];
     own_s += times.chunks[chunk].seconds();
-    if (chunk > 0) own_s += 2 * times.transfers_s[chunk - 1];
-    if (chunk < length(times.transfers_s)) own_s += 2 * times.transfers_s[chunk];
+    if (times.overlap.pairs_passes) own_s -= times.chunks[chunk].hidden_s;
+    if (chunk > 0) own_s += both_ways * times.transfers_s[chunk - 1];
+    if (chunk < length(times.transfers_s)) own_s += both_ways * times.transfers_s[chunk];
   }
   double least = 0;
   double fill_s = times.start_s;
@@ -134,33 +139,10 @@ double StepEstimator::seconds(const Layout& layout, const PipelineTimes& times) 
 double StepEstimator::play(Layout layout, int micro_batches, const PipelineTimes& times) {
   const int pp = layout.pp;
   layout.micro_batches = micro_batches;
-  auto& stages = schedules_[{layout.schedule, pp, layout.virtual_stages(), micro_batches}];
-  if (stages.empty()) stages = pipeline_schedule(layout);
-  std::vector<std::size_t> next(pp);
-  std::vector<double> clock_s(pp, times.start_s);
-  const auto try_task = [&](int stage) {
-    const ScheduledTask& task = stages[stage][next[stage]];
-    const ChunkTimes& own = times.chunks[task.chunk];
-    if (const auto wanted = counterpart(task)) {
-      const int peer = layout.stage_of(wanted->chunk);
-      const ScheduledTask& theirs = stages[peer][next[peer]];
-      if (theirs.phase != wanted->phase || theirs.chunk != wanted->chunk) return false;
-      clock_s[stage] = clock_s[peer] = std::max(clock_s[stage], clock_s[peer]) +
-                                       times.transfers_s[std::min(task.chunk, theirs.chunk)];
-      ++next[peer];
-    } else if (task.phase == Phase::Forward) {
-      clock_s[stage] += own.forward_s;
-    } else {
-      clock_s[stage] += task.phase == Phase::Backward ? own.backward_s : own.weights_s;
-    }
-    return true;
-  };
-  for (bool moved = true; moved;) {
-    moved = false;
-    for (int stage = 0; stage < pp; ++stage) {
-      for (; next[stage] < stages[stage].size() && try_task(stage); ++next[stage]) moved = true;
-    }
-  }
+  auto& stages = schedules_[{layout.schedule, pp, layout.virtual_stages(), micro_batches,
+                             times.overlap.messaging, times.overlap.pairs_passes}];
+  if (stages.empty()) stages = pipeline_schedule(layout, times.overlap);
+  const std::vector<double> clock_s = replay_tasks(layout, stages, times);
   double reduced_s = 0;
   for (int stage = 0; stage < pp; ++stage)
     reduced_s = std::max(reduced_s, clock_s[stage] + times.tails[stage].reduce_s);

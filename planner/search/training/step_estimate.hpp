@@ -15,6 +15,7 @@ struct PipelineTimes {
   std::vector<double> transfers_s;  // between each chunk and the next
   std::vector<StageTail> tails;
   double start_s = 0;  // the time that another framework waits for its host before the first task
+  Overlap overlap{};
 };
 
 /// The message from a stage to the next, for pricing on a cluster of which the layout may use only
@@ -28,8 +29,8 @@ double least_transfer_seconds(const Layout& layout, const WorkProfile& work, Pla
 
 /// A lower bound on the step time of any cut into the layout's number of chunks, given that the
 /// slowest stage takes at least `slowest_s` for a micro-batch.
-double least_step_seconds(const Layout& layout, const ModelTimes& model, double slowest_s,
-                          double transfer_s);
+double least_step_seconds(const Layout& layout, Overlap overlap, const ModelTimes& model,
+                          double slowest_s, double transfer_s);
 /// A lower bound on the step time of one particular cut, from the times of its chunks.
 double least_step_seconds(const Layout& layout, const PipelineTimes& times);
 
@@ -43,7 +44,9 @@ class StepEstimator {
  private:
   double play(Layout layout, int micro_batches, const PipelineTimes& times);
 
-  std::map<std::tuple<Schedule, int, int, int>, std::vector<std::vector<ScheduledTask>>> schedules_;
+  std::map<std::tuple<Schedule, int, int, int, Messaging, bool>,
+           std::vector<std::vector<ScheduledTask>>>
+      schedules_;
 };
 
 }  // namespace tp_plan

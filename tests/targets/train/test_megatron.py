@@ -112,6 +112,31 @@ def test_megatron_takes_the_command(export, isolated, job):
         assert planned == pytest.approx(started.stages, rel=0.01)
 
 
+EXPERTS = "qwen3-30b-a3b --cluster h200:32 --ep 8 --cp 1 --zero 1 --recompute selective"
+# Whether messages between stages, the experts' exchange and the weight gradients are overlapped.
+OVERLAP_JOBS = {
+    "--tp 1 --pp 1": (False, True, True),
+    "--tp 1 --pp 4 --schedule 1f1b": (False, False, False),
+    "--tp 2 --pp 2 --virtual-stages 4 --tp-overlap off": (True, True, True),
+    "--tp 2 --pp 2 --virtual-stages 4 --tp-overlap on": (True, True, False),
+    "--tp 1 --pp 4 --virtual-stages 2 --set expert_overlap=off": (True, False, False),
+    "--tp 1 --pp 4 --virtual-stages 2 --set pipeline_overlap=off": (False, True, True),
+}
+
+
+@pytest.mark.parametrize("flags", OVERLAP_JOBS)
+def test_megatron_overlaps_what_is_priced(export, isolated, flags):
+    exported = export("megatron", f"{EXPERTS} --micro-batch 1 {flags}", "launch.sh")
+    words, environment = exported.run_script("torchrun")
+    setup = (megatron_worker.stand_in_for_gpu,)
+    started = isolated(setup, megatron_worker.start, words, environment, exported.devices)
+    messages, experts, weights = OVERLAP_JOBS[flags]
+    assert started.overlap_p2p_comm == started.overlap_p2p_comm_warmup_flush == messages
+    assert started.overlap_moe_expert_parallel_comm == experts
+    assert started.delay_wgrad_compute == weights
+    assert environment["CUDA_DEVICE_MAX_CONNECTIONS"] == ("32" if experts else "1")
+
+
 def test_frozen_indexers_save_nothing_for_a_loss(export, isolated):
     job = "deepseek-v4-flash --cluster h200:256 --pp 4 --ep 64"
     exported = export("megatron", job, "launch.sh")

@@ -6,8 +6,17 @@ from importlib import import_module
 
 import pytest
 import torch
+from torch.distributed.pipelining import schedules
 from torchtitan.config.loader import ConfigLoader
 
+SCHEDULES = {
+    "gpipe": schedules.ScheduleGPipe,
+    "1f1b": schedules.Schedule1F1B,
+    "interleaved": schedules.ScheduleInterleaved1F1B,
+    "zero-bubble": schedules.ScheduleInterleavedZeroBubble,
+    "zero-bubble-v": schedules.ScheduleZBVZeroBubble,
+    "dualpipe-v": schedules.ScheduleDualPipeV,
+}
 JOBS = [
     "llama-3-70b --cluster h100:64",
     "llama-3-8b --cluster rtx-4090:4 --lora-rank 16",
@@ -15,6 +24,8 @@ JOBS = [
     "llama-3.1-8b --cluster h100:8 --tp 4 --sequence-parallel on --tp-overlap on",
     "llama-3.2-1b --cluster h100:8",
     "qwen3-8b --cluster h100:8 --pp 2 --schedule zero-bubble",
+    "qwen3-8b --cluster h100:8 --pp 2 --schedule zbv",
+    "qwen3-30b-a3b --cluster h100:32 --ep 8 --pp 4 --schedule dualpipev",
     "qwen3-30b-a3b --cluster h100:32 --ep 8",
     "deepseek-v2-lite --cluster h100:16 --cp 2",
     "gpt-oss-20b --cluster h100:16 --cp 2",
@@ -32,6 +43,7 @@ JOBS = [
     "deepseek-v4-flash --cluster h200:256 --tp 2 --ep 64",
     # Through its backend for transformers.
     "llama-2-7b --cluster h100:8 --pp 2",
+    "llama-2-7b --cluster h100:8 --pp 2 --schedule zbv",
     "mistral-7b-v0.1 --cluster h100:8 --tp 2",
     "qwen2.5-7b --cluster h100:8",
     "mixtral-8x7b --cluster h100:64 --ep 8",
@@ -53,6 +65,11 @@ def test_torchtitan_takes_the_recipe(export, monkeypatch, tmp_path, job):
     assert replicas == layout["dp"]
     assert degrees.tensor_parallel_degree == layout["tp"]
     assert degrees.pipeline_parallel_degree == layout["pp"]
+    if layout["pp"] > 1:
+        assert (
+            schedules.get_schedule_class(degrees.pipeline_parallel_schedule)
+            is SCHEDULES[layout["schedule"]]
+        )
     assert degrees.context_parallel_degree == layout["cp"]
     assert degrees.expert_parallel_degree == layout["ep"]
     tokens = config.training.num_tokens_per_microbatch_per_dp_rank * layout["micro_batches"]
