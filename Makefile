@@ -12,7 +12,7 @@ CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*
 
 PROGRAM_PACKAGES := g++ cmake ninja-build libboost-dev libcli11-dev libcurl4-openssl-dev \
                     libeigen3-dev libfmt-dev libmimalloc-dev libopenblas-pthread-dev \
-                    nlohmann-json3-dev rapidjson-dev
+                    nlohmann-json3-dev rapidjson-dev zlib1g-dev
 PACKAGES := $(PROGRAM_PACKAGES) doctest-dev libbenchmark-dev libopenmpi-dev openmpi-bin python3-dev
 # For the CUDA module's cuDNN frontend and its test doubles.
 HAS_CUDA := $(shell PATH="$$PATH:/usr/local/cuda/bin" command -v nvcc)

@@ -20,3 +20,4 @@ dependencies:
   - openblas=*=*pthreads*
   - openmpi
   - rapidjson
+  - zlib

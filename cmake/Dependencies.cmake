@@ -53,6 +53,13 @@ else()
   endif()
 endif()
 
+# Every Linux has zlib itself. Without its development package, the headers come from a bundle.
+find_path(ZLIB_INCLUDE_DIR zlib.h HINTS ${TP_PLAN_BUNDLE_INCLUDE_DIR} REQUIRED)
+find_library(ZLIB_LIBRARY NAMES z libz.so.1 REQUIRED)
+add_library(zlib::library INTERFACE IMPORTED)
+target_include_directories(zlib::library INTERFACE ${ZLIB_INCLUDE_DIR})
+target_link_libraries(zlib::library INTERFACE ${ZLIB_LIBRARY})
+
 # Debian keeps each OpenBLAS build in a folder of its own, and only the pthread one is safe here.
 find_library(OPENBLAS_LIBRARY openblas PATH_SUFFIXES openblas-pthread)
 find_path(OPENBLAS_INCLUDE_DIR openblas_config.h PATH_SUFFIXES openblas-pthread openblas)

@@ -183,11 +183,13 @@ Result run(const Source& plan, const std::optional<Source>& tokens, const Option
       .options(options)(callbacks);
 }
 
-Result compare(const Source& plan, const Source& stats, const std::optional<Source>& cluster) {
+Result compare(const Source& plan, const std::optional<Source>& measured,
+               const std::optional<Source>& cluster, const Options& options) {
   return WorkflowCall(compare_command())
       .input("PLAN", plan)
-      .input("STATS", stats)
-      .input("--cluster", cluster)();
+      .input("FILE", measured)
+      .input("--cluster", cluster)
+      .options(options)();
 }
 
 Result compare_runs(const Source& runs, const std::optional<Source>& cluster,

@@ -78,6 +78,7 @@ Flags megatron_deepspeed_flags(const Export& request) {
   flags.add_if(plan.target->traits.flash_attention, "--use-flash-attn-v2");
   add_megatron_workload(plan, flags);
   flags.add("--train-iters", 20);
+  flags.add("--log-interval", 1);
   flags.add("--lr", 1e-4);
   flags.add("--tokenizer-type", "HFTokenizer");
   flags.add("--tokenizer-model", request.model.location);
@@ -92,6 +93,7 @@ void add_megatron_deepspeed(const Export& request, const Hosts& hosts, Json& set
   launch.command =
       fmt::format("CUDA_DEVICE_MAX_CONNECTIONS=1 {} pretrain_gpt.py{} \\\n  --data-path \"$DATA\"",
                   torchrun(hosts), flags.text());
+  launch.record_source = "save the output of the first and the last node in one file";
   launch.steps = {"Run it in Megatron-DeepSpeed's folder, with DATA set to your indexed data."};
   launch.installs.insert(launch.installs.end(),
                          {"Megatron-DeepSpeed, from its repository",
@@ -129,6 +131,7 @@ void add_transformers(const Export& request, const Hosts& hosts, Launch& launch)
       attention_implementation(request.model, plan.workload, plan.cluster.device);
   launch.command =
       fmt::format("{} train.py --deepspeed {}", torchrun(hosts), shell_word(request.file));
+  launch.record_source = "save the output, or take a Trainer's trainer_state.json";
   std::vector<std::string>& steps = launch.steps;
   steps = {
       "train.py stands for your own script, which gives this config and a transformers model to "
@@ -171,6 +174,9 @@ Launch deepspeed_launch(const Export& request) {
   const Hosts hosts(plan.cluster, plan.cluster.devices);
   Json settings = {{"config", base_config(plan)}};
   Launch launch;
+  // DeepSpeed reports its speed only with both of these.
+  settings["config"].update({{"steps_per_print", 5}, {"log_level", "info"}});
+  launch.record_file = "train.log";
   launch.installs = {"deepspeed 0.20", "transformers 5"};
   if (plan.cluster.device.is_amd()) launch.installs.emplace_back("PyTorch for ROCm");
   if (runs_transformers(plan.target)) {

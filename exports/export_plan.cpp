@@ -190,6 +190,10 @@ std::optional<Obstacle> launch_obstacle(const Plan& plan, const std::string& tar
   return std::nullopt;
 }
 
+Plan launched_plan(const Plan& plan, const std::string& target) {
+  return as_launched(plan, model_facts(plan.graph), find_exporter(target).value());
+}
+
 Launch export_plan(const Plan& plan, const std::string& target,
                    const std::optional<std::string>& file, const Reporter& reporter) {
   const std::optional<Exporter> exporter = find_exporter(target);

@@ -34,6 +34,9 @@ std::vector<SharedTarget> programs_for(const Graph& graph, const Workload& workl
 /// that target if `plan --target` takes it.
 std::optional<Obstacle> launch_obstacle(const Plan& plan, const std::string& target);
 
+/// The plan as that export launches it, under that target. Throws an Obstacle if it cannot.
+Plan launched_plan(const Plan& plan, const std::string& target);
+
 /// Writes the launch, or throws an Obstacle. A plan made for another target is first checked
 /// against this target's rules and predicted again. Without `file`, the launch command names the
 /// target's usual file.

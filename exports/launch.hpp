@@ -23,6 +23,10 @@ struct Launch {
   std::string slurm{};  // a batch script that runs `command`, if it takes several nodes
   /// The path and the text of each file that `command` needs beside the first.
   std::vector<std::pair<std::string, std::string>> further_files{};
+  /// The file that `compare` reads after the launch, and a clause on where it comes from. Both are
+  /// empty if it reads none.
+  std::string record_file{};
+  std::string record_source{};
 };
 
 /// A choice that a target cannot express.

@@ -224,6 +224,8 @@ Launch megatron_launch(const Export& request) {
     launch.further_files = {{module_file, std::string(frozen_indexers_py())}};
     launch.steps = {"Keep frozen_indexers.py beside the script on every node."};
   }
+  launch.record_file = "train.log";
+  launch.record_source = "save the output of the first and the last node in one file";
   launch.slurm = slurm_script(launch.command, plan.cluster, hosts);
   return launch;
 }

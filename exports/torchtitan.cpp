@@ -303,6 +303,8 @@ class RecipeWriter {
         "parallelism=parallelism",
         "loss=loss",
         "activation_remat=" + recomputation(),
+        // A trial's few steps must give reports after those of the warm-up.
+        "metrics=" + use("observability.metrics", "MetricsProcessor") + ".Config(log_freq=5)",
         "training=" +
             python_call(use("config", "TrainingConfig"),
                         {fmt::format("max_context_length={}", workload.seq_len),
@@ -431,7 +433,7 @@ Launch torchtitan_launch(const Export& request) {
           {},
           std::make_shared<const Json>(Json::object()),
           installs,
-          slurm_script(command, request.plan.cluster, hosts)};
+          slurm_script(command, request.plan.cluster, hosts), {}, "train.log", "save the output of any node"};
 }
 
 }  // namespace

@@ -148,6 +148,8 @@ Launch transformers_launch(const Export& request) {
   }
   launch.file += fmt::format("# Launch it with\n#   {}\n{}", plain_line(launch.command),
                              trl_script(request, choices));
+  launch.record_file = "trained/trainer_state.json";
+  launch.record_source = "take the state that the script saves";
   launch.further_files = {{config_file, accelerate_yaml(config)}};
   launch.settings = std::make_shared<const Json>(
       Json{{"config", config}, {"training_arguments", training_arguments(request, choices)}});

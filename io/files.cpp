@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#include <zlib.h>
 
 #include <algorithm>
 #include <array>
@@ -44,7 +45,26 @@ File open_to_read(const fs::path& path) {
 
 [[noreturn]] void refuse_size(const fs::path& path) {
   throw InputError(fmt::format("{}: is larger than {} MiB", path.string(), kMaxTextBytes >> 20U),
-                   "check that this is the right file; of a log, keep the tables");
+                   "check that this is the right file; of a log, keep the tables or the first "
+                   "steps; for a trace, profile fewer steps and no stacks");
+}
+
+/// `read` fills a chunk and returns its size, which is 0 at the end.
+template <class Read>
+std::string text_in_chunks(const std::string& path, const Read& read) {
+  std::error_code is_pipe;
+  const std::uintmax_t stated = fs::file_size(path, is_pipe);
+  const std::size_t size = is_pipe ? 0 : stated;
+  std::string text;
+  std::array<char, 1U << 16U> chunk{};
+  while (const std::size_t filled = read(chunk)) {
+    const std::string_view part(chunk.data(), filled);
+    if (text.empty()) refuse_all_but_text(path, part);
+    if (std::max(size, text.size() + part.size()) > kMaxTextBytes) refuse_size(path);
+    if (text.empty()) text.reserve(size);
+    text += part;
+  }
+  return decoded_text(path, std::move(text));
 }
 
 bool write_parts(std::FILE* file, std::span<const std::string_view> parts) {
@@ -140,21 +160,30 @@ void MappedFile::release(std::string_view part) {
 
 std::string read_text(const std::string& path) {
   const File file = open_to_read(path);
-  std::error_code is_pipe;
-  const std::uintmax_t stated = fs::file_size(path, is_pipe);
-  const std::size_t size = is_pipe ? 0 : stated;
-  std::string text;
-  std::array<char, 1U << 16U> chunk{};
-  while (std::feof(file.get()) == 0) {
-    const std::string_view part(chunk.data(),
-                                std::fread(chunk.data(), 1, chunk.size(), file.get()));
+  return text_in_chunks(path, [&](std::span<char> chunk) {
+    const std::size_t size = std::fread(chunk.data(), 1, chunk.size(), file.get());
     if (std::ferror(file.get()) != 0) throw RunError(path + ": " + last_error());
-    if (text.empty()) refuse_all_but_text(path, part);
-    if (std::max(size, text.size() + part.size()) > kMaxTextBytes) refuse_size(path);
-    if (text.empty()) text.reserve(size);
-    text += part;
-  }
-  return decoded_text(path, std::move(text));
+    return size;
+  });
+}
+
+std::string read_unpacked_text(const std::string& path) {
+  const File file = open_to_read(path);
+  // zlib passes a file that is not compressed through as it is.
+  const std::unique_ptr<gzFile_s, decltype(&gzclose)> stream(gzdopen(dup(fileno(file.get())), "rb"),
+                                                             gzclose);
+  if (!stream) throw RunError(path + ": " + last_error());
+  return text_in_chunks(path, [&](std::span<char> chunk) {
+    const int size = gzread(stream.get(), chunk.data(), static_cast<unsigned>(chunk.size()));
+    int status = Z_OK;
+    gzerror(stream.get(), &status);
+    if (status == Z_ERRNO) throw RunError(path + ": " + last_error());
+    if (status != Z_OK)
+      throw InputError(fmt::format("{}: is compressed with gzip, and {}", path,
+                                   status == Z_BUF_ERROR ? "cut off" : "damaged"),
+                       "copy it again, once the job has finished writing it");
+    return static_cast<std::size_t>(size);
+  });
 }
 
 bool is_keyword(const std::string& argument, std::string_view word) {

@@ -27,6 +27,9 @@ class MappedFile {
 /// The text as UTF-8, whatever its byte-order mark says.
 std::string read_text(const std::string& path);
 
+/// The same for a file that may be compressed with gzip. The limit on its size applies to the text.
+std::string read_unpacked_text(const std::string& path);
+
 /// Whether an argument is `word`, in any letter case. If a file of that name exists, the file wins.
 bool is_keyword(const std::string& argument, std::string_view word);
 

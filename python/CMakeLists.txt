@@ -29,7 +29,7 @@ if(modules)
 endif()
 
 foreach(package libboost1.74-dev libcli11-dev libcurl4-openssl-dev libeigen3-dev libfmt-dev
-    libopenblas-pthread-dev nlohmann-json3-dev rapidjson-dev)
+    libopenblas-pthread-dev nlohmann-json3-dev rapidjson-dev zlib1g-dev)
   install(FILES /usr/share/doc/${package}/copyright RENAME ${package} OPTIONAL
     DESTINATION tp_plan/licenses COMPONENT python EXCLUDE_FROM_ALL)
 endforeach()

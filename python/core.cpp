@@ -141,7 +141,11 @@ void define_module(nb::module_& module) {
   module.def("command_line", &command_line, nb::call_guard<nb::gil_scoped_release>());
   module.def("presets", &presets, released);
   module.def("inspect", &inspect, released);
-  module.def("compare", &compare, any, any, or_none, released);
+  module.def(
+      "compare",
+      [](const Source& plan, const OptionalSource& measured, const OptionalSource& cluster,
+         const Flags& flags) { return compare(plan, measured, cluster, options_from(flags)); },
+      any, or_none, or_none, any, released);
   module.def(
       "compare_runs",
       [](const Source& runs, const OptionalSource& cluster, const nb::callable& progress) {

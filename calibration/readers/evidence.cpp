@@ -14,9 +14,9 @@ namespace {
 /// To add a format, define its Reader in a file of this folder and list it here. Readers are asked
 /// in this order, so a specific one must come before a general one.
 constexpr std::array kReaders = {
-    &kMeasuredRunsReader,
+    &kTrainingRecordReader, &kMeasuredRunsReader,
     &kRunStatsReader,  // Takes all JSON that no reader above has taken.
-    &kTimingTableReader,  &kTopologyReader, &kNcclLogReader,
+    &kTimingTableReader,    &kTopologyReader,     &kNcclLogReader,
 };
 
 [[noreturn]] void refuse_unknown_format(const EvidenceFile& file) {
@@ -25,7 +25,8 @@ constexpr std::array kReaders = {
       file.path() + (std::ranges::all_of(file.lines(), is_blank)
                          ? ": is empty"
                          : ": is no kind of file that calibrate reads"),
-      "give the output of nccl-tests or of `nvidia-smi topo -m`, the stats of `tp-plan run -o`, "
+      "give the output of nccl-tests or of `nvidia-smi topo -m`, the stats of `tp-plan run -o`, a "
+      "Megatron, torchtitan or DeepSpeed log, a trainer_state.json, a PyTorch profiler trace, "
       "measured runs as JSON lines, or a CSV with the columns gpu and time_us");
 }
 
@@ -37,7 +38,8 @@ Evidence read_evidence(const EvidenceFile& file) {
     if (!reader->recognises(file)) continue;
     evidence.format = reader->format;
     reader->read(file, evidence);
-    if (reader->share == FileShare::Whole) break;
+    // A trainer's log may follow the output of other tools, but its JSON files hold nothing else.
+    if (reader->share == FileShare::Whole || file.is_json()) break;
   }
   if (evidence.format.empty()) refuse_unknown_format(file);
   return evidence;

@@ -9,6 +9,7 @@
 #include "calibration/readers/reader.hpp"
 #include "calibration/readers/run_lines.hpp"
 #include "calibration/readers/topology.hpp"
+#include "calibration/readers/training_record.hpp"
 #include "calibration/timing.hpp"
 #include "cost/measurements.hpp"
 
@@ -28,6 +29,7 @@ struct Evidence {
   std::optional<Topology> topology{};
   std::optional<std::vector<RunLine>> runs{};
   std::optional<Measurements> stats{};
+  std::optional<TrainingRecord> training{};
 };
 
 /// Reads a file with the readers that recognise it, and refuses it if none does.

@@ -16,7 +16,11 @@ constexpr std::size_t kMaxLineBytes = 1U << 20U;
 /// The length of the ANSI escape sequence that the text starts with, or 0. Pasted text may have
 /// lost the escape character itself.
 std::size_t terminal_code_length(std::string_view text) {
-  if (text.starts_with("[4m") || text.starts_with("[0m")) return 3;
+  if (text.starts_with('[')) {
+    constexpr std::size_t kLongestColour = 20;
+    const std::size_t end = text.substr(0, kLongestColour).find_first_not_of("0123456789;", 1);
+    return end > 1 && end != std::string_view::npos && text[end] == 'm' ? end + 1 : 0;
+  }
   if (!text.starts_with("\x1b[")) return 0;
   const std::size_t last = text.find_first_not_of("0123456789;?", 2);
   return last == std::string_view::npos ? text.size() : last + 1;

@@ -15,6 +15,7 @@
 #include "calibration/fit/table_timings.hpp"
 #include "calibration/readers/evidence.hpp"
 #include "commands/calibrate/benchmark_plans.hpp"
+#include "commands/calibrate/launch_evidence.hpp"
 #include "commands/common/execution_context.hpp"
 #include "commands/common/local_cluster.hpp"
 #include "commands/common/plans.hpp"
@@ -36,7 +37,7 @@ std::vector<Evidence> read_evidence_files(const std::vector<Input>& inputs,
                                           const Reporter& reporter) {
   std::vector<Evidence> files;
   for (const Input& input : inputs) {
-    const Evidence& file = files.emplace_back(read_evidence({input.name(), input.text()}));
+    const Evidence& file = files.emplace_back(read_evidence({input.name(), input.unpacked_text()}));
     if (file.runs) check_run_lines(file.path, *file.runs, reporter);
   }
   return files;
@@ -92,12 +93,8 @@ void warn_of_other_threads(const Cluster& cluster, const std::string& path, cons
       path, measured, cluster.name, planned, cluster.name));
 }
 
-}  // namespace
-
-Calibration calibrate(const Cluster& cluster, const std::vector<Input>& files,
-                      const Reporter& reporter, ProcessWorld& world) {
-  check_uniform(cluster, "calibrate");
-  const std::vector<Evidence> evidence = read_evidence_files(files, reporter);
+Calibration calibrate_to_evidence(const Cluster& cluster, const std::vector<Evidence>& evidence,
+                                  const Reporter& reporter, ProcessWorld& world) {
   Calibration result{.before = cluster, .after = cluster, .report = report_on(evidence)};
   FitReport& report = result.report;
   std::vector<Measurements> runs;
@@ -108,7 +105,7 @@ Calibration calibrate(const Cluster& cluster, const std::vector<Input>& files,
     runs.push_back(*file.stats);
   }
   Cluster prior = cluster;
-  if (files.empty()) {
+  if (evidence.empty()) {
     const ExecutionContext context = choose_context(std::nullopt, cluster.device, world);
     if (context.gpus == nullptr) share_cores(prior, world.cores());
     warn_of_other_gpu(cluster.device, context, reporter);
@@ -131,6 +128,65 @@ Calibration calibrate(const Cluster& cluster, const std::vector<Input>& files,
     report.warnings.insert(report.warnings.end(), fit.warnings.begin(), fit.warnings.end());
   }
   for (const std::string& warning : report.warnings) reporter.note(warning);
+  describe_records(evidence, report.files);
+  return result;
+}
+
+/// The GPUs that were on offer, of which the plan may use only a part.
+Cluster hardware_of(const Plan& plan) {
+  return on_same_hosts(plan.cluster, std::max(plan.cluster.devices, plan.offered_devices));
+}
+
+void fit_to_outcome(const std::string& path, Plan plan, const Observed& observed,
+                    const Reporter& reporter, Calibration& result) {
+  result.report.files.push_back(
+      {path, kMeasuredRunsReader.format,
+       fmt::format(
+           "{}, which {}", describe_layout(plan),
+           observed.time_s
+               ? "took " + format_seconds(*observed.time_s) + ", and is predicted so from now on"
+               : "ran out of memory; no plan as full is recommended from now on")});
+  const RunFit& fit = result.report.whole_runs.emplace(
+      fit_to_plan(result.after, std::move(plan), observed, reporter));
+  std::ranges::copy(fit.warnings, std::back_inserter(result.report.warnings));
+  for (const std::string& warning : fit.warnings) reporter.note(warning);
+}
+
+bool has_record(const Evidence& file) { return file.training.has_value(); }
+
+bool has_only_record(const Evidence& file) {
+  return file.training && !file.topology && file.nccl_tests.empty() && file.timings.empty();
+}
+
+}  // namespace
+
+Calibration calibrate(const Cluster& cluster, const std::vector<Input>& files,
+                      const Reporter& reporter, ProcessWorld& world) {
+  check_uniform(cluster, "calibrate");
+  std::vector<Evidence> evidence = read_evidence_files(files, reporter);
+  turn_logs_into_runs(evidence, cluster);
+  return calibrate_to_evidence(cluster, evidence, reporter, world);
+}
+
+Calibration calibrate_with_plan(const Input& plan_file, const std::vector<Input>& files,
+                                const Reporter& reporter) {
+  const Cluster cluster = plan_file.cluster();
+  check_uniform(cluster, "calibrate");
+  std::vector<Evidence> evidence = read_evidence_files(files, reporter);
+  if (std::ranges::none_of(evidence, has_record))
+    return calibrate_to_evidence(cluster, evidence, reporter, lone_process());
+  const Plan plan = load_plan(plan_file);
+  LaunchedRun run = joint_launch(plan, evidence);
+  const Cluster hardware = hardware_of(plan);
+  Calibration result{.before = hardware, .after = hardware, .report = report_on(evidence)};
+  if (std::ranges::all_of(evidence, has_only_record)) {
+    describe_records(evidence, result.report.files);
+  } else {
+    // The links and kernels are fitted first, so that the step explains only what they do not.
+    result = calibrate_to_evidence(hardware, evidence, reporter, lone_process());
+    run.plan = on_cluster(std::move(run.plan), result.after);
+  }
+  fit_to_outcome(plan_file.name(), std::move(run.plan), run.observed, reporter, result);
   return result;
 }
 
@@ -142,20 +198,9 @@ Calibration calibrate_to_plan(const Input& file, const Observed& observed,
                      "name the file that `tp-plan plan -o` wrote");
   Plan plan = load_plan(file);
   check_uniform(plan.cluster, "calibrate");
-  const Cluster hardware =
-      on_same_hosts(plan.cluster, std::max(plan.cluster.devices, plan.offered_devices));
+  const Cluster hardware = hardware_of(plan);
   Calibration result{hardware, hardware};
-  result.report.files.push_back(
-      {path, kMeasuredRunsReader.format,
-       fmt::format(
-           "{}, which {}", describe_layout(plan),
-           observed.time_s
-               ? "took " + format_seconds(*observed.time_s) + ", and is predicted so from now on"
-               : "ran out of memory; no plan as full is recommended from now on")});
-  const RunFit& fit = result.report.whole_runs.emplace(
-      fit_to_plan(result.after, std::move(plan), observed, reporter));
-  result.report.warnings = fit.warnings;
-  for (const std::string& warning : fit.warnings) reporter.note(warning);
+  fit_to_outcome(path, std::move(plan), observed, reporter, result);
   return result;
 }
 
@@ -176,7 +221,7 @@ PresetCalibration calibrate_presets(const std::vector<Input>& files,
     return result;
   }
   for (const Evidence& file : evidence) {
-    if (!file.stats && !file.topology && file.nccl_tests.empty()) continue;
+    if (!file.stats && !file.topology && !file.training && file.nccl_tests.empty()) continue;
     throw InputError(file.path + ": describes one cluster, so it cannot fit the presets",
                      "name that cluster: tp-plan calibrate h100:8 FILE -o cluster.json");
   }

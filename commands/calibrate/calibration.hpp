@@ -29,6 +29,10 @@ struct Calibration {
 Calibration calibrate(const Cluster& cluster, const std::vector<Input>& files,
                       const Reporter& reporter = {}, ProcessWorld& world = lone_process());
 
+/// Like `calibrate` on the plan's cluster, where logs and traces are those of that plan.
+Calibration calibrate_with_plan(const Input& plan_file, const std::vector<Input>& files,
+                                const Reporter& reporter = {});
+
 /// The cluster of a plan file, fitted to how that plan ran.
 Calibration calibrate_to_plan(const Input& file, const Observed& observed,
                               const Reporter& reporter = {});

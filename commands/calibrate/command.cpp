@@ -1,4 +1,6 @@
+#include <filesystem>
 #include <nlohmann/json.hpp>
+#include <system_error>
 
 #include "commands/calibrate/json.hpp"
 #include "commands/calibrate/text.hpp"
@@ -11,6 +13,15 @@
 namespace tp_plan {
 namespace {
 
+/// A pipe can be read only once, so it is taken for a cluster without a look.
+bool is_plan_file(const Input& input) {
+  std::error_code ignored;
+  if (!input.is_in_memory() && !std::filesystem::is_regular_file(input.name(), ignored))
+    return false;
+  const JsonNode document = input.json();
+  return document.has("layout") && document.has("cluster");
+}
+
 class CalibrateCommand final : public Command {
  public:
   OptionTable options() override {
@@ -22,8 +33,9 @@ class CalibrateCommand final : public Command {
     return {
         required({"CLUSTER", takes::input(cluster_), kClusterHelp}),
         {"FILE", takes::inputs(files_),
-         "Stats, nccl-tests logs, a topology matrix or tables of timings; with none, this "
-         "machine is benchmarked"},
+         "Stats, nccl-tests logs, a topology matrix, tables of timings, measured runs or Megatron "
+         "logs; with none, this machine is benchmarked. If CLUSTER is a plan file, also its "
+         "trainer's log, trainer_state.json or PyTorch profiler trace"},
         {"--step-time", takes::duration(step_time_s_),
          "CLUSTER is a plan file, whose step, or whole generation, took this long"},
         out_of_memory,
@@ -38,7 +50,7 @@ class CalibrateCommand final : public Command {
 
   /// A cluster file may be calibrated in place, since the new file keeps all that the old one said.
   [[nodiscard]] bool may_overwrite(const Input& input) const override {
-    return &input == &cluster_ && !is_of_one_plan();
+    return &input == &cluster_ && !is_of_one_plan() && !is_plan_file(cluster_);
   }
 
   [[nodiscard]] Answer execute(const Environment& environment) const override {
@@ -51,17 +63,23 @@ class CalibrateCommand final : public Command {
     if (is_of_one_plan() && !files_.empty())
       throw InputError("--step-time and --out-of-memory are of one plan, and take no further file",
                        "calibrate on the files first, and then plan on that cluster");
-    const Calibration calibration =
-        is_of_one_plan()
-            ? calibrate_to_plan(cluster_, {.fitted = !out_of_memory_, .time_s = step_time_s_},
-                                reporter)
-            : calibrate(find_cluster(cluster_, environment.world, reporter), files_, reporter,
-                        environment.world);
+    const Calibration calibration = of_one_cluster(environment);
     return with_file(answer(calibration_document(calibration), calibration_text(calibration)),
                      cluster_json(calibration.after));
   }
 
  private:
+  [[nodiscard]] Calibration of_one_cluster(const Environment& environment) const {
+    const Reporter& reporter = environment.reporter;
+    if (is_of_one_plan())
+      return calibrate_to_plan(cluster_, {.fitted = !out_of_memory_, .time_s = step_time_s_},
+                               reporter);
+    if (!files_.empty() && is_plan_file(cluster_))
+      return calibrate_with_plan(cluster_, files_, reporter);
+    return calibrate(find_cluster(cluster_, environment.world, reporter), files_, reporter,
+                     environment.world);
+  }
+
   /// Whether CLUSTER is a plan file, and a flag says how that plan ran.
   [[nodiscard]] bool is_of_one_plan() const { return step_time_s_ || out_of_memory_; }
 
@@ -78,7 +96,7 @@ CommandInfo calibrate_command() {
   return command_info<CalibrateCommand>(
       "calibrate", "Fit a cluster to measurements",
       {"cpu:2 stats.json -o cluster.json", "h100:64 all_reduce.log runs.jsonl -o cluster.json",
-       "plan.json --step-time 19.4s -o cluster.json"});
+       "plan.json train.log -o cluster.json", "plan.json --step-time 19.4s -o cluster.json"});
 }
 
 }  // namespace tp_plan

@@ -23,6 +23,8 @@ std::string Input::text() const {
   return contents_ ? decoded_text(name_, *contents_) : read_text(name_);
 }
 
+std::string Input::unpacked_text() const { return contents_ ? text() : read_unpacked_text(name_); }
+
 JsonNode Input::json() const { return JsonNode::parse(text(), name_); }
 
 Graph Input::model() const { return contents_ ? read_model(json(), title_) : load_model(name_); }

@@ -27,6 +27,8 @@ class Input {
 
   /// The document or the file, as UTF-8.
   [[nodiscard]] std::string text() const;
+  /// The same for a file that may be compressed with gzip.
+  [[nodiscard]] std::string unpacked_text() const;
   [[nodiscard]] JsonNode json() const;
   /// These two also take the name of a preset, and a plan file.
   [[nodiscard]] Graph model() const;

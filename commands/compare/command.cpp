@@ -2,27 +2,66 @@
 
 #include "commands/commands.hpp"
 #include "commands/common/local_cluster.hpp"
+#include "commands/common/option_values.hpp"
 #include "commands/common/plans.hpp"
 #include "commands/compare/comparison.hpp"
+#include "commands/compare/launch_comparison.hpp"
 #include "commands/compare/run_comparison.hpp"
 
 namespace tp_plan {
 namespace {
 
+Measurements read_stats(const EvidenceFile& file) {
+  if (!file.is_json())
+    throw InputError(
+        file.path() + (trimmed(file.text()).empty() ? ": is empty"
+                                                    : ": is no kind of file that compare reads"),
+        "give the stats of `tp-plan run -o`, a Megatron, torchtitan or DeepSpeed log "
+        "with its steps, a trainer_state.json or a PyTorch profiler trace; or give "
+        "the time with --step-time");
+  return read_measurements(JsonNode::parse(file.text(), file.path()));
+}
+
 class CompareCommand final : public Command {
  public:
   OptionTable options() override {
-    return {plan_argument(plan_or_runs_, "A plan file; or alone, a file of measured runs (.jsonl)"),
-            stats_argument(stats_), other_cluster_option(cluster_)};
+    OptionEntry out_of_memory("--out-of-memory", takes::nothing(out_of_memory_),
+                              "In place of FILE: the plan ran out of memory");
+    out_of_memory.excludes = "--step-time";
+    return {plan_argument(plan_or_runs_,
+                          "A plan file; or alone, a file of measured runs or a Megatron log"),
+            {"FILE", takes::input(measured_),
+             "What `run -o` wrote for that plan; or its Megatron, torchtitan or DeepSpeed log, "
+             "trainer_state.json or PyTorch profiler trace"},
+            {"--step-time", takes::duration(step_time_s_),
+             "In place of FILE: the plan's step, or whole generation, took this long"},
+            out_of_memory,
+            other_cluster_option(cluster_)};
   }
 
   [[nodiscard]] bool uses_ranks() const override { return is_local(cluster_); }
 
   [[nodiscard]] Answer execute(const Environment& environment) const override {
-    if (!stats_) return of_measured_runs(environment);
-    const Plan plan = on_other_cluster(for_native(load_plan(plan_or_runs_), environment.reporter),
-                                       cluster_, environment);
-    const Comparison comparison = compare(plan, read_measurements(stats_->json()), stats_->name());
+    const bool is_typed = step_time_s_ || out_of_memory_;
+    if (is_typed && measured_)
+      throw InputError("--step-time and --out-of-memory take the place of " + measured_->name(),
+                       "give either the flag or the file");
+    if (!is_typed && !measured_) return of_measured_runs(environment);
+    const Plan stated = load_plan(plan_or_runs_);
+    if (!measured_)
+      return compare_launch({on_other_cluster(stated, cluster_, environment),
+                             {.fitted = !out_of_memory_, .time_s = step_time_s_}},
+                            std::nullopt);
+    const EvidenceFile file(measured_->name(), measured_->unpacked_text());
+    if (std::optional<TrainingRecord> record = read_training_record(file)) {
+      const LaunchedRun run =
+          launched_run(on_other_cluster(stated, cluster_, environment), *record);
+      return compare_launch(run, record);
+    }
+    const Measurements stats = read_stats(file);
+    const Plan plan =
+        on_other_cluster(for_native(stated, environment.reporter), cluster_, environment);
+    const Comparison comparison = compare(plan, stats, file.path());
     return answer(comparison_document(comparison), comparison_text(plan, comparison));
   }
 
@@ -38,15 +77,19 @@ class CompareCommand final : public Command {
   }
 
   Input plan_or_runs_;
-  std::optional<Input> stats_;
+  std::optional<Input> measured_;
+  std::optional<double> step_time_s_;
+  bool out_of_memory_ = false;
   Input cluster_;
 };
 
 }  // namespace
 
 CommandInfo compare_command() {
-  return command_info<CompareCommand>("compare", "Show predicted against measured",
-                                      {"plan.json stats.json", "runs.jsonl"});
+  return command_info<CompareCommand>(
+      "compare", "Show predicted against measured",
+      {"plan.json stats.json", "plan.json train.log", "plan.json --step-time 19.4s",
+       "megatron.log --cluster h100:64", "runs.jsonl"});
 }
 
 }  // namespace tp_plan

@@ -9,7 +9,9 @@
 #include <numeric>
 #include <set>
 
+#include "calibration/readers/megatron_run.hpp"
 #include "commands/common/candidate_json.hpp"
+#include "commands/compare/launched_run.hpp"
 #include "commands/compare/run_reader.hpp"
 #include "core/arithmetic.hpp"
 #include "core/parallel.hpp"
@@ -64,12 +66,25 @@ RunGroup& group_named(std::vector<RunGroup>& groups, const std::string& name) {
   return known != groups.end() ? *known : groups.emplace_back(name);
 }
 
+RunLine run_of_log(TrainingRecord& log, const std::optional<Cluster>& own) {
+  RunLine line = logged_run(log, own ? own->device.name : "");
+  if (!own)
+    throw InputError(
+        fmt::format("{}: is {}, which does not name its GPUs", log.path, log.title),
+        fmt::format("name them, as in --cluster h100:{}", log.job.at(JobFact::Gpus).text));
+  check_recorded_gpus(*own, log);
+  return line;
+}
+
 }  // namespace
 
 RunComparison compare_runs(const Input& file, const std::optional<Cluster>& own,
                            const Reporter& reporter) {
-  const std::vector<RunLine> lines = read_run_lines(file.name(), file.text(), reporter);
-  RunComparison comparison{std::vector<ComparedRun>(lines.size())};
+  const EvidenceFile content(file.name(), file.unpacked_text());
+  std::optional<TrainingRecord> log = read_training_record(content);
+  const std::vector<RunLine> lines = log ? std::vector{run_of_log(*log, own)}
+                                         : read_run_lines(file.name(), content.text(), reporter);
+  RunComparison comparison{.runs = std::vector<ComparedRun>(lines.size()), .log = std::move(log)};
   std::mutex speaking;
   for_each_in_parallel(length(lines), [&](int index) {
     comparison.runs[index] = compare_run(lines[index], own);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "calibration/measured_runs.hpp"
+#include "calibration/readers/training_record.hpp"
 #include "commands/common/input.hpp"
 #include "core/reporter.hpp"
 
@@ -46,10 +47,11 @@ struct RunComparison {
   std::vector<RunGroup> by_source{};
   std::vector<RunGroup> by_target{};
   RunGroup all{"all"};
+  std::optional<TrainingRecord> log{};  // if the one run is a Megatron log's
 };
 
 /// Predicts each run of the file as `plan` would. If `own` is given, the runs are placed on that
-/// cluster.
+/// cluster. A Megatron log stands for a file of one run, and needs `own`.
 RunComparison compare_runs(const Input& file, const std::optional<Cluster>& own,
                            const Reporter& reporter = {});
 

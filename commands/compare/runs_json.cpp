@@ -1,5 +1,7 @@
+#include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "commands/compare/record_summary.hpp"
 #include "commands/compare/run_comparison.hpp"
 
 namespace tp_plan {
@@ -35,12 +37,17 @@ Json runs_document(const RunComparison& comparison) {
     if (const auto& [ours, theirs] = std::tie(run.predicted.time_s, run.observed.time_s);
         ours && theirs)
       entry.update({{"measured_s", *theirs}, {"relative_error", (*ours / *theirs) - 1}});
+    if (const auto& [ours, theirs] = std::tie(run.predicted.memory, run.observed.memory);
+        ours && theirs)
+      entry.update({{"predicted_peak_bytes", std::llround(ours->bytes)},
+                    {"measured_peak_bytes", std::llround(theirs->bytes)}});
   }
   for (const RunGroup& group : comparison.by_source)
     document["sources"].push_back(group_json(group));
   for (const RunGroup& group : comparison.by_target)
     document["targets"].push_back(group_json(group));
   document["all"] = group_json(comparison.all);
+  if (comparison.log) document["log"] = record_json(*comparison.log);
   return document;
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "commands/common/table.hpp"
+#include "commands/compare/record_summary.hpp"
 #include "commands/compare/run_comparison.hpp"
 #include "core/arithmetic.hpp"
 #include "core/units.hpp"
@@ -76,6 +77,9 @@ std::string groups_text(const std::string& title, const std::vector<RunGroup>& g
 }  // namespace
 
 std::string runs_text(const RunComparison& comparison) {
+  if (const auto& log = comparison.log; log && comparison.all.runs > 0)
+    return fmt::format("{}, {}\n\n{}{}", comparison.runs[0].target, comparison.runs[0].layout_text,
+                       listing_text(comparison.runs), record_text(*log, record_remarks(*log)));
   const int count = length(comparison.runs);
   std::string text = fmt::format("Predicted {} of {}\n\n", with_separators(comparison.all.runs),
                                  counted(count, "run"));

@@ -66,12 +66,21 @@ std::string further_files_text(const Launch& launch) {
   return commands;
 }
 
-Answer show_launch(const Launch& launch, const std::string& target, bool is_saved) {
+/// The command that holds the prediction against the launch. Empty if `compare` reads nothing of it.
+std::string compare_line(const Launch& launch, const Plan& plan, const Input& file) {
+  if (launch.record_file.empty() || plan.cluster.device.kind != DeviceKind::Gpu) return "";
+  return shell_line(
+      {"tp-plan", "compare", file.is_in_memory() ? "plan.json" : file.name(), launch.record_file});
+}
+
+Answer show_launch(const Launch& launch, const std::string& target, const std::string& compare,
+                   bool is_saved) {
   Json document = {{"target", target},
                    {"command", launch.command},
                    {"steps", launch.steps},
                    {"installs", launch.installs},
-                   {"slurm", launch.slurm.empty() ? Json() : Json(launch.slurm)}};
+                   {"slurm", launch.slurm.empty() ? Json() : Json(launch.slurm)},
+                   {"compare", compare.empty() ? Json() : Json(compare)}};
   document.update(*launch.settings);
   document["text"] = launch.file;
   for (const auto& [name, text] : launch.further_files) document["further_files"][name] = text;
@@ -80,7 +89,13 @@ Answer show_launch(const Launch& launch, const std::string& target, bool is_save
   if (is_saved) shown.further_files = launch.further_files;
   shown.text_is_file = !is_saved;
   // A script or a recipe that is printed already says how to launch it.
-  if (!is_saved && launch.steps.empty() && launch.slurm.empty()) return shown;
+  const std::string closing =
+      compare.empty() ? ""
+                      : fmt::format("{}\n  {}", fitted(fmt::format("To check the prediction, {}, and run", launch.record_source)), compare);
+  if (!is_saved && launch.steps.empty() && launch.slurm.empty()) {
+    shown.afterword = closing;
+    return shown;
+  }
   for (const std::string& step : launch.steps) {
     const std::size_t end = std::min(step.find('\n'), step.size());
     shown.afterword += fmt::format("{}{}\n", fitted(step.substr(0, end)), step.substr(end));
@@ -92,6 +107,7 @@ Answer show_launch(const Launch& launch, const std::string& target, bool is_save
   if (!launch.slurm.empty())
     shown.afterword += fmt::format(
         "\nor on all nodes at once, under Slurm, with\nsbatch <<'END'\n{}END", launch.slurm);
+  if (!closing.empty()) shown.afterword += "\n" + closing;
   return shown;
 }
 
@@ -108,8 +124,8 @@ class ExportCommand final : public Command {
     const Plan plan = load_plan(plan_);
     const std::string target = target_ ? *target_ : own_target(plan, plan_.name());
     try {
-      return show_launch(export_plan(plan, target, output, environment.reporter), target,
-                         output.has_value());
+      const Launch launch = export_plan(plan, target, output, environment.reporter);
+      return show_launch(launch, target, compare_line(launch, plan, plan_), output.has_value());
     } catch (const Obstacle& obstacle) {
       return show_obstacle(plan, plan_, target, obstacle, environment.reporter);
     }

@@ -4,6 +4,7 @@
 # fmt: off
 import argparse
 import os
+import time
 from typing import Any
 
 #: if fsdp
@@ -78,6 +79,17 @@ class MuonWithAdamW(torch.optim.Optimizer):
             part.param_groups, part.state = [group], self.state
             part.step()
 #: end
+
+
+class StepClock(transformers.TrainerCallback):
+    """Gives each entry of trainer_state.json the time so far, which `tp-plan compare` reads."""
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.start = time.monotonic()
+
+    def on_log(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        if "loss" in state.log_history[-1]:
+            state.log_history[-1].setdefault("train_runtime", time.monotonic() - self.start)
 
 
 def parse_command_line() -> tuple[Any, argparse.Namespace]:
@@ -170,6 +182,7 @@ def make_trainer() -> transformers.Trainer:
         ref_model=load_model(options, REFERENCE_DTYPE).requires_grad_(False),
         #: end
         args=arguments,
+        callbacks=[StepClock()],
         train_dataset=data,
         processing_class=transformers.AutoTokenizer.from_pretrained(options.model),
         #: if adapters

@@ -59,8 +59,11 @@ TP_PLAN_API Result verify(const Source& plan, const Options& options = {},
                           const Callbacks& callbacks = {});
 TP_PLAN_API Result run(const Source& plan, const std::optional<Source>& tokens = {},
                        const Options& options = {}, const Callbacks& callbacks = {});
-TP_PLAN_API Result compare(const Source& plan, const Source& stats,
-                           const std::optional<Source>& cluster = {});
+/// `measured` is the stats of `run`, or another framework's log or trace. The option `step_time` or
+/// `out_of_memory` can take its place.
+TP_PLAN_API Result compare(const Source& plan, const std::optional<Source>& measured,
+                           const std::optional<Source>& cluster = {}, const Options& options = {});
+/// `runs` may also be a Megatron log, which needs a `cluster`.
 TP_PLAN_API Result compare_runs(const Source& runs, const std::optional<Source>& cluster = {},
                                 const Callbacks& callbacks = {});
 /// Without `measurements`, it benchmarks this machine.

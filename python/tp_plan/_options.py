@@ -84,9 +84,12 @@ class LaunchOptions(TypedDict, total=False):
     timeout: float | None  # acts only under mpirun or srun
 
 
-class CalibrateOptions(LaunchOptions, total=False):
+class CompareOptions(TypedDict, total=False):
     step_time: Time | None
     out_of_memory: bool | None
+
+
+class CalibrateOptions(CompareOptions, LaunchOptions, total=False):
     only: str | None
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tp_plan import _core
 from tp_plan._options import (
     CalibrateOptions,
+    CompareOptions,
     ExportTarget,
     PlanOptions,
     RunOptions,
@@ -80,14 +81,28 @@ def run(plan: Source, *, tokens: Tokens | None = None, **options: Unpack[RunOpti
     return _call(_core.run, source(plan, "plan"), ids, words, _log.info)
 
 
-def compare(plan: Source, stats: Source, *, cluster: Source | None = None) -> Result:
-    """Shows predicted against measured, for a plan and what `run` made of it."""
-    other = optional_source(cluster, "cluster")
-    return _call(_core.compare, source(plan, "plan"), source(stats, "stats"), other)
+def compare(
+    plan: Source,
+    stats: Source | None = None,
+    *,
+    cluster: Source | None = None,
+    **options: Unpack[CompareOptions],
+) -> Result:
+    """Shows predicted against measured for a plan.
+
+    `stats` is what `run` made of it, or another framework's log, trainer_state.json or profiler
+    trace. `step_time` or `out_of_memory` can take its place.
+    """
+    words = flags("compare", options, CompareOptions)
+    measured, other = optional_source(stats, "stats"), optional_source(cluster, "cluster")
+    return _call(_core.compare, source(plan, "plan"), measured, other, words)
 
 
 def compare_runs(runs: Runs, *, cluster: Source | None = None) -> Result:
-    """Shows predicted against measured, for runs of any software: a .jsonl file, or its lines."""
+    """Shows predicted against measured, for runs of any software: a .jsonl file, or its lines.
+
+    A Megatron log stands for one run, and needs `cluster`.
+    """
     own = optional_source(cluster, "cluster")
     return _call(_core.compare_runs, source(runs, "runs"), own, _log.info)
 
@@ -97,7 +112,8 @@ def calibrate(
 ) -> Result:
     """Fits a cluster to stats, logs, a topology or measured runs; with none, to this machine.
 
-    With `step_time` or `out_of_memory`, `cluster` is the plan that was measured.
+    With `step_time`, `out_of_memory`, or a trainer's log or trace, `cluster` is the plan that was
+    measured. A Megatron log can do without its plan.
     """
     words = flags("calibrate", options, CalibrateOptions)
     files = [source(each, "measurements") for each in measurements]

@@ -1,15 +1,18 @@
 #include "fuzz/targets.hpp"
 
 #include <bit>
+#include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "backend/checkpoint/safetensors.hpp"
 #include "backend/runtime/batch.hpp"
 #include "calibration/fit/topology_links.hpp"
+#include "calibration/readers/megatron_run.hpp"
 #include "calibration/readers/nccl_setup.hpp"
 #include "calibration/readers/text_lines.hpp"
 #include "calibration/readers/timing_table.hpp"
+#include "commands/compare/record_summary.hpp"
 #include "commands/compare/run_reader.hpp"
 #include "commands/plan/questions/budget.hpp"
 #include "commands/plan/questions/sweep_counts.hpp"
@@ -205,6 +208,17 @@ int fuzz_logs(std::string_view bytes, const fs::path& /*scratch*/) {
          (is_timing_table(lines) ? takes(read_table) : 0);
 }
 
+int fuzz_training(std::string_view bytes, const fs::path& /*scratch*/) {
+  static const std::optional<Cluster> own = load_cluster("a100:64");
+  std::optional<TrainingRecord> record;
+  takes([&] { record = read_training_record({kSource, std::string(bytes)}); });
+  if (!record) return 0;
+  ensure(!record->steps || (record->steps->unit_s > 0 && std::isfinite(record->steps->unit_s)),
+         "a step takes some time");
+  record_remarks(*record);
+  return 1 + takes([&] { read_run(logged_run(*record, own->device.name), own); });
+}
+
 int fuzz_runs(std::string_view bytes, const fs::path& /*scratch*/) {
   static const std::optional<Cluster> own = load_cluster("a100:64");
   std::vector<RunLine> lines;
@@ -236,6 +250,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
       {"plan", fuzz_plan, {"tests/formats/*/plan*.json", "tests/formats/*/inference-plan.json"}},
       {"checkpoint", fuzz_checkpoint},
       {"logs", fuzz_logs},
+      {"training", fuzz_training},
       {"runs", fuzz_runs, {"examples/*.jsonl"}}};
   return targets;
 }

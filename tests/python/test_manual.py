@@ -76,6 +76,13 @@ def topology(gpus):
     return "\n".join("\t".join(row) for row in [["", *names], *rows])
 
 
+def megatron_log(milliseconds: list[int]) -> str:
+    return "".join(
+        f" iteration {step}/ {len(milliseconds)} | elapsed time per iteration (ms): {time}.0 |\n"
+        for step, time in enumerate(milliseconds, 1)
+    )
+
+
 @pytest.fixture(scope="module")
 def readers_files(tmp_path_factory):
     """What the pages take their reader to have."""
@@ -91,6 +98,7 @@ def readers_files(tmp_path_factory):
         "prompts.json": json.dumps([[1, 2, 3, 4, 5]]),
         "runs.jsonl": measured_run,
         "other-runs.jsonl": measured_run,
+        "train.log": megatron_log([21_000] + [7_400] * 19),
         "topo.txt": topology(8),
         "node.log": nccl_log("all_reduce_perf", 8, 400e9),
         "network.log": nccl_log("all_gather_perf", 32, 300e9),

@@ -41,6 +41,7 @@ def test_a_function_gives_what_its_command_prints_and_writes(tmp_path):
         ("simulate", _options.SimulateOptions),
         ("verify", _options.VerifyOptions),
         ("run", _options.RunOptions),
+        ("compare", _options.CompareOptions),
         ("calibrate", _options.CalibrateOptions),
     ],
 )
@@ -56,6 +57,15 @@ def test_the_typed_choices_are_those_of_the_flag(key):
     choices = re.search(rf"^  {flag} (\S+)", command("plan", "--help").stdout, re.MULTILINE)[1]
     literal, _ = typing.get_args(typing.get_type_hints(_options.PlanOptions)[key])
     assert set(typing.get_args(literal)) == set(choices.split("|"))
+
+
+def test_a_plan_is_compared_with_a_time_or_a_trainers_state() -> None:
+    plan = tp_plan.plan("llama-3.2-1b", "h100:1", target="transformers")
+    assert tp_plan.compare(plan, step_time=2.5)["measured_s"] == 2.5
+    state = {"log_history": [{"step": 40, "train_runtime": 120.0}]}
+    assert tp_plan.compare(plan, state)["measured_s"] == 3
+    calibrated = tp_plan.calibrate(plan, state)
+    assert tp_plan.compare(plan, state, cluster=calibrated)["predicted_s"] == pytest.approx(3)
 
 
 def test_each_form_of_an_option():
