@@ -7,6 +7,7 @@
 #include "exports/exporters.hpp"
 #include "exports/megatron_layers.hpp"
 #include "exports/megatron_model.hpp"
+#include "exports/megatron_settings.hpp"
 #include "exports/plan_facts.hpp"
 #include "planner/fast_settings.hpp"
 #include "planner/lowering/schedules/overlap.hpp"
@@ -27,22 +28,11 @@ void check_megatron_format(DType dtype, const DeviceSpec& device) {
                    {.dtype = DType::Nvfp4});
 }
 
-void add_megatron_format(DType dtype, Flags& flags) {
-  flags.add_if(dtype == DType::Fp8, "--fp8-format", "hybrid");
-  // With a scale for each block, gradients need no wider exponent than the rest.
-  flags.add_if(dtype == DType::Mxfp8, "--fp8-format", "e4m3");
-  flags.add_if(dtype == DType::Mxfp8, "--fp8-recipe", "mxfp8");
-  flags.add_if(dtype == DType::Nvfp4, "--fp4-format", "e2m1");
-  flags.add_if(dtype == DType::Nvfp4, "--fp4-recipe", "nvfp4");
-}
-
 std::vector<std::string> megatron_installs(const Plan& plan) {
   if (plan.cluster.device.is_amd())
     return {"PyTorch for ROCm", "Megatron-LM with Megatron-Core 0.21",
-            "ROCm's builds of Transformer Engine and of Apex"};
-  return {"Megatron-LM with Megatron-Core 0.21",
-          is_block_scaled(plan.workload.precision()) ? "Transformer Engine 2.7 or later for PyTorch"
-                                                     : "Transformer Engine for PyTorch",
+            "ROCm's builds of Apex and of " + transformer_engine_package(plan)};
+  return {"Megatron-LM with Megatron-Core 0.21", transformer_engine_package(plan),
           "Apex with its CUDA extensions, for the fused accumulation of gradients"};
 }
 
@@ -73,6 +63,7 @@ void check_megatron_workload(const ExportWorkload& request) {
                    {.optimizer = Optimizer::AdamW});
   check_megatron_format(workload.precision(), request.cluster.device);
   check_no_tp_overlap_on_amd(workload, request.cluster.device);
+  check_pinned_settings({request.cluster, request.target}, workload);
 }
 
 const char* context_exchange(const Layout& layout, const TransformerSpec& spec) {
@@ -85,7 +76,6 @@ void add_degrees(const Plan& plan, const TransformerSpec& spec, Flags& flags) {
   const Layout& layout = plan.layout;
   flags.add("--tensor-model-parallel-size", layout.tp());
   flags.add_if(plan.sequence_parallel(), "--sequence-parallel");
-  flags.add_if(plan.sequence_parallel() && plan.workload.tp_overlap, "--tp-comm-overlap");
   flags.add("--pipeline-model-parallel-size", layout.pp);
   add_megatron_chunks(layout, spec, flags);
   flags.add_if(has_pipelines_inside(layout), "--use-tp-pp-dp-mapping");
@@ -94,9 +84,7 @@ void add_degrees(const Plan& plan, const TransformerSpec& spec, Flags& flags) {
   if (!plan.graph.has_experts()) return;
   flags.add("--expert-model-parallel-size", layout.ep);
   flags.add("--expert-tensor-parallel-size", layout.expert_tp);
-  flags.add("--moe-token-dispatcher-type", "alltoall");
   flags.add("--moe-grouped-gemm");
-  flags.add("--moe-permute-fusion");
   if (const auto capacity = plan.workload.expert_capacity)
     flags.add("--moe-expert-capacity-factor", *capacity);
 }
@@ -114,21 +102,22 @@ void add_overlap(const Plan& plan, const TransformerSpec& spec, Script& script) 
   // With one connection, the kernels of the two micro-batches would queue behind each other.
   script.environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "32";
   // Weight gradients cannot be put off under tp overlap, or in a graph of attention with biases.
-  const bool is_captured = replays_graphs(plan);
-  if (overlaps_tp(plan) || (is_captured && (spec.attention_bias || spec.attention_out_bias)))
-    return;
-  flags.add("--delay-wgrad-compute");
-  script.paragraphs.push_back(std::string("--delay-wgrad-compute needs Transformer Engine ") +
-                              (is_captured ? "2.12" : "2.8") + " or later.");
+  const bool has_biases = spec.attention_bias || spec.attention_out_bias;
+  flags.add_if(!overlaps_tp(plan) && !(replays_graphs(plan) && has_biases),
+               "--delay-wgrad-compute");
 }
 
-void add_zero(const Layout& layout, Flags& flags) {
+void add_zero(const Plan& plan, Flags& flags) {
+  const Layout& layout = plan.layout;
   if (layout.zero == 3) {
     flags.add("--use-megatron-fsdp");
     flags.add("--data-parallel-sharding-strategy", "optim_grads_params");
     flags.add("--ckpt-format", "fsdp_dtensor");
   }
-  flags.add_if(layout.zero > 0, "--use-distributed-optimizer");
+  // Only that optimizer casts its master weights to fp8, so even one replica may need it.
+  flags.add_if(layout.zero > 0 || has_fp8_weights(plan), "--use-distributed-optimizer");
+  if (layout.zero > 0 && layout.zero_shards < layout.replicas())
+    flags.add("--num-distributed-optimizer-instances", layout.replicas() / layout.zero_shards);
   flags.add_if(layout.replicas() > 1, "--overlap-grad-reduce");
   flags.add_if(layout.zero > 0, "--overlap-param-gather");
 }
@@ -208,7 +197,7 @@ Launch megatron_launch(const Export& request) {
   Flags& flags = script.flags;
   add_degrees(plan, spec, flags);
   add_overlap(plan, spec, script);
-  add_zero(plan.layout, flags);
+  add_zero(plan, flags);
   add_recompute(plan, spec, flags);
   add_megatron_model(request.model, workload.seq_len, flags);
   const std::string module_file =
@@ -217,7 +206,7 @@ Launch megatron_launch(const Export& request) {
   add_megatron_workload(plan, flags);
   // The kernels are causal by themselves, and the mask would take a byte for each pair of tokens.
   flags.add("--no-create-attention-mask-in-dataloader");
-  add_megatron_format(workload.precision(), flags);
+  add_megatron_settings(plan, spec, script);
   add_megatron_trial(flags);
   Launch launch = script_launch(script, request.file);
   if (!module_file.empty()) {

@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.hpp"
 #include "exports/launch.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/search/strategies/strategy_names.hpp"
 #include "planner/target_rules.hpp"
 
@@ -94,6 +95,10 @@ void check_no_mtp(const TransformerSpec& spec, std::string_view why) {
   if (spec.mtp_depth > 0)
     throw Obstacle(fmt::format(
         "the model has layers of multi-token prediction, which {}; plan it without --mtp", why));
+}
+
+void check_pinned_settings(Platform platform, const Workload& workload) {
+  if (const auto fault = setting_fault(platform, workload)) throw Obstacle(fault->problem);
 }
 
 void check_no_tp_overlap_on_amd(const Workload& workload, const DeviceSpec& device) {

@@ -34,6 +34,10 @@ std::vector<std::string> column_then_row_pins(const Graph& graph);
 /// Throws an Obstacle if the model has layers of multi-token prediction. `why` follows "which".
 void check_no_mtp(const TransformerSpec& spec, std::string_view why);
 
+/// Throws an Obstacle if a setting was pinned that the framework lacks. `plan` refuses such a pin,
+/// but a plan file can be edited, or moved to other GPUs.
+void check_pinned_settings(Platform platform, const Workload& workload);
+
 void check_no_tp_overlap_on_amd(const Workload& workload, const DeviceSpec& device);
 
 }  // namespace tp_plan

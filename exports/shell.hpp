@@ -4,6 +4,7 @@
 
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cost/hardware/cluster.hpp"
@@ -22,6 +23,11 @@ class Flags {
   template <class... Values>
   void add_if(bool holds, const char* flag, const Values&... values) {
     if (holds) add(flag, values...);
+  }
+
+  void add_list(const char* flag, std::vector<std::string> values) {
+    values.insert(values.begin(), flag);
+    flags_.push_back(std::move(values));
   }
 
   [[nodiscard]] std::vector<std::string> words() const;

@@ -5,12 +5,14 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "exports/expert_library.hpp"
 #include "exports/exporters.hpp"
 #include "exports/plan_facts.hpp"
 #include "exports/python_source.hpp"
 #include "exports/shell.hpp"
 #include "exports/torchtitan_flavours.hpp"
 #include "io/plain_text.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/target_rules.hpp"
 
 // A recipe: a Python function that returns the trainer's config.
@@ -63,6 +65,7 @@ void check_torchtitan_workload(const ExportWorkload& request) {
   const ModelFacts& model = request.model;
   const Workload& workload = request.workload;
   check_gpus_and_numbers(request);
+  check_pinned_settings({request.cluster, request.target}, workload);
   if (workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
   if (model.is_partly_frozen) throw Obstacle("frozen parameters without adapters");
   const std::optional<Flavour> flavour = find_flavour(model);
@@ -125,6 +128,7 @@ class RecipeWriter {
     } else {
       add_transformers_model();
     }
+    if (!plan_.target->is_on("compiled")) out_.add("model.local_compile_regions = []");
     out_.add("config = " + trainer());
     // Set after the config is built, as its checks would reject cp with this attention.
     if (layout_.cp > 1) {
@@ -298,24 +302,21 @@ class RecipeWriter {
     const Workload& workload = plan_.workload;
     const std::int64_t tokens = plan_.micro_batch() * workload.seq_len;
     std::vector<std::string> settings = {
-        "model=model",
-        "hf_assets_path=assets",
-        "parallelism=parallelism",
-        "loss=loss",
+        "model=model", "hf_assets_path=assets", "parallelism=parallelism", "loss=loss",
         "activation_remat=" + recomputation(),
         // A trial's few steps must give reports after those of the warm-up.
         "metrics=" + use("observability.metrics", "MetricsProcessor") + ".Config(log_freq=5)",
         "training=" +
-            python_call(use("config", "TrainingConfig"),
-                        {fmt::format("max_context_length={}", workload.seq_len),
-                         fmt::format("num_tokens_per_microbatch_per_dp_rank={}", tokens),
-                         fmt::format("num_tokens_per_train_step={}",
-                                     workload.global_batch * workload.seq_len),
-                         fmt::format(R"(mixed_precision_param="{}")",
-                                     workload.dtype == DType::Bf16 ? "bfloat16" : "float32"),
-                         // The predictions are for eager kernels, and a CUDA graph's memory pool
-                         // would take extra memory.
-                         "disable_cuda_graphs=True", "steps=20"}),
+            python_call(
+                use("config", "TrainingConfig"),
+                {fmt::format("max_context_length={}", workload.seq_len),
+                 fmt::format("num_tokens_per_microbatch_per_dp_rank={}", tokens),
+                 fmt::format("num_tokens_per_train_step={}",
+                             workload.global_batch * workload.seq_len),
+                 fmt::format(R"(mixed_precision_param="{}")",
+                             workload.dtype == DType::Bf16 ? "bfloat16" : "float32"),
+                 fmt::format("disable_cuda_graphs={}", replays_graphs(plan_) ? "False" : "True"),
+                 "steps=20"}),
         "optim=" +
             python_call(use("components.optim", "Optim") + ".Config",
                         {fmt::format(
@@ -360,14 +361,23 @@ class RecipeWriter {
                        {"inner_attention_map={" + join(kernels) + "}"});
   }
 
-  [[nodiscard]] bool overlaps_tp() const {
-    return plan_.workload.tp_overlap && plan_.sequence_parallel();
+  std::string dispatcher_transform(const char* dispatcher) {
+    const std::int64_t tokens = plan_.micro_batch() * plan_.workload.seq_len;
+    return python_call(use("config.transform", "TokenDispatcherTransform"),
+                       {"dispatcher=" + use("models.common.moe.token_dispatcher", dispatcher),
+                        fmt::format("num_max_tokens_per_rank={}",
+                                    ceil_div(tokens, std::int64_t{layout_.cp} * layout_.tp()))});
   }
 
   std::vector<std::string> transforms() {
     std::vector<std::string> all;
     if (layout_.cp > 1) all.push_back(context_transform());
-    if (overlaps_tp())
+    const Dispatcher dispatcher = dispatcher_of(plan_);
+    if (dispatcher == Dispatcher::DeepEp)
+      all.push_back(dispatcher_transform("DeepEPTokenDispatcher"));
+    if (dispatcher == Dispatcher::HybridEp)
+      all.push_back(dispatcher_transform("HybridEPTokenDispatcher"));
+    if (overlaps_tp(plan_))
       all.push_back(use("config.transform", "AsyncTensorParallelTransform") +
                     "(enable_sequence_parallel=True, disable_inplace_wgrad_accum=True)");
     if (const auto& adapters = model_.adapters)
@@ -398,6 +408,8 @@ std::vector<std::string> torchtitan_installs(const Export& request) {
         "on Hopper FlashAttention-3 (the module flash_attn_interface), and on Blackwell "
         "flash-attn-4");
   }
+  if (std::string library = expert_library_package(request.plan, 2); !library.empty())
+    installs.push_back(std::move(library));
   return installs;
 }
 
@@ -406,7 +418,8 @@ Launch torchtitan_launch(const Export& request) {
   if (file.extension() != ".py" || file.stem().has_extension())
     throw InputError(request.file + ": torchtitan imports a recipe as a module",
                      "name it like recipe.py, with no other dot");
-  const Hosts hosts(request.plan.cluster, request.plan.cluster.devices);
+  Hosts hosts(request.plan.cluster, request.plan.cluster.devices);
+  hosts.environment.merge(expert_library_environment(request.plan));
   const std::string path = file.has_parent_path()
                                ? fmt::format(R"(PYTHONPATH={}"${{PYTHONPATH:+:$PYTHONPATH}}" )",
                                              shell_word(file.parent_path().string()))
@@ -433,7 +446,10 @@ Launch torchtitan_launch(const Export& request) {
           {},
           std::make_shared<const Json>(Json::object()),
           installs,
-          slurm_script(command, request.plan.cluster, hosts), {}, "train.log", "save the output of any node"};
+          slurm_script(command, request.plan.cluster, hosts),
+          {},
+          "train.log",
+          "save the output of any node"};
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "cost/frameworks/target.hpp"
 #include "cost/hardware/cluster.hpp"
+#include "models/multi_token_prediction.hpp"
 #include "planner/lowering/schedules/overlap.hpp"
 
 namespace tp_plan {
@@ -15,9 +16,12 @@ namespace {
 bool is_fp8(DType precision) { return precision == DType::Fp8 || precision == DType::Mxfp8; }
 
 /// DeepEP's kernels are compiled for groups within a node, and for these numbers of whole nodes.
-bool deepep_takes(int ranks) {
+bool deepep_takes(int ranks, const Cluster& cluster) {
   constexpr std::array kSizes = {2, 4, 8, 16, 24, 32, 64, 128, 144, 160};
-  return std::ranges::count(kSizes, ranks) > 0;
+  // It takes each eight consecutive ranks to share NVLink.
+  constexpr int kNvlinkPeers = 8;
+  return std::ranges::count(kSizes, ranks) > 0 &&
+         std::min(ranks, kNvlinkPeers) <= cluster.links[0].devices;
 }
 
 /// HybridEP's group lies within one NVLink domain, or has equal parts in several.
@@ -40,6 +44,20 @@ bool recomputes_dropout(const Plan& plan) {
                              [](const Operator& op) { return op.attends() && op.dropout > 0; });
 }
 
+bool is_megatron(const Target& target) { return target.name == "megatron"; }
+
+/// Megatron turns the overlap off for a whole model once it builds a GEMM that has no buffer in
+/// Transformer Engine, as latent attention and multi-token prediction have. Those buffers are in
+/// bf16. torchtitan's overlapped GEMMs would skip their adapters.
+bool can_overlap_gemms(const Plan& plan) {
+  const Graph& graph = plan.graph;
+  if (!is_megatron(plan.target))
+    return plan.target->name != "torchtitan" ||
+           std::ranges::none_of(graph.tensors, &Tensor::is_adapter);
+  return plan.workload.dtype == DType::Bf16 && mtp_depth(graph) == 0 &&
+         std::ranges::count(graph.ops, OpKind::LatentAttention, &Operator::kind) == 0;
+}
+
 std::string pinned(const Target& target, const std::string& key) {
   const auto found = target.stated.find(key);
   return found == target.stated.end() ? "" : found->second;
@@ -50,7 +68,8 @@ std::string pinned(const Target& target, const std::string& key) {
 Dispatcher dispatcher_of(const Plan& plan) {
   const Dispatcher wanted = plan.target->traits.dispatcher;
   const int ranks = plan.layout.ep * plan.layout.expert_tp;
-  const bool is_taken = ranks > 1 && (wanted != Dispatcher::DeepEp || deepep_takes(ranks)) &&
+  const bool is_taken = ranks > 1 &&
+                        (wanted != Dispatcher::DeepEp || deepep_takes(ranks, plan.cluster)) &&
                         (wanted != Dispatcher::HybridEp || hybridep_takes(ranks, plan.cluster));
   return is_taken ? wanted : Dispatcher::AllToAll;
 }
@@ -71,13 +90,14 @@ bool replays_graphs(const Plan& plan) {
 bool has_fp8_weights(const Plan& plan) {
   // The master weights, from which the fp8 ones are cast, belong to the sharded optimizer.
   return is_fp8(plan.workload.precision()) && plan.target->is_on("fp8_weights") &&
+         plan.workload.optimizer != Optimizer::Sgd &&
          (plan.layout.zero > 0 || plan.layout.replicas() == 1);
 }
 
 bool overlaps_tp(const Plan& plan) {
   // The ranks write into each other's memory, so they must share a node.
   return plan.workload.tp_overlap && plan.layout.tp() > 1 && plan.sequence_parallel() &&
-         plan.layout.tp() <= plan.cluster.links[0].devices;
+         plan.layout.tp() <= plan.cluster.links[0].devices && can_overlap_gemms(plan);
 }
 
 bool usually_overlaps_tp(Platform platform) {
@@ -102,15 +122,35 @@ std::optional<WorkloadFault> setting_fault(Platform platform, const Workload& wo
     return fault(
         "moe_dispatcher",
         fmt::format("it needs Hopper or Blackwell GPUs on NVLink, and not the {}", device.name));
+  if (dispatcher == "all-gather" && target.name == "torchtitan")
+    return fault("moe_dispatcher", "torchtitan has only all-to-all, deepep and hybridep");
+  const std::string recipe = pinned(target, "fp8_recipe");
+  if (recipe == "rowwise" && is_megatron(target))
+    return fault("fp8_recipe", "megatron has only delayed, tensorwise, blockwise and mxfp8");
+  if (recipe == "blockwise" && !is_hopper_or_later(device))
+    return fault("fp8_recipe",
+                 fmt::format("it needs Hopper or Blackwell GPUs, and not the {}", device.name));
   if (pinned(target, "cuda_graphs") == "true" && device.is_amd())
     return fault("cuda_graphs", fmt::format("{} captures none on AMD's GPUs", target.name));
-  if (!pinned(target, "fp8_recipe").empty() && !is_fp8(workload.precision()))
+  if (!recipe.empty() && !is_fp8(workload.precision()))
     return WorkloadFault{"set", "fp8_recipe: the job is not in fp8",
                          "add --dtype fp8, or leave that setting out"};
-  if (!pinned(target, "fp8_recipe").empty() && pinned(target, "fp8_recipe") != "mxfp8" &&
-      workload.precision() == DType::Mxfp8)
+  if (!recipe.empty() && recipe != "mxfp8" && workload.precision() == DType::Mxfp8)
     return fault("fp8_recipe", "--dtype mxfp8 is a recipe of its own");
   return std::nullopt;
+}
+
+std::string sharded_optimizer_obstacle(const Graph& graph, const Target& target,
+                                       const Workload& workload, const Layout& layout) {
+  if (!is_megatron(target) || layout.zero == 0) return "";
+  if (workload.optimizer == Optimizer::Sgd && layout.zero < 3)
+    return "its distributed optimizer has no SGD";
+  // The experts' replicas are divided into as many groups as those of the other weights.
+  const int span = layout.ep * layout.expert_tp;
+  if (graph.has_experts() && layout.zero_shards * layout.tp() % span != 0)
+    return fmt::format("ep × expert-tp = {} does not divide tp times ZeRO's {} shards", span,
+                       layout.zero_shards);
+  return "";
 }
 
 std::map<std::string, std::string> settings_in_effect(const Plan& plan) {

@@ -33,6 +33,10 @@ DType precision_under(const Target& target, DType precision);
 /// Why a setting that the user has pinned cannot be launched on these GPUs, or in this type.
 std::optional<WorkloadFault> setting_fault(Platform platform, const Workload& workload);
 
+/// Why the framework's sharded optimizer cannot take this layout. Empty if it can.
+std::string sharded_optimizer_obstacle(const Graph& graph, const Target& target,
+                                       const Workload& workload, const Layout& layout);
+
 /// The target's settings that act on this plan, with the values that are in effect.
 std::map<std::string, std::string> settings_in_effect(const Plan& plan);
 

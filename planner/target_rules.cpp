@@ -10,6 +10,7 @@
 #include "cost/hardware/network.hpp"
 #include "models/multi_token_prediction.hpp"
 #include "planner/architecture_rules.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/lowering/schedules/overlap.hpp"
 #include "planner/target_features.hpp"
 #include "planner/weight_storage.hpp"
@@ -253,6 +254,7 @@ std::string layout_obstacle(const Graph& graph, Platform platform, const Workloa
   obstacle = first_of({choice_obstacle(target, layout.zero > 0, &LayoutRules::zero, "ZeRO's stage",
                                        std::to_string(layout.zero)),
                        offload_obstacle(target, workload, layout),
+                       sharded_optimizer_obstacle(graph, target, workload, layout),
                        choice_obstacle(target, layout.cp > 1, &LayoutRules::cp_exchanges,
                                        "cp's exchange", name_of(layout.cp_exchange)),
                        sequence_parallel_obstacle(graph, workload, layout, sequence_parallel),

@@ -118,7 +118,8 @@ void note_other_settings(const Plan& plan, TrainingRecord& record) {
   }
   std::vector<std::string> others;
   for (const auto& [key, word] : record.settings) {
-    if (planned.contains(key) && planned[key] != word) others.push_back(fmt::format("{}={}", key, word));
+    if (planned.contains(key) && planned[key] != word)
+      others.push_back(fmt::format("{}={}", key, word));
   }
   if (!others.empty())
     record.caveats.push_back(fmt::format("It ran with {}, unlike the plan.", join(others)));

@@ -66,7 +66,8 @@ std::string further_files_text(const Launch& launch) {
   return commands;
 }
 
-/// The command that holds the prediction against the launch. Empty if `compare` reads nothing of it.
+/// The command that holds the prediction against the launch. Empty if `compare` reads nothing of
+/// it.
 std::string compare_line(const Launch& launch, const Plan& plan, const Input& file) {
   if (launch.record_file.empty() || plan.cluster.device.kind != DeviceKind::Gpu) return "";
   return shell_line(
@@ -90,8 +91,12 @@ Answer show_launch(const Launch& launch, const std::string& target, const std::s
   shown.text_is_file = !is_saved;
   // A script or a recipe that is printed already says how to launch it.
   const std::string closing =
-      compare.empty() ? ""
-                      : fmt::format("{}\n  {}", fitted(fmt::format("To check the prediction, {}, and run", launch.record_source)), compare);
+      compare.empty()
+          ? ""
+          : fmt::format(
+                "{}\n  {}",
+                fitted(fmt::format("To check the prediction, {}, and run", launch.record_source)),
+                compare);
   if (!is_saved && launch.steps.empty() && launch.slurm.empty()) {
     shown.afterword = closing;
     return shown;

@@ -55,7 +55,8 @@ class Launches {
     // The first statement of an argument counts.
     std::string head = "arguments ------------------------\n";
     const std::string plain = head;
-    for (const auto& [name, value] : arguments) head += fmt::format("  {} ...... {}\n", name, value);
+    for (const auto& [name, value] : arguments)
+      head += fmt::format("  {} ...... {}\n", name, value);
     return edited("megatron.log", {{plain, head}});
   }
 
@@ -96,9 +97,10 @@ TEST_CASE("a Megatron log is read without its warm-up, evaluation, checkpoint an
 
   const Json profiled = json_of({"compare", plan, launches.with_arguments({{"profile", "True"}})});
   CHECK(profiled["log"]["left_out"]["profiled"] == 3);
-  const Json ramped = json_of(
-      {"compare", plan,
-       launches.edited("megatron.log", {{"401.0 | global batch size:    32", "201.0 | global batch size:    16"}})});
+  const Json ramped =
+      json_of({"compare", plan,
+               launches.edited("megatron.log", {{"401.0 | global batch size:    32",
+                                                 "201.0 | global batch size:    16"}})});
   CHECK(ramped["log"]["left_out"]["ramp-up"] == 1);
 }
 
@@ -132,14 +134,15 @@ TEST_CASE("a log reads alike with a launcher's prefixes, repeated, cut off, and 
 TEST_CASE("a log of another job is refused with all that differs") {
   Launches launches;
   const std::string plan = launches.megatron();
-  check_log_refused({"compare", plan,
-                     launches.with_arguments({{"num_layers", "24"},
-                                              {"seq_length", "4096"},
-                                              {"recompute_granularity", "full"}})},
-                    {"another job", "layers 24, not 16", "sequence length 4096, not 2048",
-                     "recompute full, not none"});
-  check_log_refused({"calibrate", plan, own_log("torchtitan.log"), "-o", launches.scratch.path("c")},
-                    {"another job", "dp 8, not 4", "tp 1, not 2"});
+  check_log_refused(
+      {"compare", plan,
+       launches.with_arguments(
+           {{"num_layers", "24"}, {"seq_length", "4096"}, {"recompute_granularity", "full"}})},
+      {"another job", "layers 24, not 16", "sequence length 4096, not 2048",
+       "recompute full, not none"});
+  check_log_refused(
+      {"calibrate", plan, own_log("torchtitan.log"), "-o", launches.scratch.path("c")},
+      {"another job", "dp 8, not 4", "tp 1, not 2"});
   const std::string other = read_text(launches.with_arguments({{"global_batch_size", "64"}}));
   check_log_refused({"compare", plan, launches.file(read_text(own_log("megatron.log")) + other)},
                     {"two different jobs", "global batch"});
@@ -167,8 +170,9 @@ TEST_CASE("a log that ends out of memory counts as that, unless the job went on"
   const std::string cluster = launches.scratch.path("cluster.json");
   json_of({"calibrate", plan, launches.file(text + failure), "-o", cluster});
   CHECK(json_of({"compare", plan, "--out-of-memory", "--cluster", cluster})["fits"] == false);
-  check_log_refused({"calibrate", plan, own_log("megatron.log"), launches.file(failure), "-o", cluster},
-                    {"unlike an earlier file"});
+  check_log_refused(
+      {"calibrate", plan, own_log("megatron.log"), launches.file(failure), "-o", cluster},
+      {"unlike an earlier file"});
 }
 
 TEST_CASE("a Megatron log stands for a run of its own model and layout") {
@@ -227,11 +231,13 @@ TEST_CASE("torchtitan's tokens a second become a step's time") {
       launches.plan("llama-3.2-1b --cluster h100:8 --seq-len 2048 --target torchtitan");
   check_log_refused({"compare", larger, excerpt}, {"in a step about 8192, not 16384"});
   check_log_refused(
-      {"compare", plan, launches.file(read_text(excerpt) + replace_all(read_text(excerpt), "tps: 3", "tps: 4"))},
+      {"compare", plan,
+       launches.file(read_text(excerpt) + replace_all(read_text(excerpt), "tps: 3", "tps: 4"))},
       {"holds two runs"});
 
   // `export --to` launches a plan for other software.
-  const Json moved = json_of({"compare", launches.small("--tp 1 --zero 3"), own_log("torchtitan.log")});
+  const Json moved =
+      json_of({"compare", launches.small("--tp 1 --zero 3"), own_log("torchtitan.log")});
   check_holds(moved["log"]["caveats"].dump(), {"export --to torchtitan"});
   CHECK(moved["measured_s"] == compared["measured_s"]);
 }
@@ -243,9 +249,9 @@ TEST_CASE("DeepSpeed's samples a second become a step's time") {
   CHECK(compared["measured_s"].get<double>() == about(0.5));
   CHECK(compared["measured_peak_bytes"] == 18.5 * kLoggedGiB);
   CHECK(compared["log"]["left_out"] == Json{{"warm-up", 5}, {"evaluation", 5}, {"overflow", 5}});
-  check_log_refused(
-      {"compare", plan, launches.edited("deepspeed.log", {{"3.2-1B", "3.1-8B"}, {"=64.0", "=128.0"}})},
-      {"model size about 8", "global batch about 64, not 32"});
+  check_log_refused({"compare", plan,
+                     launches.edited("deepspeed.log", {{"3.2-1B", "3.1-8B"}, {"=64.0", "=128.0"}})},
+                    {"model size about 8", "global batch about 64, not 32"});
 }
 
 TEST_CASE("a Trainer's state gives the time of its steps without that of its evaluations") {
@@ -253,7 +259,8 @@ TEST_CASE("a Trainer's state gives the time of its steps without that of its eva
   const std::string plan = launches.small("--target transformers");
   CHECK(json_of({"compare", plan, own_log("trainer_state.json")})["measured_s"] == 2);
   const auto refuses = [&](const std::string& from, const std::string& to, const Words& parts) {
-    check_log_refused({"compare", plan, launches.edited("trainer_state.json", {{from, to}})}, parts);
+    check_log_refused({"compare", plan, launches.edited("trainer_state.json", {{from, to}})},
+                      parts);
   };
   refuses("12.8", "25.6", {"global batch about 64, not 32"});
   refuses(R"("train_loss": 1.5)", R"("train_loss": 0.5)", {"resumed"});
@@ -276,16 +283,21 @@ TEST_CASE("a trace is compared for each kind of kernel and collective") {
   // The host leaves the second step 50 ms before its last kernel ends.
   CHECK(compared["measured_s"].get<double>() == about(0.2));
   CHECK(compared["log"]["steps"] == 2);
-  const std::map<std::string, double> kinds = {
-      {"matmul", 0.1},          {"attention", 0.02},   {"elementwise", 0.03},       {"optimizer", 0.025},
-      {"reduce_scatter", 0.01}, {"all_to_all", 0.005}, {"no compute kernel", 0.025}};
+  const std::map<std::string, double> kinds = {{"matmul", 0.1},
+                                               {"attention", 0.02},
+                                               {"elementwise", 0.03},
+                                               {"optimizer", 0.025},
+                                               {"reduce_scatter", 0.01},
+                                               {"all_to_all", 0.005},
+                                               {"no compute kernel", 0.025}};
   for (const auto& [kind, seconds] : kinds)
     CHECK(part_called(compared, kind)["measured_s"].get<double>() == about(seconds));
   CHECK(part_called(compared, "matmul")["predicted_s"] > 0.05);
   CHECK(part_called(compared, "all_gather")["predicted_s"] > 0);
   check_width(command({"compare", plan, own_log("trace.json")}).out);
 
-  const std::string part = launches.edited("trace.json", {{"multi_tensor_apply_kernel<Adam", "k<"}});
+  const std::string part =
+      launches.edited("trace.json", {{"multi_tensor_apply_kernel<Adam", "k<"}});
   CHECK(json_of({"compare", plan, part})["measured_s"].is_null());
   check_log_refused({"calibrate", plan, part, "-o", launches.scratch.path("c")}, {"only a part"});
   const auto refuses = [&](const std::string& from, const std::string& to, const Words& parts) {
@@ -330,7 +342,8 @@ TEST_CASE("published Megatron logs are read") {
     CHECK(run["measured_peak_bytes"].get<double>() == about(sample.peak_mib * (1 << 20), 1e-6));
     CHECK(run["layout"]["tp"] == sample.tp);
     CHECK(compared["log"]["left_out"]["profiled"] == 3);
-    check_holds(compared["log"]["caveats"].dump(), {"TCP sockets", "4 GPUs in a node", "first step"});
+    check_holds(compared["log"]["caveats"].dump(),
+                {"TCP sockets", "4 GPUs in a node", "first step"});
   }
 }
 

@@ -1,7 +1,9 @@
 import json
 import os
+import shlex
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import pytest
 from isolation import Isolation
@@ -57,6 +59,8 @@ class Exported:
         planned = command(*self.request, "-o", plan)
         self.layout, self.workload = planned["layout"], planned["workload"]
         self.stages = planned["prediction"]["stages"]
+        self.settings = planned.get("settings", {})
+        self.step_time_s = planned["prediction"]["step_time_s"]
         self.launch = command("export", plan, "-o", str(self.path))
         mtp = words[words.index("--mtp") :][:2] if "--mtp" in words else []
         self.inspected = command("inspect", model, *mtp)
@@ -70,6 +74,13 @@ class Exported:
         """Whether `plan` refuses the same job with these further flags, for this reason."""
         words = [os.environ["TP_PLAN"], *self.request, *flags.split()]
         return reason in subprocess.run(words, capture_output=True, text=True).stderr
+
+    def compare(self, log: str | None = None) -> dict[str, Any]:
+        """Runs the command that the export has printed, on this log if the launch wrote none."""
+        _, name, plan, file = shlex.split(self.launch["compare"])
+        if log is not None:
+            (self.path.parent / file).write_text(log)
+        return command(name, plan, str(self.path.parent / file))
 
     def save_config(self):
         """Returns a folder with the config.json that the model's own would have."""

@@ -1,6 +1,7 @@
 """Stand-ins for Transformer Engine and the other kernel packages, which need a GPU. Their modules
 have the real ones' parameters and compute nothing."""
 
+import contextlib
 import importlib.abc
 import importlib.machinery
 import sys
@@ -17,6 +18,7 @@ PACKAGES = {
     "causal_conv1d": "1.6.0",
     "flash_mla": "1.0.0",
     "cudnn": "1.30.0",
+    "deep_ep": "1.2.1",
 }
 
 
@@ -110,6 +112,7 @@ MODULES = {
         "LayerNormLinear": LayerNormLinear,
         "GroupedLinear": GroupedLinear,
         "DotProductAttention": DotProductAttention,
+        "fp8_model_init": lambda **_: contextlib.nullcontext(),
     },
     "transformer_engine.pytorch.cpu_offload": {
         "get_cpu_offload_context": lambda *_, **__: (None, None)

@@ -2,7 +2,9 @@
 and builds one rank's chunks of each stage on the meta device, as the launch's script would."""
 
 import contextlib
+import io
 import os
+import re
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -60,6 +62,7 @@ def rank_of(stage, args):
             context_parallel_size=args.context_parallel_size,
             expert_model_parallel_size=args.expert_model_parallel_size,
             expert_tensor_parallel_size=args.expert_tensor_parallel_size,
+            num_distributed_optimizer_instances=args.num_distributed_optimizer_instances,
             order="tp-cp-ep-pp-dp" if args.use_tp_pp_dp_mapping else "tp-cp-ep-dp-pp",
             create_gloo_process_groups=False,
         )
@@ -118,7 +121,6 @@ def build(words, environment, devices):
         mock.patch.dict(os.environ, environment | {"WORLD_SIZE": str(devices)}),
         mock.patch.object(sys, "argv", [torchrun.training_script, *torchrun.training_script_args]),
         mock.patch("torch.cuda.is_available", lambda: True),
-        mock.patch.object(arguments, "_print_args"),
     ):
         args = arguments.validate_args(arguments.parse_args())
         model = describe(args, vocab_size_from_tokenizer=False)
@@ -154,9 +156,17 @@ def indexed_attention_kernels(words, environment, devices):
     return [name for name, _, _ in kernels.mock_calls]
 
 
+def is_in_gemm(name: str) -> bool:
+    """Whether the parameter is a matrix that Transformer Engine multiplies by."""
+    return re.search(r"\.linear_\w+\.weight\d*$", name) is not None
+
+
 def start(words, environment, devices):
     """Returns Megatron's settings, and the parameters of the model and of each stage's rank."""
-    args, model, chunks = build(words, environment, devices)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        args, model, chunks = build(words, environment, devices)
+    modules = [each for own in chunks for chunk in own for each in chunk.modules()]
+    dispatchers = [each.token_dispatcher for each in modules if hasattr(each, "token_dispatcher")]
     stages = [[each for chunk in own for each in chunk.named_parameters()] for own in chunks]
     sizes = [(whole_size(*each, args), each[1].requires_grad) for own in stages for each in own]
     settings = vars(args) | vars(model.transformer)
@@ -166,7 +176,12 @@ def start(words, environment, devices):
             for key, value in settings.items()
             if isinstance(value, int | float | str | list | None)
         },
+        printed=printed.getvalue(),
+        dispatchers={type(getattr(each, "_comm_manager", each)).__name__ for each in dispatchers},
+        # A layer that cannot overlap turns the setting off as it is built.
+        overlaps={chunk.config.tp_comm_overlap for own in chunks for chunk in own},
         parameters=sum(size for size, _ in sizes),
         frozen=sum(size for size, is_trained in sizes if not is_trained),
+        matrices=[sum(shard.numel() for name, shard in own if is_in_gemm(name)) for own in stages],
         stages=[sum(shard.numel() for _, shard in own) for own in stages],
     )

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import re
@@ -5,6 +6,7 @@ import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ from deepspeed.module_inject.auto_ep_presets.registry import PRESET_MODELS
 from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.tensor_parallel.config import get_tensor_parallel_config
+from deepspeed.utils import timer
 from torch.distributed.run import get_args_parser
 
 # It is no package, so scripts/target-envs puts its source beside the environments.
@@ -85,6 +88,26 @@ def test_deepspeed_takes_the_config(export, monkeypatch, job):
     assert config.expert_parallel_config.autoep_size == layout["ep"]
     if "pretrain_gpt.py" not in exported.launch["command"]:
         assert max(1, get_tensor_parallel_config(stated).autotp_size) == layout["tp"]
+
+
+def test_its_reports_are_read(export: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    exported = export("deepspeed", JOBS[0], "ds_config.json")
+    monkeypatch.setattr("deepspeed.comm.get_rank", lambda: 0)
+    replicas = SimpleNamespace(get_data_parallel_world_size=lambda: exported.layout["dp"])
+    config = DeepSpeedConfig(str(exported.path), mpu=replicas)
+    assert config.log_level == "info"
+    lines: list[str] = []
+    clock = timer.ThroughputTimer(
+        config.timers_config,
+        config.train_batch_size,
+        steps_per_output=config.steps_per_print,
+        logging_fn=lines.append,
+    )
+    monkeypatch.setattr(timer, "time", mock.Mock(time=itertools.count(1, 4).__next__))
+    for _ in range(20):
+        clock.start()
+        clock.stop(global_step=True)
+    assert exported.compare("\n".join(lines))["measured_s"] == pytest.approx(4)
 
 
 @pytest.mark.skipif(not MEGATRON_DEEPSPEED.exists(), reason=f"{MEGATRON_DEEPSPEED} is missing")

@@ -77,7 +77,12 @@ TORCHTITAN_JOBS = [
         "b200:8 --seq-len 8192 --global-batch 64 --micro-batch 8 --ep 1 --zero 3"
         " --recompute selective",
     ),
-    ("qwen3-30b-a3b", None, "b200:8 --global-batch 8 --ep 8 --zero 3 --recompute none"),
+    # HybridEP's kernels need a GPU.
+    (
+        "qwen3-30b-a3b",
+        None,
+        "b200:8 --global-batch 8 --ep 8 --zero 3 --recompute none --set moe_dispatcher=all-to-all",
+    ),
     ("qwen3-30b-a3b", None, "b200:8 --global-batch 8 --ep 1 --zero 3 --recompute none"),
     ("llama-2-7b", 12, "h100:8 --global-batch 16 --zero 3 --recompute none"),
 ]

@@ -3,11 +3,16 @@ import re
 import shlex
 import sys
 from importlib import import_module
+from typing import Any
+from unittest import mock
 
 import pytest
 import torch
 from torch.distributed.pipelining import schedules
 from torchtitan.config.loader import ConfigLoader
+from torchtitan.models.common.linear.async_linear import AsyncColumnParallelLinear
+from torchtitan.models.common.moe.token_dispatcher import LocalTokenDispatcher
+from torchtitan.observability import metrics
 
 SCHEDULES = {
     "gpipe": schedules.ScheduleGPipe,
@@ -48,11 +53,52 @@ JOBS = [
     "qwen2.5-7b --cluster h100:8",
     "mixtral-8x7b --cluster h100:64 --ep 8",
 ]
+EXPERTS = "qwen3-30b-a3b --tp 1 --pp 1 --cp 1 --ep 8 --cluster"
+DENSE = "llama-3.1-8b --cluster h100:16 --tp 2 --pp 1 --cp 1 --sequence-parallel on"
+# Each job has what must be in effect for it.
+SETTING_JOBS = {
+    f"{EXPERTS} h100:32": {"moe_dispatcher": "deepep", "cuda_graphs": False},
+    f"{EXPERTS} gb200:32": {"moe_dispatcher": "hybridep", "cuda_graphs": False},
+    f"{EXPERTS} h100:32 --set moe_dispatcher=all-to-all": {"moe_dispatcher": "all-to-all"},
+    "qwen3-30b-a3b --cluster h200:32 --tp 1 --ep 1": {"cuda_graphs": True},
+    DENSE: {"cuda_graphs": True, "tp_overlap": True, "compiled": True},
+    f"{DENSE} --lora-rank 16": {"tp_overlap": False},
+    f"{DENSE} --zero 3 --zero-group 4 --set cuda_graphs=false --set compiled=false": {
+        "cuda_graphs": False,
+        "compiled": False,
+    },
+}
+DISPATCHERS = {
+    "all-to-all": "AllToAllTokenDispatcher",
+    "deepep": "DeepEPTokenDispatcher",
+    "hybridep": "HybridEPTokenDispatcher",
+}
 
 
-@pytest.mark.parametrize("job", JOBS)
+def check_settings(exported: Any, config: Any, model: torch.nn.Module) -> None:
+    """What the plan was priced at is what torchtitan has built."""
+    settings, layout = exported.settings, exported.layout
+    assert config.training.disable_cuda_graphs != settings.get("cuda_graphs", False)
+    assert bool(config.model.local_compile_regions) == settings.get("compiled", True)
+    overlaps = any(isinstance(each, AsyncColumnParallelLinear) for each in model.modules())
+    assert overlaps == settings.get("tp_overlap", False)
+    assert config.parallelism.data_parallel_shard_degree * layout["cp"] == layout["zero_shards"]
+    if "moe_dispatcher" not in settings:
+        return
+    dispatchers = [each for _, each, _, _ in config.model.traverse(LocalTokenDispatcher.Config)]
+    assert {each._owner.__name__ for each in dispatchers} == {
+        DISPATCHERS[settings["moe_dispatcher"]]
+    }
+    tokens = config.training.num_tokens_per_microbatch_per_dp_rank // (layout["tp"] * layout["cp"])
+    assert getattr(dispatchers[0], "num_max_tokens_per_rank", tokens) == tokens
+
+
+@pytest.mark.parametrize("job", [*JOBS, *SETTING_JOBS])
 def test_torchtitan_takes_the_recipe(export, monkeypatch, tmp_path, job):
     exported = export("torchtitan", job, "my_recipe.py")
+    # Its checks of CUDA graphs apply only on a GPU, and its dispatchers import DeepEP.
+    monkeypatch.setattr("torchtitan.distributed.cuda_graph.cuda_graphs_supported", lambda: True)
+    monkeypatch.setitem(sys.modules, "deep_ep", mock.Mock(ElasticBuffer=object))
     monkeypatch.chdir(exported.save_config())
     monkeypatch.setenv("HF_ASSETS", ".")
     monkeypatch.syspath_prepend(tmp_path)
@@ -77,6 +123,8 @@ def test_torchtitan_takes_the_recipe(export, monkeypatch, tmp_path, job):
 
     with torch.device("meta"):
         model = config.model.build()
+    assert SETTING_JOBS.get(job, {}).items() <= exported.settings.items()
+    check_settings(exported, config, model)
     assert getattr(config.model, "is_moe", None) in (None, "mixtral" in job)
     own = [each for name, each in model.named_parameters() if "lora" not in name]
     # Kimi K3's first branch has one sum to attend to, so torchtitan gives it no weights for that.
@@ -90,6 +138,38 @@ def test_torchtitan_takes_the_recipe(export, monkeypatch, tmp_path, job):
     parts = degrees.pipeline_parallel_module_fqns_per_model_part or [[""]]
     placed = [model.get_submodule(name) for part in parts for name in part]
     assert {each for module in placed for each in module.parameters()} == set(model.parameters())
+
+
+def test_its_reports_are_read(export: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    exported = export("torchtitan", DENSE, "recipe.py")
+    processor = mock.Mock(
+        ntokens_since_last_log=5 * exported.workload["global_batch"] * 4096 // 8,
+        time_last_log=0,
+        step_last_log=0,
+        num_flops_per_token=5.1e10,
+        gpu_peak_flops=989e12,
+        has_quantization=False,
+        data_loading_times=[0],
+        color=import_module("torchtitan.observability.logging").Color(),
+    )
+    processor.parallelism_context.non_data_parallel_size = 2
+    processor.device_memory_monitor.get_peak_stats.return_value = mock.Mock(
+        max_reserved_gib=39.6, max_reserved_pct=50.0
+    )
+    lines: list[str] = []
+    monkeypatch.setattr(metrics, "logger", mock.Mock(info=lines.append))
+    monkeypatch.setattr(metrics, "time", mock.Mock(perf_counter=lambda: 20))
+    for step in (1, 5, 10):
+        metrics.MetricsProcessor.log(processor, step, 9.0, 9.0, 1.0)
+    compared = exported.compare("\n".join(lines))
+    assert compared["measured_s"] == pytest.approx(4)
+    assert compared["measured_peak_bytes"] == pytest.approx(39.6 * 2**30)
+
+
+def test_what_torchtitan_lacks_is_refused(export: Any) -> None:
+    exported = export("torchtitan", f"{EXPERTS} h100:32", "recipe.py")
+    assert exported.refuses("--set moe_dispatcher=all-gather", "has only all-to-all")
+    assert exported.refuses("--set fused_permutation=true", "has no such setting")
 
 
 SHARDED_JOBS = [

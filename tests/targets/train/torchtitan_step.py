@@ -3,6 +3,7 @@ group."""
 
 import os
 import runpy
+import sys
 from unittest import mock
 
 import torch
@@ -16,6 +17,18 @@ from torchtitan import training_engine  # noqa: E402
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch  # noqa: E402
 from torchtitan.experiments.transformers_modeling_backend import model as backend  # noqa: E402
 from torchtitan.models.common.moe.token_dispatcher import AllToAllTokenDispatcher  # noqa: E402
+
+
+class ElasticBuffer(mock.Mock):
+    """DeepEP's, as far as an engine that is only set up needs it."""
+
+    @staticmethod
+    def get_buffer_size_hint(*_: object, **__: object) -> int:
+        return 1
+
+    def __init__(self, *_: object, **__: object) -> None:
+        super().__init__()
+        self.num_bytes = 1
 
 
 def micro_batch(tokens):
@@ -72,6 +85,7 @@ def new_engine(exported, stage, counter):
     config = runpy.run_path(str(exported.path))["recipe"]()
     config.comm.backend = "fake"
     config.checkpointer = None
+    sys.modules["deep_ep"] = mock.MagicMock(ElasticBuffer=ElasticBuffer)
     stand_in_for_gpu(counter)
     route_evenly()
     engine = training_engine.TrainingEngine(

@@ -118,6 +118,10 @@ def train(export, model, flags, rows, arguments, nodes=1):
     losses = [entry["loss"] for entry in history if "loss" in entry]
     print("losses:", *(f"{loss:.2f}" for loss in losses))
     assert len(losses) == STEPS
+    steps = exported.compare()["log"]
+    assert steps["left_out"]["warm-up"] >= 1
+    assert steps["steps"] + sum(steps["left_out"].values()) == STEPS
+    assert steps["checked"] == ["global batch", "micro-batch"]
     return folder / "trained", losses
 
 
