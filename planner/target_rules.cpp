@@ -288,19 +288,20 @@ std::string target_refusal(const Plan& plan) {
       std::ranges::min(layers) == std::ranges::max(layers) || target.traits.ends_take_layer_slot;
   // Experts in mxfp4 are padded to whole blocks.
   const bool needs_blocks = rules.whole_scale_blocks && frozen_quantisation(plan.graph) != "mxfp4";
-  return first_of({layout_obstacle(plan.graph, plan.platform(), plan.workload, layout,
-                                   plan.sequence_parallel()),
-                   choice_obstacle(target, trains && layout.pp > 1, &LayoutRules::schedules,
-                                   "the schedule", name_of(layout.schedule)),
-                   trains ? schedule_obstacle(target, layout.schedule, layout.pp) : "",
-                   choice_obstacle(target, trains, &LayoutRules::recompute, "recomputation",
-                                   name_of(layout.recompute())),
-                   rules.uneven_stages || is_even ? "" : "the stages differ in length",
-                   rules.empty_stages || std::ranges::min(layers) > 0
-                       ? ""
-                       : "a stage holds nothing but the embedding or the head",
-                   target.traits.passes_shared_tensors ? "" : cut_obstacle(plan.graph, layout),
-                   needs_blocks ? cut_scale_block(plan) : ""});
+  return first_of(
+      {layout_obstacle(plan.graph, plan.platform(), plan.workload, layout,
+                       plan.sequence_parallel()),
+       choice_obstacle(target, trains && layout.pp > 1, &LayoutRules::schedules, "the schedule",
+                       name_of(layout.schedule)),
+       trains ? schedule_obstacle(target, layout.schedule, layout.pp, layout.recompute()) : "",
+       choice_obstacle(target, trains, &LayoutRules::recompute, "recomputation",
+                       name_of(layout.recompute())),
+       rules.uneven_stages || is_even ? "" : "the stages differ in length",
+       rules.empty_stages || std::ranges::min(layers) > 0
+           ? ""
+           : "a stage holds nothing but the embedding or the head",
+       target.traits.passes_shared_tensors ? "" : cut_obstacle(plan.graph, layout),
+       needs_blocks ? cut_scale_block(plan) : ""});
 }
 
 SharedTarget program_for_layout(const SharedTarget& target, const Cluster& cluster,

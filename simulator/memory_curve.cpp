@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "core/arithmetic.hpp"
 #include "simulator/allocator.hpp"
@@ -80,6 +81,49 @@ std::vector<int> lanes_of_steps(const Task& forward, const Task& backward, const
   return lanes;
 }
 
+/// The lane of each instruction of a forward pass beside a backward pass, with loops unrolled.
+std::vector<int> lanes_in_pair(const Task& forward, const Task& backward) {
+  std::vector<int> all;
+  for (const Stretch& stretch : pair_layers(forward, backward)) {
+    const std::vector<int> lanes = lanes_of_steps(forward, backward, stretch);
+    for (int round = 0; round < stretch.rounds; ++round)
+      all.insert(all.end(), lanes.begin(), lanes.end());
+  }
+  return all;
+}
+
+/// The same for a whole backward pass, in which each layer's weight gradients follow at once.
+std::vector<int> lanes_in_backward(const Task& inputs, const Task& weights) {
+  std::vector<std::pair<const Loop*, int>> waiting;  // with their layers, the next one last
+  for (const Loop& loop : weights.loops) {
+    for (int round = 0; round < loop.count; ++round)
+      waiting.emplace_back(&loop, loop.first_layer + loop.layer_at(round));
+  }
+  std::ranges::reverse(waiting);
+  std::vector<int> lanes;
+  const auto follow = [&] {
+    lanes.insert(lanes.end(), waiting.back().first->instructions.size(), 1);
+    waiting.pop_back();
+  };
+  for (const Loop& loop : inputs.loops) {
+    for (int round = 0; round < loop.count; ++round) {
+      lanes.insert(lanes.end(), loop.instructions.size(), 0);
+      if (!waiting.empty() && waiting.back().first->block == loop.block &&
+          waiting.back().second == loop.first_layer + loop.layer_at(round))
+        follow();
+    }
+  }
+  while (!waiting.empty()) follow();
+  return lanes;
+}
+
+/// Whether the entry and the next one work through their layers together.
+bool shares_layers(const StageProgram& stage_program, int entry) {
+  const ScheduleEntry& own = stage_program.schedule[entry];
+  if (own.tie != Tie::Before) return own.tie == Tie::Beside;
+  return stage_program.tasks[stage_program.schedule[entry + 1].task].phase == Phase::WeightGradient;
+}
+
 int communicator_count(const StageProgram& stage_program) {
   std::set<Group> groups;
   for (const CountedInstruction& counted : counted_instructions(stage_program)) {
@@ -126,7 +170,7 @@ MemoryCurve::MemoryCurve(const StageProgram& stage_program, const TaskRanges& ra
   while (rows_.size() < schedule.size()) {
     const int entry = length(rows_);
     rows_.push_back(schedule[entry].task);
-    if (schedule[entry].tie == Tie::Beside) {
+    if (shares_layers(stage_program, entry)) {
       const auto [known, is_new] = pairs.try_emplace({rows_.back(), schedule[entry + 1].task});
       if (is_new) known->second = add_pair(stage_program, known->first);
       rows_.back() = known->second;
@@ -150,8 +194,8 @@ MemoryCurve::MemoryCurve(const StageProgram& stage_program, const TaskRanges& ra
 }
 
 int MemoryCurve::add_pair(const StageProgram& stage_program, std::array<int, 2> tasks) {
-  const Task& forward = stage_program.tasks[tasks[kForwardLane]];
-  const Task& backward = stage_program.tasks[tasks[kBackwardLane]];
+  const Task& first = stage_program.tasks[tasks[0]];
+  const Task& second = stage_program.tasks[tasks[1]];
   std::array<std::vector<std::int64_t>, 2> rows;
   std::array<std::int64_t, 2> grown{};
   Peak peak;
@@ -161,13 +205,12 @@ int MemoryCurve::add_pair(const StageProgram& stage_program, std::array<int, 2> 
     if (rows[lane].back() > peak.bytes)
       peak = {rows[lane].back(), {std::ssize(rows[0]) - 1, std::ssize(rows[1]) - 1}};
   };
-  for (const Stretch& stretch : pair_layers(forward, backward)) {
-    const std::vector<int> lanes = lanes_of_steps(forward, backward, stretch);
-    for (int round = 0; round < stretch.rounds; ++round) std::ranges::for_each(lanes, advance);
-  }
+  std::ranges::for_each(first.phase == Phase::Forward ? lanes_in_pair(first, second)
+                                                      : lanes_in_backward(first, second),
+                        advance);
   // A row's last place is the end of its task.
-  advance(kForwardLane);
-  advance(kBackwardLane);
+  advance(0);
+  advance(1);
   for (std::vector<std::int64_t>& row : rows) {
     growth_.push_back(std::move(row));
     peaks_.push_back(peak);

@@ -78,6 +78,9 @@ struct Traits {
   StageRule stage_rule = StageRule::Middle;
   bool ends_take_layer_slot = false;
   bool splits_messages = false;
+  /// A split backward pass is two runs of autograd. The first frees nothing, and the second would
+  /// recompute a checkpointed layer once for each weight, so no layer may be checkpointed.
+  bool retains_graph = false;
   bool batches_messages = false;  // the messages between two tasks are posted together
   // The settings `pipeline_overlap` and `expert_overlap`.
   bool overlaps_messages = false;

@@ -95,6 +95,7 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("recomputes_whole_layer", traits.recomputes_whole_layer);
   read("stage_rule", traits.stage_rule);
   read("splits_messages", traits.splits_messages);
+  read("retains_graph", traits.retains_graph);
   read("batches_messages", traits.batches_messages);
   read("exchange_multiprocessors", traits.exchange_multiprocessors);
   read("passes_shared_tensors", traits.passes_shared_tensors);

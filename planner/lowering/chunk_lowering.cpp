@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 #include "core/arithmetic.hpp"
 #include "planner/fast_settings.hpp"
@@ -42,6 +43,12 @@ bool reads(const Loop& loop, int buffer) {
   });
 }
 
+/// PyTorch does not split the backward pass of a pipeline's first chunk, which sends no gradient.
+bool splits_backward_of(int chunk, const Plan& plan) {
+  return plan.layout.splits_backward() &&
+         !(plan.target->traits.retains_graph && chunk == 0 && plan.layout.pp > 1);
+}
+
 class ChunkLowering {
  public:
   ChunkLowering(int chunk, const std::vector<std::vector<Segment>>& chunks, StageState& state,
@@ -53,7 +60,7 @@ class ChunkLowering {
         emitter_(emitter),
         graph_(emitter.graph),
         layout_(emitter.plan.layout),
-        splits_backward_(layout_.splits_backward()),
+        splits_backward_(splits_backward_of(chunk, emitter.plan)),
         boundaries_(segments_, state.loss(), emitter),
         shared_(chunks, chunk, emitter) {}
 
@@ -192,6 +199,22 @@ class ChunkLowering {
            !std::ranges::all_of(buckets, &ParameterBucket::trained);
   }
 
+  /// Keeps what the forward pass saved for the backward pass until the weight gradients are done.
+  void retain_graph(SegmentLoops& loops) const {
+    std::set<BufferRef> saved;
+    for (const Instruction& instruction : loops.backward.loop.instructions) {
+      for_each_buffer(instruction.action, [&](const BufferRef& ref, bool is_read) {
+        if (is_read) saved.insert({.buffer = ref.buffer, .layer_shift = ref.layer_shift});
+      });
+    }
+    Reservation kept;
+    for (const BufferRef& ref : saved) {
+      const Operand whole{ref, emitter_.on_each_rank(DType::Byte, {1})};
+      if (is_transient(whole) && reads(loops.forward.loop, ref.buffer)) kept.keeps.push_back(whole);
+    }
+    if (!kept.keeps.empty()) loops.weights.loop.instructions.push_back({std::move(kept)});
+  }
+
   /// Gathers again those of ZeRO 3's weights that the backward pass reads.
   void gather_for_backward(const std::vector<ParameterBucket>& buckets,
                            const std::vector<Operand>& backward_weights, SegmentLoops& loops) {
@@ -270,6 +293,7 @@ class ChunkLowering {
                 {loops.forward.loop, loops.backward.loop,
                  (splits_backward_ ? loops.weights : loops.backward).loop},
                 emitter_);
+    if (splits_backward_ && emitter_.traits.retains_graph) retain_graph(loops);
     if (embedding) loops.backward.loop.instructions.push_back({Reservation{.keeps = {*embedding}}});
     if (emitter_.plan.workload.has_reference)
       add_reference_pass(block, buckets, buffers.fixed, loops);
@@ -369,7 +393,7 @@ class ChunkLowering {
     }
     if (!state_.reduces_in_backward() || layout_.micro_batches > 1) add_task(std::move(backward));
     if (state_.reduces_in_backward()) add_task(std::move(reducing), true);
-    if (splits_backward_) add_task(std::move(weights));
+    if (layout_.splits_backward()) add_task(std::move(weights));
   }
 
   /// Adds the task that sends or receives `own`, which is the activation between two chunks or its

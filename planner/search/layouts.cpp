@@ -406,7 +406,10 @@ std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers,
     if (layout.pp > 1 && (pins.schedule.value_or(schedule) != schedule ||
                           pins.virtual_stages.value_or(virtual_stages) != virtual_stages))
       return;
-    if (!pins.was_run && !schedule_obstacle(request.target, schedule, layout.pp).empty()) return;
+    const Recompute least = pins.recompute.value_or(Recompute::None);
+    const bool is_as_run = pins.was_run && (pins.schedule || pins.virtual_stages > 1);
+    if (!is_as_run && !schedule_obstacle(request.target, schedule, layout.pp, least).empty())
+      return;
     const bool is_pinned = layout.pp == 1 || pins.schedule || pins.virtual_stages > 1;
     if (is_pinned || target_allows(request.target, &LayoutRules::schedules, name_of(schedule)))
       scheduled.push_back({schedule, virtual_stages});

@@ -48,16 +48,22 @@ void check_overlap(const SearchRequest& request) {
                       .chunks = {{1, pins.recompute == Recompute::Full ? 1 : 0}},
                       .zero = pins.zero.value_or(0),
                       .ep = pins.ep.value_or(2)};
-  std::string obstacle;
-  if (demands_expert_overlap(request.target))
-    obstacle = expert_overlap_obstacle(request.graph, request.target, request.workload, layout);
-  std::optional<Schedule> schedule = pins.schedule;
-  if (!schedule && pins.virtual_stages > 1) schedule = Schedule::Interleaved;
-  if (obstacle.empty() && schedule && pins.pp)
-    obstacle = schedule_obstacle(request.target, *schedule, *pins.pp);
-  if (!obstacle.empty())
+  const std::string_view obstacle =
+      expert_overlap_obstacle(request.graph, request.target, request.workload, layout);
+  if (demands_expert_overlap(request.target) && !obstacle.empty())
     throw InputError(fmt::format("--set: for {}, {}", request.target->label(), obstacle),
                      "leave that setting out, and the overlap is used wherever it works");
+}
+
+void check_schedule(const SearchRequest& request) {
+  const Pins& pins = request.pins;
+  if ((!pins.schedule && pins.virtual_stages <= 1) || (!pins.pp && !pins.wants_pipeline())) return;
+  const std::string obstacle = schedule_obstacle(
+      request.target, pins.schedule.value_or(Schedule::Interleaved),
+      pins.pp.value_or(request.cluster.devices), pins.recompute.value_or(Recompute::None));
+  if (!obstacle.empty())
+    throw InputError(fmt::format("for {}, {}", request.target->label(), obstacle),
+                     "leave --schedule and --virtual-stages to the search");
 }
 
 }  // namespace
@@ -142,6 +148,7 @@ void check_target_pins(const SearchRequest& request) {
   if (pins.pp != 1 && !pins.schedule && pins.virtual_stages > 1)
     check("--schedule", "interleaved", &LayoutRules::schedules);
   check_overlap(request);
+  check_schedule(request);
   if (pins.tp != 1 && pins.sequence_parallel)
     check("--sequence-parallel", *pins.sequence_parallel ? "on" : "off",
           &LayoutRules::sequence_parallel);

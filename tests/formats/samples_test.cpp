@@ -120,6 +120,14 @@ TEST_CASE("a plan with offload and a target's settings opens whole, and means th
   CHECK(plan.cluster.device.host.memory_bytes == 48 * kGibibyte);
 }
 
+TEST_CASE("a plan with a schedule in a V opens, and runs") {
+  const std::string file = sample("plan-in-a-v", "v7");
+  const Layout layout = load_plan(file).layout;
+  CHECK(layout.schedule == Schedule::DualPipeV);
+  CHECK(layout.chunks_by_stage() == std::vector<std::vector<int>>{{0, 3}, {1, 2}});
+  CHECK(command({"verify", file}).status == 0);
+}
+
 TEST_CASE("version 1 files still mean the same") {
   CHECK(json_of({"inspect", sample("graph")}).at("parameters") == 1720);
   CHECK(json_of({"verify", sample("plan")}).at("passed") == true);

@@ -1,16 +1,19 @@
 #include "planner/lowering/schedules/overlap.hpp"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <string>
 #include <vector>
 
+#include "commands/common/plans.hpp"
 #include "commands/plan/request.hpp"
 #include "core/arithmetic.hpp"
 #include "planner/lowering/lower.hpp"
 #include "simulator/memory_curve.hpp"
 #include "simulator/paired_passes.hpp"
 #include "simulator/replay.hpp"
+#include "simulator/trace.hpp"
 #include "support/advice.hpp"
 
 namespace tp_plan::testing {
@@ -148,6 +151,28 @@ TEST_CASE("each target overlaps only where its software does") {
   CHECK(under("generic --schedule dualpipev --set expert_overlap=on").pairs_passes);
 }
 
+TEST_CASE("pairs are drawn in the trace and in the report, and their plan is exported") {
+  const Scratch scratch;
+  const std::string plan = scratch.path("plan.json");
+  const Json answer = planned(kPairedPipeline + " -o " + plan);
+  CHECK(answer["settings"]["expert_overlap"] == true);
+  CHECK(answer["settings"]["pipeline_overlap"] == true);
+  CHECK(command({"report", plan, "-o", scratch.path("report.html")}).status == 0);
+  CHECK(command({"export", plan}).out.find("--overlap-moe-expert-parallel-comm") !=
+        std::string::npos);
+
+  const Plan loaded = load_plan(plan);
+  const Json trace = Json::parse(perfetto_trace(lower(loaded), loaded.platform(), false, {}));
+  std::map<std::pair<int, int>, double> free_us;  // by rank and track
+  for (const Json& event : trace["traceEvents"]) {
+    if (event["ph"] != "X") continue;
+    double& own_us = free_us[{event["pid"].get<int>(), event["tid"].get<int>()}];
+    REQUIRE(event["ts"].get<double>() >= own_us - 1e-3);
+    own_us = event["ts"].get<double>() + event["dur"].get<double>();
+  }
+  CHECK(free_us.contains({1, 2 + kExchangeStream}));
+}
+
 TEST_CASE("an overlap that is asked for is in the plan, or is refused with its reason") {
   const std::string demand = " --set expert_overlap=on";
   CHECK(overlap_of(winner_of(kExpertJob + demand).plan).pairs_passes);
@@ -162,6 +187,8 @@ TEST_CASE("an overlap that is asked for is in the plan, or is refused with its r
           "at least 3 stages");
   refuses("llama-3-8b --cluster h100:8 --pp 4 --schedule dualpipev --global-batch 6",
           "needs 8 micro-batches");
+  refuses("llama-3-8b --cluster h100:8 --target torchtitan --schedule zbv --recompute full",
+          "allows no recomputation");
   refuses("llama-3-8b --cluster h100:8 --schedule zbv --virtual-stages 3", "contradicts");
 }
 

@@ -67,9 +67,14 @@ bool demands_expert_overlap(const Target& target) {
   return target.traits.overlaps_experts && target.stated.contains("expert_overlap");
 }
 
-std::string schedule_obstacle(const Target& target, Schedule schedule, int stages) {
+std::string schedule_obstacle(const Target& target, Schedule schedule, int stages,
+                              Recompute recompute) {
   if (stages == 1) return "";
   const ScheduleInfo& info = info_of(schedule);
+  if (info.splits_backward && target.traits.retains_graph && recompute != Recompute::None)
+    return fmt::format(
+        "the schedule {} allows no recomputation, which it would repeat for each weight",
+        info.name);
   if (!info.pairs_passes && demands_expert_overlap(target))
     return fmt::format("expert_overlap does not work under the schedule {}", info.name);
   if (has_message_overlap(target, schedule)) return "";

@@ -27,7 +27,8 @@ inline Overlap overlap_of(const Plan& plan) {
 /// Whether the user has asked for `expert_overlap`, which rules out the layouts that lack it.
 bool demands_expert_overlap(const Target& target);
 
-/// Why the target's settings rule out a schedule on so many stages.
-std::string schedule_obstacle(const Target& target, Schedule schedule, int stages);
+/// Why the target or its settings rule out a schedule on so many stages, with this recomputation.
+std::string schedule_obstacle(const Target& target, Schedule schedule, int stages,
+                              Recompute recompute);
 
 }  // namespace tp_plan

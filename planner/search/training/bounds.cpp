@@ -10,17 +10,29 @@
 #include "planner/lowering/trained_state.hpp"
 #include "planner/search/scopes.hpp"
 #include "planner/search/strategies/inner_search.hpp"
+#include "planner/target_rules.hpp"
 #include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 
-double least_step_seconds(const Layout& layout, double micro_batch_s, int layers,
+PipelineFill::PipelineFill(const SearchRequest& request) : layers(total_layers(request.graph)) {
+  // With zero bubble a stage waits only for forward passes, which take at least a quarter of the
+  // time. In a V it waits for those of one chunk in two.
+  const Pins& pins = request.pins;
+  const auto is_allowed = [&](const ScheduleInfo& row) {
+    return row.folds && target_allows(request.target, &LayoutRules::schedules, row.name);
+  };
+  const bool may_fold =
+      pins.schedule ? pins.schedule_folds() : std::ranges::any_of(kEnumTable<Schedule>, is_allowed);
+  stage_share = may_fold ? 1.0 / 8 : 1.0 / 4;
+}
+
+double least_step_seconds(const Layout& layout, double micro_batch_s, const PipelineFill& fill,
                           double slowest_s) {
-  // Filling and draining the pipeline costs at least one layer for each later stage with the most
-  // interleaving, or with zero bubble the forward pass of half a stage, which is at least an eighth
-  // of its time. The first stage does not count, as it may hold just the embedding.
+  // The first stage does not count, as it may hold just the embedding.
   const double stage_s = micro_batch_s / layout.pp;
-  const double fill_s = std::max(0, layout.pp - 2) * std::min(micro_batch_s / layers, stage_s / 8);
+  const double fill_s = std::max(0, layout.pp - 2) *
+                        std::min(micro_batch_s / fill.layers, stage_s * fill.stage_share);
   return std::max(micro_batch_s * (layout.pp > 1 ? 0.5 : 1),
                   (layout.micro_batches * std::max(stage_s, slowest_s)) + fill_s);
 }

@@ -10,10 +10,19 @@ namespace tp_plan {
 /// piece can happen to fill a GPU's waves better, so floors are multiplied by this margin.
 constexpr double kFloorMargin = 0.97;
 
+/// Filling and draining a pipeline costs at least one of the model's layers, or this share of a
+/// stage, for each later stage.
+struct PipelineFill {
+  explicit PipelineFill(const SearchRequest& request);
+
+  int layers;
+  double stage_share = 0;
+};
+
 /// A lower bound on the step time. `micro_batch_s` is the least time that one micro-batch takes in
 /// the whole model. `slowest_s` is its time in the slowest stage, if that is known to be more than
 /// an even share.
-double least_step_seconds(const Layout& layout, double micro_batch_s, int layers,
+double least_step_seconds(const Layout& layout, double micro_batch_s, const PipelineFill& fill,
                           double slowest_s = 0);
 
 class MemoryBound {

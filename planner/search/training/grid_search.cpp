@@ -161,7 +161,7 @@ void GridSearch::add_expert_meshes(const std::shared_ptr<Variant>& variant, Layo
 double GridSearch::arithmetic_seconds(const Layout& layout) const {
   const double work_s = recompute_.sample_seconds() * micro_batch_of(layout, request_.workload) /
                         (layout.tp() * layout.cp);
-  return least_step_seconds(layout, work_s, total_layers(request_.graph));
+  return least_step_seconds(layout, work_s, fill_);
 }
 
 }  // namespace tp_plan

@@ -26,7 +26,8 @@ class GridSearch {
         bounds_(bounds),
         nodes_(nodes),
         pipelines_(pipelines),
-        has_floors_(has_floors) {}
+        has_floors_(has_floors),
+        fill_(request) {}
 
   /// Starts on a new set of layouts. `stage_sizes` lists the sizes of their stages for each tp.
   void start_over(std::map<int, std::set<int>> stage_sizes) {
@@ -86,6 +87,7 @@ class GridSearch {
   NodeQueue& nodes_;
   PipelineSearch& pipelines_;
   bool has_floors_;
+  PipelineFill fill_;
 
   std::map<int, std::set<int>> stage_sizes_;
   std::map<std::array<int, 3>, std::vector<ExpertDemand>>

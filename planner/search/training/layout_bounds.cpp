@@ -16,7 +16,7 @@ LayoutBounds::LayoutBounds(const SearchRequest& request, const MemoryBound& memo
       recompute_(recompute),
       experts_(experts),
       nodes_(nodes),
-      layers_(total_layers(request.graph)),
+      fill_(request),
       counts_traffic_(has_floors && request.graph.has_experts() &&
                       request.target->traits.own_backend &&
                       request.workload.offload != Offload::All) {}
@@ -36,9 +36,9 @@ double LayoutBounds::lower_to(double bound_s, const Layout& layout, const Demand
   const auto matters = [&](double seconds) {
     return seconds < bound_s && nodes_.is_open(seconds, {layout, request_.pins.sequence_parallel});
   };
-  if (!matters(least_step_seconds(layout, demand.work_s, layers_))) return bound_s;
+  if (!matters(least_step_seconds(layout, demand.work_s, fill_))) return bound_s;
   const double seconds =
-      least_step_seconds(layout, demand.work_s, layers_,
+      least_step_seconds(layout, demand.work_s, fill_,
                          demand.work_s > 0 ? recompute_.least_stage_seconds(layout, demand) : 0);
   return matters(seconds) ? seconds : bound_s;
 }
@@ -50,13 +50,13 @@ double LayoutBounds::lower_to(double bound_s, const Layout& layout, double work_
   if (layout.stage_size() % (experts.ep * experts.expert_tp) != 0) return bound_s;
   const Demand plain = demand_of(layout, work_s, experts);
   if (!counts_traffic_) return lower_to(bound_s, layout, plain);
-  if (least_step_seconds(layout, work_s, layers_) >= bound_s) return bound_s;
+  if (least_step_seconds(layout, work_s, fill_) >= bound_s) return bound_s;
   for (const ExpertState& state : experts_.states(layout, experts)) {
     Demand demand = plain;
     demand.state_bytes += state.unshared_bytes;
     demand.gathered_bytes = state.gathered_bytes;
     demand.layer_bytes = state.layer_bytes;
-    const double traffic_s = least_step_seconds(layout, state.traffic_s, layers_);
+    const double traffic_s = least_step_seconds(layout, state.traffic_s, fill_);
     if (traffic_s < bound_s) bound_s = std::max(traffic_s, lower_to(bound_s, layout, demand));
   }
   return bound_s;

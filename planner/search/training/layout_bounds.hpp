@@ -38,7 +38,7 @@ class LayoutBounds {
   RecomputeBound& recompute_;
   ExpertBounds& experts_;
   const NodeQueue& nodes_;
-  int layers_;
+  PipelineFill fill_;
   bool counts_traffic_;
 };
 

@@ -56,7 +56,7 @@ void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, c
         expert_overlap_obstacle(request_.graph, request_.target, request_.workload, layout).empty();
     const Demand least = may_pair ? paired(demand, model) : demand;
     nodes_.add(Bound::Zero,
-               least_step_seconds(layout, model.work.seconds() - least.hidden_s, layers_.layers(),
+               least_step_seconds(layout, model.work.seconds() - least.hidden_s, fill_,
                                   recompute_.least_stage_seconds(layout, least)) +
                    (model.once_s / layout.pp),
                PlanKind(layout, variant->sequence_parallel),

@@ -20,6 +20,7 @@ class PipelineSearch {
                  RecomputeBound& recompute, NodeQueue& nodes)
       : request_(request),
         layers_(request.graph),
+        fill_(request),
         hardware_(hardware),
         memory_(memory),
         recompute_(recompute),
@@ -88,6 +89,7 @@ class PipelineSearch {
 
   const SearchRequest& request_;
   LayerKinds layers_;
+  PipelineFill fill_;
   Hardware& hardware_;
   const MemoryBound& memory_;
   RecomputeBound& recompute_;

@@ -223,6 +223,7 @@ std::optional<std::vector<StagePlanner::Span>> StagePlanner::fastest_cut(
 
 std::vector<Recompute> StagePlanner::target_levels() const {
   if (pinned_) return {*pinned_};
+  if (layout_.splits_backward() && target_.traits.retains_graph) return {Recompute::None};
   std::vector<Recompute> levels;
   for (const Recompute level : {Recompute::None, Recompute::Selective, Recompute::Full}) {
     if (level == Recompute::Full && demands_expert_overlap(target_)) continue;

@@ -125,9 +125,11 @@ def test_torchtitan_holds_what_is_predicted(export, tmp_path, model, layers, fla
     check(exported.stages[last]["allocated_bytes"], "torchtitan_step", exported, last)
 
 
-@pytest.mark.parametrize("schedule", ["zero-bubble-v", "dualpipe-v"])
+@pytest.mark.parametrize("schedule", ["zero-bubble", "zero-bubble-v", "dualpipe-v"])
 @pytest.mark.parametrize("stage", [0, 1])
-def test_torchtitan_holds_what_is_predicted_in_a_v(export, tmp_path, schedule, stage):
+def test_torchtitan_holds_what_is_predicted_when_it_splits_backward(
+    export, tmp_path, schedule, stage
+):
     flags = f"h200:4 --global-batch 8 --pp 2 --schedule {schedule} --zero 2 --recompute none"
     exported = export("torchtitan", job_flags(tmp_path, "llama-3-8b", None, flags), "recipe.py")
     check(exported.stages[stage]["allocated_bytes"], "torchtitan_step", exported, stage)
