@@ -127,9 +127,10 @@ double least_step_seconds(const Layout& layout, const PipelineTimes& times) {
 
 double StepEstimator::seconds(const Layout& layout, const PipelineTimes& times) {
   // A long schedule settles into a period of pp micro-batches, so replay two short ones and
-  // extrapolate.
+  // extrapolate. A V and pairs of passes take one more period to settle.
   const int pp = layout.pp;
-  const int played = (3 * pp) + (layout.micro_batches % pp);
+  const int played =
+      ((layout.folds() || times.overlap.pairs_passes ? 4 : 3) * pp) + (layout.micro_batches % pp);
   if (layout.micro_batches <= played + pp) return play(layout, layout.micro_batches, times);
   const double shorter_s = play(layout, played - pp, times);
   const double longer_s = play(layout, played, times);
