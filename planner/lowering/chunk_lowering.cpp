@@ -46,7 +46,7 @@ bool reads(const Loop& loop, int buffer) {
 /// PyTorch does not split the backward pass of a pipeline's first chunk, which sends no gradient.
 bool splits_backward_of(int chunk, const Plan& plan) {
   return plan.layout.splits_backward() &&
-         !(plan.target->traits.retains_graph && chunk == 0 && plan.layout.pp > 1);
+         (!plan.target->traits.retains_graph || chunk > 0 || plan.layout.pp == 1);
 }
 
 class ChunkLowering {

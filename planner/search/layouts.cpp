@@ -221,6 +221,20 @@ std::vector<Layout> all_grids(const SearchRequest& request) {
   return layouts;
 }
 
+/// Whether the pins and the target allow a schedule for a pipeline of so many stages.
+bool may_choose(ScheduleChoice choice, int stages, const SearchRequest& request) {
+  const Pins& pins = request.pins;
+  const auto [schedule, virtual_stages] = choice;
+  if (pins.schedule.value_or(schedule) != schedule ||
+      pins.virtual_stages.value_or(virtual_stages) != virtual_stages)
+    return false;
+  const bool is_pinned = pins.schedule || pins.virtual_stages > 1;
+  if (is_pinned && pins.was_run) return true;
+  const Recompute least = pins.recompute.value_or(Recompute::None);
+  return schedule_obstacle(request.target, schedule, stages, least).empty() &&
+         (is_pinned || target_allows(request.target, &LayoutRules::schedules, name_of(schedule)));
+}
+
 /// `--virtual-stages` alone asks for interleaving, although a V has two chunks on a stage too.
 bool can_fold(Schedule schedule, const Layout& layout, int layers, const SearchRequest& request) {
   const Pins& pins = request.pins;
@@ -403,16 +417,8 @@ std::vector<ScheduleChoice> schedules_for(const Layout& layout, int layers,
   const Pins& pins = request.pins;
   std::vector<ScheduleChoice> scheduled;
   const auto add = [&](Schedule schedule, int virtual_stages) {
-    if (layout.pp > 1 && (pins.schedule.value_or(schedule) != schedule ||
-                          pins.virtual_stages.value_or(virtual_stages) != virtual_stages))
-      return;
-    const Recompute least = pins.recompute.value_or(Recompute::None);
-    const bool is_as_run = pins.was_run && (pins.schedule || pins.virtual_stages > 1);
-    if (!is_as_run && !schedule_obstacle(request.target, schedule, layout.pp, least).empty())
-      return;
-    const bool is_pinned = layout.pp == 1 || pins.schedule || pins.virtual_stages > 1;
-    if (is_pinned || target_allows(request.target, &LayoutRules::schedules, name_of(schedule)))
-      scheduled.push_back({schedule, virtual_stages});
+    const ScheduleChoice choice{schedule, virtual_stages};
+    if (layout.pp == 1 || may_choose(choice, layout.pp, request)) scheduled.push_back(choice);
   };
   if (layout.pp == 1) {
     add(Schedule::OneFOneB, 1);
