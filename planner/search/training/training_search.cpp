@@ -30,6 +30,7 @@ struct Solved {
   std::shared_ptr<InnerSearch> inner;
   std::shared_ptr<Variant> fastest;
   std::map<std::vector<int>, std::shared_ptr<Variant>> variants{};  // by their solutions' values
+  double communication_s = INFINITY;  // the least that is exposed, with sequence parallelism or not
 };
 
 /// Whether two tp axes do only what one of their joint size would.
@@ -160,6 +161,13 @@ class Search {
     return std::make_shared<Variant>(std::make_shared<const Plan>(inner.plan_for(solution)));
   }
 
+  void add_fastest(Solved& solved, const std::shared_ptr<Variant>& variant) {
+    const LayerWork own = grids_.total_of(*variant);
+    solved.communication_s = std::min(solved.communication_s, own.communication_s);
+    if (!solved.fastest || own.seconds() < grids_.total_of(*solved.fastest).seconds())
+      solved.fastest = variant;
+  }
+
   /// Null if there is no solution.
   Solved* solve(const std::vector<int>& axes, int micro_batch) {
     const auto [entry, is_new] = solved_[axes].try_emplace(micro_batch);
@@ -169,8 +177,12 @@ class Search {
       solved.inner = std::make_shared<InnerSearch>(request_, axes, micro_batch);
       InnerSearch& inner = *solved.inner;
       if (!inner.obstacle().empty()) return nullptr;
-      if (const auto fastest = inner.solver(inner.modes()[0]).fastest_within(INFINITY))
-        solved.fastest = solved.variants[fastest->values] = variant_of(inner, *fastest);
+      for (const std::optional<bool> mode : inner.modes()) {
+        if (const auto fastest = inner.solver(mode).fastest_within(INFINITY))
+          add_fastest(solved, solved.variants[fastest->values] = variant_of(inner, *fastest));
+        // A first mode that is left open covers the others. A framework's two modes do not.
+        if (!mode) break;
+      }
     }
     return solved.fastest ? &solved : nullptr;
   }
@@ -196,9 +208,7 @@ class Search {
     Solved* const solved = solve(axes, largest);
     if (axes.size() == 1) {
       const double communication_s =
-          solved != nullptr && has_floors_
-              ? grids_.total_of(*solved->fastest).communication_s / largest
-              : 0;
+          solved != nullptr && has_floors_ ? solved->communication_s / largest : 0;
       communication_s_[axes[0]] = communication_s;
       add_meshes_of_two_axes(axes[0], communication_s);
     }
