@@ -38,10 +38,23 @@ bool can_capture_layers(const Graph& graph) {
 }
 
 /// Recomputed attention must draw its dropout mask again, which a graph cannot.
-bool recomputes_dropout(const Plan& plan) {
-  return plan.layout.recompute() == Recompute::Selective &&
-         std::ranges::any_of(plan.graph.ops,
+bool has_attention_dropout(const Graph& graph) {
+  return std::ranges::any_of(graph.ops,
                              [](const Operator& op) { return op.attends() && op.dropout > 0; });
+}
+
+bool library_takes(Dispatcher dispatcher, int ranks, const Cluster& cluster) {
+  return (dispatcher != Dispatcher::DeepEp || deepep_takes(ranks, cluster)) &&
+         (dispatcher != Dispatcher::HybridEp || hybridep_takes(ranks, cluster));
+}
+
+/// What stands against graphs, whatever is recomputed.
+const char* capture_obstacle(const Graph& graph, const Target& target, const Layout& layout) {
+  // Without dropped tokens, the host must read how many rows each exchange has.
+  if (target.traits.graph_scope == GraphScope::Step)
+    return layout.ep > 1 ? "cuda_graphs needs ep = 1" : nullptr;
+  if (layout.zero == 3) return "cuda_graphs allows at most ZeRO 1";
+  return can_capture_layers(graph) ? nullptr : "cuda_graphs cannot capture sparse attention";
 }
 
 bool is_megatron(const Target& target) { return target.name == "megatron"; }
@@ -68,23 +81,18 @@ std::string pinned(const Target& target, const std::string& key) {
 Dispatcher dispatcher_of(const Plan& plan) {
   const Dispatcher wanted = plan.target->traits.dispatcher;
   const int ranks = plan.layout.ep * plan.layout.expert_tp;
-  const bool is_taken = ranks > 1 &&
-                        (wanted != Dispatcher::DeepEp || deepep_takes(ranks, plan.cluster)) &&
-                        (wanted != Dispatcher::HybridEp || hybridep_takes(ranks, plan.cluster));
-  return is_taken ? wanted : Dispatcher::AllToAll;
+  return ranks > 1 && library_takes(wanted, ranks, plan.cluster) ? wanted : Dispatcher::AllToAll;
+}
+
+bool graphs_allow(Recompute level, const Graph& graph, const Target& target) {
+  return target.traits.graph_scope != GraphScope::Layers || level == Recompute::None ||
+         (level == Recompute::Selective && !has_attention_dropout(graph));
 }
 
 bool replays_graphs(const Plan& plan) {
-  const Layout& layout = plan.layout;
-  switch (plan.target->traits.graph_scope) {
-    case GraphScope::None: break;
-    case GraphScope::Layers:
-      return layout.recompute() != Recompute::Full && layout.zero < 3 &&
-             can_capture_layers(plan.graph) && !recomputes_dropout(plan);
-    // Without dropped tokens, the host must read how many rows each exchange has.
-    case GraphScope::Step: return layout.ep == 1;
-  }
-  return false;
+  return plan.target->traits.graph_scope != GraphScope::None &&
+         capture_obstacle(plan.graph, plan.target, plan.layout) == nullptr &&
+         graphs_allow(plan.layout.recompute(), plan.graph, plan.target);
 }
 
 bool has_fp8_weights(const Plan& plan) {
@@ -138,6 +146,23 @@ std::optional<WorkloadFault> setting_fault(Platform platform, const Workload& wo
   if (!recipe.empty() && recipe != "mxfp8" && workload.precision() == DType::Mxfp8)
     return fault("fp8_recipe", "--dtype mxfp8 is a recipe of its own");
   return std::nullopt;
+}
+
+std::string pinned_setting_obstacle(const Graph& graph, Platform platform, const Workload& workload,
+                                    const Layout& layout) {
+  const auto& [cluster, target] = platform;
+  if (pinned(target, "cuda_graphs") == "true") {
+    if (const char* const obstacle = capture_obstacle(graph, target, layout)) return obstacle;
+  }
+  const int ranks = layout.ep * layout.expert_tp;
+  if (target.stated.contains("moe_dispatcher") && ranks > 1 &&
+      !library_takes(target.traits.dispatcher, ranks, cluster))
+    return fmt::format("{} cannot exchange tokens among {} of these GPUs",
+                       name_of(target.traits.dispatcher), ranks);
+  if (pinned(target, "fp8_weights") == "true" && is_fp8(workload.precision()) && layout.zero == 0 &&
+      layout.replicas() > 1)
+    return "fp8_weights needs ZeRO";
+  return "";
 }
 
 std::string sharded_optimizer_obstacle(const Graph& graph, const Target& target,

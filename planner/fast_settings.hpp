@@ -15,6 +15,9 @@ namespace tp_plan {
 /// not take a group of that size.
 Dispatcher dispatcher_of(const Plan& plan);
 
+/// Whether the target can replay CUDA graphs under this level of activation checkpointing.
+bool graphs_allow(Recompute level, const Graph& graph, const Target& target);
+
 /// Whether the plan's layers, or its whole step, are replayed as CUDA graphs.
 bool replays_graphs(const Plan& plan);
 
@@ -32,6 +35,10 @@ DType precision_under(const Target& target, DType precision);
 
 /// Why a setting that the user has pinned cannot be launched on these GPUs, or in this type.
 std::optional<WorkloadFault> setting_fault(Platform platform, const Workload& workload);
+
+/// Why a setting that the user has pinned would not act under this layout. Empty if all would.
+std::string pinned_setting_obstacle(const Graph& graph, Platform platform, const Workload& workload,
+                                    const Layout& layout);
 
 /// Why the framework's sharded optimizer cannot take this layout. Empty if it can.
 std::string sharded_optimizer_obstacle(const Graph& graph, const Target& target,

@@ -254,12 +254,13 @@ std::string layout_obstacle(const Graph& graph, Platform platform, const Workloa
   obstacle = first_of({choice_obstacle(target, layout.zero > 0, &LayoutRules::zero, "ZeRO's stage",
                                        std::to_string(layout.zero)),
                        offload_obstacle(target, workload, layout),
-                       sharded_optimizer_obstacle(graph, target, workload, layout),
+                       pinned_setting_obstacle(graph, platform, workload, layout),
                        choice_obstacle(target, layout.cp > 1, &LayoutRules::cp_exchanges,
                                        "cp's exchange", name_of(layout.cp_exchange)),
                        sequence_parallel_obstacle(graph, workload, layout, sequence_parallel),
                        choice_obstacle(target, layout.tp() > 1, &LayoutRules::sequence_parallel,
-                                       "sequence parallelism", sequence_parallel ? "on" : "off")});
+                                       "sequence parallelism", sequence_parallel ? "on" : "off"),
+                       sharded_optimizer_obstacle(graph, target, workload, layout)});
   if (!obstacle.empty()) return obstacle;
   if (demands_expert_overlap(target)) {
     obstacle = expert_overlap_obstacle(graph, target, workload, layout);

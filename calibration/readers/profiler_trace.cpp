@@ -164,6 +164,13 @@ class ProfilerTraceParser {
   int optimizer_steps_ = 0;
 };
 
+TrainingRecord read_profiler_trace(const EvidenceFile& file) {
+  ProfilerTraceParser parser;
+  const TraceHeader header = read_trace_events(
+      file.path(), file.text(), [&](const TraceEvent& event) { parser.take(event); });
+  return parser.finish(file.path(), header);
+}
+
 }  // namespace
 
 const TrainingReader kProfilerTraceReader{
@@ -173,12 +180,6 @@ const TrainingReader kProfilerTraceReader{
           return file.is_json() && (mentions(file.text(), R"("traceEvents")") ||
                                     mentions(file.text(), R"("deviceProperties")"));
         },
-    .read =
-        [](const EvidenceFile& file) {
-          ProfilerTraceParser parser;
-          const TraceHeader header = read_trace_events(
-              file.path(), file.text(), [&](const TraceEvent& event) { parser.take(event); });
-          return parser.finish(file.path(), header);
-        }};
+    .read = read_profiler_trace};
 
 }  // namespace tp_plan

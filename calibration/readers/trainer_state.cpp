@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <vector>
 
 #include "calibration/readers/log_fields.hpp"
@@ -155,14 +156,15 @@ TrainingRecord read_trainer_state(const EvidenceFile& file) {
   if (const auto batch = state.find("train_batch_size"))
     record.state_number(JobFact::MicroBatch, batch->number(1, 1e9));
   state_trainer_tokens(state, record);
-  const auto summary = std::find_if(history.rbegin(), history.rend(), is_training_summary);
-  if (summary != history.rend()) state_trainer_batch(state, *summary, record);
+  const auto latest_first = std::views::reverse(history);
+  const auto summary = std::ranges::find_if(latest_first, is_training_summary);
+  if (summary != latest_first.end()) state_trainer_batch(state, *summary, record);
   const auto is_timed = [](const JsonNode& entry) {
     return entry.has("train_runtime") && entry.has("loss");
   };
   if (std::ranges::count_if(history, is_timed) > 1) {
     record.conclude(timed_entries(state, history), "let it run for longer");
-  } else if (summary != history.rend()) {
+  } else if (summary != latest_first.end()) {
     read_whole_training(*summary, history, record);
   } else {
     state["log_history"].fail(

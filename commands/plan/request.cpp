@@ -199,6 +199,7 @@ void plan_for_target(SearchRequest& request, const std::string& title,
         fmt::format("{} cannot launch this job: {}", request.target->title, obstacle->what()),
         remedy);
   }
+  keep_pinned_graphs(request);
   request.programs = programs_for(request.graph, request.workload, request.cluster, request.target);
   keep_stated_program(software, request);
   if (request.has_usual_tp_overlap)

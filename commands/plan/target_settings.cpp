@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "cost/frameworks/settings.hpp"
+#include "planner/fast_settings.hpp"
 
 namespace tp_plan {
 namespace {
@@ -41,6 +42,23 @@ Software with_settings(Software software, const std::vector<std::string>& settin
   }
   read_settings({std::move(stated), "--set"}, software);
   return software;
+}
+
+void keep_pinned_graphs(SearchRequest& request) {
+  if (!request.target->stated.contains("cuda_graphs")) return;
+  const auto is_in_the_way = [&](Recompute level) {
+    return !graphs_allow(level, request.graph, request.target);
+  };
+  if (const auto level = request.pins.recompute; level && is_in_the_way(*level))
+    throw InputError(
+        fmt::format("--set cuda_graphs=true: {} cannot replay layers under --recompute {}",
+                    request.target->name, name_of(*level)),
+        "leave one of the two out");
+  Target narrowed = *request.target;
+  for (const Recompute level : {Recompute::Selective, Recompute::Full}) {
+    if (is_in_the_way(level)) std::erase(narrowed.rules.recompute, name_of(level));
+  }
+  request.target = SharedTarget(std::move(narrowed));
 }
 
 bool names_program(const std::string& setting) {

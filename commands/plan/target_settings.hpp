@@ -17,4 +17,7 @@ void keep_stated_program(const Software& software, SearchRequest& request);
 /// Whether a `--set` chooses among the target's programs.
 bool names_program(const std::string& setting);
 
+/// If CUDA graphs are pinned, the search may recompute only what they can replay.
+void keep_pinned_graphs(SearchRequest& request);
+
 }  // namespace tp_plan

@@ -65,6 +65,26 @@ TEST_CASE("Megatron's FSDP keeps its connections, and uneven stages get a layout
               {"--pipeline-model-parallel-layout 'Et*11|t*11|t*10L'", "== 1 ? 4 : 8"});
 }
 
+TEST_CASE("a pinned setting is launched, or refused with the reason") {
+  const Scratch scratch;
+  const std::string dense = "llama-3-8b --cluster h100:8 --target megatron --seq-len 32k ";
+  const std::string graphs = "--set cuda_graphs=true ";
+  check_holds(flags_of(json_of({"export", plan_file_for(scratch, dense + graphs + "--cp 1")})),
+              {" --cuda-graph-impl transformer_engine "});
+  const auto refuses = [](const std::string& flags, const std::string& cause) {
+    const Reply reply = command(split("plan " + flags, ' '));
+    CHECK(reply.status == 2);
+    check_holds(reply.err, {cause});
+  };
+  refuses(dense + graphs + "--recompute full", "cannot replay layers");
+  refuses(dense + graphs + "--zero 3", "cuda_graphs allows at most ZeRO 1");
+  refuses(dense + "--dtype fp8 --set fp8_weights=true --dp 2 --zero 0", "fp8_weights needs ZeRO");
+  refuses("qwen3-30b-a3b --cluster h100:32 --target torchtitan " + graphs + "--ep 8",
+          "cuda_graphs needs ep = 1");
+  refuses("deepseek-v3 --cluster h200:256 --target megatron --set moe_dispatcher=deepep --ep 256",
+          "deepep cannot exchange tokens among 256");
+}
+
 TEST_CASE("a plan for other software is exported if the target can run its layout") {
   const Scratch scratch;
   const std::string plan =
