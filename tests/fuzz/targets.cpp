@@ -12,7 +12,6 @@
 #include "calibration/readers/nccl_setup.hpp"
 #include "calibration/readers/text_lines.hpp"
 #include "calibration/readers/timing_table.hpp"
-#include "commands/compare/record_summary.hpp"
 #include "commands/compare/run_reader.hpp"
 #include "commands/plan/questions/budget.hpp"
 #include "commands/plan/questions/sweep_counts.hpp"
@@ -215,7 +214,6 @@ int fuzz_training(std::string_view bytes, const fs::path& /*scratch*/) {
   if (!record) return 0;
   ensure(!record->steps || (record->steps->unit_s > 0 && std::isfinite(record->steps->unit_s)),
          "a step takes some time");
-  record_remarks(*record);
   return 1 + takes([&] { read_run(logged_run(*record, own->device.name), own); });
 }
 
