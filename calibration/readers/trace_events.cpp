@@ -111,8 +111,10 @@ TraceHeader read_trace_events(const std::string& path, const std::string& text,
                               const std::function<void(const TraceEvent&)>& visit) {
   TraceHandler handler(visit);
   const std::size_t start = text.size() - without_leading_filler(text).size();
-  rapidjson::StringStream stream(text.c_str() + start);
-  constexpr unsigned kFlags = rapidjson::kParseNumbersAsStringsFlag |
+  // Parsing in place needs none of RapidJSON's own stack, whose first use adds to a null pointer.
+  std::string copy = text.substr(start);
+  rapidjson::InsituStringStream stream(copy.data());
+  constexpr unsigned kFlags = rapidjson::kParseInsituFlag | rapidjson::kParseNumbersAsStringsFlag |
                               rapidjson::kParseNanAndInfFlag | rapidjson::kParseCommentsFlag |
                               rapidjson::kParseTrailingCommasFlag;
   const rapidjson::ParseResult result = rapidjson::Reader().Parse<kFlags>(stream, handler);
