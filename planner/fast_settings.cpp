@@ -64,6 +64,9 @@ bool is_megatron(const Target& target) { return target.name == "megatron"; }
 /// bf16. torchtitan's overlapped GEMMs would skip their adapters.
 bool can_overlap_gemms(const Plan& plan) {
   const Graph& graph = plan.graph;
+  // The ranks write into each other's memory, so they must share a node.
+  const int tp = plan.layout.tp();
+  if (!plan.workload.tp_overlap || tp == 1 || tp > plan.cluster.links[0].devices) return false;
   if (!is_megatron(plan.target))
     return plan.target->name != "torchtitan" ||
            std::ranges::none_of(graph.tensors, &Tensor::is_adapter);
@@ -102,10 +105,12 @@ bool has_fp8_weights(const Plan& plan) {
          (plan.layout.zero > 0 || plan.layout.replicas() == 1);
 }
 
-bool overlaps_tp(const Plan& plan) {
-  // The ranks write into each other's memory, so they must share a node.
-  return plan.workload.tp_overlap && plan.layout.tp() > 1 && plan.sequence_parallel() &&
-         plan.layout.tp() <= plan.cluster.links[0].devices && can_overlap_gemms(plan);
+bool overlaps_tp(const Plan& plan) { return can_overlap_gemms(plan) && plan.sequence_parallel(); }
+
+bool regathers_inputs(const Plan& plan) {
+  const Target& target = plan.target;
+  return target.traits.regathers ||
+         (target.name == "torchtitan" && target.is_current && can_overlap_gemms(plan));
 }
 
 bool usually_overlaps_tp(Platform platform) {

@@ -27,6 +27,10 @@ bool has_fp8_weights(const Plan& plan);
 /// Whether another framework runs tp's collectives beside their GEMMs.
 bool overlaps_tp(const Plan& plan);
 
+/// Whether, under sequence parallelism, GEMMs save only a shard of their input and gather it again.
+/// torchtitan's do so only where they overlap. It can be asked before the plan has strategies.
+bool regathers_inputs(const Plan& plan);
+
 /// Whether the target overlaps tp's collectives unless it is told not to.
 bool usually_overlaps_tp(Platform platform);
 

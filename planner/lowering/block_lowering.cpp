@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.hpp"
 #include "planner/chunked_operators.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/lowering/chunked_loss.hpp"
 #include "planner/lowering/framework_memory.hpp"
 #include "planner/lowering/gradient_flow.hpp"
@@ -43,6 +44,14 @@ class BlockLowering {
     forgotten_[tensor] = index;
     values_.erase(tensor);
     to_regather_.erase(tensor);
+  }
+
+  /// Holds as much memory as a rank's part of the operator's output, until the layer's backward
+  /// pass has ended.
+  void hold_copy(int index) {
+    const Operand& output = calls_.at(index).output;
+    const auto element = static_cast<double>(bytes_per_element(output.layout.dtype));
+    until_end_.push_back(occupy(elements_of(output, emitter_) * element, emitter_));
   }
 
   /// Drops only an operator's stash. The backward pass reruns the operator to rebuild the stash,
@@ -330,6 +339,18 @@ bool is_saved_gemm(const Operator& op, const Block& block, const Graph& graph) {
   });
 }
 
+/// torchtitan's overlapped GEMMs save a shard of their gathered input by themselves, so that
+/// recomputing the norm before them frees nothing.
+bool feeds_overlapped_gemm(const Operator& op, const Emitter& emitter) {
+  const Graph& graph = emitter.graph;
+  const auto is_split_gemm = [&](Use use) {
+    return graph.ops[use.op].kind == OpKind::Linear && !graph.is_router(graph.ops[use.op]);
+  };
+  return op.is_norm() && graph.tensors[op.output].has_gradient() &&
+         std::ranges::any_of(graph.tensors[op.output].uses, is_split_gemm) &&
+         overlaps_tp(emitter.plan);
+}
+
 void forget_selectively(const Block& block, BlockLowering& lowering, const Emitter& emitter) {
   const SelectiveKind kind = selective_kind(emitter.graph, emitter.traits);
   int gemms = 0;
@@ -351,6 +372,7 @@ void forget_selectively(const Block& block, BlockLowering& lowering, const Emitt
         if (op.kind == OpKind::Linear ? ++gemms % 2 == 0 : !op.attends()) lowering.forget(index);
         break;
       case SelectiveKind::AllButGemms:
+        if (feeds_overlapped_gemm(op, emitter)) lowering.hold_copy(index);
         if (!is_saved_gemm(op, block, emitter.graph)) lowering.forget(index);
         break;
     }

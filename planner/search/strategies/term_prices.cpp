@@ -5,6 +5,7 @@
 #include "core/arithmetic.hpp"
 #include "cost/price.hpp"
 #include "planner/chunked_operators.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/kv_cache.hpp"
 #include "planner/lowering/ops/operator_lowering.hpp"
 #include "planner/lowering/optimizer_step.hpp"
@@ -128,7 +129,7 @@ Cost TermPrices::price(const Output& output, const TensorSharding& stored) {
   const bool moves = made.layout.sharding != as_stored(stored.sharding);
   if (stored.regather && !moves) return kForbidden;
   if (!traits.own_backend &&
-      stored.regather != (traits.regathers && moves && output.of_norm && output.is_kept &&
+      stored.regather != (moves && output.of_norm && output.is_kept && regathers_inputs(plan) &&
                           !splits_tokens(plan, output.dims, stored.sharding)))
     return kForbidden;
   const Operand value = reshard(made, stored.sharding, *this);

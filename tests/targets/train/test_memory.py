@@ -60,6 +60,15 @@ TORCHTITAN_JOBS = [
         "h100:8 --seq-len 8192 --global-batch 8 --micro-batch 2 --tp 2"
         " --sequence-parallel on --zero 3 --recompute selective",
     ),
+    *(
+        (
+            "llama-3.2-1b",
+            None,
+            "h100:8 --seq-len 8192 --global-batch 8 --micro-batch 2 --tp 2"
+            f" --sequence-parallel on --zero 3 --recompute {level} --tp-overlap {overlap}",
+        )
+        for level, overlap in [("selective", "off"), ("none", "on"), ("full", "on")]
+    ),
     (
         "llama-3.2-3b",
         None,
