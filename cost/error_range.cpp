@@ -5,6 +5,7 @@
 
 #include "cost/fits.hpp"
 #include "cost/frameworks/target.hpp"
+#include "cost/hardware/network.hpp"
 
 namespace tp_plan {
 namespace {
@@ -12,9 +13,16 @@ namespace {
 /// The extra error for a GPU known only from its datasheet. It reflects how much the fitted GPUs
 /// differ in the share of their peak that they sustain.
 constexpr double kUnfittedGpu = 0.2;
-/// The same for AMD's GPUs. No fit rests on them, and a framework runs other kernels there than
-/// those that it was measured with.
+/// The same for AMD's GPUs. One machine's runs are all that is known of them, and a framework runs
+/// other kernels there than those that it was measured with.
 constexpr double kUnfittedMaker = 0.4;
+/// The same for software of which no runs have been published. Known trainers differ by this much.
+constexpr double kUnknownTarget = 0.12;
+/// The relative error of the time spent waiting for a network that has not been timed.
+constexpr double kUntimedNetwork = 0.4;
+/// No published reading covers the buffers of CUDA graphs or of the libraries for overlap, so the
+/// memory is never taken to be known more closely than this.
+constexpr double kLeastMemoryDoubt = 0.06;
 /// An uncalibrated CPU's speed is a guess.
 constexpr double kUnknownCpu = 0.8;
 
@@ -31,22 +39,32 @@ Basis basis_of(Platform platform) {
 
 }  // namespace
 
-ErrorRange error_range(Platform platform, bool serves) {
+double added_doubt(Platform platform, double exposed_share) {
+  const auto& [cluster, target] = platform;
   const Basis basis = basis_of(platform);
-  const auto bound = [&](const char* coefficient, bool is_known) {
+  if (basis == Basis::Measured) return 0;
+  double gpu = basis == Basis::Datasheet ? kUnfittedGpu : 0;
+  if (cluster.device.is_amd()) gpu = kUnfittedMaker;
+  const bool is_network_known =
+      !crosses_nodes(cluster) || cluster.links.back().basis == Basis::Measured;
+  const bool is_target_known = target.name != "generic" && !target.traits.own_backend;
+  return std::hypot(gpu, is_network_known ? 0 : kUntimedNetwork * exposed_share,
+                    is_target_known ? 0 : kUnknownTarget);
+}
+
+ErrorRange error_range(Platform platform, JobKind kind, double exposed_share) {
+  const Basis basis = basis_of(platform);
+  const auto bound = [&](std::string_view key, bool is_known) {
     const auto errors = run_fit().find("errors");
-    return errors
-               ? (*errors)[coefficient][is_known ? "known_cluster" : "new_cluster"].number(0, 100)
-               : 0;
+    return errors ? (*errors)[key][is_known ? "known_cluster" : "new_cluster"].number(0, 100) : 0;
   };
-  double time = bound(serves ? "infer" : "train", basis == Basis::Measured);
-  const DeviceSpec& device = platform.cluster.device;
-  if (device.is_amd() && basis != Basis::Measured) {
-    time = std::hypot(time, kUnfittedMaker);
-  } else if (basis == Basis::Datasheet) {
-    time = device.kind == DeviceKind::Cpu ? kUnknownCpu : std::hypot(time, kUnfittedGpu);
-  }
-  return {basis, time, bound("memory", platform.target.name != "generic")};
+  const bool is_guess =
+      basis == Basis::Datasheet && platform.cluster.device.kind == DeviceKind::Cpu;
+  return {basis,
+          is_guess ? kUnknownCpu
+                   : std::hypot(bound(name_of(kind), basis == Basis::Measured),
+                                added_doubt(platform, exposed_share)),
+          std::max(kLeastMemoryDoubt, bound("memory", platform.target.name != "generic"))};
 }
 
 }  // namespace tp_plan

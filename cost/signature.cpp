@@ -144,6 +144,8 @@ Signature signature_of(const Action& action, const Mesh& mesh, Platform platform
   if (const auto* kernel = std::get_if<Kernel>(&action)) {
     Signature signature = kernel_signature(*kernel, mesh);
     if (!traits.own_backend) join_gemm(*kernel, traits, signature);
+    if (const auto* attention = std::get_if<AttentionOptions>(&kernel->options))
+      signature.usage.drops = !traits.own_backend && attention->dropout.probability > 0;
     if (traits.own_backend && cluster.device.kind == DeviceKind::Gpu)
       add_own_sizes(*kernel, mesh, signature);
     return signature;

@@ -115,6 +115,13 @@ void adapt_experts(Json& document, const Graph& graph, const Operator& op,
     add_expert_adapters(owner_of(document, graph, op.block), graph, op, adapters);
 }
 
+/// Whether two linear operators are parts of one module, such as a fused q, k and v.
+bool are_one_module(const Graph& graph, const Operator& one, const Operator& other) {
+  return one.block == other.block && one.inputs[0] == other.inputs[0] &&
+         one.as<GemmAttributes>().scale == other.as<GemmAttributes>().scale &&
+         graph.checkpoint_view(one.inputs[1]).name == graph.checkpoint_view(other.inputs[1]).name;
+}
+
 /// The checkpoint name of an adapter's module, as PEFT calls it. The operator's name is appended if
 /// its weight is part of a fused tensor.
 std::string adapter_stem(const Graph& graph, const Operator& op) {
@@ -132,9 +139,11 @@ std::string adapter_stem(const Graph& graph, const Operator& op) {
 }
 
 /// Adds a LoRA adapter: operators that read y = W·x now read y + alpha/rank · B·A·x. B starts at
-/// zero.
-void add_adapter(Json& document, const Graph& graph, const Operator& op, const FineTuning& tuning) {
+/// zero. As in PEFT, the parts of one module share the A of the `first` of them.
+void add_adapter(Json& document, const Graph& graph, const Operator& op, const Operator& first,
+                 const FineTuning& tuning) {
   const std::string& name = graph.tensors[op.output].name;
+  const std::string& of_a = graph.tensors[first.output].name;
   const Dims& weight = graph.tensors[op.inputs[1]].dims;
   const auto features = static_cast<int>(std::ranges::count_if(
       op.rule.inputs[1], [&](int factor) { return op.rule.output.contains(factor); }));
@@ -154,11 +163,12 @@ void add_adapter(Json& document, const Graph& graph, const Operator& op, const F
   const std::int64_t rank = tuning.lora_rank.value();
 
   Json& owner = owner_of(document, graph, op.block);
-  owner["parameters"][name + ".lora_a.weight"] = {
-      {"dims", a_dims},
-      {"std", 1 / std::sqrt(3 * static_cast<double>(depth))},
-      {"adapter", true},
-      {"checkpoint", {{"name", stem + ".lora_A.weight"}, {"shape", Json::array({rank, depth})}}}};
+  if (name == of_a)
+    owner["parameters"][name + ".lora_a.weight"] = {
+        {"dims", a_dims},
+        {"std", 1 / std::sqrt(3 * static_cast<double>(depth))},
+        {"adapter", true},
+        {"checkpoint", {{"name", stem + ".lora_A.weight"}, {"shape", Json::array({rank, depth})}}}};
   owner["parameters"][name + ".lora_b.weight"] = {
       {"dims", b_dims},
       {"init", "zeros"},
@@ -173,15 +183,17 @@ void add_adapter(Json& document, const Graph& graph, const Operator& op, const F
     ops.push_back(node);
     if (node["name"] != name) continue;
     ops.back().erase("dropout");
-    const auto add = [&](const std::string& suffix, const char* kind, const Json& first,
+    const auto add = [&](const std::string& suffix, const char* kind, const Json& input,
                          const std::string& second) {
       ops.push_back(
-          {{"name", name + suffix}, {"op", kind}, {"inputs", Json::array({first, second})}});
+          {{"name", name + suffix}, {"op", kind}, {"inputs", Json::array({input, second})}});
     };
-    add(".lora_a", "linear", node["inputs"][0], name + ".lora_a.weight");
-    // The model scales what the whole module returns, so the adapter's part too.
-    if (node.contains("scale")) ops.back()["scale"] = node["scale"];
-    add(".lora_b", "linear", name + ".lora_a", name + ".lora_b.weight");
+    if (name == of_a) {
+      add(".lora_a", "linear", node["inputs"][0], name + ".lora_a.weight");
+      // The model scales what the whole module returns, so the adapter's part too.
+      if (node.contains("scale")) ops.back()["scale"] = node["scale"];
+    }
+    add(".lora_b", "linear", of_a + ".lora_a", name + ".lora_b.weight");
     if (tuning.lora_alpha) ops.back()["scale"] = *tuning.lora_alpha / static_cast<double>(rank);
     add(".adapted", "add", name, name + ".lora_b");
     if (node.contains("dropout")) ops.back()["dropout"] = node["dropout"];
@@ -208,7 +220,11 @@ Graph fine_tuned(const Graph& graph, const FineTuning& tuning, const std::string
     document["dims"][kLoraRankDim] = *tuning.lora_rank;
     const std::set<int> adapted = tensors_to_adapt(graph, tuning);
     for (const Operator& op : graph.ops) {
-      if (adapted.contains(op.output)) add_adapter(document, graph, op, tuning);
+      const auto shares_a = [&](const Operator& other) {
+        return adapted.contains(other.output) && are_one_module(graph, op, other);
+      };
+      if (adapted.contains(op.output))
+        add_adapter(document, graph, op, *std::ranges::find_if(graph.ops, shares_a), tuning);
       if (op.kind == OpKind::Experts) adapt_experts(document, graph, op, adapted, tuning);
     }
   }

@@ -17,8 +17,14 @@ constexpr double kRunToRun = 0.02;
 
 }  // namespace
 
+JobKind job_kind(const Plan& plan) {
+  if (plan.workload.inference) return JobKind::Inference;
+  return plan.graph.has_experts() ? JobKind::Experts : JobKind::Dense;
+}
+
 ErrorRange error_range(const Plan& plan, const Prediction& prediction) {
-  ErrorRange range = error_range(plan.platform(), plan.workload.inference.has_value());
+  ErrorRange range = error_range(plan.platform(), job_kind(plan),
+                                 prediction.exposed_communication_s / prediction.step_time_s);
   if (prediction.is_timed) range = {Basis::Measured, kRunToRun, range.memory};
   return range;
 }
@@ -52,7 +58,7 @@ MemoryBudget::MemoryBudget(Platform platform, const Headroom& headroom)
     : cluster_(&platform.cluster),
       target_(&platform.target),
       headroom_(headroom),
-      doubt_(target_->traits.static_arena ? 0 : error_range(platform, false).memory) {}
+      doubt_(target_->traits.static_arena ? 0 : error_range(platform, JobKind::Dense).memory) {}
 
 double MemoryBudget::most_bytes(const DeviceSpec& device) const {
   const std::int64_t capacity = usable_bytes({*cluster_, *target_}, device.memory_bytes);

@@ -6,6 +6,8 @@
 
 namespace tp_plan {
 
+JobKind job_kind(const Plan& plan);
+
 ErrorRange error_range(const Plan& plan, const Prediction& prediction);
 
 /// The memory that a stage should leave free: the stated headroom, or else the uncertainty of its

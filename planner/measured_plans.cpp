@@ -9,6 +9,7 @@
 #include "core/random.hpp"
 #include "cost/frameworks/targets.hpp"
 #include "planner/confidence.hpp"
+#include "planner/fast_settings.hpp"
 
 namespace tp_plan {
 namespace {
@@ -20,8 +21,8 @@ std::string text_fingerprint(const std::string& facts) {
 /// Identifies a model and a workload. It goes by the model's sizes, because a preset and a config
 /// of one model differ in their names and keys. Cluster files store the result, so it must never
 /// change for a given model and workload.
-std::string workload_fingerprint(const Graph& graph, const Workload& workload,
-                                 const Target& target) {
+std::string workload_fingerprint(const Graph& graph, const Workload& workload, const Target& target,
+                                 bool tp_overlap) {
   // Tensors over the vocabulary are left out, because targets pad it differently.
   const Operator& loss = graph.loss();
   const int vocabulary =
@@ -35,7 +36,7 @@ std::string workload_fingerprint(const Graph& graph, const Workload& workload,
   }
   std::ranges::sort(facts);
   facts.push_back(fmt::format("{} {} {} {} {}", workload.seq_len, name_of(workload.precision()),
-                              name_of(workload.optimizer), workload.tp_overlap,
+                              name_of(workload.optimizer), tp_overlap,
                               workload.expert_capacity.value_or(0)));
   if (const auto& inference = workload.inference)
     facts.push_back(fmt::format("{} {}", inference->input_len, name_of(inference->kv_dtype)));
@@ -87,8 +88,11 @@ MeasuredLayout measured_layout_of(const Plan& plan) {
     details += fmt::format(" {}/{}/{}", layers, full, selective);
   details +=
       fmt::format(" {}", std::ranges::count_if(plan.tensor_shardings, &TensorSharding::regather));
+  // A framework's launch is the same with the overlap or without, if the layout cannot use it.
+  const bool tp_overlap =
+      plan.target->traits.own_backend ? plan.workload.tp_overlap : overlaps_tp(plan);
   return {{software_of(plan.target).name,
-           workload_fingerprint(plan.graph, plan.workload, plan.target),
+           workload_fingerprint(plan.graph, plan.workload, plan.target, tp_overlap),
            plan.workload.global_batch,
            layout.dp,
            layout.tp(),
@@ -181,16 +185,21 @@ std::vector<SearchRequest> measured_requests(const SearchRequest& request) {
   if (!request.cluster.measured || pins.was_run || !pins.strategies.empty() ||
       !pins.shardings.empty())
     return {};
-  const std::string fingerprint =
-      workload_fingerprint(request.graph, request.workload, request.target);
+  const auto fingerprint = [&](bool tp_overlap) {
+    return workload_fingerprint(request.graph, request.workload, request.target, tp_overlap);
+  };
+  const std::string asked = fingerprint(request.workload.tp_overlap);
+  // A layout that ran without tp overlap competes too, unless the overlap was asked for.
+  const std::string plain = request.has_usual_tp_overlap ? fingerprint(false) : asked;
   std::vector<SearchRequest> requests;
   for (const MeasuredLayout& measured : *request.cluster.measured) {
     const MeasuredLayout::Launch& launch = measured.launch;
-    if (measured.failed_bytes > 0 || launch.job != fingerprint ||
+    if (measured.failed_bytes > 0 || (launch.job != asked && launch.job != plain) ||
         launch.target != software_of(request.target).name ||
         (!request.goal.searches_batch && launch.batch != request.workload.global_batch))
       continue;
     SearchRequest own = pinned_to(launch, request);
+    if (launch.job != asked) own.workload.tp_overlap = false;
     if (agree(pins, own.pins, &Pins::dp, &Pins::tp, &Pins::pp, &Pins::cp, &Pins::ep,
               &Pins::expert_tp, &Pins::micro_batch, &Pins::cp_exchange, &Pins::recompute,
               &Pins::sequence_parallel, &Pins::zero, &Pins::schedule, &Pins::virtual_stages,

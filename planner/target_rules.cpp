@@ -351,6 +351,8 @@ int host_size(const Cluster& cluster) {
   return link.devices == kMaxDevices ? kUsualHost : kGpusInTray;
 }
 
+int ranks_on_host(const Cluster& cluster) { return std::min(cluster.devices, host_size(cluster)); }
+
 int server_size(const Graph& graph, const Layout& layout) {
   const bool shares_experts = graph.has_experts() && layout.ep * layout.expert_tp > layout.tp();
   return shares_experts ? layout.devices() : layout.tp() * layout.pp;

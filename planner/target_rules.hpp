@@ -50,6 +50,8 @@ std::string frozen_quantisation(const Graph& graph);
 
 /// The GPUs of one machine, which an NVLink domain may exceed.
 int host_size(const Cluster& cluster);
+/// Those of them that the cluster uses.
+int ranks_on_host(const Cluster& cluster);
 
 /// The GPUs of an engine that work together: a replica, or all replicas if they share experts.
 int server_size(const Graph& graph, const Layout& layout);

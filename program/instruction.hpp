@@ -107,6 +107,7 @@ struct Usage {
   /// FLOPs that it overlaps with, although the Program lists them as separate instructions.
   float cover_flops = 0;
   float share = 1;  // this instruction's share of a fused kernel, whose sizes the signature holds
+  bool drops = false;  // fused attention draws a dropout mask
 
   friend auto operator<=>(const Usage&, const Usage&) = default;
 };

@@ -5,17 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
 
 #include "calibration/fit/own_evidence.hpp"
+#include "calibration/fit/run_priors.hpp"
 #include "calibration/fit/run_problem.hpp"
+#include "calibration/fit/usable_runs.hpp"
 #include "core/arithmetic.hpp"
-#include "core/error.hpp"
-#include "cost/error_range.hpp"
-#include "cost/fits.hpp"
-#include "cost/hardware/cluster_presets.hpp"
 #include "cost/hardware/network.hpp"
 #include "planner/measured_plans.hpp"
 #include "planner/search/scopes.hpp"
@@ -25,94 +22,10 @@ namespace {
 
 using Kind = RunKnob::Kind;
 
-/// The standard deviation expected of the error of one independent observation.
-constexpr double kRunDeviation = 0.04;
-/// The runs of one source share its quirks, so however many there are, together they count as this
-/// many independent observations.
-constexpr double kFactsOfSource = 24;
-/// A source with fewer runs than this counts for proportionally less.
-constexpr double kFullSource = 8;
 /// Narrows the priors of the time coefficients on a user's cluster, which is closer to the fitted
 /// values than those are to their own priors. Memory readings have no noise, so the priors of the
 /// memory coefficients are not narrowed.
 constexpr double kOwnSpread = 0.25;
-
-/// The prior standard deviation of a coefficient's logarithm. It is smallest for coefficients that
-/// kernel timings already constrain. If those were left free, they would absorb one model's quirks
-/// and predict the other models worse.
-double prior_spread_of(Coefficient coefficient) {
-  using enum Coefficient;
-  switch (coefficient) {
-    case Matmul: return 0.05;
-    case ExpertMatmul:
-    case Fp8Matmul:
-    case DecodeAttention: return 0.1;
-    case HostOptimizer: return 0.6;
-    case ExpertExchange: return 0.2;
-    case Jitter: return 0.25;
-    case Network: return 0.5;
-    case ZeroExchange:
-    case GradientExchange: return 0.6;
-    default: break;
-  }
-  if (coefficient < Elementwise) return 0.3;
-  if (coefficient < TensorExposed || (coefficient >= KernelHost && coefficient < StepStall))
-    return 0.4;
-  return is_of_memory(coefficient) ? 0.8 : 1;
-}
-
-/// The unknown for a coefficient, with the bounds that it cannot physically pass.
-Unknown coefficient_unknown(Coefficient coefficient, double prior) {
-  Unknown unknown{"", prior, prior_spread_of(coefficient)};
-  if (coefficient < Coefficient::Elementwise)
-    unknown.least = coefficient == Coefficient::Network ? 1 : 0.7;
-  if (is_exposed_share(coefficient)) unknown.most = 1;
-  return unknown;
-}
-
-struct UsableRun {
-  RunCase run;
-  std::string source;
-  std::optional<double> time_error;  // The logarithm of predicted over measured, before the fit.
-};
-
-UsableRun usable_run(RunCase run, std::string source, const Prediction& prediction) {
-  std::optional<double> error;
-  if (run.observed.first_token_s && prediction.generation)
-    error = std::log(prediction.generation->first_token_s / *run.observed.first_token_s);
-  if (run.observed.time_s) error = std::log(prediction.step_time_s / *run.observed.time_s);
-  return {std::move(run), std::move(source), error};
-}
-
-std::vector<UsableRun> usable_runs(const std::vector<RunLine>& lines, const RunReader& read_run,
-                                   const std::optional<Cluster>& own, const Reporter& reporter) {
-  std::vector<UsableRun> usable;
-  std::string first_fault;
-  for (const RunLine& line : lines) {
-    try {
-      RunCase run = read_run(line, own);
-      if (!run.observed.fitted)
-        throw InputError(line.id + ": measured: is missing", "state what the run measured");
-      if (run.request.target->traits.own_backend)
-        throw InputError(line.id + ": software.target: is native",
-                         "give the stats file of `tp-plan run`, which has every step's time");
-      if (!own && run.gpu.empty())
-        throw InputError(line.id + ": cluster: names no preset",
-                         R"(write {"gpu": "h100", "gpus": 8})");
-      const Prediction prediction = plan_of(line, run).prediction;
-      usable.push_back(usable_run(std::move(run), line.source, prediction));
-    } catch (const InputError& error) {
-      if (first_fault.empty()) first_fault = error.what();
-      reporter.note(fmt::format("run {} is left out: {}", line.id, error.what()));
-    }
-  }
-  if (usable.empty()) throw InputError("no run can be fitted to. " + first_fault);
-  return usable;
-}
-
-bool crosses_nodes(const Cluster& cluster) {
-  return cluster.links.size() > 1 && !cluster.spans_all(cluster.links.front());
-}
 
 template <class Visit>
 void for_each_coefficient(const Visit& visit) {
@@ -152,7 +65,7 @@ void add_own_knobs(RunProblem& problem, const RunCase& run, const OwnEvidence& e
     const double now = run.request.target[coefficient];
     // The pace and the hardware knobs, which are added below, stand in for these coefficients.
     if (now == 0 || coefficient == Coefficient::Matmul || coefficient == Coefficient::Jitter ||
-        coefficient == Coefficient::Network || coefficient == Coefficient::Pace)
+        coefficient == Coefficient::Pace)
       return;
     const Unknown whole = coefficient_unknown(coefficient, now);
     add({Kind::Coefficient, name, coefficient},
@@ -187,130 +100,6 @@ void add_warnings(const RunProblem& problem, const Cluster& cluster, RunFit& fit
         "{} of the runs that ran out of memory should have fitted, so the least of their needs now "
         "counts as the capacity under their target; check what else used the GPUs",
         missed));
-}
-
-/// The nearest preset, from `gpu` up through its bases, that states a sustained share, and that
-/// share.
-std::pair<std::string, double> sustained_prior(std::string gpu) {
-  for (;; gpu = cluster_presets()[gpu]["preset"].text()) {
-    const JsonNode preset = cluster_presets()[gpu];
-    if (preset.has("device") && preset["device"].has("sustained_share"))
-      return {gpu, preset["device"]["sustained_share"].number(0, 1)};
-  }
-}
-
-/// Whether a file of that target states the coefficient: its own, a program's or a variant's.
-bool is_owned_by(const std::string& target, const std::string& owner) {
-  return owner.substr(0, owner.find_first_of("-/")) == target;
-}
-
-/// The present fit, less what a fit of only that target replaces.
-Json fit_without(const std::string& target) {
-  Json document = run_fit().value();
-  for (const std::string& owner : run_fit()["targets"].keys()) {
-    if (is_owned_by(target, owner)) document["targets"].erase(owner);
-  }
-  for (const std::string& gpu : run_fit()["gpus"].keys()) {
-    if (preset_cluster(gpu, 1).device.basis == Basis::Datasheet) document["gpus"].erase(gpu);
-  }
-  return document;
-}
-
-void add_preset_knobs(RunProblem& problem, const RunCase& run,
-                      const std::optional<std::string>& only) {
-  const Cluster& cluster = run.request.cluster;
-  const Target prior = prior_target(run.software, cluster);
-  for_each_coefficient([&](Coefficient coefficient) {
-    const std::string& owner = prior.owners[ordinal(coefficient)];
-    if (owner.empty() || (only && !is_owned_by(*only, owner))) return;
-    problem.add_knob({Kind::Coefficient, owner, coefficient},
-                     coefficient_unknown(coefficient, prior[coefficient]),
-                     run.request.target[coefficient], prior[coefficient]);
-  });
-  auto [gpu, share] = sustained_prior(run.gpu);
-  if (only && cluster.device.basis != Basis::Datasheet) return;
-  if (only) gpu = canonical_preset(run.gpu).value_or(gpu);
-  // Less is known of a GPU without timings, and a desktop card may boost above its rated clock.
-  const Unknown sustained = only ? Unknown{"", share, 0.2, 0, 1.1} : Unknown{"", share, 0.1, 0, 1};
-  problem.add_knob({Kind::Sustained, gpu}, sustained, cluster.device.sustained_share, share);
-}
-
-using Errors = std::vector<RunProblem::Error>;
-
-/// The absolute errors, weighted so that every source counts equally.
-std::vector<std::pair<double, double>> sizes_and_weights(const Errors& errors,
-                                                         double RunProblem::Error::* which) {
-  std::map<std::string, int> counts;
-  for (const RunProblem::Error& error : errors) ++counts[error.source];
-  std::vector<std::pair<double, double>> sizes;
-  for (const RunProblem::Error& error : errors)
-    sizes.emplace_back(std::abs(std::expm1(error.*which)),
-                       1.0 / counts[error.source] / static_cast<double>(counts.size()));
-  return sizes;
-}
-
-ErrorChange change_of(const Errors& errors) {
-  const auto mean = [&](double RunProblem::Error::* which) {
-    double sum = 0;
-    for (const auto& [size, weight] : sizes_and_weights(errors, which)) sum += size * weight;
-    return sum;
-  };
-  return {length(errors), mean(&RunProblem::Error::before), mean(&RunProblem::Error::after)};
-}
-
-double rounded(double value) { return std::stod(fmt::format("{:.4g}", value)); }
-
-/// A bound that most of the absolute errors stay below.
-double usual_bound(const Errors& errors, double RunProblem::Error::* which) {
-  std::vector<std::pair<double, double>> sizes = sizes_and_weights(errors, which);
-  std::ranges::sort(sizes);
-  double passed = 0;
-  for (const auto& [size, weight] : sizes) {
-    passed += weight;
-    if (passed >= kRangeCoverage) return rounded(size);
-  }
-  return 0;
-}
-
-Json ranges_json(const Errors& errors) {
-  return {{"known_cluster", usual_bound(errors, &RunProblem::Error::after)},
-          {"new_cluster", usual_bound(errors, &RunProblem::Error::left_out)}};
-}
-
-Json errors_json(const RunProblem& problem) {
-  std::array<Errors, 2> by_task;
-  for (const RunProblem::Error& error : problem.errors(false)) {
-    const bool serves = prior_target({error.target}).rules.tasks[0] == "infer";
-    by_task[serves ? 1 : 0].push_back(error);
-  }
-  return {{"train", ranges_json(by_task[0])},
-          {"infer", ranges_json(by_task[1])},
-          {"memory", ranges_json(problem.errors(true))}};
-}
-
-RunFit summary_of(const RunProblem& problem, int runs) {
-  return {runs, change_of(problem.errors(false)), change_of(problem.errors(true))};
-}
-
-/// The weights of a run's time, of its memory reading, and of whether it fitted in memory.
-RunProblem::Weights weights_of(const UsableRun& one, const std::vector<UsableRun>& all,
-                               bool of_one_cluster) {
-  const auto weight = [&](bool (*has)(const Observed&)) {
-    const auto peers = std::ranges::count_if(all, [&](const UsableRun& other) {
-      return other.source == one.source && has(other.run.observed);
-    });
-    const double facts =
-        of_one_cluster ? 1 : kFactsOfSource / std::max(kFullSource, static_cast<double>(peers));
-    return facts / (kRunDeviation * kRunDeviation);
-  };
-  return {
-      weight([](const Observed& observed) { return observed.time_s || observed.first_token_s; }),
-      weight([](const Observed& observed) { return observed.memory.has_value(); }),
-      // A user's cluster records an out-of-memory run as a lower capacity, which holds for every
-      // layout and target, so the coefficients need not explain it.
-      of_one_cluster && one.run.observed.fitted == false
-          ? 0
-          : weight([](const Observed& /*observed*/) { return true; })};
 }
 
 RunFit fit_to_usable(Cluster& cluster, const std::vector<UsableRun>& runs,
@@ -405,28 +194,6 @@ RunFit fit_to_plan(Cluster& cluster, Plan plan, const Observed& observed,
   }
   remember_run(std::move(plan), software, observed, cluster);
   return fit;
-}
-
-RunFit fit_presets_to_runs(Json& document, const std::vector<RunLine>& lines,
-                           const RunReader& read_run, const std::optional<std::string>& only,
-                           const Reporter& reporter) {
-  const std::vector<UsableRun> runs = usable_runs(lines, read_run, std::nullopt, reporter);
-  RunProblem problem;
-  for (const UsableRun& each : runs) {
-    problem.add_run(each.run, each.source, weights_of(each, runs, false));
-    add_preset_knobs(problem, each.run, only);
-  }
-  problem.fit(reporter);
-  document =
-      only ? fit_without(*only) : Json{{"runs", runs.size()}, {"errors", errors_json(problem)}};
-  for (int index = 0; index < length(problem.knobs()); ++index) {
-    const auto& [kind, owner, coefficient] = problem.knobs()[index];
-    const double value = rounded(problem.values()[index]);
-    if (kind == Kind::Coefficient)
-      document["targets"][owner][std::string(name_of(coefficient))] = value;
-    if (kind == Kind::Sustained) document["gpus"][owner]["device"]["sustained_share"] = value;
-  }
-  return summary_of(problem, length(runs));
 }
 
 }  // namespace tp_plan

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,12 +29,5 @@ RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const Ru
 
 /// Like fit_to_runs, for one plan that was made for the cluster.
 RunFit fit_to_plan(Cluster& cluster, Plan plan, const Observed& observed, const Reporter& reporter);
-
-/// Fits every target, GPU and kind of network that the runs have, starting from their data files.
-/// `document` becomes run_fit.json. With `only`, the rest of the present fit stays as it is, and
-/// just that target's own coefficients are fitted, with the GPUs that have only a datasheet.
-RunFit fit_presets_to_runs(Json& document, const std::vector<RunLine>& lines,
-                           const RunReader& read_run, const std::optional<std::string>& only,
-                           const Reporter& reporter);
 
 }  // namespace tp_plan

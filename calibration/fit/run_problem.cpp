@@ -6,6 +6,7 @@
 #include "core/arithmetic.hpp"
 #include "core/parallel.hpp"
 #include "cost/hardware/network.hpp"
+#include "planner/confidence.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/sample_lengths.hpp"
 #include "simulator/memory_curve.hpp"
@@ -26,12 +27,10 @@ bool is_memory_knob(const RunKnob& knob) {
   return knob.kind == RunKnob::Kind::Coefficient && is_of_memory(knob.coefficient);
 }
 
-/// The errors that the fit would have without the left-out residuals, estimated by linearising the
-/// model around the best values.
-std::vector<double> errors_without(const std::vector<bool>& is_left_out,
-                                   const std::vector<Residual>& at_best,
-                                   std::span<const double> best,
-                                   const std::vector<Unknown>& unknowns) {
+/// The best values without the left-out residuals, for the model as linearised around `best`.
+std::vector<double> best_without(const std::vector<bool>& is_left_out,
+                                 const std::vector<Residual>& at_best, std::span<const double> best,
+                                 const std::vector<Unknown>& unknowns) {
   const auto linear = [&](std::span<const double> values, bool /*slopes*/) {
     std::vector<Residual> moved = at_best;
     for (int index = 0; index < length(moved); ++index) {
@@ -41,10 +40,7 @@ std::vector<double> errors_without(const std::vector<bool>& is_left_out,
     }
     return moved;
   };
-  std::vector<double> errors;
-  for (const Residual& residual : linear(fit_least_squares(unknowns, linear, {kRunOutlier}), false))
-    errors.push_back(residual.error);
-  return errors;
+  return fit_least_squares(unknowns, linear, {kRunOutlier});
 }
 
 }  // namespace
@@ -191,25 +187,45 @@ void RunProblem::improve(bool of_memory, int rounds, const Reporter& reporter) {
   values_ = fit_least_squares(unknowns_for(of_memory), residuals, {kRunOutlier, rounds, values_});
 }
 
-void RunProblem::record_errors(bool of_memory, const Outcome& before) {
+void RunProblem::leave_sources_out(bool of_memory, const Outcome& at_best) {
   const std::vector<Unknown> unknowns = unknowns_for(of_memory);
+  for (const Entry& entry : entries_) values_without_.try_emplace(entry.source, values_);
+  for (auto& [source, values] : values_without_) {
+    std::vector<bool> is_left_out;
+    is_left_out.reserve(at_best.origins.size());
+    for (const auto& [run, is_reading] : at_best.origins)
+      is_left_out.push_back(entries_[run].source == source);
+    const std::vector<double> best =
+        best_without(is_left_out, at_best.residuals, values_, unknowns);
+    for (int index = 0; index < length(values); ++index) {
+      if (is_memory_knob(knobs_[index]) == of_memory) values[index] = best[index];
+    }
+  }
+}
+
+void RunProblem::record_errors(bool of_memory, const Outcome& before) {
   const Outcome after = outcome(of_memory, values_, true);
-  const int count = length(after.origins);
-  std::map<std::string, std::vector<double>> left_out;
-  for (int index = 0; index < count; ++index) {
+  leave_sources_out(of_memory, after);
+  for (int index = 0, first = 0; index < length(after.origins); ++index) {
     const auto [run, is_reading] = after.origins[index];
+    if (run != after.origins[first].first) first = index;
     if (!is_reading) continue;
     const Entry& entry = entries_[run];
-    const auto [errors, is_new] = left_out.try_emplace(entry.source);
-    if (is_new) {
-      std::vector<bool> is_left_out(count);
-      for (int other = 0; other < count; ++other)
-        is_left_out[other] = entries_[after.origins[other].first].source == entry.source;
-      errors->second = errors_without(is_left_out, after.residuals, values_, unknowns);
+    const Plan& plan = entry.plan.value();
+    Error error{
+        entry.source,
+        entry.run.software.name,
+        before.residuals[index].error,
+        after.residuals[index].error,
+        residuals_of(entry, of_memory, values_without_.at(entry.source), false)[index - first]
+            .error,
+        job_kind(plan)};
+    if (!of_memory) {
+      const Prediction prediction = predict(entry.program, plan.platform());
+      error.doubt =
+          added_doubt(plan.platform(), prediction.exposed_communication_s / prediction.step_time_s);
     }
-    (of_memory ? memory_errors_ : time_errors_)
-        .push_back({entry.source, entry.run.software.name, before.residuals[index].error,
-                    after.residuals[index].error, errors->second[index]});
+    (of_memory ? memory_errors_ : time_errors_).push_back(std::move(error));
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "calibration/fit/least_squares.hpp"
 #include "calibration/measured_runs.hpp"
+#include "cost/error_range.hpp"
 #include "program/program.hpp"
 
 namespace tp_plan {
@@ -56,11 +57,18 @@ class RunProblem {
     std::string target;
     double before = 0;  // With the knobs at their priors.
     double after = 0;
-    // An estimate of the error if the run's source had been left out of the fit.
-    double left_out = 0;
+    double left_out = 0;  // With the run's source left out of the fit.
+    JobKind kind{};
+    double doubt = 0;  // What the run's range adds to that of its kind.
   };
   [[nodiscard]] const std::vector<Error>& errors(bool of_memory) const {
     return of_memory ? memory_errors_ : time_errors_;
+  }
+
+  /// For each source, the values that the other sources' runs would give. They come from the
+  /// problem as linearised around its best values.
+  [[nodiscard]] const std::map<std::string, std::vector<double>>& values_without() const {
+    return values_without_;
   }
 
   [[nodiscard]] int missed_out_of_memory() const;
@@ -100,12 +108,14 @@ class RunProblem {
   /// The unknowns of the memory fit or of the time fit. Those of the other fit are held constant.
   [[nodiscard]] std::vector<Unknown> unknowns_for(bool of_memory) const;
   void improve(bool of_memory, int rounds, const Reporter& reporter);
+  void leave_sources_out(bool of_memory, const Outcome& at_best);
   void record_errors(bool of_memory, const Outcome& before);
 
   std::vector<Entry> entries_;
   std::vector<RunKnob> knobs_;
   std::vector<Unknown> unknowns_;
   std::vector<double> values_;
+  std::map<std::string, std::vector<double>> values_without_;
   std::vector<Error> time_errors_;
   std::vector<Error> memory_errors_;
 };

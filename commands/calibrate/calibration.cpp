@@ -10,6 +10,7 @@
 #include "calibration/fit/misfit.hpp"
 #include "calibration/fit/placement.hpp"
 #include "calibration/fit/preset_fit.hpp"
+#include "calibration/fit/preset_run_fit.hpp"
 #include "calibration/fit/rate_fit.hpp"
 #include "calibration/fit/stats_fit.hpp"
 #include "calibration/fit/table_timings.hpp"
@@ -205,7 +206,7 @@ Calibration calibrate_to_plan(const Input& file, const Observed& observed,
 }
 
 PresetCalibration calibrate_presets(const std::vector<Input>& files,
-                                    const std::optional<std::string>& only,
+
                                     const Reporter& reporter) {
   const std::vector<Evidence> evidence = read_evidence_files(files, reporter);
   PresetCalibration result{.fit = nullptr, .report = report_on(evidence)};
@@ -216,7 +217,9 @@ PresetCalibration calibrate_presets(const std::vector<Input>& files,
       throw InputError("calibrate presets: whole runs and timings make two different files",
                        "fit the timings first, as `make presets` does");
     Json fit;
-    report.whole_runs = fit_presets_to_runs(fit, whole_runs, read_run, only, reporter);
+    Json without;
+    report.whole_runs = fit_presets_to_runs(fit, without, whole_runs, read_run, reporter);
+    result.without = std::make_shared<const Json>(std::move(without));
     result.fit = std::make_shared<const Json>(std::move(fit));
     return result;
   }

@@ -40,11 +40,12 @@ Calibration calibrate_to_plan(const Input& file, const Observed& observed,
 struct PresetCalibration {
   std::shared_ptr<const Json> fit;  // a file for cost/data/
   FitReport report{};
+  /// For whole runs: under each source's name, the fit as it would be without that source.
+  std::shared_ptr<const Json> without{};
 };
 
-/// `only` names a target that is fitted to whole runs alone, beside the present fit of the others.
 PresetCalibration calibrate_presets(const std::vector<Input>& files,
-                                    const std::optional<std::string>& only = {},
+
                                     const Reporter& reporter = {});
 
 }  // namespace tp_plan

@@ -7,7 +7,6 @@
 #include "commands/commands.hpp"
 #include "commands/common/local_cluster.hpp"
 #include "commands/common/option_values.hpp"
-#include "cost/frameworks/targets.hpp"
 #include "cost/hardware/cluster_file.hpp"
 
 namespace tp_plan {
@@ -28,8 +27,6 @@ class CalibrateCommand final : public Command {
     OptionEntry out_of_memory("--out-of-memory", takes::nothing(out_of_memory_),
                               "CLUSTER is a plan file, which ran out of memory");
     out_of_memory.excludes = "--step-time";
-    OptionValue only = takes::one_of(only_, target_names());
-    only.placeholder = "TARGET";
     return {
         required({"CLUSTER", takes::input(cluster_), kClusterHelp}),
         {"FILE", takes::inputs(files_),
@@ -39,7 +36,6 @@ class CalibrateCommand final : public Command {
         {"--step-time", takes::duration(step_time_s_),
          "CLUSTER is a plan file, whose step, or whole generation, took this long"},
         out_of_memory,
-        {"--only", only, "CLUSTER is `presets`, and of the targets only this one is fitted again"},
         required(output_option("Write the calibrated cluster")),
         timeout_option()};
   }
@@ -56,10 +52,9 @@ class CalibrateCommand final : public Command {
   [[nodiscard]] Answer execute(const Environment& environment) const override {
     const Reporter& reporter = environment.reporter;
     if (is_keyword(cluster_.name(), "presets")) {
-      const PresetCalibration all = calibrate_presets(files_, only_, reporter);
+      const PresetCalibration all = calibrate_presets(files_, reporter);
       return with_file(answer(calibration_document(all), calibration_text(all)), *all.fit);
     }
-    if (only_) throw InputError("--only is for `calibrate presets`", "leave it out");
     if (is_of_one_plan() && !files_.empty())
       throw InputError("--step-time and --out-of-memory are of one plan, and take no further file",
                        "calibrate on the files first, and then plan on that cluster");
@@ -85,7 +80,6 @@ class CalibrateCommand final : public Command {
 
   Input cluster_;
   std::vector<Input> files_;
-  std::optional<std::string> only_;
   std::optional<double> step_time_s_;
   bool out_of_memory_ = false;
 };

@@ -96,7 +96,9 @@ Json calibration_document(const Calibration& calibration) {
 }
 
 Json calibration_document(const PresetCalibration& calibration) {
-  return fit_report_json(calibration.report);
+  Json document = fit_report_json(calibration.report);
+  if (calibration.without) document["without_source"] = *calibration.without;
+  return document;
 }
 
 }  // namespace tp_plan

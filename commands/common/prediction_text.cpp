@@ -97,7 +97,7 @@ std::string memory_text(const Plan& plan, const Prediction& prediction) {
   if (const StageMemory& most =
           *std::ranges::max_element(prediction.stages, {}, &StageMemory::host_bytes);
       most.host_bytes > 0 && plan.cluster.device.kind == DeviceKind::Gpu) {
-    const int ranks = std::min(plan.cluster.devices, host_size(plan.cluster));
+    const int ranks = ranks_on_host(plan.cluster);
     table.add_line(fmt::format(
         "On the host: {} of the {} of a machine's RAM that a job may use; see --host-memory.",
         format_bytes(most.host_bytes * ranks), format_bytes(most.host_capacity_bytes * ranks)));

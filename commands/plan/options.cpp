@@ -17,7 +17,7 @@ namespace {
 using SearchOptions = std::vector<SearchOption>;
 
 void set_host_memory(std::int64_t bytes, Cluster& cluster) {
-  cluster.device.host.memory_bytes = bytes / std::min(cluster.devices, host_size(cluster));
+  cluster.device.host.memory_bytes = bytes / ranks_on_host(cluster);
   for (NodeGroup& group : cluster.groups)
     group.device.host.memory_bytes = cluster.device.host.memory_bytes;
 }

@@ -11,6 +11,7 @@
 #include "commands/plan/command_line.hpp"
 #include "commands/plan/request.hpp"
 #include "commands/plan/smaller_training.hpp"
+#include "commands/plan/target_settings.hpp"
 #include "core/arithmetic.hpp"
 #include "io/plain_text.hpp"
 #include "planner/search/layouts.hpp"
@@ -74,10 +75,11 @@ class RemedySearch {
   void find_what_fits() {
     if (outcome_.idle_devices() > 0) outcome_.idle_reason = why_not_all();
     Change unpinned = given_;
-    unpinned.options.pins = {};
-    unpinned.options.strategies = unpinned.options.shardings = {};
-    if (request_.pins.any()) unpinned.words = {"no pins"};
-    const bool pins_matter = request_.pins.any() && try_change(unpinned);
+    unpinned.options = without_pins(given_.options);
+    const bool has_pins =
+        request_.pins.any() || unpinned.options.settings != given_.options.settings;
+    if (has_pins) unpinned.words = {"no pins"};
+    const bool pins_matter = has_pins && try_change(unpinned);
     if (request_.workload.inference) {
       try_less_to_serve();
     } else {
@@ -217,7 +219,7 @@ class RemedySearch {
   void try_more_host_memory() {
     constexpr std::int64_t kMostRam = std::int64_t{1} << 42U;
     const Cluster& cluster = request_.cluster;
-    const int ranks = std::min(cluster.devices, host_size(cluster));
+    const int ranks = ranks_on_host(cluster);
     const auto ample = plan_of(given_.with(&PlanOptions::host_memory, kMostRam));
     if (!ample) return;
     for (auto bytes = static_cast<std::int64_t>(std::bit_ceil(

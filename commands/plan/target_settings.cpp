@@ -66,6 +66,13 @@ bool names_program(const std::string& setting) {
   return text.starts_with("sharding=") || text.starts_with("program=");
 }
 
+PlanOptions without_pins(PlanOptions options) {
+  options.pins = {};
+  options.strategies = options.shardings = {};
+  std::erase_if(options.settings, names_program);
+  return options;
+}
+
 void keep_stated_program(const Software& software, SearchRequest& request) {
   if (software.program.empty()) return;
   const Target first = *request.programs.front();

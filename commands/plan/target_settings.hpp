@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "commands/plan/options.hpp"
 #include "cost/frameworks/targets.hpp"
 #include "planner/search/search.hpp"
 
@@ -19,5 +20,8 @@ bool names_program(const std::string& setting);
 
 /// If CUDA graphs are pinned, the search may recompute only what they can replay.
 void keep_pinned_graphs(SearchRequest& request);
+
+/// The same job, with its layout and its program left to the search.
+PlanOptions without_pins(PlanOptions options);
 
 }  // namespace tp_plan

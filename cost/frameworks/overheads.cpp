@@ -1,10 +1,7 @@
 #include "cost/frameworks/overheads.hpp"
 
 #include <algorithm>
-#include <map>
-#include <string>
 
-#include "cost/fits.hpp"
 #include "cost/frameworks/software_price.hpp"
 #include "cost/frameworks/targets.hpp"
 #include "cost/price.hpp"
@@ -28,20 +25,6 @@ const Target& best_software(bool serves) {
   return serves ? engine : trainer;
 }
 
-/// What a network of this kind loses under load, whichever software uses it.
-double network_slowdown(const Link& network) {
-  static const std::map<std::string, double> by_kind = [] {
-    std::map<std::string, double> factors;
-    for (const auto& [owner, coefficients] : run_fit().members_of("targets")) {
-      if (const auto factor = coefficients.find("network"))
-        factors[owner] = factor->number(1, 1e12);
-    }
-    return factors;
-  }();
-  const auto known = by_kind.find(network.kind);
-  return known == by_kind.end() || network.basis == Basis::Measured ? 1 : known->second;
-}
-
 bool has_untimed_gpus(const Cluster& cluster) {
   return cluster.device.kind == DeviceKind::Gpu && cluster.calibration_runs == 0 &&
          cluster.timings.empty();
@@ -63,12 +46,9 @@ double Overheads::seconds(const Action& action, const Signature& signature) cons
   const double price_s = price_seconds(signature, {*cluster_, *target_});
   if (!is_borrowed_) return price_s;
   if (!signature.communicates() || signature.copies_to_host()) return price_s * borrowed_jitter_;
-  const bool crosses = leaves_node(signature, *cluster_);
   // Another framework may beat the modelled link time. The native backend does not borrow that
   // gain, so the factor is at least 1.
-  const double slowdown =
-      std::max(1.0, exchange_slowdown(usage_of(action).purpose, crosses, *software_)) *
-      (crosses ? network_slowdown(cluster_->links.back()) : 1);
+  const double slowdown = std::max(1.0, exchange_slowdown(usage_of(action).purpose, *software_));
   return ((price_s * slowdown) + (*software_)[Coefficient::CollectiveDelay]) * borrowed_jitter_;
 }
 

@@ -55,28 +55,11 @@ double quantised_gemm_seconds(Signature signature, Platform platform) {
   return casts_s + (library_seconds(signature, cluster) * target[Coefficient::Fp8Matmul]);
 }
 
-/// The loss to wave quantisation with the largest tiles: the multiprocessors that idle in the last
-/// wave, divided by the number of tiles.
-double idle_waves(const Signature& signature, const DeviceSpec& device) {
-  constexpr std::int64_t kLong = 256;
-  constexpr std::int64_t kShort = 128;
-  if (device.multiprocessors == 0) return 0;
-  const GemmSizes sizes = GemmSizes::of(signature.sizes);
-  const std::int64_t tiles = sizes.batch * ceil_div(sizes.m, kLong) * ceil_div(sizes.n, kShort);
-  // With less than a wave, smaller tiles are used.
-  if (tiles < device.multiprocessors) return 0;
-  return (static_cast<double>(round_up(tiles, device.multiprocessors)) /
-          static_cast<double>(tiles)) -
-         1;
-}
-
 double gemm_price(const Signature& signature, Platform platform) {
   const Cluster& cluster = platform.cluster;
   const Target& target = platform.target;
   double seconds = is_quantised(signature.dtype) ? quantised_gemm_seconds(signature, platform)
                                                  : library_seconds(signature, cluster);
-  if (const double share = target[Coefficient::WavesExposed]; share > 0)
-    seconds *= 1 + (share * idle_waves(signature, cluster.device));
   if (signature.usage.purpose == Purpose::Gradients)
     seconds += target[Coefficient::Accumulation] * GemmSizes::of(signature.sizes).results() /
                cluster.device.memory_bandwidth;
@@ -105,7 +88,8 @@ double kernel_price(KernelKind kind, const Signature& signature, Platform platfo
   switch (info_of(kind).rate) {
     case FrameworkRate::Gemm: return gemm_price(signature, platform);
     case FrameworkRate::Attention:
-      return library_seconds(signature, cluster) * target[Coefficient::Attention] /
+      return library_seconds(signature, cluster) * target[Coefficient::Attention] *
+             (signature.usage.drops ? target[Coefficient::AttentionDropout] : 1) /
              (target.traits.portable_attention ? cluster.device.portable_attention_share : 1);
     case FrameworkRate::DecodeAttention:
       return library_seconds(signature, cluster) * target[Coefficient::DecodeAttention];
@@ -133,8 +117,7 @@ double communication_price(CommKind kind, const Signature& signature, Platform p
                              ? engine_all_reduce_seconds(signature, cluster)
                              : library_seconds(signature, cluster);
   const double whole_s =
-      (alone_s * exchange_slowdown(usage.purpose, leaves_node(signature, cluster), target)) +
-      target[Coefficient::CollectiveDelay];
+      (alone_s * exchange_slowdown(usage.purpose, target)) + target[Coefficient::CollectiveDelay];
   if (!is_discounted(usage)) return whole_s;
   const DeviceSpec& device = cluster.device;
   const double rate =
@@ -164,18 +147,12 @@ double exposed_share(Purpose purpose, bool in_pieces, const Target& target) {
 
 bool is_discounted(const Usage& usage) { return usage.cover_flops > 0; }
 
-bool leaves_node(const Signature& signature, const Cluster& cluster) {
-  return cluster.links.size() > 1 &&
-         outermost_link(signature, cluster) + 1 == length(cluster.links);
-}
-
-double exchange_slowdown(Purpose purpose, bool leaves_node, const Target& target) {
-  const double network = leaves_node ? target[Coefficient::Network] : 1;
+double exchange_slowdown(Purpose purpose, const Target& target) {
   switch (purpose) {
-    case Purpose::Experts: return network * target[Coefficient::ExpertExchange];
-    case Purpose::Layers: return network * target[Coefficient::ZeroExchange];
-    case Purpose::Gradients: return network * target[Coefficient::GradientExchange];
-    default: return network * target[Coefficient::Collectives];
+    case Purpose::Experts: return target[Coefficient::ExpertExchange];
+    case Purpose::Layers: return target[Coefficient::ZeroExchange];
+    case Purpose::Gradients: return target[Coefficient::GradientExchange];
+    default: return target[Coefficient::Collectives];
   }
 }
 
@@ -189,8 +166,14 @@ double launch_seconds(const Signature& signature, const Target& target) {
   const bool is_gemm = rate == FrameworkRate::Gemm;
   const bool casts = is_gemm && is_quantised(signature.dtype);
   const std::int64_t launches = is_gemm ? GemmSizes::of(signature.sizes).launches() : 1;
-  return (target[Coefficient::KernelHost] + (casts ? target[Coefficient::Fp8Host] : 0)) *
-         signature.usage.share * static_cast<double>(launches);
+  // Transformer Engine's grouped GEMM is a loop that casts and launches for each expert.
+  const double experts_s = is_gemm && signature.usage.purpose == Purpose::Experts
+                               ? target[Coefficient::ExpertHost] *
+                                     static_cast<double>(GemmSizes::of(signature.sizes).batch)
+                               : 0;
+  return experts_s +
+         ((target[Coefficient::KernelHost] + (casts ? target[Coefficient::Fp8Host] : 0)) *
+          signature.usage.share * static_cast<double>(launches));
 }
 
 double price_seconds(const Signature& signature, Platform platform) {

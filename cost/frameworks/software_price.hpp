@@ -15,10 +15,7 @@ double jitter_factor(const Target& target, int devices);
 double launch_seconds(const Signature& signature, const Target& target);
 
 /// The factor on the links' own time, for communication with this purpose.
-double exchange_slowdown(Purpose purpose, bool leaves_node, const Target& target);
-
-/// Whether the instruction's ranks lie in several nodes.
-bool leaves_node(const Signature& signature, const Cluster& cluster);
+double exchange_slowdown(Purpose purpose, const Target& target);
 
 /// The share of communication with this purpose that delays the compute it overlaps with.
 /// `in_pieces` is for tp collectives that are cut into pieces and overlapped with their GEMMs.

@@ -100,8 +100,8 @@ struct Traits {
   /// Norms and activation functions write a quantised GEMM's input in 8 bits, and the quantised
   /// weights last, in both orientations.
   bool keeps_quantised = false;
-  /// ZeRO 3 exchanges each matrix alone, as a list with a tensor for each rank.
-  bool exchanges_lists = false;
+  /// Up to this ZeRO stage, each matrix is gathered as a list with a tensor for each rank.
+  int lists_up_to_zero = 0;
   bool engine_all_reduce = false;
   bool splits_decoding = true;    // a decode batch is split into one micro-batch for each stage
   bool pipelines_inside = false;  // a pipeline's ranks are consecutive, and replicas outermost
@@ -204,12 +204,12 @@ enum class Coefficient : std::uint8_t {
   ExpertMatmul,
   Fp8Matmul,
   Attention,
+  AttentionDropout,  // a further factor on fused attention that draws a mask
   DecodeAttention,
   Collectives,
   ExpertExchange,
   ZeroExchange,
   GradientExchange,
-  Network,  // depends on the kind of network between the nodes, not on the target
   // Factors on a kernel's minimal memory traffic.
   Elementwise,
   Dropout,  // also covers the sums that give the gradients of biases
@@ -229,8 +229,7 @@ enum class Coefficient : std::uint8_t {
   ExpertsExposed,
   ZeroExposed,
   GradientsExposed,
-  WavesExposed,  // the share of a GEMM's idle last wave that counts; newer libraries fill it
-  HostExposed,   // of the shorter of a layer's time on the host and on the device
+  HostExposed,  // of the shorter of a layer's time on the host and on the device
   Jitter,
   Pace,  // a factor on all times; only a cluster's own runs move it from 1
   // Times in seconds.
@@ -238,6 +237,7 @@ enum class Coefficient : std::uint8_t {
   KernelHost,
   CollectiveHost,
   RoutingHost,
+  ExpertHost,
   Fp8Host,
   StepStall,
   TaskStall,
@@ -272,14 +272,14 @@ enum class Coefficient : std::uint8_t {
 };
 constexpr auto enum_names(Coefficient) {
   return name_list(
-      "matmul", "expert_matmul", "fp8_matmul", "attention", "decode_attention", "collectives",
-      "expert_exchange", "zero_exchange", "gradient_exchange", "network", "elementwise", "dropout",
-      "softmax", "loss", "optimizer", "host_optimizer", "routing", "copies", "fp8_casts",
+      "matmul", "expert_matmul", "fp8_matmul", "attention", "attention_dropout", "decode_attention",
+      "collectives", "expert_exchange", "zero_exchange", "gradient_exchange", "elementwise",
+      "dropout", "softmax", "loss", "optimizer", "host_optimizer", "routing", "copies", "fp8_casts",
       "accumulation_bytes", "tensor_exposed", "tp_overlap_exposed", "context_exposed",
-      "experts_exposed", "zero_exposed", "gradients_exposed", "waves_exposed", "host_exposed",
-      "jitter", "pace", "collective_delay_s", "kernel_host_s", "collective_host_s",
-      "routing_host_s", "fp8_host_s", "step_stall_s", "task_stall_s", "routing_stall_s",
-      "prompts_stall_s", "token_stall_s", "sequence_stall_s", "list_stall_s", "whole_state_bytes",
+      "experts_exposed", "zero_exposed", "gradients_exposed", "host_exposed", "jitter", "pace",
+      "collective_delay_s", "kernel_host_s", "collective_host_s", "routing_host_s", "expert_host_s",
+      "fp8_host_s", "step_stall_s", "task_stall_s", "routing_stall_s", "prompts_stall_s",
+      "token_stall_s", "sequence_stall_s", "list_stall_s", "whole_state_bytes",
       "sharded_state_bytes", "norm_bytes", "logit_bytes", "logit_scratch_bytes",
       "head_scratch_bytes", "routed_bytes", "routed_inner_bytes", "routed_scratch_bytes",
       "update_bytes", "sampler_bytes", "graph_bytes", "workspace_bytes", "layer_copies",

@@ -105,7 +105,7 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("graph_scope", traits.graph_scope);
   read("cast_bytes", traits.cast_bytes);
   read("keeps_quantised", traits.keeps_quantised);
-  read("exchanges_lists", traits.exchanges_lists);
+  read("lists_up_to_zero", traits.lists_up_to_zero);
   read("splits_decoding", traits.splits_decoding);
   read("tabulates_rotary", traits.tabulates_rotary);
   read("pads_cache_groups", traits.pads_cache_groups);
@@ -356,12 +356,7 @@ Target prior_target(const Software& software, const Cluster& cluster) {
     target.programs = programs;
     target.program = program;
   }
-  target.coefficients[ordinal(Coefficient::Network)] =
-      target.coefficients[ordinal(Coefficient::Pace)] = 1;
-  // A network that has been measured does not take the slowdown fitted to other clusters' networks.
-  if (cluster.links.size() > 1 && cluster.links.back().basis != Basis::Measured &&
-      !cluster.links.back().kind.empty())
-    target.owners[ordinal(Coefficient::Network)] = cluster.links.back().kind;
+  target.coefficients[ordinal(Coefficient::Pace)] = 1;
   return target;
 }
 

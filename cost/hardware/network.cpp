@@ -38,6 +38,10 @@ void set_network(Cluster& cluster, const std::optional<std::string>& kind,
   if (name != network.kind) set_link_kind(network, name);
 }
 
+bool crosses_nodes(const Cluster& cluster) {
+  return cluster.links.size() > 1 && !cluster.spans_all(cluster.links.front());
+}
+
 void scale_rates(Link& link, double factor) {
   link.default_efficiency *= factor;
   link.engine_efficiency *= factor;

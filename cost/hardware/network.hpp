@@ -22,4 +22,7 @@ void set_network(Cluster& cluster, const std::optional<std::string>& kind,
 /// Multiplies the efficiency of every collective on the link.
 void scale_rates(Link& link, double factor);
 
+/// Whether the cluster is larger than its innermost link joins.
+bool crosses_nodes(const Cluster& cluster);
+
 }  // namespace tp_plan

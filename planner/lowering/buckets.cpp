@@ -44,7 +44,8 @@ bool has_quantised_gemms(const ParameterBucket& bucket, const Emitter& emitter) 
 
 /// The host's work for an exchange in which each matrix is cut into a tensor for each rank.
 void wait_for_lists(const ParameterBucket& bucket, Emitter& emitter) {
-  if (!emitter.traits.exchanges_lists || bucket.zero < 3) return;
+  if (bucket.zero_group.size == 1 || emitter.plan.layout.zero > emitter.traits.lists_up_to_zero)
+    return;
   const auto matrices = std::ranges::count_if(bucket.members, [&](const BucketMember& member) {
     return emitter.graph.tensors[member.tensor].dims.size() > 1;
   });
@@ -288,7 +289,7 @@ void lower_gradient_scatter(const ParameterBucket& bucket, const Operand& whole,
                      whole.ref,
                      own.ref};
   scatter.usage = bucket.zero >= 2 ? Usage{Purpose::Layers} : bucket.reduction_usage();
-  wait_for_lists(bucket, emitter);
+  if (bucket.zero == 3) wait_for_lists(bucket, emitter);
   if (bucket.zero_group.size > 1) emitter.emit(scatter);
   if (bucket.gradient.ref.on_host && !emitter.traits.own_backend) {
     // A framework copies the shard beside the next layer's work, and adds it up on the host.

@@ -60,6 +60,7 @@ class SearchOptions(TypedDict, total=False):
     )
     virtual_stages: int | None
     zero: int | None
+    zero_group: int | None
     recompute: Literal["none", "selective", "full"] | None
     offload: Literal["none", "optimizer", "all"] | None
     offload_activations: bool | None

@@ -221,5 +221,13 @@ TEST_CASE("a choice of fine-tuning that cannot hold is refused with the remedy")
       {"--offload all", "transformers"});
 }
 
+TEST_CASE("projections that are one module share their adapter's A, as in PEFT") {
+  // Phi-3-mini has 32 layers of qkv_proj, o_proj, gate_up_proj and down_proj.
+  static_assert(32 * 16 * ((3072 + 9216) + (3072 + 3072) + (3072 + 16384) + (8192 + 3072)) ==
+                25'165'824);
+  check_holds(command(typed("plan phi-3-mini --cluster h100:1 --lora-rank 16")).out,
+              {"25,165,824 of"});
+}
+
 }  // namespace
 }  // namespace tp_plan::testing

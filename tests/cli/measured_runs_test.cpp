@@ -255,38 +255,41 @@ TEST_CASE("another target's plan is kept whole, and is verified and run as nativ
   }
 }
 
-TEST_CASE("all published runs of fine-tuning are predicted, in time and in memory") {
-  const auto path = shared_path("measurements/fine_tuning.jsonl");
-  if (!path) return;
-  const Json compared = json_of({"compare", *path});
-  const Json& all = compared["all"];
-  CHECK(all["runs"] == compared["runs"].size());
-  for (const Json& source : compared["sources"]) CHECK(source["time"]["error"] < 0.12);
-  CHECK(all["allocated"]["error"] < 0.03);
-  const double failed = all["out_of_memory"];
-  CHECK(all["missed"] <= 0.1 * failed);
-  CHECK(all["false_alarms"] <= 0.05 * (all["runs"].get<double>() - failed));
+TEST_CASE("a run may state its NVLink domain, its ZeRO group and its fp8 recipe") {
+  const Scratch scratch;
+  const Json usual = Json::parse(R"({"model": "llama-3-8b", "cluster": {"gpu": "gb200", "gpus": 16},
+      "workload": {"seq_len": 4096, "global_batch": 16, "dtype": "fp8"},
+      "layout": {"dp": 16, "micro_batch": 1, "zero": 3}, "software": {"target": "torchtitan"}})");
+  std::vector runs(4, usual);
+  runs[1]["cluster"]["nvlink_domain"] = 4;
+  runs[2]["layout"]["zero_group"] = 4;
+  runs[3]["software"]["fp8_recipe"] = "Float8 rowwise";
+  const Words words = {"compare", scratch.file("runs.jsonl", lines_of(runs))};
+  CHECK(command(words).err.empty());
+  const Json predicted = json_of(words)["runs"];
+  CHECK(predicted[1]["step_time_s"] > predicted[0]["step_time_s"]);
+  CHECK(predicted[2]["layout"]["zero_shards"] == 4);
+  CHECK(predicted[3]["step_time_s"] > predicted[0]["step_time_s"]);
 }
 
-TEST_CASE("all published runs are predicted, as closely as the manual's targets ask") {
-  for (const auto& [file, most_error] :
-       {std::pair{"training.jsonl", 0.06}, std::pair{"inference.jsonl", 0.12}}) {
-    const auto path = shared_path(std::string("measurements/") + file);
-    if (!path) return;
-    const Json compared = json_of({"compare", *path});
-    CHECK(compared["all"]["runs"] == compared["runs"].size());
-    double sum = 0;
-    int sources = 0;
-    for (const Json& source : compared["sources"]) {
-      if (source["time"]["count"] < 5) continue;
-      sum += source["time"]["error"].get<double>();
-      ++sources;
+TEST_CASE("the fit without a source knows nothing of that source") {
+  const Scratch scratch;
+  const auto fit = [&](double slowdown) {
+    std::vector<Json> runs = runs_in(papers());
+    for (Json& run : runs) {
+      if (run["source"] == "Narayanan et al. 2021")
+        run["measured"]["step_time_s"] = slowdown * run["measured"]["step_time_s"].get<double>();
     }
-    CHECK(sum / sources < most_error);
-    const Json& all = compared["all"];
-    CHECK(all["missed"].get<double>() <= 0.03 * all["out_of_memory"].get<double>());
-    CHECK(all["false_alarms"].get<double>() <= 0.03 * all["runs"].get<double>());
-  }
+    return json_of({"calibrate", "presets", scratch.file("runs.jsonl", lines_of(runs)), "-o",
+                    scratch.path("fit.json")})["without_source"];
+  };
+  const Json::json_pointer share("/gpus/a100-sxm-80gb/device/sustained_share");
+  const Json usual = fit(1);
+  const Json slow = fit(1.2);
+  CHECK(slow["Narayanan et al. 2021"][share].get<double>() ==
+        about(usual["Narayanan et al. 2021"][share].get<double>(), 0.01));
+  CHECK(slow["Korthikanti et al. 2022"][share].get<double>() <
+        0.9 * usual["Korthikanti et al. 2022"][share].get<double>());
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include "cost/error_range.hpp"
+#include "cost/fits.hpp"
 #include "cost/frameworks/targets.hpp"
 #include "cost/hardware/cluster_file.hpp"
 #include "cost/hardware/cluster_presets.hpp"
@@ -44,16 +45,16 @@ TEST_CASE("a cluster file states a mesh, or takes it away") {
   check_refused([] { load_cluster("h100:8+mi300x:8"); }, {"AMD and NVIDIA"});
 }
 
-TEST_CASE("AMD's GPUs take nothing from the fits, and have a wider range") {
+TEST_CASE("AMD's GPUs take no timings from the fits, and have a wider range") {
   const JsonNode none(Json::object(), "no fit");
   for (const char* name : {"mi300x", "mi325x", "mi350x", "mi355x"}) {
     const Cluster cluster = preset_cluster(name, 8);
-    CHECK(cluster.device == preset_cluster(name, 8, none, none).device);
+    CHECK(cluster.device == preset_cluster(name, 8, none, run_fit()).device);
     CHECK(cluster.links[0] == preset_cluster(name, 8, none, none).links[0]);
     const Cluster nvidia = load_cluster("b300:8");
     const SharedTarget target = fitted_target({.name = "megatron"});
-    CHECK(error_range({cluster, target}, false).time >
-          1.5 * error_range({nvidia, target}, false).time);
+    CHECK(error_range({cluster, target}, JobKind::Dense).time >
+          1.5 * error_range({nvidia, target}, JobKind::Dense).time);
   }
 }
 

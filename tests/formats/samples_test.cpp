@@ -66,7 +66,8 @@ TEST_CASE("a version 3 cluster opens whole, and still knows the layouts that wer
       "llama-3-8b --target megatron --pp 2 --cp 1 --zero 1 --schedule 1f1b --recompute none "
       "--micro-batch 1 --cluster " +
       cluster;
-  CHECK(step_s(planned(job + " --dp 2 --tp 4 --sequence-parallel on")) == about(4.2));
+  CHECK(step_s(planned(job + " --dp 2 --tp 4 --sequence-parallel on --tp-overlap off")) ==
+        about(4.2));
   CHECK(planned(job + " --dp 8 --tp 1", 1)["prediction"]["fits"] == false);
 }
 

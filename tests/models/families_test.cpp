@@ -84,8 +84,8 @@ TEST_CASE("a multimodal model's towers take memory on the first stage, and are n
   for (const char* task : {"train", "infer"}) {
     const auto weights = [&](const Graph& graph, int stage) {
       const std::string file = scratch.file("graph.json", graph.document->dump());
-      const Json answer =
-          json_of({"plan", file, "--cluster", "h100:4", "--task", task, "--tp", "2", "--pp", "2"});
+      const Json answer = json_of({"plan", file, "--cluster", "h100:4", "--task", task, "--tp", "2",
+                                   "--pp", "2", "--schedule", "1f1b"});
       return answer["prediction"]["stages"][stage]["bytes_by_kind"]["weights"].get<double>();
     };
     // Each of two ranks holds half of them, at two bytes each.

@@ -108,8 +108,13 @@ TEST_CASE("training in a block-scaled type is faster, and holds all of its state
     for (const char* dtype : {"mxfp8", "nvfp4"}) {
       const Json narrow = planned(job + dtype);
       CHECK(step_s(narrow) < 0.9 * step_s(plain));
-      for (const char* kind : {"weights", "gradients", "optimizer"})
+      for (const char* kind : {"gradients", "optimizer"})
         CHECK(bytes_of_kind(narrow, kind) == bytes_of_kind(plain, kind));
+      // Megatron keeps 4-bit copies of the layers' matrices, by rows and by columns.
+      const bool has_copies = std::string(target) == "megatron" && std::string(dtype) == "nvfp4";
+      const double copies = has_copies ? 2 * 4.5 / 8 * 32 * 4096 * ((2.5 * 4096) + (3 * 14336)) : 0;
+      CHECK(bytes_of_kind(narrow, "weights") ==
+            about(bytes_of_kind(plain, "weights") + copies, 1e-4));
     }
   }
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "cost/frameworks/targets.hpp"
 #include "planner/lowering/lower.hpp"
@@ -138,11 +139,44 @@ layer 0 to 2:
 )");
 }
 
+/// A framework overlaps only under sequence parallelism, so these layers have a norm.
+Plan normed_layers(const std::string& target) {
+  HandPlan hand(
+      graph_from(
+          R"({"dims": {"in": 8, "hidden": 16}, "inputs": {"x": {"dims": ["seq", "batch", "in"]}},
+    "blocks": {"stem": {"parameters": {"w": {"dims": ["hidden", "in"]}}, "ops": [{"name": "y", "op": "linear", "inputs": ["x", "w"]}]},
+               "layer": {"parameters": {"g": {"dims": ["hidden"]}, "w": {"dims": ["hidden", "hidden"]}},
+                         "ops": [{"name": "n", "op": "rms_norm", "inputs": ["input", "g"]}, {"name": "z", "op": "linear", "inputs": ["n", "w"]}]},
+               "head": {"ops": [{"name": "loss", "op": "mean_square", "inputs": ["input"]}]}},
+    "layers": [{"block": "stem"}, {"block": "layer", "repeat": 3}, {"block": "head"}]})"),
+      {.tp_axes = {2}}, 1, 4);
+  hand.split("n", {"seq"}).shard("n", {"seq"}).split("z", {"hidden.2"}).shard("z", {"seq"});
+  hand.plan.workload.tp_overlap = true;
+  return under(target, for_gpus(hand.plan));
+}
+
 TEST_CASE("a framework's all-gather is covered by the FLOPs of the GEMM after it") {
-  CHECK(new_lines(effect_of(LoweringPass::CoverTpCollectives, under("megatron", gathering_layers()),
-                            "layer")) == R"(
-0: all_gather %2 -> %18, 256 B over 2 ranks 1 apart, covered by 1024 FLOPs  # input for layer.z
-)");
+  const std::string covered =
+      new_lines(effect_of(LoweringPass::CoverTpCollectives, normed_layers("generic"), "layer"));
+  CHECK(std::ranges::count(covered, '\n') == 2);
+  CHECK(covered.ends_with("256 B over 2 ranks 1 apart, covered by 1024 FLOPs  # n for layer.z\n"));
+}
+
+TEST_CASE("Megatron's CUDA graphs hold the layers, and torchtitan's the whole step") {
+  const auto replayed_blocks = [](const std::string& target) {
+    std::set<std::string> blocks;
+    const Program program = lower(normed_layers(target));
+    for (const Task& task : program.stage_programs[0].tasks) {
+      for (const Loop& loop : task.loops) {
+        if (std::ranges::any_of(loop.instructions, &Instruction::is_replayed))
+          blocks.insert(loop.block);
+      }
+    }
+    return blocks;
+  };
+  CHECK(replayed_blocks("megatron") == std::set<std::string>{"layer"});
+  CHECK(replayed_blocks("torchtitan").contains("head"));
+  CHECK(replayed_blocks("fsdp").empty());
 }
 
 TEST_CASE("under eager modules, a gradient is allocated just before it is computed") {

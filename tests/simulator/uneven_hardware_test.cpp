@@ -139,7 +139,7 @@ TEST_CASE("simulate shows stragglers, and refuses ones that cannot be") {
   const std::string plan = scratch.path("plan.json");
   const std::string trace = scratch.path("trace.json");
   check_holds(command({"plan", "gpt2-tiny", "--cluster", "h100:8+a100:8", "--pp", "2", "--tp", "1",
-                       "-o", plan})
+                       "--dp", "8", "-o", plan})
                   .out,
               {"8 × H100 SXM + 8 × A100", "GPU"});
   const Words words = {"simulate",    plan,          "--slow-device", "11=2",

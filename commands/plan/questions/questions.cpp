@@ -35,10 +35,8 @@ int batch_for_sweep(const SearchRequest& request, std::vector<int> counts) {
 }
 
 /// The request without the pins on its layout, among which is the choice of a program.
-SearchRequest without_pins(PlanOptions options, const SearchRequest& request) {
-  options.pins = {};
-  options.strategies = options.shardings = {};
-  std::erase_if(options.settings, names_program);
+SearchRequest free_request(PlanOptions options, const SearchRequest& request) {
+  options = without_pins(std::move(options));
   options.seq_len = request.workload.seq_len;
   options.global_batch = request.workload.global_batch;
   options.host_memory.reset();  // The cluster has it already.
@@ -109,7 +107,7 @@ Answers answer_questions(PlanOptions options, SearchRequest request, const Quest
     answers.front = memory_front(request, headline, reporter);
   if (questions.why) {
     reporter.progress("planning without the pins");
-    if (std::optional<Candidate> best = fastest_fit(without_pins(options, request)))
+    if (std::optional<Candidate> best = fastest_fit(free_request(options, request)))
       answers.difference = difference_between(headline.prediction, *std::move(best));
   }
   return answers;
