@@ -143,7 +143,10 @@ void add_recompute(const Plan& plan, const TransformerSpec& spec, Flags& flags) 
   flags.add("--recompute-granularity", name_of(level));
   if (level == Recompute::Selective) {
     const SelectiveKind kind = selective_kind(plan.graph, plan.target->traits);
-    flags.add("--recompute-modules", kind == SelectiveKind::Attention ? "core_attn" : "layernorm");
+    std::vector<std::string> modules = {kind == SelectiveKind::Attention ? "core_attn"
+                                                                         : "layernorm"};
+    if (kind == SelectiveKind::NormsAndExperts) modules.emplace_back("moe");
+    flags.add_list("--recompute-modules", modules);
     return;
   }
   flags.add("--recompute-method", block > 0 ? "block" : "uniform");

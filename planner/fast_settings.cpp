@@ -145,6 +145,10 @@ std::optional<WorkloadFault> setting_fault(Platform platform, const Workload& wo
                  fmt::format("it needs Hopper or Blackwell GPUs, and not the {}", device.name));
   if (pinned(target, "cuda_graphs") == "true" && device.is_amd())
     return fault("cuda_graphs", fmt::format("{} captures none on AMD's GPUs", target.name));
+  if (pinned(target, "recompute_experts") == "true" &&
+      (target.is_on("cuda_graphs") || target.is_on("expert_overlap") || recipe == "delayed"))
+    return fault("recompute_experts",
+                 "megatron cannot combine it with cuda_graphs, expert_overlap or delayed scaling");
   if (!recipe.empty() && !is_fp8(workload.precision()))
     return WorkloadFault{"set", "fp8_recipe: the job is not in fp8",
                          "add --dtype fp8, or leave that setting out"};
@@ -199,6 +203,8 @@ std::map<std::string, std::string> settings_in_effect(const Plan& plan) {
   const Overlap overlap = overlap_of(plan);
   add("pipeline_overlap", plan.layout.pp > 1, overlap.messaging == Messaging::Overlapped);
   add("expert_overlap", plan.layout.ep > 1, overlap.pairs_passes);
+  add("recompute_experts", has_experts && plan.layout.recompute() == Recompute::Selective,
+      target.setting("recompute_experts"));
   add("fused_permutation", has_experts, target.setting("fused_permutation"));
   add("moe_dispatcher", has_experts && plan.layout.ep * plan.layout.expert_tp > 1,
       name_of(dispatcher_of(plan)));

@@ -330,9 +330,9 @@ SelectiveKind selective_kind(const Graph& graph, const Traits& traits) {
   const bool has_unfused_norms =
       graph.has_experts() ||
       std::ranges::count(graph.ops, OpKind::LatentAttention, &Operator::kind) > 0;
-  return traits.selective == SelectiveKind::UnfusedNorms && !has_unfused_norms
-             ? SelectiveKind::Attention
-             : traits.selective;
+  const bool is_of_norms = traits.selective == SelectiveKind::UnfusedNorms ||
+                           traits.selective == SelectiveKind::NormsAndExperts;
+  return is_of_norms && !has_unfused_norms ? SelectiveKind::Attention : traits.selective;
 }
 
 std::string frozen_quantisation(const Graph& graph) {

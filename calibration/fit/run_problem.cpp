@@ -96,7 +96,10 @@ std::vector<double> RunProblem::memory_errors(const Entry& entry, const Trial& t
   // The plan is lowered again, because some coefficients set the sizes of buffers.
   Plan plan = *entry.plan;
   plan.cluster = trial.cluster;
-  plan.target = trial.target;
+  // The search may have chosen a setting, so the plan keeps its own target but for the knobs.
+  Target target = *plan.target;
+  target.coefficients = trial.target->coefficients;
+  plan.target = SharedTarget(std::move(target));
   const Program program = lower(plan, {.labels_operators = false});
   std::vector<StageMemory> stages;
   stages.reserve(program.stage_programs.size());

@@ -35,6 +35,7 @@ const std::vector<Setting>& all_settings() {
       {"flash_attention"},
       {"fused_cross_entropy"},
       {"fused_permutation"},
+      {"recompute_experts"},
       {"compiled"},
       {"cuda_graphs"},
       {"tp_overlap"},

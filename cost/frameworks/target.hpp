@@ -18,13 +18,14 @@ namespace tp_plan {
 enum class SelectiveKind : std::uint8_t {
   Attention,
   UnfusedNorms,
+  NormsAndExperts,
   NormsAndActivations,
   Gemms,
   AllButGemms
 };
 constexpr auto enum_names(SelectiveKind) {
-  return name_list("attention", "unfused_norms", "norms_and_activations", "products",
-                   "all_but_products");
+  return name_list("attention", "unfused_norms", "norms_and_experts", "norms_and_activations",
+                   "products", "all_but_products");
 }
 
 /// Which stages get the extra layers when the layers do not divide evenly. With ByWeight, stages

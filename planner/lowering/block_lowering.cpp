@@ -351,6 +351,23 @@ bool feeds_overlapped_gemm(const Operator& op, const Emitter& emitter) {
          overlaps_tp(emitter.plan);
 }
 
+/// Whether the operator is the norm before a layer's experts, or follows it: the router and the
+/// routed and shared experts. The sums that end the layer save nothing anyway.
+bool is_of_expert_block(int index, const Block& block, const Graph& graph) {
+  const auto routes = [&](Use use) { return graph.ops[use.op].kind == OpKind::Experts; };
+  return graph.ops[index].kind != OpKind::Add && std::ranges::any_of(block.ops, [&](int earlier) {
+           return earlier <= index &&
+                  std::ranges::any_of(graph.tensors[graph.ops[earlier].output].uses, routes);
+         });
+}
+
+/// Whether Transformer Engine's selective checkpointing of this kind drops the operator's output.
+bool is_dropped_module(SelectiveKind kind, int index, const Block& block, const Graph& graph) {
+  const Operator& op = graph.ops[index];
+  return (is_unfused_norm(op, block, graph) && graph.is_kept(op.output)) ||
+         (kind == SelectiveKind::NormsAndExperts && is_of_expert_block(index, block, graph));
+}
+
 void forget_selectively(const Block& block, BlockLowering& lowering, const Emitter& emitter) {
   const SelectiveKind kind = selective_kind(emitter.graph, emitter.traits);
   int gemms = 0;
@@ -361,8 +378,8 @@ void forget_selectively(const Block& block, BlockLowering& lowering, const Emitt
         if (op.attends()) lowering.forget_stash(index);
         break;
       case SelectiveKind::UnfusedNorms:
-        if (is_unfused_norm(op, block, emitter.graph) && emitter.graph.is_kept(op.output))
-          lowering.forget(index);
+      case SelectiveKind::NormsAndExperts:
+        if (is_dropped_module(kind, index, block, emitter.graph)) lowering.forget(index);
         break;
       case SelectiveKind::NormsAndActivations:
         if ((op.is_norm() || op.kind == OpKind::Activation) && emitter.graph.is_kept(op.output))

@@ -1,6 +1,7 @@
 #include "planner/search/savings.hpp"
 
 #include "core/error.hpp"
+#include "cost/frameworks/targets.hpp"
 #include "planner/target_features.hpp"
 
 namespace tp_plan {
@@ -27,6 +28,30 @@ SearchRequest with_savings(SearchRequest request, const Workload& workload) {
   return request;
 }
 
+/// Whether Megatron's selective checkpointing is also tried with the whole block of experts. That
+/// pays in long sequences, where full checkpointing would repeat the costlier attention too.
+bool may_recompute_experts(const SearchRequest& request) {
+  const Target& target = request.target;
+  const auto is_pinned_on = [&](const char* key) {
+    return target.stated.contains(key) && target.is_on(key);
+  };
+  return request.graph.has_experts() && target.traits.selective == SelectiveKind::UnfusedNorms &&
+         target.setting("recompute_experts") == "false" &&
+         !target.stated.contains("recompute_experts") && !is_pinned_on("cuda_graphs") &&
+         !is_pinned_on("expert_overlap") &&
+         request.pins.recompute.value_or(Recompute::Selective) == Recompute::Selective;
+}
+
+SearchRequest with_recomputed_experts(SearchRequest request) {
+  Software software = software_of(request.target);
+  software.settings["recompute_experts"] = "true";
+  Target target = prior_target(software, request.cluster);
+  target.coefficients = request.target->coefficients;
+  request.target = SharedTarget(std::move(target));
+  request.pins.recompute = Recompute::Selective;
+  return request;
+}
+
 /// The workload's own value first, and then the others if the search may choose.
 template <class Value>
 std::vector<Value> open_choices(Value own, bool is_open, std::vector<Value> all) {
@@ -41,6 +66,7 @@ std::vector<SearchRequest> with_each_saving(const SearchRequest& request) {
   if (const std::string conflict = saving_conflict(own, pins); !conflict.empty())
     throw InputError(conflict, "leave the other pin out");
   std::vector requests = {with_savings(request, own)};
+  if (may_recompute_experts(request)) requests.push_back(with_recomputed_experts(requests[0]));
   if (!request.searches_savings) return requests;
   const bool may_chunk = !pins.chunked_loss && request.graph.loss().kind == OpKind::CrossEntropy &&
                          !request.target->stated.contains("fused_cross_entropy");

@@ -4,8 +4,8 @@
 
 #include "planner/search/search.hpp"
 
-// Offload and the chunked loss change every layer's profile, so each combination of them is
-// searched as a request of its own.
+// Offload, the chunked loss and recomputed experts change every layer's profile, so each
+// combination of them is searched as a request of its own.
 
 namespace tp_plan {
 

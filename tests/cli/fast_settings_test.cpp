@@ -131,6 +131,21 @@ TEST_CASE("Megatron recomputes only as many of each chunk's layers as memory dem
   CHECK(step_s(some) < step_s(tightly_planned(job + " --recompute full")));
 }
 
+TEST_CASE("in long sequences, Megatron recomputes the experts and not attention") {
+  const Scratch scratch;
+  const std::string job =
+      "qwen3-235b-a22b --target megatron --cluster h100:256 --seq-len 32768 --global-batch 256 "
+      "--tp 4 --pp 8 --cp 2 --ep 8";
+  const std::string plan = scratch.path("plan.json");
+  const Json best = tightly_planned(job + " -o " + plan);
+  CHECK(best["settings"]["recompute_experts"] == true);
+  CHECK(best["settings"]["cuda_graphs"] == false);
+  CHECK(step_s(best) < step_s(tightly_planned(job + " --set recompute_experts=off")));
+  CHECK(json_of({"simulate", plan})["prediction"] == best["prediction"]);
+  check_holds(command({"export", plan}).out, {"--recompute-modules layernorm moe"});
+  check_no_plan(job + " --set recompute_experts=on --set cuda_graphs=on", {"cannot combine"});
+}
+
 TEST_CASE("generic is neither the fastest nor the slowest trainer") {
   for (const char* job : {"llama-3-8b --cluster a100:16 --tp 4 --pp 1 --sequence-parallel on",
                           "llama-3-8b --cluster h100:16 --tp 1 --pp 4"}) {

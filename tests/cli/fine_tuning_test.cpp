@@ -87,7 +87,7 @@ TEST_CASE("each rank of FSDP needs room on the host for the whole 4-bit model as
 }
 
 TEST_CASE("the remedies go from those that keep the numbers to those that change them most") {
-  const Json answer = planned("llama-3-8b --cluster h200:1 --target megatron", 1);
+  const Json answer = planned("llama-3-8b --cluster h200:1 --target megatron --seq-len 6144", 1);
   const Words changes = changes_in(answer);
   std::ptrdiff_t last = -1;
   for (const std::string& word :

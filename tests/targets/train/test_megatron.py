@@ -39,6 +39,10 @@ SETTING_JOBS = {
     "qwen3-30b-a3b --cluster h100:32 --dtype fp8 --set fp8_recipe=delayed --recompute selective": {
         "fp8_recipe": "delayed"
     },
+    "qwen3-30b-a3b --cluster h100:32 --ep 8 --recompute selective --set recompute_experts=true": {
+        "recompute_experts": True,
+        "cuda_graphs": False,
+    },
     "gpt-oss-20b --cluster h100:16 --tp 1 --pp 1 --ep 8 --zero 1 --recompute none": {
         "cuda_graphs": True
     },
