@@ -18,6 +18,15 @@ bool is_fully_pinned(const SearchRequest& run) {
          (!run.graph.has_experts() || (pins.ep && pins.expert_tp));
 }
 
+std::optional<Candidate> fastest_fitting(const SearchRequest& run) {
+  if (is_fully_pinned(run)) {
+    Candidate only = smallest_plan(run);
+    return only.prediction.fits ? std::optional(std::move(only)) : std::nullopt;
+  }
+  SearchResult found = search(run);
+  return found.ranked.empty() ? std::nullopt : std::optional(std::move(found.ranked[0]));
+}
+
 }  // namespace
 
 double MemoryReading::predicted_bytes(const std::vector<StageMemory>& stages) const {
@@ -31,19 +40,23 @@ double MemoryReading::predicted_bytes(const std::vector<StageMemory>& stages) co
 }
 
 Candidate plan_of(const SearchRequest& run) {
-  // Full recomputation is a last resort, so a run that used it would say so. It is tried only if
-  // nothing else fits.
-  if (!run.target->rules.any_layout && !run.pins.recompute && !run.workload.inference) {
-    SearchRequest sparing = run;
+  // Recomputing the experts or whole layers is a last resort, so a run that did either would say
+  // so. Each is tried only if nothing milder fits.
+  SearchRequest sparing = run;
+  const bool has_open_level =
+      !run.target->rules.any_layout && !run.pins.recompute && !run.workload.inference;
+  if (has_open_level) {
     Target target = *run.target;
     std::erase(target.rules.recompute, name_of(Recompute::Full));
     sparing.target = SharedTarget(std::move(target));
-    if (SearchResult found = search(sparing); !found.ranked.empty())
-      return std::move(found.ranked[0]);
   }
-  if (!is_fully_pinned(run)) {
-    SearchResult found = search(run);
-    if (!found.ranked.empty()) return std::move(found.ranked[0]);
+  if (std::optional<Candidate> found = fastest_fitting(sparing)) return *std::move(found);
+  if (run.graph.has_experts() && run.target->setting("recompute_experts") == "false") {
+    sparing.searches_savings = true;
+    if (std::optional<Candidate> found = fastest_fitting(sparing)) return *std::move(found);
+  }
+  if (has_open_level) {
+    if (std::optional<Candidate> found = fastest_fitting(run)) return *std::move(found);
   }
   return smallest_plan(run);
 }

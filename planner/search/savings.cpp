@@ -66,8 +66,8 @@ std::vector<SearchRequest> with_each_saving(const SearchRequest& request) {
   if (const std::string conflict = saving_conflict(own, pins); !conflict.empty())
     throw InputError(conflict, "leave the other pin out");
   std::vector requests = {with_savings(request, own)};
-  if (may_recompute_experts(request)) requests.push_back(with_recomputed_experts(requests[0]));
   if (!request.searches_savings) return requests;
+  if (may_recompute_experts(request)) requests.push_back(with_recomputed_experts(requests[0]));
   const bool may_chunk = !pins.chunked_loss && request.graph.loss().kind == OpKind::CrossEntropy &&
                          !request.target->stated.contains("fused_cross_entropy");
   Workload each = own;

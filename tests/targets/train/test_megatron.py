@@ -139,6 +139,8 @@ def check_settings(exported: Any, started: Any, environment: dict[str, str]) -> 
         dispatcher = settings.get("moe_dispatcher", "all-to-all")
         assert started.dispatchers == {DISPATCHERS[dispatcher]}
         assert started.moe_router_dtype == "fp32"
+        recomputes = started.recompute_granularity and "moe" in started.recompute_modules
+        assert bool(recomputes) == settings.get("recompute_experts", False)
         installs = " ".join(exported.launch["installs"])
         assert ("DeepEP" in installs) == (dispatcher in ("deepep", "hybridep"))
         assert ("USE_MNNVL" in environment) == (dispatcher == "hybridep")
