@@ -148,7 +148,7 @@ TEST_CASE("in long sequences, Megatron recomputes the experts and not attention"
 
 TEST_CASE("generic is neither the fastest nor the slowest trainer") {
   for (const char* job : {"llama-3-8b --cluster a100:16 --tp 4 --pp 1 --sequence-parallel on",
-                          "llama-3-8b --cluster h100:16 --tp 1 --pp 4"}) {
+                          "llama-3-8b --cluster h200:16 --tp 2 --pp 1 --sequence-parallel on"}) {
     std::vector<double> known;
     const auto seconds = [&](const std::string& target) {
       return step_s(

@@ -38,6 +38,7 @@ def test_every_run_is_predicted(result):
         ("allocated memory", 0.03),
         ("missed out of memory", 0.05),
         ("false out of memory", 0.05),
+        ("picks, slowdown", 0.035),
         ("picks, out of memory", 0),
     ],
 )

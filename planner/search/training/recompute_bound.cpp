@@ -21,6 +21,14 @@ double least_chunk_share(const Layout& layout) {
   return layout.folds() ? 1.0 / 3 : 1.0 / std::max(1, layout.virtual_stages());
 }
 
+/// Whether the experts' rows are saved for the backward pass, and not dispatched again.
+bool saves_experts(Recompute level, const Target& target) {
+  const SelectiveKind kind = target.traits.selective;
+  const bool redoes = kind == SelectiveKind::NormsAndExperts || kind == SelectiveKind::Gemms ||
+                      kind == SelectiveKind::AllButGemms;
+  return level == Recompute::None || (level == Recompute::Selective && !redoes);
+}
+
 double least_in_flight(const Layout& layout, int stage) {
   if (layout.chunks.empty()) return std::min(layout.micro_batches, layout.pp - stage);
   return forwards_in_flight(layout, stage) * least_chunk_share(layout);
@@ -38,16 +46,17 @@ int most_chunks(const Layout& layout, int layers) {
 class RecomputeBound::Capacity {
  public:
   Capacity(const Unsharded& unsharded, double samples, double room, const Demand& demand,
-           std::optional<Recompute> pin)
+           const SearchRequest& request)
       : room_(std::max(0.0, room - demand.scratch_bytes - demand.gathered_bytes)),
         least_room_(std::max(0.0, room_ - demand.redone_bytes)),
         state_bytes_(std::max(1.0, demand.state_bytes)) {
     const double work_s = std::max(demand.work_s, samples * unsharded.seconds);
+    const std::optional<Recompute> pin = request.pins.recompute;
     const auto at = [&](Recompute level) {
       return Tangent{work_s + (samples * unsharded.repeated_s[ordinal(level)]) +
                          (level == Recompute::Full ? demand.redone_s + demand.hidden_s : 0),
                      (samples * unsharded.kept_bytes[ordinal(level)]) +
-                         (level == Recompute::Full ? 0 : demand.extra_bytes),
+                         (saves_experts(level, request.target) ? demand.extra_bytes : 0),
                      0};
     };
     const auto price = [](const Tangent& from, const Tangent& to) {
@@ -194,7 +203,7 @@ double RecomputeBound::least_stage_seconds(const Layout& layout, const Demand& d
     if (capacity && &own == cluster) return *capacity;
     cluster = &own;
     return capacity.emplace(unsharded_on(own), samples, budget_.most_bytes(own.device), demand,
-                            request_.pins.recompute);
+                            request_);
   };
 
   // The share of the model that the stages can take is concave in the time that they get, so
