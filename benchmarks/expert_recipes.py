@@ -23,6 +23,15 @@ def recipes(runs: list[Run]) -> list[Run]:
     return [min(job, key=lambda run: run["measured"]["step_time_s"]) for job in jobs.values()]
 
 
+def searched(tool: Tool, run: Run) -> dict[str, Any]:
+    """The best plan for the run's job, software and cluster. A run is taken to recompute its
+    experts only as a last resort, so that choice is tried apart."""
+    software = run["software"] | {"recompute_experts": True}
+    redoing = run | {"layout": {"recompute": "selective"}, "software": software}
+    plans = [plan for _, plan in predicted(tool, [run | {"layout": {}}, redoing]) if plan["fits"]]
+    return min(plans, key=lambda plan: plan["step_time_s"])
+
+
 def layout_text(layout: dict[str, Any]) -> str:
     words = [f"{key}={layout[key]}" for key in DEGREES if layout[key] != 1]
     return " ".join(words + ([] if layout["recompute"] == "none" else [layout["recompute"]]))
@@ -37,7 +46,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tool = Tool(options.program.resolve(), Path(folder))
         for run in recipes(runs):
-            (_, recipe), (_, free) = predicted(tool, [run, run | {"layout": {}}])
+            ((_, recipe),) = predicted(tool, [run])
+            free = searched(tool, run)
             print(f"{run['id']}: measured {run['measured']['step_time_s']:.3g} s")
             for name, plan in (("recipe", recipe), ("search", free)):
                 gib = max(stage["needed_bytes"] for stage in plan["stages"]) / 2**30
