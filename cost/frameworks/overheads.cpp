@@ -9,11 +9,12 @@
 namespace tp_plan {
 namespace {
 
-/// Megatron has the fastest published runs, and a compiled torchtitan the cheapest launches.
+/// Megatron has the fastest published runs, and torchtitan with whole layers compiled the
+/// cheapest launches.
 Target best_trainer() {
   Target best = *fitted_target({.name = "megatron"});
   const SharedTarget compiled =
-      fitted_target({.name = "torchtitan", .settings = {{"compiled", "true"}}});
+      fitted_target({.name = "torchtitan", .year = 2025, .settings = {{"compiled", "true"}}});
   double& launch_s = best.coefficients[ordinal(Coefficient::KernelHost)];
   launch_s = std::min(launch_s, compiled[Coefficient::KernelHost]);
   return best;
