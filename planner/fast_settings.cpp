@@ -127,7 +127,7 @@ std::optional<WorkloadFault> setting_fault(Platform platform, const Workload& wo
   const DeviceSpec& device = cluster.device;
   const auto fault = [&](const std::string& key, const std::string& problem) {
     return WorkloadFault{"set", fmt::format("{}={}: {}", key, pinned(target, key), problem),
-                         "leave that setting out"};
+                         "leave that setting out; if a plan file brings it, --set another value"};
   };
   const std::string dispatcher = pinned(target, "moe_dispatcher");
   if ((dispatcher == "deepep" || dispatcher == "hybridep") &&

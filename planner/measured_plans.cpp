@@ -164,7 +164,9 @@ SearchRequest pinned_to(const MeasuredLayout::Launch& launch, SearchRequest requ
     pins.recompute = enum_from<Recompute>(launch.recompute);
     if (launch.tp > 1) pins.sequence_parallel = launch.sequence_parallel == "on";
     if (std::int64_t{launch.dp} * launch.cp > 1) pins.zero = launch.zero;
-    if (launch.zero > 0) pins.zero_group = launch.zero_shards;
+    const LayoutRules& rules = request.target->rules;
+    if (launch.zero > 0 && (rules.any_layout || rules.hybrid_zero))
+      pins.zero_group = launch.zero_shards;
     if (launch.pp > 1) {
       pins.schedule = enum_from<Schedule>(launch.schedule);
       pins.virtual_stages = launch.virtual_stages;

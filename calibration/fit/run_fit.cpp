@@ -52,6 +52,13 @@ OwnEvidence evidence_for(const std::string& target, const std::vector<UsableRun>
   return evidence;
 }
 
+/// The factor that brings the link's best collective to the link's nominal rate.
+double most_gain(const Link& link) {
+  double best = link.default_efficiency;
+  for (const auto& [kind, efficiency] : link.efficiencies) best = std::max(best, efficiency);
+  return std::max(1.0, 1 / best);
+}
+
 /// Each knob is a factor on the cluster's present value. The stronger the evidence that the cluster
 /// differs from its preset, the wider the priors of the time knobs.
 void add_own_knobs(RunProblem& problem, const RunCase& run, const OwnEvidence& evidence) {
@@ -75,8 +82,8 @@ void add_own_knobs(RunProblem& problem, const RunCase& run, const OwnEvidence& e
   problem.add_knob({Kind::Coefficient, name, Coefficient::Pace},
                    {"", evidence.pace, 0.03 * freedom}, 1, 1);
   add({Kind::Sustained}, 0.02 * freedom);
-  if (cluster.devices > 1) add({Kind::NodeLinks}, 0.08 * freedom);
-  if (crosses_nodes(cluster)) add({Kind::Network}, 0.3 * freedom);
+  if (cluster.devices > 1) add({Kind::NodeLinks}, 0.08 * freedom, most_gain(cluster.links.front()));
+  if (crosses_nodes(cluster)) add({Kind::Network}, 0.3 * freedom, most_gain(cluster.links.back()));
 }
 
 void add_warnings(const RunProblem& problem, const Cluster& cluster, RunFit& fit) {

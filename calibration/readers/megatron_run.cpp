@@ -110,6 +110,7 @@ RunLine logged_run(TrainingRecord& log, const std::string& gpu) {
   Json run = Json::object();
   run["model"] = megatron_model_config(arguments);
   run["cluster"] = {{"gpu", gpu}, {"gpus", gpus}};
+  if (log.gpus_per_node > 0) run["cluster"]["gpus_per_node"] = log.gpus_per_node;
   run["workload"] = logged_workload(arguments);
   run["layout"] = logged_layout(arguments, log.caveats);
   run["software"] = logged_software(log, arguments);

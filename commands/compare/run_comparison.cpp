@@ -72,7 +72,7 @@ RunLine run_of_log(TrainingRecord& log, const std::optional<Cluster>& own) {
     throw InputError(
         fmt::format("{}: is {}, which does not name its GPUs", log.path, log.title),
         fmt::format("name them, as in --cluster h100:{}", log.job.at(JobFact::Gpus).text));
-  check_recorded_gpus(*own, log);
+  check_recorded_gpus(cluster_of_run(line, *own), log);
   return line;
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -75,10 +76,11 @@ void read_nvlink_domain(const JsonNode& node, Cluster& cluster) {
   if (!stated) return;
   if (!has_nvlink(cluster))
     stated->fail(fmt::format("the {} has no NVLink", cluster.device.name), "leave it out");
-  // A job takes a part of each rack that its groups divide, and the preset has chosen that part.
-  int& domain = cluster.links[0].devices;
+  // A job that does not fill whole racks takes a round number of GPUs from each.
   const int size = stated->count(1, kMaxDevices);
-  domain = domain > kMostGpusInHost ? std::min(domain, size) : size;
+  const bool is_whole = cluster.devices <= size || cluster.devices % size == 0;
+  cluster.links[0].devices =
+      is_whole ? size : static_cast<int>(std::bit_floor(static_cast<unsigned>(size)));
 }
 
 Cluster read_run_cluster(const JsonNode& node, const std::optional<Cluster>& own, RunCase& run) {
@@ -220,6 +222,11 @@ void check_run_lines(const std::string& path, const std::vector<RunLine>& lines,
                      const Reporter& reporter) {
   note_ignored_keys(lines, reporter);
   require_some_run(path, lines);
+}
+
+Cluster cluster_of_run(const RunLine& line, const Cluster& own) {
+  RunCase run;
+  return read_run_cluster(line.node.value()["cluster"], own, run);
 }
 
 RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {

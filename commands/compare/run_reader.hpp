@@ -17,6 +17,9 @@ std::vector<RunLine> read_run_lines(const std::string& path, std::string_view te
 void check_run_lines(const std::string& path, const std::vector<RunLine>& lines,
                      const Reporter& reporter);
 
+/// `own`, with the size and the nodes that the run states.
+Cluster cluster_of_run(const RunLine& line, const Cluster& own);
+
 /// If `own` is given, the run is placed on that cluster, which must have the run's kind of GPU.
 RunCase read_run(const RunLine& line, const std::optional<Cluster>& own);
 

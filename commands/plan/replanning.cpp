@@ -73,9 +73,11 @@ void inherit_from_plan(const JsonNode& document, PlanOptions& options) {
   inherit(options.target, plan.target->title);
   // The plan's settings come first, so that those of the command line replace them.
   for (const auto& [key, word] : plan.target->stated) {
-    // Which modules are recomputed is a part of the layout, and so is searched anew.
-    if (key != "recompute_experts" &&
-        parse_software(*options.target, "--target").name == plan.target->name)
+    // Which modules are recomputed is searched anew, and a flag replaces what belongs to it.
+    const bool is_replaced = key == "recompute_experts" ||
+                             (key == "tp_overlap" && options.tp_overlap) ||
+                             (key.starts_with("fp8_") && options.dtype != workload.precision());
+    if (!is_replaced && parse_software(*options.target, "--target").name == plan.target->name)
       options.settings.insert(options.settings.begin(), fmt::format("{}={}", key, word));
   }
   inherit_workload(document, plan, options);

@@ -200,8 +200,13 @@ void plan_for_target(SearchRequest& request, const std::string& title,
         remedy);
   }
   keep_pinned_graphs(request);
+  keep_recomputed_experts(request);
   request.programs = programs_for(request.graph, request.workload, request.cluster, request.target);
   keep_stated_program(software, request);
+  keep_programs_with_settings(software, request);
+  if (!request.has_usual_tp_overlap && software.settings.contains("tp_overlap") &&
+      request.workload.tp_overlap != request.target->is_on("tp_overlap"))
+    throw InputError("--tp-overlap contradicts --set tp_overlap", "leave one of them out");
   if (request.has_usual_tp_overlap)
     request.workload.tp_overlap =
         std::ranges::all_of(request.programs, [&](const SharedTarget& program) {

@@ -33,9 +33,9 @@ Software with_settings(Software software, const std::vector<std::string>& settin
                        "write KEY=VALUE, such as sharding=fsdp");
     const std::string key = replace_all(folded(text.substr(0, equals)), "-", "_");
     if (std::ranges::count(keys, key) == 0)
-      throw InputError(
-          fmt::format("--set {}: {} has no such setting", text, software.name),
-          keys.empty() ? "leave the flag out, or use --target transformers" : suggest(key, keys));
+      throw InputError(fmt::format("--set {}: {} has no such setting", text, software.name),
+                       keys.empty() ? "leave the flag out, or name the --target that has it"
+                                    : suggest(key, keys));
     const std::string word = folded(text.substr(equals + 1));
     const bool is_on = word == "true" || word == "on";
     stated[key] = is_on || word == "false" || word == "off" ? Json(is_on) : Json(word);
@@ -59,6 +59,35 @@ void keep_pinned_graphs(SearchRequest& request) {
     if (is_in_the_way(level)) std::erase(narrowed.rules.recompute, name_of(level));
   }
   request.target = SharedTarget(std::move(narrowed));
+}
+
+void keep_recomputed_experts(SearchRequest& request) {
+  if (!request.target->is_on("recompute_experts")) return;
+  if (!request.graph.has_experts() ||
+      request.pins.recompute.value_or(Recompute::Selective) != Recompute::Selective)
+    throw InputError("--set recompute_experts=true: that is selective checkpointing of experts",
+                     "it needs a model that has some, and no other --recompute");
+  request.pins.recompute = Recompute::Selective;
+}
+
+void keep_programs_with_settings(const Software& software, SearchRequest& request) {
+  for (const auto& setting : software.settings) {
+    const std::string& key = setting.first;
+    const std::string& word = setting.second;
+    // A program that cannot switch a setting can still be asked for the value that it has.
+    const auto lacks_it = [&](const SharedTarget& each) {
+      Software usual = software_of(each);
+      usual.settings.erase(key);
+      return std::ranges::count(each->rules.settable, key) == 0 &&
+             prior_target(usual, request.cluster).setting(key) != word;
+    };
+    const std::string label = request.programs.front()->label();
+    std::erase_if(request.programs, lacks_it);
+    if (request.programs.empty())
+      throw InputError(
+          fmt::format("--set {}={}: {}, which this job needs, cannot do that", key, word, label),
+          "leave that setting out");
+  }
 }
 
 bool names_program(const std::string& setting) {

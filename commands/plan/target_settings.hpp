@@ -15,6 +15,12 @@ Software with_settings(Software software, const std::vector<std::string>& settin
 /// If the software names one of its programs, the request searches only that one.
 void keep_stated_program(const Software& software, SearchRequest& request);
 
+/// `--set recompute_experts=on` pins selective checkpointing.
+void keep_recomputed_experts(SearchRequest& request);
+
+/// The request searches only the programs that can follow all of the software's settings.
+void keep_programs_with_settings(const Software& software, SearchRequest& request);
+
 /// Whether a `--set` chooses among the target's programs.
 bool names_program(const std::string& setting);
 

@@ -139,6 +139,10 @@ void check_target_pins(const SearchRequest& request) {
   if (target.rules.any_layout) return;
   const auto check = std::bind_front(check_choice, std::cref(target));
   check_target_task(request);
+  if (pins.zero_group > 1 && !target.rules.hybrid_zero)
+    throw InputError(fmt::format("--zero-group {}: {} always shards over all replicas",
+                                 *pins.zero_group, target.label()),
+                     "leave the flag out, or use another --target");
   if (pins.zero) check("--zero", std::to_string(*pins.zero), &LayoutRules::zero);
   if (pins.recompute) check("--recompute", name_of(*pins.recompute), &LayoutRules::recompute);
   if (pins.cp_exchange)

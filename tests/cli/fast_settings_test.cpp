@@ -48,6 +48,10 @@ TEST_CASE("a target's default settings are the fastest that the GPUs allow") {
 TEST_CASE("a pinned setting that the GPUs or the dtype rule out is refused") {
   check_no_plan(std::string(kExperts) + "a100:32 --set moe_dispatcher=deepep", {"Hopper", "A100"});
   check_no_plan(std::string(kDense) + "--set fp8_recipe=delayed", {"--dtype fp8"});
+  check_no_plan(std::string(kDense) + "--set tp_overlap=on --tp-overlap off", {"contradicts"});
+  check_no_plan("qwen2.5-7b --cluster h100:8 --target torchtitan --set cuda_graphs=on",
+                {"torchtitan (transformers)"});
+  check_no_plan(std::string(kDense) + "--set recompute_experts=on", {"experts"});
 }
 
 TEST_CASE("DeepEP sends a token once to each node that has any of its experts") {
@@ -72,11 +76,14 @@ TEST_CASE("tp's collectives overlap by default, unless either flag says otherwis
   CHECK(step_s(tightly_planned(job + " --set tp_overlap=off")) == step_s(off));
 }
 
-TEST_CASE("a plan's default overlap does not follow it to a target that lacks it") {
+TEST_CASE("a plan's settings do not follow it to a target or a dtype that lacks them") {
   const Scratch scratch;
   const std::string plan = scratch.path("plan.json");
   tightly_planned("llama-3-8b --target megatron --cluster h100:8 -o " + plan);
   CHECK(tightly_planned(plan + " --target fsdp")["prediction"]["fits"] == true);
+  tightly_planned(plan + " --dtype fp8 --set fp8_recipe=delayed -o " + scratch.path("fp8.json"));
+  CHECK_FALSE(tightly_planned(scratch.path("fp8.json") + " --dtype bf16")["settings"].contains(
+      "fp8_recipe"));
 }
 
 TEST_CASE("CUDA graphs spare small layers the host, but cannot hold recomputed ones") {
@@ -116,8 +123,9 @@ TEST_CASE("--zero-group shards the state within groups of that size") {
   check_no_plan("llama-3-8b --cluster h100:16 --dp 16 --zero-group 3",
                 {"--zero-group 3", "divide"});
   check_no_plan("llama-3-8b --cluster h100:16 --zero 0 --zero-group 8", {"contradicts"});
-  check_no_plan("llama-3-8b --cluster h100:16 --target nanotron --dp 16 --zero-group 8",
-                {"8 of the 16 replicas"});
+  for (const std::string target : {"nanotron", "transformers"})
+    check_no_plan("llama-3-8b --cluster h100:16 --zero-group 8 --target " + target,
+                  {"over all replicas"});
 }
 
 TEST_CASE("Megatron recomputes only as many of each chunk's layers as memory demands") {

@@ -1,3 +1,4 @@
+#include "cost/hardware/cluster_file.hpp"
 #include "io/files.hpp"
 #include "support/command.hpp"
 
@@ -157,6 +158,19 @@ TEST_CASE("runs that agree carry the pace any distance, and usual scatter does n
   CHECK(calibrated({1.8, 1.8, 1.8}).first == about(1.8, 0.03));
   CHECK(calibrated({1.05, 0.96, 1.04}).first == about(1, 0.01));
   check_holds(calibrated({1000, 1000, 1000}).second, {"in seconds"});
+}
+
+TEST_CASE("no run makes a network faster than its nominal rate") {
+  const Scratch scratch;
+  std::vector<Json> runs = runs_in(papers());
+  for (Json& run : runs) {
+    if (run["cluster"]["gpus"] > 8)
+      run["measured"]["step_time_s"] = 0.7 * run["measured"]["step_time_s"].get<double>();
+  }
+  const std::string path = scratch.path("cluster.json");
+  json_of({"calibrate", "a100:64", scratch.file("runs.jsonl", lines_of(runs)), "-o", path});
+  const Link network = load_cluster(path).links.back();
+  CHECK(network.efficiency(CommKind::ReduceScatter) <= 1.001);
 }
 
 TEST_CASE(

@@ -342,8 +342,9 @@ TEST_CASE("published Megatron logs are read") {
     CHECK(run["measured_peak_bytes"].get<double>() == about(sample.peak_mib * (1 << 20), 1e-6));
     CHECK(run["layout"]["tp"] == sample.tp);
     CHECK(compared["log"]["left_out"]["profiled"] == 3);
-    check_holds(compared["log"]["caveats"].dump(),
-                {"TCP sockets", "4 GPUs in a node", "first step"});
+    check_holds(compared["log"]["caveats"].dump(), {"TCP sockets", "first step"});
+    // The log's nodes have four GPUs, and the prediction takes them over from it.
+    CHECK(compared["log"]["caveats"].dump().find("GPUs in a node") == std::string::npos);
   }
 }
 

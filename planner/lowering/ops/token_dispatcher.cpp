@@ -21,11 +21,11 @@ TokenDispatcher::TokenDispatcher(Emitter& emitter, const Routing& routing,
 Operand TokenDispatcher::dispatch(std::vector<Operand> inputs) {
   if (kind_ == Dispatcher::AllGather) {
     const std::int64_t tokens = routing_.sent_rows / options_.top_k;
-    const Operand all = move(CommKind::AllGather, routing_.group, inputs[0], tokens,
-                             tokens * routing_.group.size());
+    inputs[0] = move(CommKind::AllGather, routing_.group, inputs[0], tokens,
+                     tokens * routing_.group.size());
     const Operand rows = allocate_rows(routing_.held_rows);
-    emitter_.emit(Reservation{.takes = {rows}, .keeps = {all}});
-    return sort_by_expert(rows);
+    emitter_.kernel(KernelKind::Dispatch, std::move(inputs), {rows});
+    return rows;
   }
   Operand rows = allocate_rows(routing_.sent_rows);
   emitter_.kernel(KernelKind::Dispatch, std::move(inputs), {rows});
@@ -72,13 +72,12 @@ Operand TokenDispatcher::exchange(const Operand& from, std::int64_t result_rows)
               static_cast<std::int64_t>(sent * sent_share() / ep), result_rows);
 }
 
-/// NCCL delivers rows by sender, and a grouped GEMM needs them by expert. DeepEP and HybridEP send
+/// An all-to-all delivers rows by sender, and a grouped GEMM needs them by expert. The others send
 /// the tokens unsorted, so their one permutation is the Dispatch or the Combine.
 Operand TokenDispatcher::sort_by_expert(const Operand& rows) {
-  const bool is_sorted = kind_ == Dispatcher::AllToAll
-                             ? routing_.group.size() == 1 || routing_.experts <= emitter_.mesh.ep
-                             : kind_ != Dispatcher::AllGather;
-  if (is_sorted) return rows;
+  if (kind_ != Dispatcher::AllToAll || routing_.group.size() == 1 ||
+      routing_.experts <= emitter_.mesh.ep)
+    return rows;
   const Operand sorted = emitter_.allocate(rows.layout);
   emitter_.kernel(KernelKind::Copy, {rows}, {sorted});
   return sorted;
