@@ -116,9 +116,9 @@ TEST_CASE("--zero-group shards the state within groups of that size") {
                             "--micro-batch 1 --target " + target + " --zero-group ";
     const Json small = tightly_planned(job + "4");
     CHECK(small["layout"]["zero_shards"] == 4);
-    const std::string zero = " --zero " + small["layout"]["zero"].dump();
+    const std::string larger = "16 --zero " + small["layout"]["zero"].dump();
     CHECK(first_stage_bytes(small, "optimizer") >
-          3.5 * first_stage_bytes(tightly_planned(job + "16" + zero), "optimizer"));
+          3.5 * first_stage_bytes(tightly_planned(job + larger), "optimizer"));
   }
   check_no_plan("llama-3-8b --cluster h100:16 --dp 16 --zero-group 3",
                 {"--zero-group 3", "divide"});

@@ -64,7 +64,7 @@ TEST_CASE("independent replicas on mixed GPUs take shares by their speed") {
 
 TEST_CASE("one more pin never finds a better plan") {
   const std::string large =
-      "llama-3.1-405b --cluster h100:576 --seq-len 8192 --global-batch 252 --target megatron "
+      "llama-3.1-405b --cluster h200:576 --seq-len 8192 --global-batch 252 --target megatron "
       "--tp-overlap on --tp 8 --pp 9 --cp 2 --virtual-stages 8 --recompute none --headroom 0";
   for (const auto& [job, pin] : std::vector<std::pair<std::string, std::string>>{
            {large, " --cp-exchange ring"},

@@ -244,8 +244,10 @@ class ExpertLowering {
   }
 
   Operand exchange(const Operand& from, const Operand& into, bool returns) {
-    emitter_.emit(Collective{CommKind::AllToAll, routing_->group, x_.dtype, width(), from.ref,
-                             into.ref, Reduction::Sum, routing_, returns});
+    Collective rows{CommKind::AllToAll, routing_->group, x_.dtype, width(), from.ref,
+                    into.ref,           Reduction::Sum,  routing_, returns};
+    rows.usage = {Purpose::Experts};
+    emitter_.emit(rows);
     return into;
   }
 
