@@ -91,7 +91,7 @@ class CompareOptions(TypedDict, total=False):
 
 
 class CalibrateOptions(CompareOptions, LaunchOptions, total=False):
-    only: str | None
+    pass
 
 
 class TuneOptions(SearchOptions, LaunchOptions, total=False):
