@@ -17,7 +17,9 @@ struct SmallModel {
 
   [[nodiscard]] Cluster local(const doubles::Machine& machine) const {
     doubles::reset(machine);
-    json_of(on("plan", "local"));
+    // A plan file has only the GPUs that it uses, and a model this small may leave some idle.
+    json_of(on("plan", "local") +
+            Words{"--dp", std::to_string(machine.has_driver ? machine.gpus : 1)});
     return read_cluster(JsonNode::load(plan)["cluster"]);
   }
 

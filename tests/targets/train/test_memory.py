@@ -123,7 +123,8 @@ def check(predicted, module, *arguments):
 def test_deepspeed_with_transformers_holds_what_is_predicted(
     export, tmp_path, model, layers, flags
 ):
-    exported = export("deepspeed", job_flags(tmp_path, model, layers, flags), "ds_config.json")
+    job = job_flags(tmp_path, model, layers, f"{flags} --set program=transformers")
+    exported = export("deepspeed", job, "ds_config.json")
     check(exported.stages[0]["allocated_bytes"], "deepspeed_step", exported)
 
 
