@@ -3,6 +3,7 @@
 
 #include "cost/fits.hpp"
 #include "cost/frameworks/targets.hpp"
+#include "cost/hardware/cluster_file.hpp"
 #include "cost/hardware/cluster_presets.hpp"
 #include "support/support.hpp"
 
