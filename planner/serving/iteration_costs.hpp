@@ -21,7 +21,7 @@ class IterationCosts final : public IterationPrices {
   IterationCosts(IterationCosts&&) noexcept;
   ~IterationCosts() override;
 
-  [[nodiscard]] IterationTime time(std::span<const Batch> batches) const override;
+  [[nodiscard]] IterationTime time(std::span<const ScheduledBatch> batches) const override;
 
  private:
   std::unique_ptr<IterationTables> tables_;

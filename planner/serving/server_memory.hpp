@@ -13,9 +13,9 @@ struct ServerMemory {
   std::int64_t weight_bytes = 0;
   std::int64_t activation_bytes = 0;  // at the token budget, with the sampler's logits
   std::int64_t graph_bytes = 0;
-  std::int64_t other_bytes = 0;  // the context, the communicators and the libraries' workspaces
-  std::int64_t cache_bytes = 0;  // negative if the rest exceeds the engine's share
-  BlockPool cache{};             // of one rank of data-parallel attention
+  std::int64_t other_bytes = 0;   // the context, the communicators and the libraries' workspaces
+  std::int64_t cache_bytes = 0;   // negative if the rest exceeds the engine's share
+  BlockPool cache{};              // of one rank of data-parallel attention
   std::int64_t cache_tokens = 0;  // of that rank, as the engine reports them at its start
 
   /// Whether the engine starts, and can serve a request of so many tokens.

@@ -16,7 +16,7 @@ struct PromptChunk {
 };
 
 /// What one scheduler gives the model in one iteration.
-struct Batch {
+struct ScheduledBatch {
   int decoding = 0;         // the sequences that generate
   double mean_context = 0;  // their mean number of tokens
   std::vector<PromptChunk> chunks{};
@@ -36,7 +36,7 @@ class IterationPrices {
 
   /// One batch for each rank of data-parallel attention. Those ranks share the experts, and so keep
   /// in step.
-  [[nodiscard]] virtual IterationTime time(std::span<const Batch> batches) const = 0;
+  [[nodiscard]] virtual IterationTime time(std::span<const ScheduledBatch> batches) const = 0;
 
  protected:
   IterationPrices() = default;
