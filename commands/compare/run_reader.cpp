@@ -45,7 +45,7 @@ PlanOptions read_run_options(const JsonNode& run, const Graph& graph) {
   PlanOptions options;
   // The table lists --task before every option that depends on it.
   for (const SearchOption& option : search_options(options)) {
-    if (!option.is_key_of_runs() || !option.suits_task(options.task == "infer") ||
+    if (!option.is_key_of_runs() || !option.suits_task(options) ||
         (option.scope.acts_on == ActsOn::Experts && !graph.has_experts()))
       continue;
     if (const auto stated = find_flag(run, option.entry.key()))

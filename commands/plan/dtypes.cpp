@@ -17,7 +17,7 @@ DType chosen_dtype(const PlanOptions& options, const Graph& graph, const DeviceS
   if (!options.is_any_fp4 || options.dtype != DType::Nvfp4)
     return options.dtype.value_or(usual_dtype(device));
   for (const DType format : {DType::Nvfp4, DType::Mxfp4}) {
-    if (options.task == "infer" && has_matrices_in(graph, format)) return format;
+    if (options.generates() && has_matrices_in(graph, format)) return format;
   }
   return fp4_of(device);
 }

@@ -6,6 +6,7 @@
 
 #include "commands/common/command.hpp"
 #include "commands/common/option_values.hpp"
+#include "commands/plan/load_options.hpp"
 #include "cost/frameworks/targets.hpp"
 #include "io/spelling.hpp"
 #include "models/base_weights.hpp"
@@ -79,13 +80,14 @@ SearchOptions general_options(PlanOptions& options) {
   return {
       model,
       {"--cluster", takes::input(options.cluster, "CLUSTER"), ActsOn::Search, kClusterHelp},
-      {"--task", takes::one_of(options.task, {"train", "infer"}), ActsOn::Everything,
-       "By default train"},
+      {"--task", takes::one_of(options.task, {"train", "infer", "serve"}), ActsOn::Everything,
+       "By default train. infer is one static batch, and serve is continuous batching under a "
+       "load"},
       {"--target", takes::text(options.target, "NAME"), ActsOn::Search,
        fmt::format("The software that will run it: {}. NAME@YEAR is an older generation",
                    join(target_names()))},
       {"--set", takes::assignments(options.settings, "KEY=VALUE"), ActsOn::Search,
-       "One of the target's settings, such as sharding=fsdp or master_weights=false"},
+       "One of the target's settings, such as sharding=fsdp or max_sequences=128"},
       {"--seq-len", takes::tokens(options.seq_len), ActsOn::Training,
        "Tokens in a sequence; 8k is 8192"},
       {"--global-batch", takes::whole_number(options.global_batch, 1, kMaxGlobalBatch),
@@ -126,19 +128,19 @@ SearchOptions inference_options(PlanOptions& options) {
       {"--input-len",
        takes::tokens(options.input_len),
        {ActsOn::Inference, {"1"}},
-       "Tokens in a prompt"},
+       "Tokens in a prompt; under a load, their mean"},
       {"--output-len",
        takes::tokens(options.output_len),
        {ActsOn::Inference, {"1"}},
        "Tokens to generate for each"},
       {"--batch",
        takes::whole_number(options.batch, 1, kMaxGlobalBatch),
-       {ActsOn::Inference, {"1"}},
+       {ActsOn::OneBatch, {"1"}},
        "Sequences that all replicas serve at once; else it is searched"},
-      {"--objective", takes::one_of(options.objective), ActsOn::Inference,
+      {"--objective", takes::one_of(options.objective), ActsOn::OneBatch,
        "By default latency, or throughput if there is a limit"},
       {"--max-first-token", takes::duration(options.max_first_token_s), ActsOn::Inference,
-       "A limit on the time to the batch's first tokens, such as 2s"},
+       "A limit on the time to the first token, such as 2s"},
       {"--max-token-time", takes::duration(options.max_token_s), ActsOn::Inference,
        "A limit on the time for each later token, such as 30ms"},
       {"--kv-dtype", planning_dtype(options.kv_dtype, options.is_any_fp4_cache), ActsOn::Inference,
@@ -257,13 +259,27 @@ SearchOptions pin_options(PlanOptions& options) {
 
 }  // namespace
 
+bool SearchOption::suits_task(const PlanOptions& options) const {
+  switch (scope.acts_on) {
+    case ActsOn::Training: return !options.generates();
+    case ActsOn::Inference: return options.generates();
+    case ActsOn::OneBatch: return options.generates() && !options.has_load();
+    case ActsOn::Load: return options.has_load();
+    case ActsOn::Everything:
+    case ActsOn::Experts:
+    case ActsOn::Search: break;
+  }
+  return true;
+}
+
 std::vector<SearchOption> search_options(PlanOptions& options) {
   SearchOptions table = general_options(options);
   const auto add_section = [&](const char* title, SearchOptions section) {
     for (SearchOption& option : section)
       table.emplace_back(std::move(option)).entry.section = title;
   };
-  add_section("Inference (--task infer)", inference_options(options));
+  add_section("Inference (--task infer or serve)", inference_options(options));
+  add_section("The load (--task serve)", load_options(options));
   add_section("Fine-tuning", fine_tuning_options(options));
   add_section("Pins (the rest is searched)", pin_options(options));
   return table;
@@ -276,9 +292,8 @@ OptionTable search_entries(PlanOptions& options) {
 }
 
 void apply_options(PlanOptions options, SearchRequest& request) {
-  const bool serves = request.workload.inference.has_value();
   for (const SearchOption& option : search_options(options)) {
-    if (option.apply && option.suits_task(serves) && !option.entry.value.write().empty())
+    if (option.apply && option.suits_task(options) && !option.entry.value.write().empty())
       option.apply(request);
   }
 }

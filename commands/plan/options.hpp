@@ -2,15 +2,40 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "commands/common/option.hpp"
 #include "models/fine_tuning.hpp"
+#include "planner/search/capacity/pool_pins.hpp"
 #include "planner/search/search.hpp"
+#include "simulator/requests/load.hpp"
 
 namespace tp_plan {
+
+/// The options of --task serve. load_options.hpp reads them.
+struct LoadOptions {
+  std::optional<double> request_rate{};
+  std::optional<int> concurrency{};
+  std::optional<Arrivals> arrivals{};
+  std::optional<int> requests{};
+  std::optional<double> length_spread{};
+  Input trace{};
+  /// The trace of the plan file that is MODEL, unless `trace` replaces it.
+  std::shared_ptr<const std::vector<ServedRequest>> known_trace{};
+  std::optional<double> shared_prefix{};
+  std::optional<int> draft_tokens{};
+  std::optional<double> acceptance{};
+  std::optional<int> seed{};
+  std::optional<double> percentile{};
+  std::optional<bool> disaggregate{};
+  PoolPins prefill{};
+  PoolPins decode{};
+
+  [[nodiscard]] bool has_trace() const { return !trace.empty() || known_trace != nullptr; }
+};
 
 /// The options that `plan` and `tune` share. One that is left out gets a default, or is searched.
 struct PlanOptions {
@@ -49,12 +74,16 @@ struct PlanOptions {
   std::optional<Objective> objective{};
   std::optional<double> max_first_token_s{};
   std::optional<double> max_token_s{};
+  LoadOptions load{};
   int candidates = 5;
   Headroom headroom{};
   // `with_inherited` sets these two if MODEL is a plan file.
   bool is_from_plan = false;
   int offered_devices =
       0;  // The size of the cluster on which that plan was searched, if it left GPUs idle.
+
+  [[nodiscard]] bool has_load() const { return task == "serve"; }
+  [[nodiscard]] bool generates() const { return task == "infer" || has_load(); }
 };
 
 /// Where an option has an effect. Elsewhere `plan` says that it has none, and a run's key is not
@@ -62,7 +91,9 @@ struct PlanOptions {
 enum class ActsOn : std::uint8_t {
   Everything,
   Training,
-  Inference,
+  Inference,  // with or without a load
+  OneBatch,   // --task infer
+  Load,       // --task serve
   Experts,
   Search,  // It tells `plan` what to search, and so is no key of a run's `workload` or `layout`.
 };
@@ -86,9 +117,7 @@ struct SearchOption {
         apply(std::move(to_request)) {}
 
   [[nodiscard]] bool is_key_of_runs() const { return scope.acts_on != ActsOn::Search; }
-  [[nodiscard]] bool suits_task(bool serves) const {
-    return scope.acts_on != (serves ? ActsOn::Training : ActsOn::Inference);
-  }
+  [[nodiscard]] bool suits_task(const PlanOptions& options) const;
 
   OptionEntry entry;
   OptionScope scope;

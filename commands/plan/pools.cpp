@@ -12,7 +12,7 @@
 namespace tp_plan {
 namespace {
 
-struct Pool {
+struct GpuKindPool {
   SearchRequest request;
   SearchResult found{};
 
@@ -22,8 +22,8 @@ struct Pool {
 };
 
 /// Drops the pools that have no plan, and puts the fastest first.
-void plan_pools(std::vector<Pool>& pools, const Reporter& reporter) {
-  for (Pool& pool : pools) {
+void plan_pools(std::vector<GpuKindPool>& pools, const Reporter& reporter) {
+  for (GpuKindPool& pool : pools) {
     reporter.progress("planning a pool of " + pool.request.cluster.name);
     try {
       pool.found = pool.request.workload.global_batch > 0 ? search(pool.request) : SearchResult{};
@@ -31,18 +31,18 @@ void plan_pools(std::vector<Pool>& pools, const Reporter& reporter) {
       pool.found = {};  // the pins ask for more than this group has
     }
   }
-  std::erase_if(pools, [](const Pool& pool) { return pool.found.ranked.empty(); });
-  std::ranges::stable_sort(pools, std::greater<>(), &Pool::rate);
+  std::erase_if(pools, [](const GpuKindPool& pool) { return pool.found.ranked.empty(); });
+  std::ranges::stable_sort(pools, std::greater<>(), &GpuKindPool::rate);
 }
 
 /// Divides the batch among the pools in proportion to `weight`. The first pool takes what rounding
 /// leaves.
 template <class Weight>
-void share_out(int batch, std::vector<Pool>& pools, const Weight& weight) {
+void share_out(int batch, std::vector<GpuKindPool>& pools, const Weight& weight) {
   double total = 0;
-  for (const Pool& pool : pools) total += std::invoke(weight, pool);
+  for (const GpuKindPool& pool : pools) total += std::invoke(weight, pool);
   int left = batch;
-  for (Pool& pool : pools) {
+  for (GpuKindPool& pool : pools) {
     left -= pool.request.workload.global_batch =
         static_cast<int>(std::floor(batch * std::invoke(weight, pool) / total));
   }
@@ -50,14 +50,14 @@ void share_out(int batch, std::vector<Pool>& pools, const Weight& weight) {
 }
 
 /// A pool's speed depends on its batch, so the shares are corrected a few times.
-void share_batch(int batch, std::vector<Pool>& pools, const Reporter& reporter) {
+void share_batch(int batch, std::vector<GpuKindPool>& pools, const Reporter& reporter) {
   constexpr int kCorrections = 2;
-  share_out(batch, pools, [](const Pool& pool) {
+  share_out(batch, pools, [](const GpuKindPool& pool) {
     return pool.request.cluster.devices * pool.request.cluster.device.memory_bandwidth;
   });
   plan_pools(pools, reporter);
   for (int round = 0; round < kCorrections && pools.size() > 1; ++round) {
-    share_out(batch, pools, &Pool::rate);
+    share_out(batch, pools, &GpuKindPool::rate);
     plan_pools(pools, reporter);
   }
 }
@@ -69,7 +69,7 @@ void serve_in_pools(const SearchRequest& request, PlanOutcome& outcome, const Re
   if (!request.workload.inference || !request.may_idle || request.pins.dp ||
       (goal.searches_batch && goal.objective == Objective::Latency))
     return;
-  std::vector<Pool> pools;
+  std::vector<GpuKindPool> pools;
   for (const std::vector<int>& kind : gpu_kinds(request.cluster))
     pools.emplace_back(on_groups(request, kind));
   if (pools.empty()) return;

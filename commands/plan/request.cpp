@@ -8,6 +8,7 @@
 #include "commands/common/plans.hpp"
 #include "commands/plan/command_line.hpp"
 #include "commands/plan/dtypes.hpp"
+#include "commands/plan/load_options.hpp"
 #include "commands/plan/serving_options.hpp"
 #include "commands/plan/target_offers.hpp"
 #include "commands/plan/target_settings.hpp"
@@ -246,11 +247,12 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
   const Graph& graph = request.graph;
   for (const std::string& note : graph.notes) reporter.note(note);
   request.workload = choose_workload(options, graph, request.cluster);
-  const bool serves = options.task == "infer";
+  const bool serves = options.generates();
   if (serves) {
     ask_for_inference(options, request, reporter);
   } else {
-    note_inert_options(options, ActsOn::Inference, "training", reporter);
+    for (const ActsOn absent : {ActsOn::Inference, ActsOn::OneBatch, ActsOn::Load})
+      note_inert_options(options, absent, "training", reporter);
     check_base_weights(options, graph);
     if (options.packing == false && !options.mean_len && !options.reference_model)
       throw InputError("--packing off: the time of padded samples depends on their length",
@@ -289,8 +291,10 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
   if (std::ranges::none_of(graph.ops, norms_tokens)) pins.sequence_parallel.reset();
   if (options.seq_len && !graph.uses_dim(kSeqDim))
     reporter.note("--seq-len has nothing to act on, as the model has no seq");
-  plan_for_target(request, options.target ? *options.target : usual_target(request, reporter),
-                  options.settings);
+  const std::optional<std::string> target =
+      options.has_load() ? options.target.value_or("vllm") : options.target;
+  plan_for_target(request, target ? *target : usual_target(request, reporter),
+                  target_settings_of(options));
   if (!serves && (pins.dp || !request.may_idle)) warn_of_awkward_batch(request, reporter);
   return request;
 }

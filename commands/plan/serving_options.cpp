@@ -33,6 +33,11 @@ void ask_for_inference(const PlanOptions& options, SearchRequest& request,
     throw InputError(fmt::format("--cp {}: inference does not split a sequence", *pins.cp),
                      "leave it out; tp and pp share out a long sequence's cache");
   note_inert_options(options, ActsOn::Training, "inference", reporter);
+  if (options.has_load()) {
+    note_inert_options(options, ActsOn::OneBatch, "--task serve", reporter);
+  } else {
+    note_inert_options(options, ActsOn::Load, "one static batch; use --task serve", reporter);
+  }
   pins = {.dp = pins.dp,
           .tp = pins.tp,
           .micro_batch = pins.micro_batch,
@@ -47,8 +52,9 @@ void ask_for_inference(const PlanOptions& options, SearchRequest& request,
   request.has_usual_kv_dtype = !options.kv_dtype && !checkpoint_cache_dtype(request.graph);
   workload.inference = inference;
   workload.seq_len = inference.seq_len();
-  workload.global_batch = options.batch.value_or(1);
-  request.graph = for_inference(std::move(request.graph), "--task infer");
+  workload.global_batch = options.has_load() ? 1 : options.batch.value_or(1);
+  request.graph =
+      for_inference(std::move(request.graph), "--task " + options.task.value_or("infer"));
   request.goal = serving_goal(options);
 }
 

@@ -17,9 +17,9 @@ Time: TypeAlias = str | float  # "30ms", or seconds
 
 
 class SearchOptions(TypedDict, total=False):
-    task: Literal["train", "infer"] | None
+    task: Literal["train", "infer", "serve"] | None
     target: str | None
-    set: Mapping[str, str | bool] | None
+    set: Mapping[str, str | bool | float] | None
     dtype: Precision | None
     seq_len: int | None
     global_batch: int | None
@@ -36,6 +36,21 @@ class SearchOptions(TypedDict, total=False):
     max_first_token: Time | None
     max_token_time: Time | None
     kv_dtype: Precision | None
+
+    request_rate: float | None
+    concurrency: int | None
+    arrivals: Literal["poisson", "even", "burst"] | None
+    requests: int | None
+    length_spread: float | None
+    trace: Path | None
+    shared_prefix: float | None
+    draft_tokens: int | None
+    acceptance: float | None
+    seed: int | None
+    percentile: float | None
+    disaggregate: bool | None
+    prefill: Mapping[str, float] | None  # {"tp": 4, "replicas": 2}
+    decode: Mapping[str, float] | None
 
     optimizer: Literal["adamw", "sgd", "adam8bit", "muon"] | None
     base_weights: str | None

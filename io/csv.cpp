@@ -1,0 +1,28 @@
+#include "io/csv.hpp"
+
+#include "core/names.hpp"
+
+namespace tp_plan {
+
+std::vector<std::string> csv_cells(std::string_view line, char separator) {
+  std::vector<std::string> cells(1);
+  bool quoted = false;
+  for (const char letter : line) {
+    if (letter == '"') {
+      quoted = !quoted;
+    } else if (letter == separator && !quoted) {
+      cells.emplace_back();
+    } else {
+      cells.back() += letter;
+    }
+  }
+  for (std::string& cell : cells) cell = std::string(trimmed(cell));
+  return cells;
+}
+
+bool is_empty_row(std::string_view line) {
+  const std::size_t first = line.find_first_not_of(" \t,;");
+  return first == std::string_view::npos || line[first] == '#' || line[first] == '`';
+}
+
+}  // namespace tp_plan
