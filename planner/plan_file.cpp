@@ -14,6 +14,7 @@
 #include "models/inference.hpp"
 #include "planner/obstacles.hpp"
 #include "planner/search/scopes.hpp"
+#include "planner/serving/serving_file.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -21,7 +22,7 @@ namespace {
 
 /// Version 1 lacks the keys of pipelines, ZeRO and recomputation, and version 2 those of context
 /// parallelism, experts, optimizers and overlap.
-constexpr int kFormatVersion = 3;
+constexpr int kFormatVersion = 3;  // of plans that are not for serving, which version 4 adds
 constexpr const char* kPlanAgain = "run `plan` again with the flags that you want";
 
 Json words_json(const Sharding& sharding, const std::vector<std::string>& labels) {
@@ -54,7 +55,7 @@ DType read_dtype(const JsonNode& node) {
 }
 
 Workload read_workload(const JsonNode& node, const Graph& graph, Platform platform) {
-  const bool serves = node["task"].one_of({"train", "infer"}) == 1;
+  const bool serves = node["task"].one_of({"train", "infer", "serve"}) > 0;
   const Workload fullest{.inference = serves ? std::optional(Inference{}) : std::nullopt,
                          .has_reference = true,
                          .mean_len = 1};
@@ -283,7 +284,7 @@ void check_summary(const JsonNode& node, const Plan& plan, int version) {
   node.allow_keys(actual.keys());
   for (const auto& [key, member] : actual.members()) {
     const bool is_optional = key.starts_with("offload") || key == "chunked_loss";
-    if (((version == kFormatVersion && !is_optional) || node.has(key)) &&
+    if (((version >= kFormatVersion && !is_optional) || node.has(key)) &&
         !says_the_same(node[key], member)) {
       node[key].fail(
           "contradicts the plan's mesh, chunks and strategies, which give " + member.value().dump(),
@@ -368,32 +369,39 @@ Json plan_json(const Plan& plan) {
   return document;
 }
 
+Plan read_plan_of(const JsonNode& node, const JsonNode& model, int version) {
+  node["workload"].refuse_slips({"task", "target"});
+  Graph graph = read_graph(model);
+  Cluster cluster = read_cluster(node["cluster"]);
+  SharedTarget target = read_target(node, cluster);
+  Workload workload = read_workload(node["workload"], graph, {cluster, target});
+  read_savings(node["layout"], workload);
+  if (workload.inference)
+    graph = for_inference(std::move(graph), node.source() + ": workload.task");
+  Layout layout = read_layout(node["layout"], graph, workload, cluster.devices, version);
+  Plan plan = empty_plan(std::move(graph), std::move(cluster), std::move(target), workload,
+                         std::move(layout));
+  read_choices(node, plan);
+  read_search_terms(node, plan);
+  if (const std::string obstacle = plan_obstacle(plan); !obstacle.empty())
+    node["layout"].fail("is impossible: " + obstacle, kPlanAgain);
+  check_summary(node["layout"], plan, version);
+  return plan;
+}
+
 Plan read_plan(const JsonNode& document) {
   if (!document.has("format") && !document.has("layout")) {
     document.fail("layout: is missing, so this is no plan file",
                   "write one with `tp-plan plan MODEL --cluster CLUSTER -o FILE`");
   }
-  document.check_format("plan", kFormatVersion);
-  document.allow_keys({"format", "format_version", "layout", "workload", "strategies", "shardings",
-                       "regathered", "cluster", "model", "goal", "headroom", "offered_devices"});
-  const int version = document["format_version"].count(1, kFormatVersion);
-  document["workload"].refuse_slips({"task", "target"});
-  Graph graph = read_graph(document["model"]);
-  Cluster cluster = read_cluster(document["cluster"]);
-  SharedTarget target = read_target(document, cluster);
-  Workload workload = read_workload(document["workload"], graph, {cluster, target});
-  read_savings(document["layout"], workload);
-  if (workload.inference)
-    graph = for_inference(std::move(graph), document.source() + ": workload.task");
-  Layout layout = read_layout(document["layout"], graph, workload, cluster.devices, version);
-  Plan plan = empty_plan(std::move(graph), std::move(cluster), std::move(target), workload,
-                         std::move(layout));
-  read_choices(document, plan);
-  read_search_terms(document, plan);
-  if (const std::string obstacle = plan_obstacle(plan); !obstacle.empty())
-    document["layout"].fail("is impossible: " + obstacle, kPlanAgain);
-  check_summary(document["layout"], plan, version);
-  return plan;
+  document.check_format("plan", kNewestPlanVersion);
+  std::vector<std::string> keys = {"format",     "format_version", "layout",     "workload",
+                                   "strategies", "shardings",      "regathered", "cluster",
+                                   "model",      "goal",           "headroom",   "offered_devices"};
+  if (is_serving_plan(document)) keys.emplace_back("serving");
+  document.allow_keys(keys);
+  return read_plan_of(document, document["model"],
+                      document["format_version"].count(1, kNewestPlanVersion));
 }
 
 std::string plan_fingerprint(const Plan& plan) {
