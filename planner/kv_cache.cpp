@@ -20,8 +20,8 @@ std::vector<TensorLayout> cache_layouts(const Plan& plan, const Operator& op,
     }
     DType dtype = type == StateType::Fp32 ? DType::Fp32 : plan.workload.dtype;
     if (type == StateType::KvCache) dtype = inference_of(plan.workload).kv_dtype;
-    // vLLM fixes the type of an indexer's keys, whatever that of the cache.
-    if (op.kind == OpKind::Indexer && plan.target->traits.pads_cache_groups)
+    // The engines fix the type of an indexer's keys, whatever that of the cache.
+    if (op.kind == OpKind::Indexer && !plan.target->traits.own_backend)
       dtype = op.as<IndexerOptions>().weighs_heads ? DType::Fp8 : plan.workload.dtype;
     layouts.push_back({dtype, Shape{plan.layout.dp * cache_slots(plan)} + shape, sharding});
   }
@@ -44,15 +44,20 @@ std::int64_t cache_bytes(const Plan& plan, int block) {
   return bytes / cache_slots(plan);
 }
 
+double captured_share(std::int64_t sequences) {
+  constexpr double kCapturedSequences = 256;  // few graphs are captured for larger batches
+  return std::min(1.0, static_cast<double>(sequences) / kCapturedSequences);
+}
+
 double engine_bytes_for_sequences(const Plan& plan, int layers, bool samples_tokens) {
-  constexpr double kCapturedSequences = 256;  // no CUDA graphs are captured for larger batches
   const Graph& graph = plan.graph;
-  const auto sequences = static_cast<double>(std::max(cache_slots(plan), kLeastServedSequences));
+  const std::int64_t sequences = std::max(cache_slots(plan), kLeastServedSequences);
   const auto vocabulary =
       static_cast<double>(graph.shape_of(graph.tensors[graph.loss().inputs[0]].dims).back());
-  return (plan.target[Coefficient::GraphBytes] * layers *
-          std::min(1.0, sequences / kCapturedSequences)) +
-         (samples_tokens ? plan.target[Coefficient::SamplerBytes] * vocabulary * sequences : 0);
+  return (plan.target[Coefficient::GraphBytes] * layers * captured_share(sequences)) +
+         (samples_tokens
+              ? plan.target[Coefficient::SamplerBytes] * vocabulary * static_cast<double>(sequences)
+              : 0);
 }
 
 }  // namespace tp_plan

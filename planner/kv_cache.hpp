@@ -28,6 +28,9 @@ std::int64_t cache_bytes(const Plan& plan, int block);
 constexpr std::int64_t kLeastServedSequences = 32;
 constexpr std::int64_t kUsualServedSequences = 1024;
 
+/// The share of an engine's full set of CUDA graphs that it captures for so many sequences.
+double captured_share(std::int64_t sequences);
+
 /// What an engine sets aside on a stage besides the cache: its CUDA graphs, and its sampler's
 /// logits.
 double engine_bytes_for_sequences(const Plan& plan, int layers, bool samples_tokens);

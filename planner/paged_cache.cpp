@@ -134,7 +134,8 @@ struct CacheBucket {
 };
 using CacheBuckets = std::map<CacheKind, CacheBucket>;
 
-CacheBuckets buckets_of(const Plan& plan, const std::vector<Segment>& segments, bool pools) {
+CacheBuckets buckets_of(const Plan& plan, const std::vector<Segment>& segments) {
+  const bool pools = pools_tokens(plan.graph);
   CacheBuckets buckets;
   for (const int block : plan.graph.blocks_in_order()) {
     int here = 0;
@@ -150,22 +151,20 @@ CacheBuckets buckets_of(const Plan& plan, const std::vector<Segment>& segments, 
   return buckets;
 }
 
-/// The most pages that a layer holds for a sequence while it generates. A window seldom starts
-/// where a page does.
-std::int64_t pages_held(CacheKind kind, std::int64_t page_tokens, std::int64_t seq_len) {
-  const std::int64_t all = ceil_div(seq_len, page_tokens);
+/// `blocks` groups of one kind. A window seldom starts where a page does.
+CacheGroup group_of(CacheKind kind, std::int64_t page_tokens, std::int64_t blocks) {
   switch (kind.keeps) {
-    case Keeps::Everything: return all;
-    case Keeps::Window: return std::min(all, ceil_div(kind.tokens - 1, page_tokens) + 1);
-    case Keeps::Chunk: return std::min(all, ceil_div(kind.tokens, page_tokens));
+    case Keeps::Everything: return {page_tokens, blocks, 0};
+    case Keeps::Window: return {page_tokens, blocks, ceil_div(kind.tokens - 1, page_tokens) + 1};
+    case Keeps::Chunk: return {page_tokens, blocks, ceil_div(kind.tokens, page_tokens)};
     case Keeps::State: break;
   }
-  return 1;
+  return {kStateTokens, blocks, 1};
 }
 
 /// All pages have one size, and all groups one number of layers: that of the rarest kind, or of the
 /// commonest if they are close. For example, 10 global and 52 local layers make 1 and 6 groups.
-std::int64_t uniform_bytes(const Plan& plan, const CacheBuckets& buckets) {
+BlockPool uniform_blocks(const Plan& plan, const CacheBuckets& buckets) {
   std::int64_t fewest = kMaxLayers;
   std::int64_t most = 0;
   std::int64_t page = 0;
@@ -181,37 +180,36 @@ std::int64_t uniform_bytes(const Plan& plan, const CacheBuckets& buckets) {
   const bool is_latent =
       std::ranges::count(plan.graph.ops, OpKind::LatentAttention, &Operator::kind) > 0;
   if (state > 0) page = round_up(state, page * (is_latent ? kLatentPageTokens / kPageTokens : 1));
-  std::int64_t widest = 0;
-  std::int64_t blocks = 0;
+  BlockPool pool{.groups = {}};
   for (const auto& [kind, bucket] : buckets) {
     const std::int64_t groups = ceil_div(bucket.layers, group);
     // A smaller page takes more tokens if that fills it exactly, and is otherwise padded.
     const std::int64_t own = bucket.bytes / bucket.layers;
     const std::int64_t tokens = kPageTokens * (page % own == 0 ? page / own : 1);
-    blocks += groups * pages_held(kind, tokens, plan.workload.seq_len);
-    widest = std::max(widest, ceil_div(bucket.stage_layers, groups));
+    pool.groups.push_back(group_of(kind, tokens, groups));
+    pool.block_bytes = std::max(pool.block_bytes, ceil_div(bucket.stage_layers, groups) * page);
   }
-  return blocks * widest * page;
+  return pool;
 }
 
 /// Pages keep their own sizes. The windows, which every layer has, form groups of about as many
 /// layers as pool alike, and each other kind is one group.
-std::int64_t packed_bytes(const Plan& plan, const CacheBuckets& buckets) {
+BlockPool packed_blocks(const CacheBuckets& buckets) {
   std::int64_t group = 1;
   for (const auto& [kind, bucket] : buckets) {
     if (kind.page_tokens < kPageTokens) group = std::max(group, bucket.layers);
   }
-  std::int64_t widest = 0;
-  std::int64_t blocks = 0;
+  BlockPool pool{.groups = {}};
   for (const auto& [kind, bucket] : buckets) {
     // vLLM widens the groups a little where that saves one, hence the rounding to nearest.
     const std::int64_t groups =
         kind.page_tokens == kPageTokens ? (bucket.layers + (group / 2)) / group : 1;
-    blocks += groups * pages_held(kind, kind.page_tokens, plan.workload.seq_len);
-    widest = std::max(widest, ceil_div(bucket.stage_layers, groups) * bucket.stage_bytes /
-                                  std::max<std::int64_t>(1, bucket.stage_layers));
+    pool.groups.push_back(group_of(kind, kind.page_tokens, groups));
+    pool.block_bytes =
+        std::max(pool.block_bytes, ceil_div(bucket.stage_layers, groups) * bucket.stage_bytes /
+                                       std::max<std::int64_t>(1, bucket.stage_layers));
   }
-  return blocks * widest;
+  return pool;
 }
 
 /// With one kind, no page is wasted but a sequence's last, which is not counted.
@@ -221,17 +219,56 @@ std::int64_t unpaged_bytes(CacheKind kind, const CacheBucket& bucket, std::int64
          (kind.keeps == Keeps::Everything ? seq_len : std::min(seq_len, kind.tokens));
 }
 
+BlockPool grouped_blocks(const Plan& plan, const CacheBuckets& buckets) {
+  return pools_tokens(plan.graph) ? packed_blocks(buckets) : uniform_blocks(plan, buckets);
+}
+
 }  // namespace
 
+bool pools_tokens(const Graph& graph) {
+  return std::ranges::count(graph.ops, OpKind::Pool, &Operator::kind) > 0;
+}
+
+bool keeps_states(const Graph& graph) {
+  return std::ranges::any_of(graph.ops, [](const Operator& op) {
+    return op.recurs() || op.kind == OpKind::ShortConvolution;
+  });
+}
+
+BlockPool vllm_blocks(const Plan& plan, const std::vector<Segment>& segments,
+                      std::int64_t page_tokens) {
+  const CacheBuckets buckets = buckets_of(plan, segments);
+  if (buckets.empty()) return {};
+  if (buckets.size() > 1) return grouped_blocks(plan, buckets);
+  const auto& [kind, bucket] = *buckets.begin();
+  return {.groups = {group_of(kind, page_tokens, 1)},
+          .block_bytes = kind.keeps == Keeps::State
+                             ? bucket.stage_bytes
+                             : bucket.stage_bytes / kind.page_tokens * page_tokens};
+}
+
+CacheSizes cache_sizes(const Plan& plan, const std::vector<Segment>& segments) {
+  CacheSizes sizes;
+  for (const auto& [kind, bucket] : buckets_of(plan, segments)) {
+    if (kind.keeps == Keeps::State) {
+      sizes.state_bytes += bucket.stage_bytes;
+    } else {
+      (kind.keeps == Keeps::Everything ? sizes.full_token_bytes : sizes.local_token_bytes) +=
+          bucket.stage_bytes / kind.page_tokens;
+    }
+  }
+  return sizes;
+}
+
 std::int64_t cache_padding_bytes(const Plan& plan, const std::vector<Segment>& segments) {
-  const bool pools = std::ranges::count(plan.graph.ops, OpKind::Pool, &Operator::kind) > 0;
-  const CacheBuckets buckets = buckets_of(plan, segments, pools);
+  const CacheBuckets buckets = buckets_of(plan, segments);
   if (buckets.empty()) return 0;
   std::int64_t bytes = 0;
   if (buckets.size() == 1) {
     bytes = unpaged_bytes(buckets.begin()->first, buckets.begin()->second, plan.workload.seq_len);
   } else {
-    bytes = pools ? packed_bytes(plan, buckets) : uniform_bytes(plan, buckets);
+    const BlockPool pool = grouped_blocks(plan, buckets);
+    bytes = pool.blocks_for(plan.workload.seq_len) * pool.block_bytes;
   }
   for (const Segment& segment : segments)
     bytes -= segment.run.count * cache_bytes(plan, segment.run.block);

@@ -12,6 +12,7 @@
 #include "planner/architecture_rules.hpp"
 #include "planner/fast_settings.hpp"
 #include "planner/lowering/schedules/overlap.hpp"
+#include "planner/serving/engine.hpp"
 #include "planner/target_features.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -42,6 +43,24 @@ std::string expert_rule_obstacle(const Graph& graph, const Layout& layout, bool 
     if (matrices[1] % layout.expert_tp != 0)
       return fmt::format("expert-tp = {} does not divide an expert's {} features", layout.expert_tp,
                          matrices[1]);
+  }
+  return "";
+}
+
+/// What SGLang and TensorRT-LLM ask of the experts' mesh.
+std::string engine_mesh_obstacle(const Graph& graph, const Target& target, const Layout& layout) {
+  const Engine engine = engine_of(target);
+  if (engine == Engine::Vllm) return "";
+  const int span = layout.ep * layout.expert_tp;
+  if (span != layout.tp() && span != layout.stage_size())
+    return "experts lie over the ranks of tp, or over all of a stage";
+  if (engine == Engine::Trtllm && span > layout.tp() && layout.tp() > 1)
+    return "its data-parallel attention has no tp within a rank";
+  for (const Operator& op : graph.ops) {
+    if (op.kind != OpKind::Experts) continue;
+    if (const std::int64_t experts = graph.input_shape(op, kFirstExpertMatrix)[0];
+        experts % layout.ep != 0)
+      return fmt::format("ep = {} does not divide the {} experts", layout.ep, experts);
   }
   return "";
 }
@@ -239,7 +258,7 @@ std::string mesh_obstacle(const Graph& graph, const Target& target, const Layout
       (std::min(layout.ep, layout.expert_tp) > 1 || (span != tp && span != layout.stage_size())))
     return fmt::format("ep = {} and expert-tp = {}: one must be 1, and the other tp or tp × dp",
                        layout.ep, layout.expert_tp);
-  return "";
+  return engine_mesh_obstacle(graph, target, layout);
 }
 
 std::string layout_obstacle(const Graph& graph, Platform platform, const Workload& workload,

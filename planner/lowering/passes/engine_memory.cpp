@@ -34,6 +34,11 @@ double stage_expert_padding(const std::vector<Segment>& segments, const Emitter&
 
 }  // namespace
 
+double added_weight_bytes(const std::vector<Segment>& segments, const Emitter& emitter) {
+  return (emitter.traits.tabulates_rotary ? rotary_table_bytes(emitter.plan) : 0) +
+         stage_expert_padding(segments, emitter);
+}
+
 void add_engine_memory(const std::vector<Segment>& segments, ProgramRecorder& emitter) {
   const auto declare = [&](const char* name, MemoryKind kind, double bytes) {
     if (bytes > 0)

@@ -1,0 +1,129 @@
+#include "planner/serving/pool_rules.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "planner/architecture_rules.hpp"
+#include "planner/paged_cache.hpp"
+#include "planner/serving/engine.hpp"
+#include "planner/target_rules.hpp"
+
+namespace tp_plan {
+namespace {
+
+bool has_latent_cache(const Graph& graph) {
+  return pools_tokens(graph) ||
+         std::ranges::count(graph.ops, OpKind::LatentAttention, &Operator::kind) > 0;
+}
+
+std::string nixl_obstacle(const Plan& server, PoolRole role) {
+  if (role == PoolRole::Both || server.layout.pp == 1) return "";
+  if (role == PoolRole::Decode) return "its NIXL connector allows no pipeline in the decoding pool";
+  if (keeps_states(server.graph) || pools_tokens(server.graph))
+    return "its NIXL connector cannot pass this model's state out of a pipeline";
+  return "";
+}
+
+/// The free GPUs at the end of each node, as servers are placed.
+class NodeFiller {
+ public:
+  explicit NodeFiller(int host) : host_(host) {}
+
+  void place(const Pool& pool, bool of_prefill_pool) {
+    const int size = pool.server.layout.devices();
+    int node = 0;
+    for (int replica = 0; replica < pool.replicas; ++replica) {
+      while (node < length(used_) && used_[node] + size > host_) ++node;
+      if (node == length(used_)) used_.insert(used_.end(), ceil_div(size, host_), 0);
+      places.push_back({of_prefill_pool, node, used_[node]});
+      for (int left = size, own = node; left > 0; left -= host_)
+        used_[own++] += std::min(left, host_);
+    }
+  }
+  /// Later servers get nodes of their own.
+  void close_nodes() { std::ranges::fill(used_, host_); }
+
+  std::vector<ServerPlace> places;
+
+ private:
+  int host_;
+  std::vector<int> used_;
+};
+
+/// The GPUs up to the end of the last server, with those that the others leave idle.
+int gpus_spanned(const ServingPlan& plan) {
+  const ServerPlace last = server_places(plan).back();
+  const Pool& pool = last.of_prefill_pool && plan.prefill ? *plan.prefill : plan.decode;
+  return (last.node * host_size(plan.cluster)) + last.first_gpu + pool.server.layout.devices();
+}
+
+}  // namespace
+
+std::string role_obstacle(const Plan& server, PoolRole role, const Speculation& speculation) {
+  switch (engine_of(server.target)) {
+    case Engine::Vllm: return nixl_obstacle(server, role);
+    case Engine::Sglang:
+      if (server.layout.pp == 1) return "";
+      if (speculation.draft_tokens > 0) return "it cannot draft tokens in a pipeline";
+      return role == PoolRole::Decode ? "it allows no pipeline in the decoding pool" : "";
+    case Engine::Trtllm: break;
+  }
+  const bool shares_caches = std::ranges::any_of(
+      server.graph.ops, [&](const Operator& op) { return server.graph.shares_cache(op); });
+  return role != PoolRole::Both && shares_caches
+             ? "it cannot pass a cache that layers share between pools"
+             : "";
+}
+
+std::string transfer_obstacle(const Plan& prefill, const Plan& decode) {
+  const int from = prefill.layout.tp();
+  const int to = decode.layout.tp();
+  if (from % to != 0 && to % from != 0)
+    return fmt::format("neither pool's tp divides the other's: they are {} and {}", from, to);
+  const Graph& graph = decode.graph;
+  if (engine_of(decode.target) == Engine::Vllm && from > to && !has_latent_cache(graph) &&
+      !keeps_states(graph) && from > fewest_kv_heads(graph))
+    return fmt::format(
+        "its NIXL connector cannot gather KV heads that tp = {} replicates into a smaller tp",
+        from);
+  return "";
+}
+
+std::vector<ServerPlace> server_places(const ServingPlan& plan) {
+  NodeFiller nodes(host_size(plan.cluster));
+  if (plan.prefill) {
+    const Plan& server = plan.prefill->server;
+    const bool is_first = server.layout.devices() >= plan.decode.server.layout.devices();
+    nodes.place(is_first ? *plan.prefill : plan.decode, is_first);
+    if (server.cluster.device.name != plan.decode.server.cluster.device.name) nodes.close_nodes();
+    nodes.place(is_first ? plan.decode : *plan.prefill, !is_first);
+  } else {
+    nodes.place(plan.decode, false);
+  }
+  std::ranges::sort(nodes.places, {}, [](const ServerPlace& place) {
+    return std::pair(place.node, place.first_gpu);
+  });
+  return std::move(nodes.places);
+}
+
+int nodes_used(const ServingPlan& plan) {
+  return static_cast<int>(ceil_div(gpus_spanned(plan), host_size(plan.cluster)));
+}
+
+std::string deployment_obstacle(const ServingPlan& plan) {
+  const Plan& decode = plan.decode.server;
+  std::string obstacle =
+      role_obstacle(decode, plan.prefill ? PoolRole::Decode : PoolRole::Both, plan.speculation);
+  if (obstacle.empty() && plan.prefill)
+    obstacle = role_obstacle(plan.prefill->server, PoolRole::Prefill, plan.speculation);
+  if (obstacle.empty() && plan.prefill) obstacle = transfer_obstacle(plan.prefill->server, decode);
+  if (!obstacle.empty() || gpus_spanned(plan) <= plan.cluster.devices) return obstacle;
+  return fmt::format(
+      "the servers do not fit in the cluster's nodes of {} GPUs without sharing one "
+      "server out over parts of two",
+      host_size(plan.cluster));
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,253 @@
+#include "planner/serving/server_memory.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "planner/kv_cache.hpp"
+#include "planner/paged_cache.hpp"
+#include "planner/serving/engine.hpp"
+#include "planner/serving/stage_footprint.hpp"
+
+namespace tp_plan {
+namespace {
+
+constexpr double kMebibyte = 1 << 20;
+constexpr double kGibibyte = 1 << 30;
+
+/// What a rank needs besides its weights and its cache.
+struct WorkingMemory {
+  double activations = 0;
+  double graphs = 0;
+  double at_start = 0;   // the context and NCCL, which exist before the engine first measures
+  double libraries = 0;  // what kernels and collectives set up at their first use
+
+  [[nodiscard]] double sum() const { return activations + graphs + at_start + libraries; }
+};
+
+double sampler_bytes(const Plan& server, const StageFootprint& stage, double rows) {
+  const auto logit = static_cast<double>(bytes_per_element(server.workload.dtype));
+  if (engine_of(server.target) != Engine::Vllm) return stage.words * rows * (logit + 4);
+  // vLLM samples once for every sequence that it may run. The logits, the probabilities and the
+  // noise are in fp32, and its top-k kernel has a row for each multiprocessor.
+  const double scratch_rows = std::min<double>(rows, server.cluster.device.multiprocessors);
+  return stage.words * ((rows * (logit + 12)) + (4 * scratch_rows));
+}
+
+double activation_bytes(const Plan& server, const StageFootprint& stage, const EngineLimits& limits,
+                        const Speculation& speculation) {
+  constexpr double kCublasBytes = 40 * kMebibyte;
+  constexpr double kExpandedTokens = 65536;  // latent attention reads a context in such pieces
+  constexpr double kExpertTokens = 32768;    // and the experts their tokens
+  const auto tokens = static_cast<double>(limits.batched_tokens);
+  const double rows = std::min(tokens, limits.sequences * (1.0 + speculation.draft_tokens));
+  const double in_layers =
+      (tokens * stage.layer_token_bytes) + (kExpandedTokens * stage.expanded_token_bytes);
+  const double in_sampler =
+      sampler_bytes(server, stage, rows) + ((tokens + rows) * stage.hidden_token_bytes);
+  const double gathered = std::min(tokens * server.layout.dp, std::max(tokens, kExpertTokens));
+  return kCublasBytes + (gathered * stage.expert_token_bytes) + std::max(in_layers, in_sampler);
+}
+
+WorkingMemory working_memory(const Plan& server, const StageFootprint& stage,
+                             const EngineLimits& limits, const Speculation& speculation) {
+  constexpr double kKernelBytes = 0.25 * kGibibyte;
+  constexpr double kGraphPoolBytes = 0.35 * kGibibyte;
+  constexpr double kPeerBytes = 30 * kMebibyte;
+  // A stage's ranks have two communicators from the start. The first pass adds those of the logits'
+  // all-gather and of the fused all-reduce, with its buffers.
+  constexpr double kFirstCommunicators = 2;
+  constexpr double kLaterCommunicators = 3;
+  const DeviceSpec& device = server.cluster.device;
+  const int peers = server.layout.stage_size() - 1;
+  const double communicator = peers > 0 ? static_cast<double>(device.communicator_bytes) : 0;
+  return {
+      .activations = activation_bytes(server, stage, limits, speculation),
+      .graphs = captured_share(limits.sequences) *
+                (kGraphPoolBytes + (server.target[Coefficient::GraphBytes] * stage.layers)),
+      .at_start = static_cast<double>(device.context_bytes) + (kFirstCommunicators * communicator),
+      .libraries =
+          kKernelBytes + (kLaterCommunicators * communicator) + (kPeerBytes * std::min(peers, 7))};
+}
+
+/// The cache is a linear function of the engine's flag: share × `whole` - `taken`.
+struct CacheRule {
+  double whole = 0;
+  double taken = 0;
+  double most = 0;  // what the GPU really has left
+
+  [[nodiscard]] double bytes(double share) const { return std::min(most, (share * whole) - taken); }
+  [[nodiscard]] double largest_share() const { return whole > 0 ? (most + taken) / whole : 1; }
+};
+
+CacheRule cache_rule(const Plan& server, double weights, const WorkingMemory& working) {
+  const auto device = static_cast<double>(server.cluster.device.memory_bytes);
+  const double left = device - weights - working.sum();
+  switch (engine_of(server.target)) {
+    case Engine::Sglang: return {device - working.at_start, weights, left};
+    case Engine::Trtllm: return {left, 0, left};
+    case Engine::Vllm: break;
+  }
+  return {device,
+          weights + working.activations + working.libraries +
+              (counts_graphs_in_share(server.target) ? working.graphs : 0),
+          left};
+}
+
+/// SGLang and TensorRT-LLM keep recurrent states apart, with a slot for every sequence that may
+/// run.
+bool has_state_slots(const Plan& server) {
+  return engine_of(server.target) != Engine::Vllm && !pools_tokens(server.graph);
+}
+
+/// The blocks of a stage, which are yet to be counted.
+BlockPool empty_pool(const Plan& server, const StageFootprint& stage, int draft_tokens) {
+  if (!has_state_slots(server)) {
+    BlockPool pool =
+        vllm_blocks(server, stage.segments, is_early_vllm(server.target) == true ? 16 : 64);
+    // Each drafted token may be the last that is accepted, so its state is kept.
+    for (CacheGroup& group : pool.groups)
+      group.blocks *= group.page_tokens == kStateTokens ? 1 + draft_tokens : 1;
+    return pool;
+  }
+  // SGLang gives windows a pool of 0.8 times the tokens of the other layers, and those run out
+  // first. TensorRT-LLM keeps every token in every layer.
+  const bool is_sglang = engine_of(server.target) == Engine::Sglang;
+  const CacheSizes sizes = cache_sizes(server, stage.segments);
+  const std::int64_t local = is_sglang && sizes.full_token_bytes > 0
+                                 ? sizes.local_token_bytes * 4 / 5
+                                 : sizes.local_token_bytes;
+  const std::int64_t page_tokens = is_sglang ? 1 : 32;
+  return {.groups = {{.page_tokens = page_tokens}},
+          .block_bytes = page_tokens * (sizes.full_token_bytes + local)};
+}
+
+double state_slot_bytes(const Plan& server, const StageFootprint& stage, int draft_tokens) {
+  if (!has_state_slots(server)) return 0;
+  return static_cast<double>(cache_sizes(server, stage.segments).state_bytes * (1 + draft_tokens));
+}
+
+/// The tokens that would fill the pool if no layer forgot any.
+std::int64_t tokens_of(const BlockPool& pool) {
+  double blocks_of_token = 0;
+  for (const CacheGroup& group : pool.groups)
+    blocks_of_token += static_cast<double>(group.blocks) / static_cast<double>(group.page_tokens);
+  return std::llround(static_cast<double>(pool.blocks) / blocks_of_token);
+}
+
+ServerMemory stage_memory(const Plan& server, const StageFootprint& stage,
+                          const EngineLimits& limits, const Speculation& speculation) {
+  constexpr std::int64_t kMostBlocks = std::int64_t{1} << 40U;  // of a stage that keeps nothing
+  const WorkingMemory working = working_memory(server, stage, limits, speculation);
+  const double states =
+      limits.sequences * state_slot_bytes(server, stage, speculation.draft_tokens);
+  const double cache =
+      cache_rule(server, stage.weight_bytes, working).bytes(limits.memory_share) - states;
+  ServerMemory memory{.device_bytes = server.cluster.device.memory_bytes,
+                      .weight_bytes = std::llround(stage.weight_bytes),
+                      .activation_bytes = std::llround(working.activations),
+                      .graph_bytes = std::llround(working.graphs),
+                      .other_bytes = std::llround(working.at_start + working.libraries + states),
+                      .cache_bytes = std::llround(cache),
+                      .cache = empty_pool(server, stage, speculation.draft_tokens)};
+  if (memory.cache_bytes > 0)
+    memory.cache.blocks =
+        memory.cache.block_bytes > 0 ? memory.cache_bytes / memory.cache.block_bytes : kMostBlocks;
+  return memory;
+}
+
+EngineLimits vllm_defaults(const Plan& server) {
+  const DeviceSpec& device = server.cluster.device;
+  const auto memory = static_cast<double>(device.memory_bytes);
+  const bool is_early = is_early_vllm(server.target) == true;
+  const double share = is_early ? 0.9 : 0.92;
+  if (memory < 70 * kGibibyte || device.architecture == Architecture::Ampere)
+    return {2048, 256, share};
+  return {memory >= 160 * kGibibyte && !is_early ? 16384 : 8192, 1024, share};
+}
+
+/// SGLang does not measure its working memory. It leaves room for it by this estimate.
+EngineLimits sglang_defaults(const Plan& server) {
+  const double mebibytes = static_cast<double>(server.cluster.device.memory_bytes) / kMebibyte;
+  const Layout& layout = server.layout;
+  const bool is_narrow = layout.stage_size() < 4;
+  std::int64_t chunk = 16384;
+  double captured = 512;
+  if (mebibytes < 20 * 1024) {
+    chunk = 2048;
+    captured = 8;
+  } else if (mebibytes < 60 * 1024) {
+    chunk = 4096;
+    captured = is_narrow ? 128 : 160;
+  } else if (mebibytes < 160 * 1024) {
+    chunk = 8192;
+    captured = is_narrow ? 256 : 512;
+  }
+  double reserved = 512 + (1.5 * static_cast<double>(chunk)) + (128.0 * layout.devices());
+  reserved += captured * (layout.dp == 1 ? 2 : 2 + (layout.dp * (captured > 300 ? 4.5 : 3)));
+  const bool is_latent =
+      std::ranges::count(server.graph.ops, OpKind::LatentAttention, &Operator::kind) > 0;
+  // The graphs of prompts: 8 MiB each, of which there are 8 more for each doubling of the chunk.
+  reserved += is_latent ? 1536 : 8 * (42 + (8 * std::log2(static_cast<double>(chunk) / 2048)));
+  if (mebibytes > 60 * 1024) reserved = std::max(reserved, 10 * 1024.0);
+  constexpr double kLeastShare = 0.5;  // the estimate grows without bound with dp
+  return {std::max<std::int64_t>(1, chunk / layout.dp), 2048,
+          std::max(kLeastShare, std::round(1000 * (1 - (reserved / mebibytes))) / 1000)};
+}
+
+/// Recurrent states get about half of the cache, as in SGLang.
+int sequences_with_states(const Plan& server, const EngineLimits& limits) {
+  constexpr double kStateShare = 0.9 / 1.9;
+  double most = limits.sequences;
+  for (const StageFootprint& stage : stage_footprints(server, false)) {
+    const double slot = state_slot_bytes(server, stage, 0);
+    if (slot == 0) continue;
+    const CacheRule rule =
+        cache_rule(server, stage.weight_bytes, working_memory(server, stage, limits, {}));
+    most = std::min(most, kStateShare * rule.bytes(limits.memory_share) / slot);
+  }
+  return static_cast<int>(std::max(1.0, most));
+}
+
+}  // namespace
+
+EngineLimits usual_limits(const Plan& server, std::int64_t longest_prompt) {
+  const Engine engine = engine_of(server.target);
+  if (engine == Engine::Vllm) return vllm_defaults(server);
+  // TensorRT-LLM does not cut prompts unless it is told to, so its budget must hold the longest.
+  EngineLimits limits = engine == Engine::Sglang
+                            ? sglang_defaults(server)
+                            : EngineLimits{std::max<std::int64_t>(8192, longest_prompt), 2048, 0.9};
+  if (keeps_states(server.graph)) limits.sequences = sequences_with_states(server, limits);
+  return limits;
+}
+
+ServerMemory server_memory(const Plan& server, const EngineLimits& limits,
+                           const Speculation& speculation) {
+  std::optional<ServerMemory> tightest;
+  std::int64_t block_bytes = 0;
+  for (const StageFootprint& stage : stage_footprints(server, speculation.draft_tokens > 0)) {
+    ServerMemory memory = stage_memory(server, stage, limits, speculation);
+    block_bytes = std::max(block_bytes, memory.cache.block_bytes);
+    if (!tightest || std::pair(memory.cache.blocks, memory.cache_bytes) <
+                         std::pair(tightest->cache.blocks, tightest->cache_bytes))
+      tightest = std::move(memory);
+  }
+  ServerMemory memory = tightest.value();
+  memory.cache.block_bytes = block_bytes;
+  memory.cache_tokens = tokens_of(memory.cache);
+  // vLLM keeps one block as the filler of its tables.
+  if (engine_of(server.target) == Engine::Vllm && memory.cache.blocks > 0) --memory.cache.blocks;
+  return memory;
+}
+
+double largest_memory_share(const Plan& server, const EngineLimits& limits,
+                            const Speculation& speculation) {
+  double share = 1;
+  for (const StageFootprint& stage : stage_footprints(server, speculation.draft_tokens > 0)) {
+    const WorkingMemory working = working_memory(server, stage, limits, speculation);
+    share = std::min(share, cache_rule(server, stage.weight_bytes, working).largest_share());
+  }
+  return share;
+}
+
+}  // namespace tp_plan
