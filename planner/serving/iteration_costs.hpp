@@ -1,14 +1,13 @@
 #pragma once
 
-#include <memory>
+#include <span>
+#include <vector>
 
-#include "planner/plan.hpp"
+#include "planner/serving/iteration_table.hpp"
 #include "simulator/requests/batch.hpp"
 #include "simulator/requests/load.hpp"
 
 namespace tp_plan {
-
-class IterationTables;
 
 /// The time of one server's iteration, for any mix of prompts and decoding. It is read off the
 /// lowered instructions at sizes on a grid, each of which is lowered when it is first needed. So
@@ -18,13 +17,31 @@ class IterationCosts final : public IterationPrices {
   explicit IterationCosts(const Plan& server, const Speculation& speculation = {});
   /// The same instructions at other prices, as a fit tries them.
   IterationCosts(const IterationCosts& lowered, Cluster cluster, SharedTarget target);
-  IterationCosts(IterationCosts&&) noexcept;
-  ~IterationCosts() override;
 
   [[nodiscard]] IterationTime time(std::span<const ScheduledBatch> batches) const override;
 
+  [[nodiscard]] Platform platform() const { return table_.platform(); }
+
  private:
-  std::unique_ptr<IterationTables> tables_;
+  /// What the model's shape decides.
+  struct Shape {
+    std::vector<std::vector<LayerRun>> stages{};  // with one run for each block
+    int blocks = 0;
+    int head = 0;        // its block
+    int last_layer = 0;  // the block that a draft's layer is like
+    int draft_tokens = 0;
+    bool has_experts = false;
+  };
+
+  [[nodiscard]] double tokens_of(const ScheduledBatch& batch) const;
+  /// Adds what a rank does by itself, without the experts and the head.
+  void add_rank(const ScheduledBatch& batch, std::span<LayerTime> times) const;
+  [[nodiscard]] double drafting_seconds(std::span<const ScheduledBatch> batches) const;
+
+  Shape shape_;
+  mutable IterationTable table_;
+  mutable std::vector<LayerTime> times_;
+  mutable std::vector<LayerTime> scratch_;
 };
 
 }  // namespace tp_plan

@@ -1,0 +1,104 @@
+#include "planner/serving/serving_prediction.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cost/error_range.hpp"
+#include "cost/price.hpp"
+
+namespace tp_plan {
+namespace {
+
+ServerPool server_pool(const PricedPool& priced) {
+  const Pool& pool = priced.pool;
+  const std::string& engine = priced.costs.platform().target.name;
+  SchedulerRules rules{pool.limits.batched_tokens, pool.limits.sequences};
+  rules.mixes = engine != "sglang";
+  if (engine != "vllm") rules.reserved_share = rules.mixes ? 1 : 0.3;
+  rules.looks_ahead = true;
+  return {&priced.costs,        rules, priced.memory.cache, pool.replicas, pool.server.layout.dp,
+          pool.server.layout.pp};
+}
+
+/// A cache passes as messages between the pools' ranks, over the links that join all their GPUs.
+/// Each rank of the narrower server sends or receives its share.
+void add_transfer(const PricedPool& decode, const PricedPool& prefill, const Cluster& cluster,
+                  ServingSystem& system) {
+  const int devices = decode.pool.devices() + prefill.pool.devices();
+  Shape span{2};
+  for (const Link& link : cluster.links) {
+    if (cluster.spans_all(link) || devices <= link.devices) break;
+    span = Shape{1} + span;
+  }
+  const auto seconds = [&](double bytes) {
+    return library_seconds({CommKind::SendReceive, DType::Byte, span, std::llround(bytes)},
+                           cluster);
+  };
+  const auto width = [](const PricedPool& priced) {
+    const Layout& layout = priced.pool.server.layout;
+    return static_cast<double>(layout.tp() * layout.pp);
+  };
+  const BlockPool& cache = decode.memory.cache;
+  const auto blocks =
+      static_cast<double>(cache.blocks_for(inference_of(decode.pool.server.workload).input_len));
+  const double bytes = blocks * static_cast<double>(cache.block_bytes) *
+                       std::max(1.0, width(decode) / width(prefill));
+  system.transfer_latency_s = seconds(1);
+  system.block_transfer_s = (seconds(bytes) - system.transfer_latency_s) / blocks;
+}
+
+/// The requests whose latencies stand for those of a load that the deployment cannot keep up with.
+constexpr std::int64_t kOverloadRequests = 2000;
+
+}  // namespace
+
+ServingSystem serving_system(const PricedPool& decode, const std::optional<PricedPool>& prefill,
+                             const Cluster& cluster, const Speculation& speculation) {
+  ServingSystem system{.decode = server_pool(decode), .speculation = speculation};
+  system.request_delay_s = 5e-3;
+  system.prompt_token_delay_s = 2e-6;
+  if (!prefill) return system;
+  system.prefill = server_pool(*prefill);
+  add_transfer(decode, *prefill, cluster, system);
+  return system;
+}
+
+ServingPrediction predict_serving(const ServingPlan& plan, ServingLog* log) {
+  std::optional<IterationCosts> prefill;
+  if (plan.prefill) prefill.emplace(plan.prefill->server);
+  return predict_serving(plan, IterationCosts(plan.decode.server, plan.speculation),
+                         prefill ? &*prefill : nullptr, log);
+}
+
+ServingPrediction predict_serving(const ServingPlan& plan, const IterationCosts& decode_costs,
+                                  const IterationCosts* prefill_costs, ServingLog* log) {
+  ServingPrediction prediction;
+  prediction.memory = server_memory(plan.decode.server, plan.decode.limits, plan.speculation);
+  prediction.fits = prediction.memory.holds(plan.load.longest_request());
+  std::optional<PricedPool> prefill;
+  if (plan.prefill) {
+    const ServerMemory& memory = prediction.prefill_memory.emplace(
+        server_memory(plan.prefill->server, plan.prefill->limits, plan.speculation));
+    prediction.fits = prediction.fits && memory.holds(plan.load.longest_prompt());
+    prefill.emplace(*plan.prefill, *prefill_costs, memory);
+  }
+  prediction.ranges = {0.8, 0.25, 0.25};
+  if (!prediction.fits) return prediction;
+  const ServingSystem system = serving_system({plan.decode, decode_costs, prediction.memory},
+                                              prefill, plan.cluster, plan.speculation);
+  Load load = plan.load;
+  if (load.is_open() && load.requests == 0) {
+    prediction.saturated_rate = saturated_rate(system, load);
+    prediction.is_overloaded = load.rate > *prediction.saturated_rate;
+  }
+  if (prediction.is_overloaded) load.requests = kOverloadRequests;
+  prediction.stats = serve(system, load, log);
+  if (prediction.is_overloaded) {
+    prediction.stats.requests_per_s = prediction.saturated_rate.value();
+    prediction.stats.tokens_per_s =
+        prediction.stats.requests_per_s * static_cast<double>(load.output_len);
+  }
+  return prediction;
+}
+
+}  // namespace tp_plan
