@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +14,8 @@
 // Files of runs that were made with any software, one JSON object a line.
 
 namespace tp_plan {
+
+struct ServingPlan;
 
 enum class MemoryCounter : std::uint8_t { Allocated, Reserved, Device };
 constexpr auto enum_names(MemoryCounter) { return name_list("allocated", "reserved", "device"); }
@@ -33,6 +36,9 @@ struct Observed {
   std::optional<double> time_s{};  // The time of a training step, or of a whole generation.
   std::optional<double> first_token_s{};
   std::optional<MemoryReading> memory{};
+  // Under a load, `first_token_s` is the mean TTFT, and these are the mean TPOT and the throughput.
+  std::optional<double> token_s{};
+  std::optional<double> tokens_per_s{};
 };
 
 struct RunCase {
@@ -40,6 +46,7 @@ struct RunCase {
   Software software;
   std::string gpu;  // The preset's name. It is empty on the user's own cluster.
   Observed observed;
+  std::shared_ptr<const ServingPlan> served;  // The deployment, if the task is serve.
 };
 
 /// Turns a line into a run. If a cluster is given, the run is placed on it. A run's keys are

@@ -10,7 +10,9 @@
 #include <set>
 
 #include "calibration/readers/megatron_run.hpp"
+#include "calibration/served_run.hpp"
 #include "commands/common/candidate_json.hpp"
+#include "commands/common/serving_json.hpp"
 #include "commands/compare/launched_run.hpp"
 #include "commands/compare/run_reader.hpp"
 #include "core/arithmetic.hpp"
@@ -19,17 +21,50 @@
 namespace tp_plan {
 namespace {
 
+Json pools_json(const ServingPlan& plan) {
+  const auto of_pool = [](const Pool& pool) {
+    const Layout& layout = pool.server.layout;
+    return Json{{"replicas", pool.replicas},
+                {"tp", layout.tp()},
+                {"pp", layout.pp},
+                {"dp", layout.dp},
+                {"ep", layout.ep},
+                {"expert_tp", layout.expert_tp},
+                {"max_batched_tokens", pool.limits.batched_tokens},
+                {"max_sequences", pool.limits.sequences},
+                {"memory_share", pool.limits.memory_share}};
+  };
+  if (!plan.prefill) return of_pool(plan.decode);
+  return {{"prefill", of_pool(*plan.prefill)}, {"decode", of_pool(plan.decode)}};
+}
+
+void compare_served(const ServingPlan& plan, ComparedRun& compared) {
+  const ServedRun run(plan);
+  const ServingPrediction prediction = run.predict();
+  Json predicted = serving_prediction_json(plan, prediction);
+  predicted["fits"] = run.fits();
+  compared.document = std::make_shared<const Json>(
+      Json{{"prediction", std::move(predicted)}, {"layout", pools_json(plan)}});
+  compared.has_load = true;
+  compared.predicted = served_figures(prediction);
+  compared.predicted.fitted = run.fits();
+}
+
 ComparedRun compare_run(const RunLine& line, const std::optional<Cluster>& own) {
   ComparedRun compared{line.id, line.source};
   try {
     const RunCase run = read_run(line, own);
     compared.notes = run.request.graph.notes;
+    compared.target = run.software.name;
+    compared.observed = run.observed;
+    if (run.served) {
+      compare_served(*run.served, compared);
+      return compared;
+    }
     const Candidate candidate = plan_of(line, run);
     const Prediction& prediction = candidate.prediction;
-    compared.target = run.software.name;
     compared.layout_text = describe_layout(candidate.plan);
     compared.document = std::make_shared<const Json>(candidate_document(candidate));
-    compared.observed = run.observed;
     compared.predicted = {prediction.fits, prediction.step_time_s, {}, run.observed.memory};
     if (prediction.generation)
       compared.predicted.first_token_s = prediction.generation->first_token_s;
@@ -47,10 +82,15 @@ void add_to(RunGroup& group, const ComparedRun& run) {
   const Observed& observed = run.observed;
   const Observed& predicted = run.predicted;
   ++group.runs;
-  for (const auto time : {&Observed::time_s, &Observed::first_token_s}) {
-    const std::optional<double>& ours = predicted.*time;
-    const std::optional<double>& theirs = observed.*time;
-    if (ours && theirs) group.errors.time.push_back((*ours / *theirs) - 1);
+  RunErrors& all = group.errors;
+  for (const auto& [figure, errors] :
+       {std::pair{&Observed::time_s, &all.time},
+        std::pair{&Observed::first_token_s, run.has_load ? &all.first_token : &all.time},
+        std::pair{&Observed::token_s, &all.token},
+        std::pair{&Observed::tokens_per_s, &all.tokens_per_s}}) {
+    const std::optional<double>& ours = predicted.*figure;
+    const std::optional<double>& theirs = observed.*figure;
+    if (ours && theirs) errors->push_back((*ours / *theirs) - 1);
   }
   if (observed.memory && predicted.memory)
     (observed.memory->counter == MemoryCounter::Allocated ? group.errors.allocated
@@ -106,6 +146,11 @@ RunComparison compare_runs(const Input& file, const std::optional<Cluster>& own,
 
 double mean_of(const std::vector<double>& errors) {
   return std::accumulate(errors.begin(), errors.end(), 0.0) / static_cast<double>(errors.size());
+}
+
+double median_size(std::vector<double> errors) {
+  for (double& error : errors) error = std::abs(error);
+  return median(std::move(errors));
 }
 
 double mean_size(const std::vector<double>& errors) {

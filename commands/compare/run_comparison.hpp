@@ -17,6 +17,14 @@ struct RunErrors {
   std::vector<double> time{};
   std::vector<double> allocated{};
   std::vector<double> reserved{};  // Readings of the whole device's memory count here too.
+  // Those of runs under a load.
+  std::vector<double> token{};
+  std::vector<double> tokens_per_s{};
+  std::vector<double> first_token{};
+
+  [[nodiscard]] bool has_served() const {
+    return !token.empty() || !tokens_per_s.empty() || !first_token.empty();
+  }
 };
 
 struct ComparedRun {
@@ -29,6 +37,7 @@ struct ComparedRun {
   Observed observed{};
   Observed predicted{};              // The same quantities, as predicted.
   std::vector<std::string> notes{};  // on its model
+  bool has_load = false;
 };
 
 /// The runs of one source or target.
@@ -56,6 +65,8 @@ RunComparison compare_runs(const Input& file, const std::optional<Cluster>& own,
                            const Reporter& reporter = {});
 
 double mean_size(const std::vector<double>& errors);
+/// Runs under a load are judged by this, as one queue that is wrongly foreseen swamps a mean.
+double median_size(std::vector<double> errors);
 double mean_of(const std::vector<double>& errors);
 
 Json runs_document(const RunComparison& comparison);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "commands/plan/load_options.hpp"
 #include "commands/plan/options.hpp"
 #include "cost/frameworks/settings.hpp"
 
@@ -11,7 +12,8 @@ namespace {
 
 using RunKeys = std::vector<std::string>;
 
-/// The keys of `workload` and `layout`: the options of `plan`, and the count of micro-batches.
+/// The keys of `workload` and `layout`: the options of `plan`, the count of micro-batches, and a
+/// benchmark's label for its lengths, which is only a remark.
 const RunKeys& flag_keys() {
   static const RunKeys keys = [] {
     RunKeys all;
@@ -19,7 +21,7 @@ const RunKeys& flag_keys() {
     for (const SearchOption& option : search_options(unused)) {
       if (option.is_key_of_runs()) all.push_back(option.entry.key());
     }
-    all.emplace_back("micro_batches");
+    all.insert(all.end(), {"micro_batches", "nominal_lens"});
     return all;
   }();
   return keys;
@@ -29,6 +31,7 @@ const RunKeys& software_keys() {
   static const RunKeys keys = [] {
     RunKeys all = setting_keys();
     all.insert(all.begin(), {"target", "year", "version", "trainer", "cp_exchange"});
+    all.insert(all.end(), engine_keys().begin(), engine_keys().end());
     return all;
   }();
   return keys;
@@ -83,7 +86,7 @@ std::vector<IgnoredKey> ignored_keys(const JsonNode& run) {
   add_unknown_keys(run, "layout", flag_keys(), ignored);
   add_unknown_keys(run, "software", software_keys(), ignored);
   const auto measured = object_in(run, "measured");
-  add_slips(measured, {"status", "step_time_s", "total_s", "first_token_s", "memory"}, ignored);
+  add_slips(measured, {"status", "step_time_s", "total_s", "first_token_s", "token_s", "tokens_per_s", "memory"}, ignored);
   if (measured) add_slips(object_in(*measured, "memory"), {"gib", "counter", "stage"}, ignored);
   // An option at the top level of a run, outside `workload` and `layout`, is ignored too.
   for (const std::string& key : flag_keys()) {

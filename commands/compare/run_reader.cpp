@@ -8,6 +8,7 @@
 #include <set>
 
 #include "commands/compare/run_keys.hpp"
+#include "commands/compare/served_run_reader.hpp"
 #include "commands/plan/dtypes.hpp"
 #include "commands/plan/options.hpp"
 #include "cost/frameworks/target.hpp"
@@ -123,13 +124,14 @@ Workload run_workload(const JsonNode& run, const PlanOptions& options,
   workload.set_precision(precision_under(
       request.target, chosen_dtype(options, request.graph, request.cluster.device)));
   workload.tp_overlap = usually_overlaps_tp(request.platform());
-  workload.expert_imbalance = 1;  // Benchmarks force their routers to balance.
-  if (options.task == "infer") {
+  // Benchmarks force their routers to balance, but a server has the checkpoint's own.
+  if (!options.has_load()) workload.expert_imbalance = 1;
+  if (options.generates()) {
     workload.inference = {
         stated(options.input_len, "input_len"), stated(options.output_len, "output_len"),
         chosen_kv_dtype(options, request.graph, request.cluster.device, workload)};
     workload.seq_len = workload.inference->seq_len();
-    workload.global_batch = stated(options.batch, "batch");
+    workload.global_batch = options.has_load() ? 1 : stated(options.batch, "batch");
   } else {
     workload.seq_len = stated(options.seq_len, "seq_len");
     workload.global_batch = stated(options.global_batch, "global_batch");
@@ -177,7 +179,7 @@ std::string usual_sharding(const SearchRequest& request) {
   return zero == 3 || offload == Offload::All ? "fsdp" : "ddp";
 }
 
-Observed read_observed(const JsonNode& node) {
+Observed read_observed(const JsonNode& node, bool has_load) {
   Observed observed;
   const auto status = node.find("status");
   observed.fitted = !status || status->one_of({"ok", "oom"}) == 0;
@@ -185,6 +187,13 @@ Observed read_observed(const JsonNode& node) {
        {std::pair{"step_time_s", &observed.time_s}, std::pair{"total_s", &observed.time_s},
         std::pair{"first_token_s", &observed.first_token_s}}) {
     if (const auto stated = node.find(key)) *time = stated->number(1e-9, 1e9);
+  }
+  if (has_load) {
+    if (const auto stated = node.find("token_s")) observed.token_s = stated->number(1e-9, 1e9);
+    if (const auto stated = node.find("tokens_per_s"))
+      observed.tokens_per_s = stated->number(1e-9, 1e15);
+    observed.time_s.reset();
+    return observed;
   }
   if (const auto memory = node.find("memory"); memory && memory->has("gib")) {
     const auto stage = memory->find("stage");
@@ -282,7 +291,10 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   if (!own && !options.host_memory && !request.target->rules.features.empty())
     request.cluster.device.host.memory_bytes = std::int64_t{1} << 50U;
   request.candidates = 1;
-  if (const auto measured = node.find("measured")) run.observed = read_observed(*measured);
+  if (const auto measured = node.find("measured")) run.observed = read_observed(*measured, options.has_load());
+  if (options.has_load())
+    run.served = std::make_shared<const ServingPlan>(
+        as_keys_of(node, [&] { return read_served_run(node, options, request); }));
   return run;
 }
 

@@ -3,6 +3,7 @@
 
 #include "commands/compare/record_summary.hpp"
 #include "commands/compare/run_comparison.hpp"
+#include "core/arithmetic.hpp"
 
 namespace tp_plan {
 namespace {
@@ -15,6 +16,13 @@ Json group_json(const RunGroup& group) {
     if (!errors->empty())
       all[key] = {
           {"count", errors->size()}, {"error", mean_size(*errors)}, {"bias", mean_of(*errors)}};
+  }
+  for (const auto& [key, errors] : {std::pair{"token", &group.errors.token},
+                                    std::pair{"tokens_per_s", &group.errors.tokens_per_s},
+                                    std::pair{"first_token", &group.errors.first_token}}) {
+    if (!errors->empty())
+      all[key] = {
+          {"count", errors->size()}, {"error", median_size(*errors)}, {"bias", median(*errors)}};
   }
   all.update({{"out_of_memory", group.out_of_memory},
               {"missed", group.missed},

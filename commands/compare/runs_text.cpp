@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "commands/common/table.hpp"
@@ -46,13 +47,47 @@ std::string listing_text(const std::vector<ComparedRun>& runs) {
   Table table("<>>><");
   table.add({"run", "predicted", "measured", "error", "memory"});
   for (const ComparedRun& run : runs) {
-    if (!run.error.empty()) continue;
+    if (!run.error.empty() || run.has_load) continue;
     Cells cells = {run.id};
     add_time_cells(cells, run);
     cells.push_back(memory_remark(run));
     table.add(std::move(cells));
   }
   return table.text() + "\n";
+}
+
+std::string served_listing_text(const std::vector<ComparedRun>& runs) {
+  Table table("<>>>>>><");
+  table.add({"run", "first token", "error", "token", "error", "tokens/s", "error", ""});
+  for (const ComparedRun& run : runs) {
+    if (!run.error.empty() || !run.has_load) continue;
+    Cells cells = {run.id};
+    for (const auto figure : {&Observed::first_token_s, &Observed::token_s, &Observed::tokens_per_s}) {
+      const double ours = (run.predicted.*figure).value_or(0);
+      const std::optional<double>& theirs = run.observed.*figure;
+      cells.push_back(figure == &Observed::tokens_per_s ? format_count(ours) : format_seconds(ours));
+      cells.push_back(theirs ? signed_percent((ours / *theirs) - 1) : "");
+    }
+    cells.push_back(memory_remark(run));
+    table.add(std::move(cells));
+  }
+  return table.text() + "\n";
+}
+
+std::string served_groups_text(const std::string& title, const std::vector<RunGroup>& groups) {
+  Table table("<>>>>>>>");
+  table.add({title, "runs", "first token", "bias", "token", "bias", "tokens/s", "bias"});
+  for (const RunGroup& group : groups) {
+    const RunErrors& all = group.errors;
+    if (!all.has_served()) continue;
+    Cells cells = {group.name, std::to_string(group.runs)};
+    for (const std::vector<double>* errors : {&all.first_token, &all.token, &all.tokens_per_s}) {
+      cells.push_back(errors->empty() ? "" : percent(median_size(*errors)));
+      cells.push_back(errors->empty() ? "" : signed_percent(median(*errors)));
+    }
+    table.add(std::move(cells));
+  }
+  return table.text();
 }
 
 std::string groups_text(const std::string& title, const std::vector<RunGroup>& groups) {
@@ -83,13 +118,21 @@ std::string runs_text(const RunComparison& comparison) {
   const int count = length(comparison.runs);
   std::string text = fmt::format("Predicted {} of {}\n\n", with_separators(comparison.all.runs),
                                  counted(count, "run"));
-  if (comparison.all.runs > 0 && count <= kMostListed) text += listing_text(comparison.runs);
-  if (comparison.all.fitted + comparison.all.out_of_memory > 0) {
+  const auto served = std::ranges::count(comparison.runs, true, &ComparedRun::has_load);
+  const bool has_others = comparison.all.runs > served;
+  if (has_others && count <= kMostListed) text += listing_text(comparison.runs);
+  if (served > 0 && count <= kMostListed) text += served_listing_text(comparison.runs);
+  const auto add_groups = [&](const char* heading, const auto& table_of) {
     std::vector<RunGroup> sources = comparison.by_source;
     if (sources.size() > 1) sources.push_back(comparison.all);
-    text += "Mean errors\n" + groups_text("source", sources);
-    if (comparison.by_target.size() > 1) text += "\n" + groups_text("target", comparison.by_target);
-  }
+    text += heading + table_of("source", sources);
+    if (comparison.by_target.size() > 1) text += "\n" + table_of("target", comparison.by_target);
+  };
+  if (has_others && comparison.all.fitted + comparison.all.out_of_memory > 0)
+    add_groups("Mean errors\n", groups_text);
+  if (comparison.all.errors.has_served())
+    add_groups(has_others ? "\nMedian errors under a load\n" : "Median errors\n",
+               served_groups_text);
   if (count > kMostListed) text += "\n--json has each run.\n";
   for (const ComparedRun& run : comparison.runs) {
     if (!run.error.empty()) text += fmt::format("\nNot predicted: {}\n  {}\n", run.id, run.error);

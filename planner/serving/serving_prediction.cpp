@@ -72,31 +72,38 @@ ServingPrediction predict_serving(const ServingPlan& plan, ServingLog* log) {
 
 ServingPrediction predict_serving(const ServingPlan& plan, const IterationCosts& decode_costs,
                                   const IterationCosts* prefill_costs, ServingLog* log) {
-  ServingPrediction prediction;
-  prediction.memory = server_memory(plan.decode.server, plan.decode.limits, plan.speculation);
-  prediction.fits = prediction.memory.holds(plan.load.longest_request());
+  ServingPrediction unfit;
+  unfit.memory = server_memory(plan.decode.server, plan.decode.limits, plan.speculation);
+  bool fits = unfit.memory.holds(plan.load.longest_request());
   std::optional<PricedPool> prefill;
   if (plan.prefill) {
-    const ServerMemory& memory = prediction.prefill_memory.emplace(
+    const ServerMemory& memory = unfit.prefill_memory.emplace(
         server_memory(plan.prefill->server, plan.prefill->limits, plan.speculation));
-    prediction.fits = prediction.fits && memory.holds(plan.load.longest_prompt());
+    fits = fits && memory.holds(plan.load.longest_prompt());
     prefill.emplace(*plan.prefill, *prefill_costs, memory);
   }
+  if (!fits) return unfit;
+  return predict_load({plan.decode, decode_costs, unfit.memory}, prefill, plan.cluster, plan.load,
+                      plan.speculation, std::nullopt, log);
+}
+
+ServingPrediction predict_load(const PricedPool& decode, const std::optional<PricedPool>& prefill,
+                               const Cluster& cluster, Load load, const Speculation& speculation,
+                               std::optional<double> known_saturated_rate, ServingLog* log) {
+  ServingPrediction prediction{.fits = true, .memory = decode.memory};
+  if (prefill) prediction.prefill_memory = prefill->memory;
   prediction.ranges = {0.8, 0.25, 0.25};
-  if (!prediction.fits) return prediction;
-  const ServingSystem system = serving_system({plan.decode, decode_costs, prediction.memory},
-                                              prefill, plan.cluster, plan.speculation);
-  Load load = plan.load;
-  if (load.is_open() && load.requests == 0) {
-    prediction.saturated_rate = saturated_rate(system, load);
-    prediction.is_overloaded = load.rate > *prediction.saturated_rate;
-  }
+  const ServingSystem system = serving_system(decode, prefill, cluster, speculation);
+  double most = INFINITY;
+  if (load.is_open() && load.requests == 0)
+    prediction.saturated_rate = most =
+        known_saturated_rate ? *known_saturated_rate : saturated_rate(system, load);
+  prediction.is_overloaded = load.rate > most;
   if (prediction.is_overloaded) load.requests = kOverloadRequests;
   prediction.stats = serve(system, load, log);
   if (prediction.is_overloaded) {
-    prediction.stats.requests_per_s = prediction.saturated_rate.value();
-    prediction.stats.tokens_per_s =
-        prediction.stats.requests_per_s * static_cast<double>(load.output_len);
+    prediction.stats.requests_per_s = most;
+    prediction.stats.tokens_per_s = most * static_cast<double>(load.output_len);
   }
   return prediction;
 }
