@@ -46,7 +46,7 @@ struct RunCase {
   Software software;
   std::string gpu;  // The preset's name. It is empty on the user's own cluster.
   Observed observed;
-  std::shared_ptr<const ServingPlan> served;  // The deployment, if the task is serve.
+  std::shared_ptr<const ServingPlan> served{};  // The deployment, if the task is serve.
 };
 
 /// Turns a line into a run. If a cluster is given, the run is placed on it. A run's keys are

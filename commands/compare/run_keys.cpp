@@ -86,7 +86,10 @@ std::vector<IgnoredKey> ignored_keys(const JsonNode& run) {
   add_unknown_keys(run, "layout", flag_keys(), ignored);
   add_unknown_keys(run, "software", software_keys(), ignored);
   const auto measured = object_in(run, "measured");
-  add_slips(measured, {"status", "step_time_s", "total_s", "first_token_s", "token_s", "tokens_per_s", "memory"}, ignored);
+  add_slips(
+      measured,
+      {"status", "step_time_s", "total_s", "first_token_s", "token_s", "tokens_per_s", "memory"},
+      ignored);
   if (measured) add_slips(object_in(*measured, "memory"), {"gib", "counter", "stage"}, ignored);
   // An option at the top level of a run, outside `workload` and `layout`, is ignored too.
   for (const std::string& key : flag_keys()) {

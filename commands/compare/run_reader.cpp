@@ -291,7 +291,8 @@ RunCase read_run(const RunLine& line, const std::optional<Cluster>& own) {
   if (!own && !options.host_memory && !request.target->rules.features.empty())
     request.cluster.device.host.memory_bytes = std::int64_t{1} << 50U;
   request.candidates = 1;
-  if (const auto measured = node.find("measured")) run.observed = read_observed(*measured, options.has_load());
+  if (const auto measured = node.find("measured"))
+    run.observed = read_observed(*measured, options.has_load());
   if (options.has_load())
     run.served = std::make_shared<const ServingPlan>(
         as_keys_of(node, [&] { return read_served_run(node, options, request); }));

@@ -62,10 +62,12 @@ std::string served_listing_text(const std::vector<ComparedRun>& runs) {
   for (const ComparedRun& run : runs) {
     if (!run.error.empty() || !run.has_load) continue;
     Cells cells = {run.id};
-    for (const auto figure : {&Observed::first_token_s, &Observed::token_s, &Observed::tokens_per_s}) {
+    for (const auto figure :
+         {&Observed::first_token_s, &Observed::token_s, &Observed::tokens_per_s}) {
       const double ours = (run.predicted.*figure).value_or(0);
       const std::optional<double>& theirs = run.observed.*figure;
-      cells.push_back(figure == &Observed::tokens_per_s ? format_count(ours) : format_seconds(ours));
+      cells.push_back(figure == &Observed::tokens_per_s ? format_count(ours)
+                                                        : format_seconds(ours));
       cells.push_back(theirs ? signed_percent((ours / *theirs) - 1) : "");
     }
     cells.push_back(memory_remark(run));

@@ -9,8 +9,8 @@
 namespace tp_plan {
 namespace {
 
-Pool pool_of(const PoolPins& pins, const EnginePins& engine, const Load& load,
-             ServerPlans& servers, const SearchRequest& request) {
+Pool pool_of(const PoolPins& pins, const EnginePins& engine, const Load& load, ServerPlans& servers,
+             const SearchRequest& request) {
   const auto [shape, replicas] = stated_pool(pins, request.graph.has_experts());
   Pool pool{servers.plan(shape), replicas};
   pool.limits =

@@ -6,11 +6,14 @@
 #include "commands/common/local_cluster.hpp"
 #include "commands/common/option_values.hpp"
 #include "commands/common/plans.hpp"
+#include "commands/common/serving_json.hpp"
+#include "commands/simulate/batches.hpp"
 #include "commands/simulate/simulation.hpp"
 #include "commands/simulate/stragglers.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/measured_plans.hpp"
 #include "planner/search/search.hpp"
+#include "planner/serving/serving_file.hpp"
 #include "program/text.hpp"
 #include "simulator/trace.hpp"
 
@@ -27,6 +30,8 @@ class SimulateCommand final : public Command {
             {"--trace", takes::output(trace_), "Write a trace for ui.perfetto.dev"},
             {"--program", takes::output(program_),
              "Write each stage's buffers and instructions as text"},
+            {"--batches", takes::output(batches_),
+             "Write the requests and iterations of a plan under a load, as JSON"},
             {"--all-ranks", takes::nothing(all_ranks_), "Replay every rank, not one of each kind"},
             {"--slow-device", takes::assignments(stragglers_.devices, "RANK=FACTOR"),
              "A rank's kernels take FACTOR times as long"},
@@ -37,6 +42,8 @@ class SimulateCommand final : public Command {
   [[nodiscard]] bool uses_ranks() const override { return is_local(cluster_); }
 
   [[nodiscard]] Answer execute(const Environment& environment) const override {
+    if (const JsonNode file = plan_.json(); is_serving_plan(file))
+      return of_serving_plan(read_serving_plan(file));
     const Plan plan = on_other_cluster(load_plan(plan_), cluster_, environment);
     if (all_ranks_ && plan.cluster.devices > kMostReplayedRanks) {
       throw InputError(fmt::format("--all-ranks: replays at most {} ranks, and the plan has {}",
@@ -68,10 +75,18 @@ class SimulateCommand final : public Command {
   }
 
  private:
+  [[nodiscard]] Answer of_serving_plan(const ServingPlan& plan) const {
+    const ServingPrediction prediction = predict_serving(plan);
+    const Json document = {{"prediction", serving_prediction_json(plan, prediction)}};
+    if (batches_ && prediction.fits) write_atomically(*batches_, batches_json(plan).dump());
+    return answer(document, json_text(document), prediction.fits);
+  }
+
   Input plan_;
   Input cluster_;
   std::optional<std::string> trace_;
   std::optional<std::string> program_;
+  std::optional<std::string> batches_;
   bool all_ranks_ = false;
   StragglerOptions stragglers_;
 };

@@ -11,11 +11,7 @@ namespace {
 
 ServerPool server_pool(const PricedPool& priced) {
   const Pool& pool = priced.pool;
-  const std::string& engine = priced.costs.platform().target.name;
-  SchedulerRules rules{pool.limits.batched_tokens, pool.limits.sequences};
-  rules.mixes = engine != "sglang";
-  if (engine != "vllm") rules.reserved_share = rules.mixes ? 1 : 0.3;
-  rules.looks_ahead = true;
+  const SchedulerRules rules = scheduler_rules(priced.costs.platform().target, pool.limits);
   return {&priced.costs,        rules, priced.memory.cache, pool.replicas, pool.server.layout.dp,
           pool.server.layout.pp};
 }
@@ -51,6 +47,14 @@ void add_transfer(const PricedPool& decode, const PricedPool& prefill, const Clu
 constexpr std::int64_t kOverloadRequests = 2000;
 
 }  // namespace
+
+SchedulerRules scheduler_rules(const Target& target, const EngineLimits& limits) {
+  SchedulerRules rules{limits.batched_tokens, limits.sequences};
+  rules.mixes = target.name != "sglang";
+  if (target.name != "vllm") rules.reserved_share = rules.mixes ? 1 : 0.3;
+  rules.looks_ahead = true;
+  return rules;
+}
 
 ServingSystem serving_system(const PricedPool& decode, const std::optional<PricedPool>& prefill,
                              const Cluster& cluster, const Speculation& speculation) {

@@ -13,6 +13,8 @@ struct PricedPool {
   const ServerMemory& memory;
 };
 
+SchedulerRules scheduler_rules(const Target& target, const EngineLimits& limits);
+
 /// What the request simulator takes. `cluster` has the links between the pools, and the costs must
 /// outlive the result.
 ServingSystem serving_system(const PricedPool& decode, const std::optional<PricedPool>& prefill,
@@ -41,13 +43,15 @@ struct ServingPrediction {
 /// What is to be expected of the plan under its load.
 ServingPrediction predict_serving(const ServingPlan& plan, ServingLog* log = nullptr);
 
-/// The same for pools that are known to fit. An endless open load takes a simulation more unless its `saturated_rate` is known.
+/// The same for pools that are known to fit. An endless open load takes a simulation more unless
+/// its `saturated_rate` is known.
 ServingPrediction predict_load(const PricedPool& decode, const std::optional<PricedPool>& prefill,
                                const Cluster& cluster, Load load, const Speculation& speculation,
                                std::optional<double> known_saturated_rate = {},
                                ServingLog* log = nullptr);
 
-/// As `predict_serving` above, with costs that are already lowered. `prefill_costs` is null without such a pool.
+/// As `predict_serving` above, with costs that are already lowered. `prefill_costs` is null without
+/// such a pool.
 ServingPrediction predict_serving(const ServingPlan& plan, const IterationCosts& decode_costs,
                                   const IterationCosts* prefill_costs, ServingLog* log = nullptr);
 
