@@ -26,4 +26,14 @@ struct Change {
   }
 };
 
+/// Raises each limit on TTFT and TPOT that these times miss, just enough to keep it.
+Change with_looser_limits(Change change, double first_token_s, double token_s);
+
+/// Joins flags with spaces and other phrases with commas: "--kv-dtype fp8 --dtype fp8", but "4
+/// devices, no pins".
+std::string change_text(const std::vector<std::string>& words);
+
+/// Whether the cluster was named as GPU:COUNT, so that `name` can take its place.
+bool is_counted(const Input& given, const std::string& name);
+
 }  // namespace tp_plan

@@ -6,6 +6,7 @@
 #include "commands/common/local_cluster.hpp"
 #include "commands/plan/command_line.hpp"
 #include "commands/plan/json.hpp"
+#include "commands/plan/load/answer.hpp"
 #include "commands/plan/next_command.hpp"
 #include "commands/plan/questions/questions.hpp"
 #include "commands/plan/remedies.hpp"
@@ -54,6 +55,7 @@ class PlanCommand final : public Command {
   [[nodiscard]] Answer execute(const Environment& environment) const override {
     const Reporter& reporter = environment.reporter;
     const PlanOptions options = with_inherited(search_);
+    if (options.has_load()) return plan_for_load(options, questions_, output, environment);
     SearchRequest request = make_request(options, reporter, environment.world);
     request.wants_front = true;
     if (questions_.any()) return with_questions(options, std::move(request), reporter);
@@ -100,7 +102,7 @@ CommandInfo plan_command() {
       {"llama-3-8b --cluster h100:8",
        "llama-3-70b --cluster h100:64 --target megatron --seq-len 8192 -o plan.json",
        "llama-3-8b --cluster rtx-4090:4 --target torchtitan --lora-rank 16 -o plan.json",
-       "qwen2.5-72b --cluster h100:8 --task infer --target vllm --max-token-time 30ms",
+       "qwen2.5-72b --cluster h100:8 --task serve --max-first-token 1s --max-token-time 30ms",
        "plan.json --tp 4 --why"});
 }
 

@@ -128,7 +128,7 @@ Load traced_load(const PlanOptions& options, Load load) {
   refuse_together(options.output_len.has_value(), "--output-len", "--trace", has_lengths);
   refuse_together(given.length_spread.has_value(), "--length-spread", "--trace", has_lengths);
   std::vector<ServedRequest> requests =
-      given.trace.empty()
+      given.known_trace
           ? *given.known_trace
           : read_request_trace(given.trace.name(), given.trace.unpacked_text(), given.requests);
   if (given.requests && std::cmp_less(*given.requests, requests.size()))

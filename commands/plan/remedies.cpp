@@ -27,38 +27,6 @@ constexpr int kMostDevicesForAdapters = 8;
 constexpr int kMostDevicesForSavings = 32;
 constexpr std::int64_t kShortestSequence = 64;
 
-/// Rounds a time up to two digits. Returns the text for the flag, and the value that this text
-/// parses to.
-std::pair<std::string, double> round_limit(double seconds) {
-  const double step = std::pow(10.0, std::floor(std::log10(seconds)) - 1);
-  const double rounded = (std::floor(seconds / step) + 1) * step;
-  const std::string text =
-      rounded < 1 ? fmt::format("{:g}ms", 1000 * rounded) : fmt::format("{:g}s", rounded);
-  return {text, parse_quantity(text, Unit::Seconds).value()};
-}
-
-/// Raises each limit on TTFT and TPOT that these times miss, just enough to keep it.
-Change with_looser_limits(Change change, const GenerationTimes& times) {
-  const auto loosen = [&](const char* flag, std::optional<double>& limit_s, double seconds) {
-    if (!limit_s || seconds <= *limit_s) return;
-    const auto [text, value] = round_limit(seconds);
-    limit_s = value;
-    change.words.push_back(fmt::format("{} {}", flag, text));
-  };
-  loosen("--max-first-token", change.options.max_first_token_s, times.first_token_s);
-  loosen("--max-token-time", change.options.max_token_s, times.token_s);
-  return change;
-}
-
-/// Joins flags with spaces and other phrases with commas: "--kv-dtype fp8 --dtype fp8", but "4
-/// devices, no pins".
-std::string change_text(const std::vector<std::string>& words) {
-  std::string text = words[0];
-  for (int index = 1; index < length(words); ++index)
-    text += (words[index - 1].starts_with("--") ? " " : ", ") + words[index];
-  return text;
-}
-
 class RemedySearch {
  public:
   RemedySearch(const PlanOptions& options, const SearchRequest& request, PlanOutcome& outcome,
@@ -113,13 +81,6 @@ class RemedySearch {
   }
 
  private:
-  /// Whether the cluster was named as GPU:COUNT, so that `name` can take its place.
-  static bool is_counted(const Input& given, const std::string& name) {
-    const std::size_t colon = name.rfind(':');
-    return colon != std::string::npos && given.name().find(':') != std::string::npos &&
-           name.find(' ') == std::string::npos;
-  }
-
   [[nodiscard]] std::string idle_reason() const {
     if (outcome_.idle_devices() == request_.unfit_devices) return request_.unfit_reason;
     if (!outcome_.other_pools.empty()) return "no layout of a pool is faster with them";
@@ -252,7 +213,8 @@ class RemedySearch {
   }
 
   bool try_looser_limits(const Change& change, const Prediction& closest) {
-    const Change looser = with_looser_limits(change, closest.generation.value());
+    const GenerationTimes& times = closest.generation.value();
+    const Change looser = with_looser_limits(change, times.first_token_s, times.token_s);
     return looser.words.size() > change.words.size() && try_change(looser);
   }
 

@@ -291,8 +291,9 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
   if (std::ranges::none_of(graph.ops, norms_tokens)) pins.sequence_parallel.reset();
   if (options.seq_len && !graph.uses_dim(kSeqDim))
     reporter.note("--seq-len has nothing to act on, as the model has no seq");
+  const bool needs_engine = options.has_load() && request.cluster.device.kind == DeviceKind::Gpu;
   const std::optional<std::string> target =
-      options.has_load() ? options.target.value_or("vllm") : options.target;
+      needs_engine ? options.target.value_or("vllm") : options.target;
   plan_for_target(request, target ? *target : usual_target(request, reporter),
                   target_settings_of(options));
   if (!serves && (pins.dp || !request.may_idle)) warn_of_awkward_batch(request, reporter);

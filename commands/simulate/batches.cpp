@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "commands/common/candidate_json.hpp"
 #include "planner/serving/serving_prediction.hpp"
 
 namespace tp_plan {

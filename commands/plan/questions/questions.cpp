@@ -64,20 +64,21 @@ void check_questions(const Questions& questions, const PlanOptions& options,
 }  // namespace
 
 OptionTable question_options(Questions& questions) {
-  OptionTable table = {{"--fewest-devices", takes::nothing(questions.fewest_devices),
-                        "Plan on the fewest of these devices that fit"},
-                       {"--sweep", takes::text(questions.sweep, "COUNTS"),
-                        "Also plan on these device counts: 8,24,64 or, doubling, 8..512"},
-                       {"--token-budget", takes::text(questions.token_budget, "TOKENS"),
-                        "Show the days that so many tokens take, such as 15T"},
-                       {"--price", takes::real_number(questions.price, 0, 1e9),
-                        "Of one device for an hour; shows what the token budget costs"},
-                       {"--memory-front", takes::nothing(questions.memory_front),
-                        "Show what it costs in step time to use less memory"},
-                       {"--why", takes::nothing(questions.why),
-                        "Show why the pinned layout loses to the best, term by term"},
-                       {"--operators", takes::nothing(questions.operators),
-                        "List each operator's sharding, also where no pin could change it"}};
+  OptionTable table = {
+      {"--fewest-devices", takes::nothing(questions.fewest_devices),
+       "Plan on the fewest of these devices that fit, and serve the load"},
+      {"--sweep", takes::text(questions.sweep, "COUNTS"),
+       "Also plan on these device counts: 8,24,64 or, doubling, 8..512"},
+      {"--token-budget", takes::text(questions.token_budget, "TOKENS"),
+       "Show the days that so many tokens take, such as 15T"},
+      {"--price", takes::real_number(questions.price, 0, 1e9),
+       "Of one device for an hour; shows what the token budget, or a million tokens, cost"},
+      {"--memory-front", takes::nothing(questions.memory_front),
+       "Show what it costs in step time to use less memory"},
+      {"--why", takes::nothing(questions.why),
+       "Show why the pinned layout loses to the best, term by term"},
+      {"--operators", takes::nothing(questions.operators),
+       "List each operator's sharding, also where no pin could change it"}};
   for (OptionEntry& entry : table) entry.section = "Questions";
   return table;
 }

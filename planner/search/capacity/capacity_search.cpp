@@ -1,0 +1,288 @@
+#include "planner/search/capacity/capacity_search.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "core/arithmetic.hpp"
+#include "core/error.hpp"
+#include "planner/search/capacity/front.hpp"
+#include "planner/search/serving/batches.hpp"
+
+namespace tp_plan {
+namespace {
+
+/// What one step of the search may spend on deployments after its first: so many of them, and so
+/// many measured requests.
+constexpr int kMostTrials = 8;
+constexpr std::int64_t kMostWork = 40'000;
+
+/// Whether `one` is better by more than the simulation's noise.
+bool is_clearly_better(const Merit& one, Merit other) {
+  constexpr double kLeastGain = 0.99;
+  other.cost *= kLeastGain;
+  if (!one.keeps() && !other.keeps()) {
+    other.overload = std::max(1.0, other.overload * kLeastGain);
+    other.strain = std::max(1.0, other.strain * kLeastGain);
+  }
+  return one < other;
+}
+
+/// Adds the trial in its place, and keeps only the best of deployments that are alike.
+void add_ranked(std::vector<Trial>& ranked, Trial trial) {
+  const auto like = std::ranges::find_if(
+      ranked, [&](const Trial& other) { return other.arrangement.is_like(trial.arrangement); });
+  if (like != ranked.end()) {
+    if (!is_clearly_better(trial.merit, like->merit)) return;
+    ranked.erase(like);
+  }
+  ranked.insert(std::ranges::upper_bound(ranked, trial.merit, {}, &Trial::merit), std::move(trial));
+}
+
+/// Whether the estimate leaves room for it to beat `best`, whose own estimate was `known`.
+bool could_beat(const Estimated& each, const Trial& best, const Merit& known) {
+  if (!best.merit.keeps()) return each.hope.keeps() || each.hope < known;
+  // If the best was underestimated, then so may others be.
+  const double scale = known.keeps() ? std::min(1.0, best.merit.cost / known.cost) : 1;
+  return each.hope.keeps() && each.hope.cost * scale < best.merit.cost;
+}
+
+using EngineMove = std::function<Arrangement(Arrangement)>;
+
+/// The changes to the engines' limits that might pay. Each is repeated for as long as it does.
+std::vector<EngineMove> engine_moves(ServerCatalog& catalog, const Trial& best) {
+  std::vector<EngineMove> moves;
+  for (const double factor : {0.5, 2.0}) {
+    moves.emplace_back([&catalog, factor](Arrangement own) {
+      const TunedServer*& reader = own.prefill != nullptr ? own.prefill : own.decode;
+      const EngineLimits limits = reader->pool.limits;
+      reader = catalog.retuned(*reader,
+                               std::llround(factor * static_cast<double>(limits.batched_tokens)),
+                               limits.sequences);
+      return own;
+    });
+  }
+  const auto with_cap = [&catalog](Arrangement own, int sequences) {
+    own.decode = catalog.retuned(
+        *own.decode, std::max<std::int64_t>(own.decode->pool.limits.batched_tokens, sequences),
+        sequences);
+    return own;
+  };
+  const ServingCandidate& candidate = *best.candidate;
+  const PoolStats& stats = candidate.prediction.stats.decode;
+  if (candidate.binding == Binding::Sequences || stats.sequence_wait_share > 0.02)
+    moves.emplace_back(
+        [=](Arrangement own) { return with_cap(own, 2 * own.decode->pool.limits.sequences); });
+  // A lower cap trades TTFT for TPOT. Without a limit on TTFT, it would only hide users in a queue.
+  const ServingPlan& plan = candidate.plan;
+  if (candidate.binding == Binding::TokenTime && !plan.prefill && plan.limits.first_token_s &&
+      (plan.limits.percentile || !best.merit.keeps())) {
+    const auto busy = static_cast<int>(std::ceil(1.15 * stats.mean_sequences));
+    moves.emplace_back([=](Arrangement own) {
+      return with_cap(own, std::min(busy, own.decode->pool.limits.sequences * 7 / 8));
+    });
+  }
+  return moves;
+}
+
+}  // namespace
+
+std::vector<bool> CapacitySearch::ways() {
+  if (request_.disaggregate) return {*request_.disaggregate};
+  // An answer of one token leaves a decoding pool nothing to do.
+  if (request_.load.output_len == 1 || request_.search.cluster.devices == 1) return {false};
+  try {
+    catalog_.servers(PoolRole::Prefill);
+    catalog_.servers(PoolRole::Decode);
+  } catch (const InputError&) {
+    return {false};  // the engine cannot pass this model's cache between pools
+  }
+  return {false, true};
+}
+
+void CapacitySearch::tune(Trial& best, const Question& question) {
+  if (request_.was_run()) return;
+  const std::int64_t most_work = trials_.work() + kMostWork;
+  std::vector<Arrangement> tried = {best.arrangement};
+  for (const EngineMove& move : engine_moves(catalog_, best)) {
+    while (trials_.work() < most_work || !request_.search.prune) {
+      const Arrangement next = move(best.arrangement);
+      if (std::ranges::count(tried, next) > 0 || !next.fits()) break;
+      tried.push_back(next);
+      std::optional<Trial> trial = trials_.run(next, question, &best);
+      if (!trial || !is_clearly_better(trial->merit, best.merit)) break;
+      best = *std::move(trial);
+    }
+  }
+}
+
+std::vector<Trial> CapacitySearch::best_of_way(const Question& question, int devices,
+                                               bool disaggregates, int count) {
+  std::vector<Estimated> open = list_arrangements(catalog_, question, devices, disaggregates);
+  estimated_ += length(open);
+  const bool prunes = request_.search.prune;
+  std::vector<Trial> ranked;
+  const auto try_one = [&](const Arrangement& arrangement, const Trial* rival) {
+    if (std::optional<Trial> trial = trials_.run(arrangement, question, rival))
+      add_ranked(ranked, *std::move(trial));
+  };
+  for (const Arrangement& known : proven_) {
+    if (known.devices() <= devices && (known.prefill != nullptr) == disaggregates)
+      try_one(known, nullptr);
+  }
+  std::int64_t most_work = trials_.work() + kMostWork;
+  // First the most promising that differ in their servers, for the ranking.
+  for (auto each = open.begin(); each != open.end() && length(ranked) < count;) {
+    const auto is_like = [&](const Trial& other) {
+      return other.arrangement.is_like(each->arrangement);
+    };
+    if (!ranked.empty() && prunes && (trials_.work() > most_work || !each->hope.keeps())) break;
+    if (std::ranges::any_of(ranked, is_like)) {
+      ++each;
+      continue;
+    }
+    try_one(each->arrangement, nullptr);
+    each = open.erase(each);
+  }
+  if (ranked.empty()) return ranked;
+  most_work = trials_.work() + kMostWork;
+  for (int tried = 0;
+       !open.empty() && (!prunes || (tried < kMostTrials && trials_.work() < most_work)); ++tried) {
+    const Trial best = ranked[0];
+    const Merit known = estimate(best.arrangement, question).merit;
+    if (prunes)
+      std::erase_if(open, [&](const Estimated& each) { return !could_beat(each, best, known); });
+    if (open.empty()) break;
+    try_one(open.front().arrangement, &best);
+    open.erase(open.begin());
+  }
+  // Limits on the engine do not make up for a load that is far too high.
+  constexpr double kHopeless = 3;
+  for (int place = 0; place < length(ranked); ++place) {
+    Trial& trial = ranked[place];
+    const bool is_close = place == 0 || !prunes ||
+                          (trial.merit.keeps() && trial.merit.cost < 1.05 * ranked[0].merit.cost);
+    if (is_close && std::max(trial.merit.overload, trial.merit.strain) < kHopeless)
+      tune(trial, question);
+  }
+  std::ranges::stable_sort(ranked, {}, &Trial::merit);
+  if (length(ranked) > count) ranked.resize(count);
+  return ranked;
+}
+
+ServingCandidate CapacitySearch::roomiest(int devices) {
+  const bool disaggregates = ways().front();
+  const auto roomiest_of = [&](PoolRole role, int most) -> const TunedServer* {
+    const TunedServer* best = nullptr;
+    for (const TunedServer* server : catalog_.servers(role)) {
+      if (std::int64_t{server->devices()} * least_replicas(request_, *server) > most) continue;
+      if (best == nullptr || server->memory.cache_bytes > best->memory.cache_bytes) best = server;
+    }
+    if (best != nullptr) return best;
+    throw InputError(fmt::format("no deployment is possible on {} devices: its {} more", devices,
+                                 disaggregates ? "two pools take" : "servers take"),
+                     "pin less, or use more devices");
+  };
+  Arrangement own;
+  if (disaggregates) {
+    const auto least_of = [&](PoolRole role) {
+      const TunedServer& smallest = *catalog_.servers(role).front();
+      return smallest.devices() * least_replicas(request_, smallest);
+    };
+    own.prefill = roomiest_of(PoolRole::Prefill,
+                              std::min(devices - least_of(PoolRole::Decode),
+                                       std::max(least_of(PoolRole::Prefill), devices / 2)));
+    own.prefill_replicas = least_replicas(request_, *own.prefill);
+    devices -= own.prefill_replicas * own.prefill->devices();
+  }
+  own.decode = roomiest_of(disaggregates ? PoolRole::Decode : PoolRole::Both, devices);
+  own.replicas = least_replicas(request_, *own.decode);
+  if (own.fits())
+    throw InputError(
+        fmt::format("{} cannot launch this deployment: {}", request_.search.target->label(),
+                    trials_.refusal().empty() ? "its servers neither share nor fill whole nodes"
+                                              : trials_.refusal()),
+        "pin less, or use another --target");
+  return trials_.predict(own, {request_.load, request_.limits});
+}
+
+std::vector<ServingCandidate> CapacitySearch::ranked(int devices, int count) {
+  const Question question{request_.load, request_.limits};
+  std::vector<Trial> all;
+  for (const bool disaggregates : ways()) {
+    std::vector<Trial> own = best_of_way(question, devices, disaggregates,
+                                         disaggregates && !request_.disaggregate ? 1 : count);
+    // Separate pools are more to run, so they must gain something to come first.
+    for (Trial& trial : own) {
+      const auto behind = std::ranges::find_if(
+          all, [&](const Trial& other) { return is_clearly_better(trial.merit, other.merit); });
+      all.insert(behind, std::move(trial));
+    }
+  }
+  if (all.empty()) return {roomiest(devices)};
+  std::vector<ServingCandidate> candidates;
+  candidates.reserve(all.size());
+  for (const Trial& trial : all) candidates.push_back(*trial.candidate);
+  return candidates;
+}
+
+std::optional<Trial> CapacitySearch::any_keeping(const Question& question, int devices) {
+  constexpr int kMostTries = 3;
+  constexpr double kNearMiss = 1.15;
+  for (const bool disaggregates : ways()) {
+    std::optional<Trial> closest;
+    int tries = 0;
+    for (const Estimated& each : list_arrangements(catalog_, question, devices, disaggregates)) {
+      if (!each.hope.keeps()) continue;
+      std::optional<Trial> trial = trials_.run(each.arrangement, question);
+      if (!trial) continue;
+      if (trial->merit.keeps()) return trial;
+      if (!closest || trial->merit < closest->merit) closest = std::move(trial);
+      if (++tries == kMostTries && request_.search.prune) break;
+    }
+    if (!closest || std::max(closest->merit.overload, closest->merit.strain) > kNearMiss) continue;
+    tune(*closest, question);
+    if (closest->merit.keeps()) return closest;
+  }
+  return std::nullopt;
+}
+
+std::optional<int> CapacitySearch::fewest_devices() {
+  Question question{request_.load, request_.limits};
+  if (question.seeks_rate()) {
+    question.load.arrivals = Arrivals::Closed;
+    question.load.users = 1;
+  }
+  const int most = request_.search.cluster.devices;
+  const auto seems_too_few = [&](int devices) {
+    return std::ranges::none_of(ways(), [&](bool disaggregates) {
+      const auto all = list_arrangements(catalog_, question, devices, disaggregates);
+      return !all.empty() && all.front().merit.keeps();
+    });
+  };
+  std::optional<int> fewest;
+  const auto is_too_few = [&](int devices) {
+    if (fewest && devices >= *fewest) return false;
+    const std::optional<Trial> found = any_keeping(question, devices);
+    if (!found) return true;
+    fewest = found->arrangement.devices();
+    proven_ = {found->arrangement};
+    return false;
+  };
+  const int guess = seems_too_few(most) ? most : largest_passing(1, most, seems_too_few) + 1;
+  largest_passing(guess, most, is_too_few);
+  return fewest;
+}
+
+std::vector<ServingCandidate> CapacitySearch::fronts(int devices) {
+  std::vector<ServingCandidate> all;
+  for (const bool disaggregates : ways()) {
+    for (ServingCandidate& point : user_front(catalog_, trials_, devices, disaggregates))
+      all.push_back(std::move(point));
+  }
+  return all;
+}
+
+}  // namespace tp_plan

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "planner/search/capacity/server_catalog.hpp"
+#include "planner/search/capacity/trials.hpp"
+
+// The search for a deployment under a load. Every arrangement of servers is estimated, those that
+// could win are simulated, and the engine's limits of the best are then moved while that pays.
+
+namespace tp_plan {
+
+class CapacitySearch {
+ public:
+  /// The request must outlive it. Its cluster is the largest that may be asked about.
+  explicit CapacitySearch(const ServingRequest& request)
+      : request_(request), catalog_(request), trials_(request) {}
+
+  /// The best deployments on at most so many devices, best first, whether they keep the limits or
+  /// not: up to `count` aggregated ones that differ in their servers, and one with separate pools.
+  /// Where nothing fits, it is the one that comes closest. Pins that allow no deployment are an
+  /// InputError.
+  std::vector<ServingCandidate> ranked(int devices, int count = 1);
+
+  /// The fewest devices, up to the cluster's, on which a deployment answers the load and keeps the
+  /// limits. Without a load, they are the fewest that keep the limits for a single user.
+  std::optional<int> fewest_devices();
+
+  /// The Pareto fronts of tokens a second for a user against tokens a second for a device, the
+  /// aggregated one first. Each point is a closed loop, and each front starts with its fastest
+  /// user.
+  std::vector<ServingCandidate> fronts(int devices);
+
+  [[nodiscard]] int shapes() const { return catalog_.shapes(); }
+  [[nodiscard]] int estimated() const { return estimated_; }
+  [[nodiscard]] int simulated() const { return trials_.simulated(); }
+
+ private:
+  /// Whether pools are separate, for each way that the pins leave open.
+  std::vector<bool> ways();
+  std::vector<Trial> best_of_way(const Question& question, int devices, bool disaggregates,
+                                 int count);
+  std::optional<Trial> any_keeping(const Question& question, int devices);
+  void tune(Trial& best, const Question& question);
+  ServingCandidate roomiest(int devices);
+
+  const ServingRequest& request_;
+  ServerCatalog catalog_;
+  Trials trials_;
+  std::vector<Arrangement> proven_;  // those that `fewest_devices` has found to keep the limits
+  int estimated_ = 0;
+};
+
+}  // namespace tp_plan

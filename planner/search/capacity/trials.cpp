@@ -1,0 +1,212 @@
+#include "planner/search/capacity/trials.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/arithmetic.hpp"
+#include "core/caller.hpp"
+#include "planner/search/serving/batches.hpp"
+
+namespace tp_plan {
+namespace {
+
+constexpr int kRatesInDecade = 128;
+/// A deployment that misses the limits this far below its saturation misses them at any rate.
+constexpr int kLowestRateSteps = 3 * kRatesInDecade;
+
+/// A rate of the grid. It has three digits, so that it is the same when it is typed back.
+double grid_rate(int step) {
+  const double exact = std::pow(10.0, static_cast<double>(step) / kRatesInDecade);
+  const double decimals = 2 - std::floor(static_cast<double>(step) / kRatesInDecade);
+  const double unit = std::round(std::pow(10.0, std::abs(decimals)));
+  return decimals > 0 ? std::round(exact * unit) / unit : std::round(exact / unit) * unit;
+}
+
+/// The highest step whose rate is at most this.
+int grid_step(double rate) {
+  auto step = static_cast<int>(std::floor(kRatesInDecade * std::log10(rate))) + 1;
+  while (grid_rate(step) > rate) --step;
+  return step;
+}
+
+PricedPool priced(const Pool& pool, const TunedServer& server) {
+  return {pool, *server.costs, server.memory};
+}
+
+std::optional<PricedPool> priced_prefill(const ServingPlan& plan, const Arrangement& arrangement) {
+  if (!plan.prefill) return std::nullopt;
+  return priced(*plan.prefill, *arrangement.prefill);
+}
+
+/// What requests have to wait for, if so many of them do.
+std::optional<Binding> queue_of(const ServingCandidate& candidate, double share) {
+  const PoolStats& stats = candidate.prediction.stats.decode;
+  const double cache = std::max(stats.cache_wait_share, stats.preemptions);
+  if (std::max(cache, stats.sequence_wait_share) < share) return std::nullopt;
+  return cache >= stats.sequence_wait_share ? Binding::Cache : Binding::Sequences;
+}
+
+/// What a deployment that is full has run out of.
+Binding resource_of(const ServingCandidate& candidate, const Arrangement& arrangement) {
+  constexpr double kFull = 0.9;
+  const Load& load = candidate.plan.load;
+  const PoolStats& stats = candidate.prediction.stats.decode;
+  if (arrangement.prefill != nullptr &&
+      arrangement.steady(load, {}).most_rate() <
+          arrangement.replicas * arrangement.decode->curve.value().most_rate())
+    return Binding::Prefill;
+  if (const auto queue = queue_of(candidate, 0.02)) return *queue;
+  const double of_cap = stats.mean_sequences / candidate.plan.decode.limits.sequences;
+  // The last few percent of the rate bring many more sequences, which must have room.
+  if (std::max(stats.peak_cache_share, of_cap) < kFull / 2) return Binding::Throughput;
+  return stats.peak_cache_share >= of_cap ? Binding::Cache : Binding::Sequences;
+}
+
+/// The limit that is closest, or that is missed by the most. A first token that is late because of
+/// a queue is put down to that queue.
+std::optional<Binding> limit_of(const ServingCandidate& candidate) {
+  const LatencyLimits& limits = candidate.plan.limits;
+  const LoadStats& stats = candidate.prediction.stats;
+  const double first = strain_of(limits, stats.first_token.at(limits.percentile), 0);
+  const double later = strain_of(limits, 0, stats.token.at(limits.percentile));
+  if (later > first) return Binding::TokenTime;
+  const auto queue = queue_of(candidate, 0.1);
+  if (queue && !candidate.plan.prefill) return queue;
+  return first > 0 ? std::optional(Binding::FirstToken) : queue;
+}
+
+Merit measured_merit(const ServingCandidate& candidate) {
+  const ServingPrediction& prediction = candidate.prediction;
+  Merit merit{.strain = std::max(1.0, candidate.strain()), .cost = prediction.stats.mean_latency_s};
+  if (prediction.is_overloaded)
+    merit.overload =
+        std::max(1 + 1e-9, candidate.plan.load.rate / prediction.saturated_rate.value());
+  return merit;
+}
+
+/// The rate at which the estimate reaches the limits, once it is scaled to agree with `known`.
+double guessed_rate(const Arrangement& arrangement, const Question& question, double saturated,
+                    const ServingCandidate* known) {
+  LatencyLimits limits = question.limits;
+  const SteadyDeployment steady = arrangement.steady(question.load, limits.percentile);
+  const double scale = saturated / steady.most_rate();
+  if (known != nullptr) {
+    const SteadyState state = steady.at_rate(known->plan.load.rate / scale);
+    const LoadStats& stats = known->prediction.stats;
+    if (limits.first_token_s)
+      *limits.first_token_s *= state.first_token_s / stats.first_token.at(limits.percentile);
+    if (limits.token_s && state.token_s > 0 && stats.token.mean_s > 0)
+      *limits.token_s *= state.token_s / stats.token.at(limits.percentile);
+  }
+  return scale * steady.within(limits, kHighestLoad * steady.most_rate()).rate;
+}
+
+}  // namespace
+
+double ServingCandidate::strain() const {
+  const LatencyLimits& limits = plan.limits;
+  return strain_of(limits, prediction.stats.first_token.at(limits.percentile),
+                   prediction.stats.token.at(limits.percentile));
+}
+
+ServingPlan Trials::plan_of(const Arrangement& arrangement, const Question& question) const {
+  ServingPlan plan{.decode = arrangement.decode->pool,
+                   .cluster = request_.search.cluster,
+                   .load = question.load,
+                   .speculation = request_.speculation,
+                   .limits = question.limits};
+  plan.decode.replicas = arrangement.replicas;
+  if (arrangement.prefill != nullptr) {
+    plan.prefill = arrangement.prefill->pool;
+    plan.prefill->replicas = arrangement.prefill_replicas;
+  }
+  return plan;
+}
+
+double Trials::saturation(const Arrangement& arrangement) {
+  const auto known =
+      std::ranges::find(saturations_, arrangement, &std::pair<Arrangement, double>::first);
+  if (known != saturations_.end()) return known->second;
+  const ServingPlan plan = plan_of(arrangement, {request_.load});
+  const ServingSystem system =
+      serving_system(priced(plan.decode, *arrangement.decode), priced_prefill(plan, arrangement),
+                     plan.cluster, plan.speculation);
+  work_ += std::llround(arrangement.decode->curve.value().most_sequences()) * arrangement.replicas /
+           std::gcd(arrangement.replicas, arrangement.prefill_replicas);
+  return saturations_.emplace_back(arrangement, saturated_rate(system, plan.load)).second;
+}
+
+ServingCandidate Trials::predict(const Arrangement& arrangement, const Question& question) {
+  check_interrupt();
+  ServingCandidate candidate{plan_of(arrangement, question), {}};
+  const ServingPlan& plan = candidate.plan;
+  if (!arrangement.fits()) {
+    candidate.prediction.memory = arrangement.decode->memory;
+    if (arrangement.prefill != nullptr)
+      candidate.prediction.prefill_memory = arrangement.prefill->memory;
+    return candidate;
+  }
+  std::optional<double> saturated;
+  if (plan.load.is_open() && plan.load.requests == 0) saturated = saturation(arrangement);
+  candidate.prediction =
+      predict_load(priced(plan.decode, *arrangement.decode), priced_prefill(plan, arrangement),
+                   plan.cluster, plan.load, plan.speculation, saturated);
+  ++simulated_;
+  work_ += length(candidate.prediction.stats.first_token.seconds);
+  candidate.binding = candidate.prediction.is_overloaded ? resource_of(candidate, arrangement)
+                                                         : limit_of(candidate);
+  return candidate;
+}
+
+std::optional<Trial> Trials::at_highest_rate(const Arrangement& arrangement, Question question,
+                                             const Trial* rival) {
+  constexpr int kGuesses = 3;
+  const double saturated = saturation(arrangement);
+  const int top = grid_step(kHighestLoad * saturated);
+  const int bottom = top - kLowestRateSteps;
+  // The steps up to `passing` keep the limits, and those from `failing` on do not.
+  int passing = bottom - 1;
+  int failing = top + 1;
+  std::shared_ptr<ServingCandidate> kept;
+  std::shared_ptr<ServingCandidate> missed;
+  const ServingCandidate* last = nullptr;
+  const auto keeps_at = [&](int step) {
+    if (step <= passing || step >= failing) return step <= passing;
+    question.load.rate = grid_rate(step);
+    auto candidate = std::make_shared<ServingCandidate>(predict(arrangement, question));
+    last = candidate.get();
+    const bool keeps = candidate->keeps();
+    (keeps ? passing : failing) = step;
+    (keeps ? kept : missed) = std::move(candidate);
+    return keeps;
+  };
+  if (rival != nullptr && rival->merit.keeps() &&
+      !keeps_at(std::max(bottom, grid_step(rival->candidate->plan.load.rate) + 1)))
+    return std::nullopt;
+  int guess = top;
+  for (int round = 0; round < kGuesses && failing - passing > 1; ++round) {
+    const double rate = guessed_rate(arrangement, question, saturated, last);
+    guess = std::clamp(rate > 0 ? grid_step(rate) : bottom, passing + 1, failing - 1);
+    keeps_at(guess);
+  }
+  largest_passing(guess - bottom + 1, kLowestRateSteps + 1,
+                  [&](int count) { return keeps_at(bottom + count - 1); });
+  if (!kept) return Trial{arrangement, missed, {.strain = missed->strain(), .cost = INFINITY}};
+  kept->binding = missed ? limit_of(*missed) : resource_of(*kept, arrangement);
+  return Trial{arrangement, kept, {.cost = 1 / kept->plan.load.rate}};
+}
+
+std::optional<Trial> Trials::run(const Arrangement& arrangement, const Question& question,
+                                 const Trial* rival) {
+  if (std::string obstacle = deployment_obstacle(plan_of(arrangement, question));
+      !obstacle.empty() && !request_.was_run()) {
+    if (refusal_.empty()) refusal_ = std::move(obstacle);
+    return std::nullopt;
+  }
+  if (question.seeks_rate()) return at_highest_rate(arrangement, question, rival);
+  auto candidate = std::make_shared<const ServingCandidate>(predict(arrangement, question));
+  return Trial{arrangement, candidate, measured_merit(*candidate)};
+}
+
+}  // namespace tp_plan
