@@ -145,9 +145,11 @@ bool is_planning_target(const std::string& name) {
 }
 
 std::optional<Obstacle> workload_obstacle(const Graph& graph, const Workload& workload,
-                                          const Cluster& cluster, const SharedTarget& target) {
+                                          const Cluster& cluster, const SharedTarget& target,
+                                          bool has_load) {
   try {
     check_task(workload, target->name);
+    if (target->name == "trtllm" && !has_load) return std::nullopt;
     if (const auto exporter = find_exporter(target->name))
       able_programs(graph, model_facts(graph), workload, cluster,
                     current_target(target, target->name, cluster), *exporter);

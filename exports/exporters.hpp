@@ -44,11 +44,13 @@ Exporter torchtitan_exporter();
 Exporter deepspeed_exporter();
 Exporter transformers_exporter();
 Exporter vllm_exporter();
+Exporter sglang_exporter();
+Exporter trtllm_exporter();
 Exporter dtensor_exporter();
 
 inline std::vector<Exporter> exporters() {
-  return {megatron_exporter(),     torchtitan_exporter(), deepspeed_exporter(),
-          transformers_exporter(), vllm_exporter(),       dtensor_exporter()};
+  return {megatron_exporter(), torchtitan_exporter(), deepspeed_exporter(), transformers_exporter(),
+          vllm_exporter(),     sglang_exporter(),     trtllm_exporter(),    dtensor_exporter()};
 }
 
 }  // namespace tp_plan

@@ -1,13 +1,14 @@
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
 
 #include "core/arithmetic.hpp"
 #include "exports/exporters.hpp"
-#include "exports/plan_facts.hpp"
+#include "exports/serving/engine_workload.hpp"
 #include "exports/shell.hpp"
 #include "exports/vllm_families.hpp"
+#include "exports/vllm_flags.hpp"
 #include "exports/vllm_formats.hpp"
 #include "exports/vllm_limits.hpp"
 #include "io/plain_text.hpp"
@@ -25,39 +26,23 @@ void check_vllm_workload(const ExportWorkload& request) {
   check_vllm_formats(request);
   if (model.adapters && model.adapters->rank > kLoraRanks.back())
     throw Obstacle(fmt::format("adapters have a rank above {}", kLoraRanks.back()));
-  if (request.workload.expert_capacity) throw Obstacle("experts drop tokens past a capacity");
-  const Inference& inference = inference_of(request.workload);
-  const std::int64_t context = context_length(model);
-  if (inference.input_len + inference.output_len <= context) return;
-  const std::int64_t output = std::min(inference.output_len, context / 2);
-  throw Obstacle(
-      fmt::format("a request has {} tokens, and the model {} positions; more take a config whose "
-                  "rope_scaling and max_position_embeddings allow them",
-                  inference.input_len + inference.output_len, context),
-      {.input_len = std::min(inference.input_len, context - output), .output_len = output});
+  check_engine_workload(request);
 }
 
 void add_limits(const Export& request, Script& script) {
   const Plan& plan = request.plan;
   const ServerLimits limits = server_limits(request);
   Flags& flags = script.flags;
-  add_vllm_formats(request, flags);
   flags.add("--max-model-len", limits.longest_request);
   flags.add("--max-num-seqs", limits.sequences);
   flags.add("--max-num-batched-tokens",
             std::max(prompt_chunk_tokens(plan.cluster.device), limits.sequences));
   if (limits.memory_share) flags.add("--gpu-memory-utilization", *limits.memory_share);
-  flags.add_if(request.model.is_multimodal, "--language-model-only");
-  if (!request.model.adapters) return;
-  flags.add("--enable-lora");
-  flags.add("--max-lora-rank", *std::ranges::lower_bound(kLoraRanks, request.model.adapters->rank));
-}
-
-void add_stages(const Layout& layout, const TransformerSpec& spec, Script& script) {
-  script.flags.add("--pipeline-parallel-size", layout.pp);
-  if (layout.pp == 1) return;
-  script.environment["VLLM_PP_LAYER_PARTITION"] =
-      fmt::format("{}", fmt::join(config_layers(layout, spec), ","));
+  if (request.model.spec.convolution.taps == 0) return;
+  flags.add("--no-enable-prefix-caching");
+  script.paragraphs.emplace_back(
+      "The plan has room for one recurrent state for each sequence. --enable-prefix-caching "
+      "takes up to three, so fewer sequences may then run at once.");
 }
 
 std::vector<std::string> vllm_installs(const Plan& plan) {
@@ -115,10 +100,7 @@ Launch vllm_launch(const Export& request) {
   Script script{
       .paragraphs = request.heading,
       .program = "vllm serve " + shell_word(model.starts_with('-') ? "./" + model : model)};
-  script.installs = vllm_installs(request.plan);
   script.environment = hosts.environment;
-  // Without AMD's own kernels, some formats are only emulated.
-  if (cluster.device.is_amd()) script.environment["VLLM_ROCM_USE_AITER"] = "1";
   std::string checkpoint = "Put your own checkpoint's name or folder after `serve`.";
   if (needs_other_checkpoint(request)) {
     const std::string_view format = name_of(request.plan.workload.precision());
@@ -137,12 +119,8 @@ Launch vllm_launch(const Export& request) {
       hosts.instructions()));
   if (servers > 1)
     add_servers(servers, hosts, Hosts(cluster, layout.devices()), cluster.device.is_amd(), script);
-  script.flags.add("--tensor-parallel-size", layout.tp());
-  add_stages(layout, request.model.spec, script);
-  script.flags.add("--data-parallel-size", layout.dp / servers);
-  script.flags.add_if(layout.ep > 1, "--enable-expert-parallel");
+  add_vllm_server(request, layout.dp / servers, script);
   add_limits(request, script);
-  add_vllm_family(request, script);
   if (hosts.count > 1) {
     script.flags.add("--nnodes", hosts.count);
     script.tail =
@@ -155,6 +133,27 @@ Launch vllm_launch(const Export& request) {
 }
 
 }  // namespace
+
+void add_vllm_server(const Export& request, int dp, Script& script) {
+  const Plan& plan = request.plan;
+  const Layout& layout = plan.layout;
+  script.installs = vllm_installs(plan);
+  // Without AMD's own kernels, some formats are only emulated.
+  if (plan.cluster.device.is_amd()) script.environment["VLLM_ROCM_USE_AITER"] = "1";
+  Flags& flags = script.flags;
+  flags.add("--tensor-parallel-size", layout.tp());
+  flags.add("--pipeline-parallel-size", layout.pp);
+  if (layout.pp > 1)
+    script.environment["VLLM_PP_LAYER_PARTITION"] = stage_layers_text(plan, request.model);
+  flags.add("--data-parallel-size", dp);
+  flags.add_if(layout.ep > 1, "--enable-expert-parallel");
+  add_vllm_formats(request, flags);
+  add_vllm_family(request, script);
+  flags.add_if(request.model.is_multimodal, "--language-model-only");
+  if (!request.model.adapters) return;
+  flags.add("--enable-lora");
+  flags.add("--max-lora-rank", *std::ranges::lower_bound(kLoraRanks, request.model.adapters->rank));
+}
 
 Exporter vllm_exporter() { return {"vllm", "serve.sh", check_vllm_workload, vllm_launch}; }
 

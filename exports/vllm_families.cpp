@@ -55,12 +55,6 @@ void add_vllm_family(const Export& request, Script& script) {
   Flags& flags = script.flags;
   // By default, most families would keep the state in the type of the activations.
   flags.add_if(spec.recurrent.has_value(), "--mamba-ssm-cache-dtype", "float32");
-  if (spec.convolution.taps > 0) {
-    flags.add("--no-enable-prefix-caching");
-    script.paragraphs.emplace_back(
-        "The plan has room for one recurrent state for each sequence. --enable-prefix-caching "
-        "takes up to three, so fewer sequences may then run at once.");
-  }
   // vLLM would choose FlashAttention, and stop at its lack of fp8 for such heads.
   flags.add_if(spec.value_size > 0 && spec.value_size != spec.head_size &&
                    inference_of(plan.workload).kv_dtype == DType::Fp8,

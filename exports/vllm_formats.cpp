@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "exports/serving/engine_workload.hpp"
 #include "models/huggingface/quantisation.hpp"
 #include "planner/target_rules.hpp"
 #include "planner/weight_storage.hpp"
@@ -13,11 +14,6 @@ namespace {
 
 bool is_among(const std::string& word, const std::vector<std::string>& words) {
   return std::ranges::count(words, word) > 0;
-}
-
-const char* torch_dtype(DType dtype) {
-  if (dtype == DType::Fp32) return "float32";
-  return dtype == DType::Fp16 ? "float16" : "bfloat16";
 }
 
 /// Only FlashInfer reads a cache in NVFP4, and outside B200's family only with its older kernels.

@@ -9,12 +9,16 @@
 #include "commands/common/plans.hpp"
 #include "commands/common/table.hpp"
 #include "commands/export/remedy.hpp"
-#include "cost/frameworks/target.hpp"
+#include "cost/frameworks/targets.hpp"
 #include "exports/export_plan.hpp"
 #include "io/plain_text.hpp"
+#include "planner/plan_file.hpp"
+#include "planner/serving/serving_file.hpp"
 
 namespace tp_plan {
 namespace {
+
+using std::string_literals::operator""s;
 
 /// Says what the target cannot express, and gives commands that have been tried and avoid it.
 Answer show_obstacle(const Plan& plan, const Input& file, const std::string& target,
@@ -43,6 +47,32 @@ Answer show_obstacle(const Plan& plan, const Input& file, const std::string& tar
                   remedy.passed_over == obstacle.what() ? "" : " (" + remedy.passed_over + ")",
                   remedy.target),
         command, shell_line({"tp-plan", "export", next.string(), "--to", remedy.target}));
+  }
+  Answer shown = answer(std::move(document), "", false);
+  shown.refusal = std::move(text);
+  return shown;
+}
+
+/// The remedy is the same job for the first engine that can take it: the one that was asked for,
+/// the plan's own, or another.
+Answer show_serving_obstacle(const Plan& server, const Input& file, const std::string& target,
+                             const Obstacle& obstacle) {
+  Json document = {{"target", target}, {"obstacle", obstacle.what()}, {"remedy", nullptr}};
+  std::string text = fmt::format("{} cannot express this plan: {}", target, obstacle.what());
+  for (const std::string& engine : {target, server.target->name, "vllm"s, "sglang"s, "trtllm"s}) {
+    if (!is_planning_target(engine) ||
+        workload_obstacle(server.graph, server.workload, server.cluster,
+                          fitted_target({.name = engine}, server.cluster), true))
+      continue;
+    const std::filesystem::path own = file.is_in_memory() ? "plan.json" : file.name();
+    std::filesystem::path next = own;
+    next.replace_filename(fmt::format("{}-{}.json", own.stem().string(), engine));
+    const std::string command =
+        shell_line({"tp-plan", "plan", own.string(), "--target", engine, "-o", next.string()});
+    document["remedy"] = command;
+    text += fmt::format("\n  This searches anew, for {}:\n    {}\n    {}", engine, command,
+                        shell_line({"tp-plan", "export", next.string()}));
+    break;
   }
   Answer shown = answer(std::move(document), "", false);
   shown.refusal = std::move(text);
@@ -126,7 +156,9 @@ class ExportCommand final : public Command {
   }
 
   [[nodiscard]] Answer execute(const Environment& environment) const override {
-    const Plan plan = load_plan(plan_);
+    const JsonNode document = plan_.json();
+    if (is_serving_plan(document)) return deploy(read_serving_plan(document), environment.reporter);
+    const Plan plan = read_plan(document);
     const std::string target = target_ ? *target_ : own_target(plan, plan_.name());
     try {
       const Launch launch = export_plan(plan, target, output, environment.reporter);
@@ -137,6 +169,17 @@ class ExportCommand final : public Command {
   }
 
  private:
+  [[nodiscard]] Answer deploy(const ServingPlan& plan, const Reporter& reporter) const {
+    const Plan& server = plan.decode.server;
+    const std::string target = target_ ? *target_ : own_target(server, plan_.name());
+    try {
+      const Launch launch = export_plan(plan, target, output, reporter);
+      return show_launch(launch, target, compare_line(launch, server, plan_), output.has_value());
+    } catch (const Obstacle& obstacle) {
+      return show_serving_obstacle(server, plan_, target, obstacle);
+    }
+  }
+
   Input plan_;
   std::optional<std::string> target_;
 };
