@@ -13,6 +13,7 @@ from pathlib import Path
 from tool import CommandError
 
 REPEATS = 3
+LIMITS = "--max-first-token 2s --max-token-time 50ms"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Search:
     cluster: str
     batch: int | None
     task: str = "train"
+    flags: str = ""
 
 
 SEARCHES = [
@@ -38,6 +40,17 @@ SEARCHES = [
     Search("deepseek-v3", "h100:2048", 4096),
     Search("deepseek-v3", "h100:2048", 15360),
     Search("deepseek-v3", "h200:16", None, "infer"),
+    *(
+        Search(model, cluster, None, "serve", f"{flags} {LIMITS}".strip())
+        for model, cluster in [
+            ("llama-3-8b", "h100:64"),
+            ("llama-3-70b", "h100:32"),
+            ("llama-3-70b", "h100:64"),
+            ("deepseek-v3", "h200:32"),
+            ("deepseek-v3", "h200:64"),
+        ]
+        for flags in ("", "--request-rate 10", "--concurrency 128")
+    ),
 ]
 TENFOLD = {
     "layers": (
@@ -64,7 +77,7 @@ FLAGSHIP_JOBS = [("h200:512", "train"), ("h100:2048", "train"), ("h200:16", "inf
 def measure(binary: Path, search: Search, folder: Path) -> tuple[float, float]:
     """Seconds and megabytes."""
     words = [str(binary), "plan", search.model, "--cluster", search.cluster]
-    words += ["--task", search.task]
+    words += ["--task", search.task, *search.flags.split()]
     words += ["--global-batch", str(search.batch)] if search.batch else []
     child = subprocess.Popen(
         words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -99,6 +112,7 @@ def main() -> None:
         print(
             f"{each.model:17} {each.cluster:11} {each.task} batch {each.batch or 'default':<7}",
             f"{seconds[each]:5.2f} s {megabytes:4.0f} MB",
+            each.flags.removesuffix(LIMITS),
         )
     for what, (small, large) in TENFOLD.items():
         print(f"Ten times the {what}: {seconds[large] / seconds[small]:.1f} times as long")

@@ -14,10 +14,6 @@
 namespace tp_plan {
 namespace {
 
-std::string describe_pool(const Pool& pool) {
-  return fmt::format("{} × {}", pool.replicas, describe_server(pool.server.layout));
-}
-
 std::vector<std::string> engine_column(const char* title, const Pool& pool,
                                        const ServerMemory& memory, const PoolStats* stats) {
   std::vector<std::string> cells = {
@@ -46,6 +42,10 @@ std::string describe_server(const Layout& layout) {
     text += fmt::format(" expert-tp={}", layout.expert_tp);
   if (layout.pp > 1) text += fmt::format(" pp={}", layout.pp);
   return text;
+}
+
+std::string describe_pool(const Pool& pool) {
+  return fmt::format("{} × {}", pool.replicas, describe_server(pool.server.layout));
 }
 
 std::string describe_deployment(const ServingPlan& plan) {

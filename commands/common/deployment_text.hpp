@@ -11,7 +11,10 @@ namespace tp_plan {
 /// Such as "tp=4 pp=2" or "tp=1 dp=8 ep=8".
 std::string describe_server(const Layout& layout);
 
-/// Such as "2 × tp=4", or "prefill 1 × tp=4, decode 3 × tp=4".
+/// Such as "2 × tp=4".
+std::string describe_pool(const Pool& pool);
+
+/// The same, or such as "prefill 1 × tp=4, decode 3 × tp=4".
 std::string describe_deployment(const ServingPlan& plan);
 
 /// Such as "llama-3-8b on h100:8 with vllm".

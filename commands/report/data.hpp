@@ -17,4 +17,7 @@ std::string_view memory_js();
 std::string_view blocks_js();
 std::string_view measured_js();
 
+/// Takes the place of all sections but the launch, for a plan under a load.
+std::string_view deployment_js();
+
 }  // namespace tp_plan

@@ -61,24 +61,6 @@ Json shares_json(const std::vector<TimeShare>& shares) {
   return list;
 }
 
-/// Null unless the plan's own target has an export.
-Json launch_json(const Plan& plan) {
-  const std::string target = !plan.target->traits.own_backend ? plan.target->name : "";
-  if (std::ranges::count(export_target_names(), target) == 0) return {};
-  try {
-    const Launch launch = export_plan(plan, target);
-    Json further = Json::array();
-    for (const auto& [name, text] : launch.further_files)
-      further.push_back({{"name", name}, {"file", text}});
-    return {
-        {"target", plan.target->label()},    {"further", further},        {"file", launch.file},
-        {"name", usual_export_file(target)}, {"command", launch.command}, {"steps", launch.steps},
-        {"installs", launch.installs},       {"slurm", launch.slurm}};
-  } catch (const Obstacle& obstacle) {
-    return {{"target", plan.target->label()}, {"obstacle", obstacle.what()}};
-  }
-}
-
 Json page_data(const ReportSubject& subject) {
   const Plan& plan = subject.plan;
   Json data = candidate_document({plan, subject.prediction});
@@ -93,7 +75,7 @@ Json page_data(const ReportSubject& subject) {
     data["token_shares"] = shares_json(times->token_shares);
   }
   add_rivals(subject, data);
-  data["launch"] = launch_json(plan);
+  data["launch"] = launch_json(plan.target, [&] { return export_plan(plan, plan.target->name); });
   data["step"] = step_record(plan);
   data["graphs"] = block_graphs(plan);
   if (subject.comparison) data["comparison"] = comparison_document(*subject.comparison);
@@ -112,16 +94,37 @@ std::vector<Candidate> find_rivals(SearchRequest request, const Reporter& report
   }
 }
 
+Json launch_json(const Target& target, const std::function<Launch()>& write) {
+  if (target.traits.own_backend || std::ranges::count(export_target_names(), target.name) == 0)
+    return {};
+  try {
+    const Launch launch = write();
+    Json further = Json::array();
+    for (const auto& [name, text] : launch.further_files)
+      further.push_back({{"name", name}, {"file", text}});
+    return {{"target", target.label()},    {"further", further},
+            {"file", launch.file},         {"name", usual_export_file(target.name)},
+            {"command", launch.command},   {"steps", launch.steps},
+            {"installs", launch.installs}, {"slurm", launch.slurm}};
+  } catch (const Obstacle& obstacle) {
+    return {{"target", target.label()}, {"obstacle", obstacle.what()}};
+  }
+}
+
 std::string report_page(const ReportSubject& subject) {
-  std::string script;
-  for (const std::string_view part : {elements_js(), summary_js(), launch_js(), candidates_js(),
-                                      timeline_js(), memory_js(), blocks_js(), measured_js()})
-    script += part;
+  return page_of({summary_js(), launch_js(), candidates_js(), timeline_js(), memory_js(),
+                  blocks_js(), measured_js()},
+                 page_data(subject));
+}
+
+std::string page_of(const std::vector<std::string_view>& sections, const Json& document) {
+  std::string script(elements_js());
+  for (const std::string_view part : sections) script += part;
   // Names from the user's files reach the page only inside JSON, with `<` escaped, so they cannot
   // open or close a tag. The data is inserted last, so that no name is mistaken for one of the
   // markers.
-  const std::string data = replace_all(
-      page_data(subject).dump(-1, ' ', false, Json::error_handler_t::replace), "<", "\\u003c");
+  const std::string data =
+      replace_all(document.dump(-1, ' ', false, Json::error_handler_t::replace), "<", "\\u003c");
   std::string page = replace_all(std::string(page_html()), "/* STYLE */", style_css());
   page = replace_all(std::move(page), "/* SCRIPT */", script);
   return replace_all(std::move(page), "/* DATA */", data);

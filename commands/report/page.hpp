@@ -1,10 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "commands/compare/comparison.hpp"
+#include "exports/launch.hpp"
 #include "planner/search/search.hpp"
 
 namespace tp_plan {
@@ -25,5 +28,11 @@ std::vector<Candidate> find_rivals(SearchRequest request, const Reporter& report
 
 /// One HTML page that needs no other file.
 std::string report_page(const ReportSubject& subject);
+
+/// The page on which these scripts draw their sections from `document`.
+std::string page_of(const std::vector<std::string_view>& sections, const Json& document);
+
+/// The launch that `write` gives, or its obstacle. Null unless the target has an export.
+Json launch_json(const Target& target, const std::function<Launch()>& write);
 
 }  // namespace tp_plan

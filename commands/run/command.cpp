@@ -1,12 +1,27 @@
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
 #include "commands/commands.hpp"
 #include "commands/common/option_values.hpp"
 #include "commands/common/plans.hpp"
+#include "commands/common/table.hpp"
 #include "commands/run/running.hpp"
+#include "planner/plan_file.hpp"
+#include "planner/serving/serving_file.hpp"
 
 namespace tp_plan {
 namespace {
+
+std::string scope_of_run(const ServingPlan& plan) {
+  return fmt::format(
+      "run measures one static batch of {} on one {}, with tp-plan's own backend. It cannot "
+      "measure continuous batching, queues{} or the plan's rate. For those, start the launch and "
+      "the benchmark that `export` writes, and give the benchmark's JSON to `compare`",
+      counted(plan.decode.server.workload.global_batch, "sequence"),
+      plan.prefill ? "server of the decoding pool" : "server",
+      plan.prefill ? ", the prefill pool" : "");
+}
 
 class RunCommand final : public Command {
  public:
@@ -34,7 +49,9 @@ class RunCommand final : public Command {
   [[nodiscard]] bool uses_ranks() const override { return true; }
 
   [[nodiscard]] Answer execute(const Environment& environment) const override {
-    const Plan plan = for_native(load_plan(plan_), environment.reporter);
+    const JsonNode file = plan_.json();
+    const Plan plan = for_native(read_plan(file), environment.reporter);
+    if (is_serving_plan(file)) environment.reporter.note(scope_of_run(read_serving_plan(file)));
     const Measurements measurements = run_plan(plan, run_, environment.reporter, environment.world);
     const Json document = measurements_json(measurements);
     return with_file(answer(document, run_text(plan, measurements, environment.world.count())),

@@ -36,6 +36,12 @@ class TuneCommand final : public Command {
     const Reporter& reporter = environment.reporter;
     ProcessWorld& world = environment.world;
     const PlanOptions options = with_inherited(search_);
+    if (options.has_load())
+      throw InputError(
+          "--task serve: tune runs its plans, and tp-plan's own backend does not batch "
+          "continuously",
+          "use --task infer for one batch, or benchmark the plan's `export` and `calibrate` on "
+          "that");
     SearchRequest request = make_request(options, reporter, world);
     check_uniform(request.cluster, "tune");
     if (!request.target->traits.own_backend && !request.cluster.device.is_amd())

@@ -4,6 +4,8 @@
 #include "commands/common/execution_context.hpp"
 #include "commands/common/plans.hpp"
 #include "commands/verify/verification.hpp"
+#include "planner/plan_file.hpp"
+#include "planner/serving/serving_file.hpp"
 
 namespace tp_plan {
 namespace {
@@ -18,7 +20,26 @@ class VerifyCommand final : public Command {
   [[nodiscard]] bool uses_ranks() const override { return true; }
 
   [[nodiscard]] Answer execute(const Environment& environment) const override {
-    const Plan plan = for_native(load_plan(plan_), environment.reporter);
+    const JsonNode document = plan_.json();
+    if (!is_serving_plan(document)) return verified(read_plan(document), environment);
+    const ServingPlan plan = read_serving_plan(document);
+    environment.reporter.note(
+        "this checks how each server is sharded; the engine's scheduler, and any transfer of a "
+        "cache, are not run");
+    if (!plan.prefill) return verified(plan.decode.server, environment);
+    const Answer prefill = verified(plan.prefill->server, environment);
+    const Answer decode = verified(plan.decode.server, environment);
+    Json both = *decode.document;
+    both["passed"] = prefill.is_yes && decode.is_yes;
+    for (const auto& [name, error] : prefill.document->at("errors").items())
+      both["errors"]["prefill pool: " + name] = error;
+    return answer(both, "The prefill pool\n" + prefill.text + "\nThe decoding pool\n" + decode.text,
+                  prefill.is_yes && decode.is_yes);
+  }
+
+ private:
+  [[nodiscard]] Answer verified(Plan plan, const Environment& environment) const {
+    plan = for_native(std::move(plan), environment.reporter);
     const VerifiedPlan verified = verify_plan(
         plan, dtype_.value_or(DType::Fp32),
         choose_context(backend_, DeviceKind::Cpu, environment.world), environment.reporter);
@@ -26,7 +47,6 @@ class VerifyCommand final : public Command {
                   verified.verification.passed());
   }
 
- private:
   Input plan_;
   std::optional<std::string> backend_;
   std::optional<DType> dtype_;

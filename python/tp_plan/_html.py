@@ -8,9 +8,17 @@ MOST_ROWS = 25
 _LAYOUT = ["dp", "tp", "pp", "cp", "ep", "batch"]
 _TRAINING = ["schedule", "micro_batch", "zero", "sequence_parallel", "recompute"]
 _TIMES = ["step_time_s", "first_token_s", "token_s", "tokens_per_s", "utilisation"]
+_POOLS = [
+    f"{pool}_{degree}".lstrip("_")
+    for pool in ("", "prefill", "decode")
+    for degree in ("replicas", "dp", "tp", "pp", "ep")
+    if pool or degree != "replicas"
+]
+_UNDER_LOAD = ["devices", "requests_per_s", "first_token_s", "token_s", "tokens_per_s"]
 # The columns to show for the tables that have more than fit on a page.
 _COLUMNS = {
     "candidates": [*_LAYOUT, *_TRAINING, *_TIMES, "needed_bytes", "near_limit", "fits"],
+    "deployments": [*_POOLS, *_UNDER_LOAD, "cost_per_million_tokens", "binding", "keeps_limits"],
     "trials": ["round", *_LAYOUT, *_TRAINING, "predicted_s", "measured_s"],
 }
 _SHARES = ("utilisation", "parallel_efficiency", "relative_error", "_error", "_bias")
@@ -38,8 +46,11 @@ def _cell(column: str, value: object) -> str:
 
 def _columns(name: str, table: Table) -> list[str]:
     present = [key for row in table for key, value in row.items() if not isinstance(value, list)]
+    if name == "candidates" and "binding" in present:
+        name = "deployments"
     columns = [key for key in _COLUMNS.get(name, dict.fromkeys(present)) if key in present]
-    idle = [key for key in ("cp", "ep") if all(row.get(key) == 1 for row in table)]
+    degrees = ("cp", "ep", "prefill_dp", "prefill_ep", "decode_dp", "decode_ep")
+    idle = [key for key in degrees if all(row.get(key, 1) == 1 for row in table)]
     return [key for key in columns if key not in idle + (_TRAINING if "batch" in present else [])]
 
 

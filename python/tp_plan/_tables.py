@@ -22,6 +22,18 @@ MAIN_TABLES = {
     "report": "stages",
 }
 _WITHOUT_PREFIX = ("layout", "prediction")
+# What a deployment under a load has besides.
+_OF_LOAD = (
+    "disaggregated",
+    "replicas",
+    "settings",
+    "prefill_settings",
+    "keeps_limits",
+    "binding",
+    "user_tokens_per_s",
+    "device_tokens_per_s",
+    "cost_per_million_tokens",
+)
 
 
 def _flat(entry: Mapping[str, Any]) -> Row:
@@ -42,10 +54,11 @@ def _flat(entry: Mapping[str, Any]) -> Row:
 
 def tables_of(command: str, document: Mapping[str, Any]) -> dict[str, Table]:
     lists: dict[str, Any] = {MAIN_TABLES[command]: []} | dict(document)
-    if "prediction" in document:
+    if "stages" in document.get("prediction", {}):
         lists["stages"] = document["prediction"]["stages"]
     if command == "plan":
-        best = {key: document[key] for key in ("layout", "prediction", "batch") if key in document}
+        keys = ("layout", "prediction", "batch", *(_OF_LOAD if "binding" in document else ()))
+        best = {key: document[key] for key in keys if key in document}
         lists["candidates"] = [best, *lists.pop("alternatives")]
     elif command == "verify":
         lists["errors"] = [{"tensor": n, "error": e} for n, e in document["errors"].items()]

@@ -54,6 +54,7 @@ def plan(model: Model, cluster: Source, **options: Unpack[PlanOptions]) -> Resul
     """Searches for the fastest layout that fits. Options of the layout pin that choice.
 
     >>> plan("llama-3-8b", "h100:8", seq_len=8192, global_batch=64, target="megatron")
+    >>> plan("llama-3-8b", "h100:8", task="serve", max_first_token="1s", max_token_time="30ms")
     """
     words = flags("plan", options, PlanOptions)
     return _call(_core.plan, source(model, "model"), source(cluster, "cluster"), words, _log.info)

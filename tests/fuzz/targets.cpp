@@ -15,6 +15,7 @@
 #include "commands/compare/run_reader.hpp"
 #include "commands/plan/questions/budget.hpp"
 #include "commands/plan/questions/sweep_counts.hpp"
+#include "commands/plan/request_trace.hpp"
 #include "commands/simulate/stragglers.hpp"
 #include "cost/hardware/cluster_file.hpp"
 #include "cost/measurements.hpp"
@@ -232,6 +233,14 @@ int fuzz_runs(std::string_view bytes, const fs::path& /*scratch*/) {
   return count;
 }
 
+int fuzz_requests(std::string_view bytes, const fs::path& /*scratch*/) {
+  return takes([&] {
+    for (const ServedRequest& request : read_request_trace(kSource, bytes))
+      ensure(request.arrival_s >= 0 && request.input_len > 0 && request.output_len > 0,
+             "a request of a trace can be served");
+  });
+}
+
 }  // namespace
 
 const std::vector<FuzzTarget>& fuzz_targets() {
@@ -249,6 +258,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
       {"checkpoint", fuzz_checkpoint},
       {"logs", fuzz_logs},
       {"training", fuzz_training},
+      {"requests", fuzz_requests, {"examples/requests.csv"}},
       {"runs", fuzz_runs, {"examples/*.jsonl"}}};
   return targets;
 }

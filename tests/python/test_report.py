@@ -85,6 +85,23 @@ def test_every_section_is_drawn(open_report, name):
     assert len(backgrounds) == 2
 
 
+@pytest.mark.parametrize("disaggregate", [None, False, True])
+def test_a_plan_under_a_load_shows_its_front(open_report, disaggregate):
+    plan = tp_plan.plan(
+        "llama-3-70b", "h100:16", task="serve", max_token_time="30ms", disaggregate=disaggregate
+    )
+    page = open_report(tp_plan.report(plan))
+    sections = [each.get_attribute("id") for each in page.locator("section").all()]
+    assert sections == ["recommendation", "front", "candidates", "engines", "launch"]
+    assert page.locator("#front polyline").count() == 2
+    assert page.locator("#front circle").count() > 8
+    assert page.locator("#candidates .chosen").count() == 1
+    drawn = page.locator("section:not(#launch)").all_inner_texts()
+    assert not [word for word in ("NaN", "undefined", "Infinity", "null") if word in str(drawn)]
+    if folder := os.environ.get("REPORT_SHOTS"):
+        page.screenshot(path=f"{folder}/load-{disaggregate}.png", full_page=True)
+
+
 def test_the_timeline_zooms_and_names_what_is_pointed_at(open_report):
     page = open_report(REPORTS["pipelined"]())
     canvas = page.locator("#timeline canvas")

@@ -18,8 +18,6 @@
 namespace tp_plan {
 namespace {
 
-constexpr int kRankedDeployments = 3;
-
 void check_load_questions(const Questions& questions, const Cluster& cluster) {
   if (questions.token_budget || questions.memory_front || questions.why)
     throw InputError("--token-budget, --memory-front and --why ask about training",
@@ -68,11 +66,9 @@ Answer plan_for_load(PlanOptions options, const Questions& questions,
   // Several searches may follow, and the file is read once for all.
   if (options.load.has_trace()) options.load.known_trace = load_of(options).trace;
 
-  LoadOutcome outcome = find_deployment(options, cluster,
-                                        {.candidates = kRankedDeployments,
-                                         .wants_front = counts.empty(),
-                                         .wants_fewest = questions.fewest_devices},
-                                        reporter);
+  LoadOutcome outcome = find_deployment(
+      options, cluster, {.wants_front = counts.empty(), .wants_fewest = questions.fewest_devices},
+      reporter);
   outcome.price = questions.price;
   outcome.sweep = sweep_deployments(options, cluster, counts, reporter);
   if (!outcome.is_yes()) outcome.remedies = load_remedies(options, cluster, outcome, reporter);

@@ -21,21 +21,29 @@ constexpr int kMostDevicesForLoad = 16384;
 /// Servers that the named cluster is too small for are tried up to this size.
 constexpr int kLargestUsualServer = 64;
 
-/// Gives each server the batch that it has on average, which `run` then measures.
+/// Gives each server the batch that it has on average, which `run` then measures. There, all
+/// sequences reach their full length together, and must still fit.
 void set_usual_batches(ServingCandidate& candidate) {
-  const auto set = [](Pool& pool, const PoolStats& stats) {
+  const auto set = [](Pool& pool, const PoolStats& stats, const BlockPool& cache) {
+    constexpr double kUsableCache = 0.75;
     const Layout& layout = pool.server.layout;
-    const int sequences = std::max(layout.pp, static_cast<int>(std::lround(stats.mean_sequences)));
+    const double room = kUsableCache * static_cast<double>(cache.blocks) /
+                        static_cast<double>(std::max<std::int64_t>(
+                            1, cache.blocks_for(pool.server.workload.seq_len)));
+    const int sequences =
+        std::max(1, static_cast<int>(std::lround(std::min(stats.mean_sequences, room))));
     pool.server = with_batch(pool.server, std::min(kMaxGlobalBatch, sequences * layout.dp), {});
   };
-  set(candidate.plan.decode, candidate.prediction.stats.decode);
-  if (candidate.plan.prefill) set(*candidate.plan.prefill, candidate.prediction.stats.prefill);
+  auto& [plan, prediction, binding] = candidate;
+  set(plan.decode, prediction.stats.decode, prediction.memory.cache);
+  if (plan.prefill && prediction.prefill_memory)
+    set(*plan.prefill, prediction.stats.prefill, prediction.prefill_memory->cache);
 }
 
 LoadOutcome outcome_on(CapacitySearch& search, const ServingRequest& request, int devices,
                        const LoadAim& aim) {
   LoadOutcome outcome{.seeks_rate = request.seeks_rate(), .devices = devices};
-  for (ServingCandidate& each : search.ranked(devices, aim.candidates)) {
+  for (ServingCandidate& each : search.ranked(devices)) {
     each.plan.cluster = on_same_hosts(request.search.cluster, devices);
     const auto is_of_its_way = [&](const ServingCandidate& other) {
       return other.plan.prefill.has_value() == each.plan.prefill.has_value();

@@ -48,7 +48,6 @@ struct LoadOutcome {
 };
 
 struct LoadAim {
-  int candidates = 1;  // of aggregated deployments
   bool wants_front = false;
   bool wants_fewest = false;
   bool may_grow = true;  // whether the fewest devices may be more than the cluster has

@@ -27,6 +27,7 @@ class LoadRemedySearch {
   std::vector<LoadRemedy> run() && {
     // Narrower types do not make up for a load or a limit that is off by more than this.
     constexpr double kWithinReach = 4;
+    constexpr double kAbsurd = 100;
     const ServingPrediction& prediction = closest_.prediction;
     const double excess = prediction.is_overloaded
                               ? closest_.plan.load.rate / prediction.stats.requests_per_s
@@ -36,7 +37,7 @@ class LoadRemedySearch {
     if (!pins_matter && !outcome_.asks_fewest) try_more_devices(unpinned);
     if (prediction.fits) {
       try_less_load();
-      if (!prediction.is_overloaded) try_looser_limits();
+      if (!prediction.is_overloaded && (excess < kAbsurd || remedies_.empty())) try_looser_limits();
     } else if (prediction.memory.cache_bytes > 0) {
       try_shorter_prompts();
     }

@@ -40,7 +40,8 @@ void check_longest_request(const ServingRequest& request) {
                                          : "lower --length-spread, or the lengths";
   if (const auto fault = workload_fault(search.graph, search.cluster, workload))
     throw InputError(fmt::format("the longest prompt: {}", fault->problem), shorter);
-  const auto obstacle = workload_obstacle(search.graph, workload, search.cluster, search.target);
+  const auto obstacle =
+      workload_obstacle(search.graph, workload, search.cluster, search.target, true);
   if (!obstacle) return;
   throw InputError(
       fmt::format("{} cannot launch this job: {}", search.target->title, obstacle->what()),

@@ -35,12 +35,18 @@ class DeploymentTable {
              format_seconds(stats.token.at(place)), format_count(stats.tokens_per_s),
              format_count(device_tokens_per_s(candidate))},
             price_ ? fmt::format("{:#.3g}", cost_of_million(candidate, *price_)) : "",
-            describe_deployment(plan));
+            describe_pool(plan.prefill ? *plan.prefill : plan.decode) +
+                (plan.prefill ? " for prefill" : ""));
+    if (plan.prefill)
+      add_row(std::vector<std::string>(kFigures + 1), "",
+              describe_pool(plan.decode) + " for decoding");
   }
   void add_line(std::string line) { table_.add_line(std::move(line)); }
   [[nodiscard]] std::string text() const { return table_.text(); }
 
  private:
+  static constexpr std::size_t kFigures = 6;
+
   void add_row(std::vector<std::string> cells, std::string cost, std::string servers) {
     if (price_) cells.push_back(std::move(cost));
     cells.push_back(std::move(servers));
@@ -186,10 +192,10 @@ std::string binding_text(const ServingCandidate& candidate, bool is_highest_rate
     case Binding::FirstToken: return limit("TTFT");
     case Binding::TokenTime: return limit("TPOT");
     case Binding::Cache:
-      return fmt::format("The KV cache binds: it holds {}, and requests wait for room.\n",
+      return fmt::format("The KV cache binds: it holds {}, and further requests wait for room.\n",
                          counted(prediction.memory.cache_tokens, "token"));
     case Binding::Sequences:
-      return fmt::format("The cap of {} binds: requests wait for a place.\n",
+      return fmt::format("The cap of {} binds: further requests wait for a place.\n",
                          counted(plan.decode.limits.sequences, "sequence"));
     case Binding::Prefill: return "The throughput of the prefill pool binds.\n";
     case Binding::Throughput: break;

@@ -18,6 +18,7 @@ namespace {
 /// many measured requests.
 constexpr int kMostTrials = 8;
 constexpr std::int64_t kMostWork = 40'000;
+constexpr int kRankedOfWay = 3;
 
 /// Whether `one` is better by more than the simulation's noise.
 bool is_clearly_better(const Merit& one, Merit other) {
@@ -102,9 +103,8 @@ std::vector<bool> CapacitySearch::ways() {
   return {false, true};
 }
 
-void CapacitySearch::tune(Trial& best, const Question& question) {
+void CapacitySearch::tune(Trial& best, const Question& question, std::int64_t most_work) {
   if (request_.was_run()) return;
-  const std::int64_t most_work = trials_.work() + kMostWork;
   std::vector<Arrangement> tried = {best.arrangement};
   for (const EngineMove& move : engine_moves(catalog_, best)) {
     while (trials_.work() < most_work || !request_.search.prune) {
@@ -118,57 +118,66 @@ void CapacitySearch::tune(Trial& best, const Question& question) {
   }
 }
 
-std::vector<Trial> CapacitySearch::best_of_way(const Question& question, int devices,
-                                               bool disaggregates, int count) {
-  std::vector<Estimated> open = list_arrangements(catalog_, question, devices, disaggregates);
-  estimated_ += length(open);
-  const bool prunes = request_.search.prune;
-  std::vector<Trial> ranked;
-  const auto try_one = [&](const Arrangement& arrangement, const Trial* rival) {
-    if (std::optional<Trial> trial = trials_.run(arrangement, question, rival))
-      add_ranked(ranked, *std::move(trial));
-  };
-  for (const Arrangement& known : proven_) {
-    if (known.devices() <= devices && (known.prefill != nullptr) == disaggregates)
-      try_one(known, nullptr);
-  }
-  std::int64_t most_work = trials_.work() + kMostWork;
-  // First the most promising that differ in their servers, for the ranking.
-  for (auto each = open.begin(); each != open.end() && length(ranked) < count;) {
+void CapacitySearch::try_promising(std::vector<Estimated>& open, const Question& question,
+                                   std::vector<Trial>& ranked) {
+  const std::int64_t most_work = trials_.work() + kMostWork;
+  for (auto each = open.begin(); each != open.end() && length(ranked) < kRankedOfWay;) {
+    const bool is_done = trials_.work() > most_work || !each->hope.keeps();
+    if (!ranked.empty() && request_.search.prune && is_done) return;
     const auto is_like = [&](const Trial& other) {
       return other.arrangement.is_like(each->arrangement);
     };
-    if (!ranked.empty() && prunes && (trials_.work() > most_work || !each->hope.keeps())) break;
     if (std::ranges::any_of(ranked, is_like)) {
       ++each;
       continue;
     }
-    try_one(each->arrangement, nullptr);
+    if (std::optional<Trial> trial = trials_.run(each->arrangement, question))
+      add_ranked(ranked, *std::move(trial));
     each = open.erase(each);
   }
-  if (ranked.empty()) return ranked;
-  most_work = trials_.work() + kMostWork;
-  for (int tried = 0;
-       !open.empty() && (!prunes || (tried < kMostTrials && trials_.work() < most_work)); ++tried) {
-    const Trial best = ranked[0];
-    const Merit known = estimate(best.arrangement, question).merit;
-    if (prunes)
-      std::erase_if(open, [&](const Estimated& each) { return !could_beat(each, best, known); });
-    if (open.empty()) break;
-    try_one(open.front().arrangement, &best);
-    open.erase(open.begin());
+}
+
+void CapacitySearch::try_challengers(const std::vector<Estimated>& open, const Question& question,
+                                     std::vector<Trial>& ranked) {
+  const std::int64_t most_work = trials_.work() + kMostWork;
+  int tried = 0;
+  for (const Estimated& each : open) {
+    const Trial best = ranked.front();
+    if (request_.search.prune) {
+      if (tried == kMostTrials || trials_.work() > most_work) return;
+      if (!could_beat(each, best, estimate(best.arrangement, question).merit)) continue;
+    }
+    ++tried;
+    if (std::optional<Trial> trial = trials_.run(each.arrangement, question, &best))
+      add_ranked(ranked, *std::move(trial));
   }
-  // Limits on the engine do not make up for a load that is far too high.
+}
+
+std::vector<Trial> CapacitySearch::best_of_way(const Question& question, int devices,
+                                               bool disaggregates) {
+  // Limits on the engine make up for about this much of a lead, and not for a hopeless miss.
+  constexpr double kWithinTuning = 1.15;
   constexpr double kHopeless = 3;
-  for (int place = 0; place < length(ranked); ++place) {
-    Trial& trial = ranked[place];
-    const bool is_close = place == 0 || !prunes ||
-                          (trial.merit.keeps() && trial.merit.cost < 1.05 * ranked[0].merit.cost);
-    if (is_close && std::max(trial.merit.overload, trial.merit.strain) < kHopeless)
-      tune(trial, question);
+  std::vector<Estimated> open = list_arrangements(catalog_, question, devices, disaggregates);
+  estimated_ += length(open);
+  std::vector<Trial> ranked;
+  if (proven_ && proven_->devices() <= devices && (proven_->prefill != nullptr) == disaggregates) {
+    if (std::optional<Trial> trial = trials_.run(*proven_, question))
+      ranked.push_back(*std::move(trial));
+  }
+  try_promising(open, question, ranked);
+  if (ranked.empty()) return ranked;
+  try_challengers(open, question, ranked);
+  const Merit lead = ranked.front().merit;
+  const std::int64_t most_work = trials_.work() + kMostWork;
+  for (Trial& trial : ranked) {
+    const double miss = std::max(trial.merit.overload, trial.merit.strain);
+    const bool is_close = trial.merit == lead ||
+                          (miss < kWithinTuning && trial.merit.cost < kWithinTuning * lead.cost);
+    if (!request_.search.prune || (is_close && miss < kHopeless)) tune(trial, question, most_work);
   }
   std::ranges::stable_sort(ranked, {}, &Trial::merit);
-  if (length(ranked) > count) ranked.resize(count);
+  if (length(ranked) > kRankedOfWay) ranked.resize(kRankedOfWay);
   return ranked;
 }
 
@@ -208,12 +217,11 @@ ServingCandidate CapacitySearch::roomiest(int devices) {
   return trials_.predict(own, {request_.load, request_.limits});
 }
 
-std::vector<ServingCandidate> CapacitySearch::ranked(int devices, int count) {
+std::vector<ServingCandidate> CapacitySearch::ranked(int devices) {
   const Question question{request_.load, request_.limits};
   std::vector<Trial> all;
   for (const bool disaggregates : ways()) {
-    std::vector<Trial> own = best_of_way(question, devices, disaggregates,
-                                         disaggregates && !request_.disaggregate ? 1 : count);
+    std::vector<Trial> own = best_of_way(question, devices, disaggregates);
     // Separate pools are more to run, so they must gain something to come first.
     for (Trial& trial : own) {
       const auto behind = std::ranges::find_if(
@@ -243,7 +251,7 @@ std::optional<Trial> CapacitySearch::any_keeping(const Question& question, int d
       if (++tries == kMostTries && request_.search.prune) break;
     }
     if (!closest || std::max(closest->merit.overload, closest->merit.strain) > kNearMiss) continue;
-    tune(*closest, question);
+    tune(*closest, question, trials_.work() + kMostWork);
     if (closest->merit.keeps()) return closest;
   }
   return std::nullopt;
@@ -268,7 +276,7 @@ std::optional<int> CapacitySearch::fewest_devices() {
     const std::optional<Trial> found = any_keeping(question, devices);
     if (!found) return true;
     fewest = found->arrangement.devices();
-    proven_ = {found->arrangement};
+    proven_ = found->arrangement;
     return false;
   };
   const int guess = seems_too_few(most) ? most : largest_passing(1, most, seems_too_few) + 1;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
@@ -18,10 +19,10 @@ class CapacitySearch {
       : request_(request), catalog_(request), trials_(request) {}
 
   /// The best deployments on at most so many devices, best first, whether they keep the limits or
-  /// not: up to `count` aggregated ones that differ in their servers, and one with separate pools.
+  /// not: a few of each way, aggregated or not, that differ in their servers.
   /// Where nothing fits, it is the one that comes closest. Pins that allow no deployment are an
   /// InputError.
-  std::vector<ServingCandidate> ranked(int devices, int count = 1);
+  std::vector<ServingCandidate> ranked(int devices);
 
   /// The fewest devices, up to the cluster's, on which a deployment answers the load and keeps the
   /// limits. Without a load, they are the fewest that keep the limits for a single user.
@@ -39,16 +40,22 @@ class CapacitySearch {
  private:
   /// Whether pools are separate, for each way that the pins leave open.
   std::vector<bool> ways();
-  std::vector<Trial> best_of_way(const Question& question, int devices, bool disaggregates,
-                                 int count);
+  std::vector<Trial> best_of_way(const Question& question, int devices, bool disaggregates);
+  /// Simulates the first of `open` that differ in their servers, and takes them off that list.
+  void try_promising(std::vector<Estimated>& open, const Question& question,
+                     std::vector<Trial>& ranked);
+  /// Simulates those of `open` that could still beat the first of `ranked`.
+  void try_challengers(const std::vector<Estimated>& open, const Question& question,
+                       std::vector<Trial>& ranked);
   std::optional<Trial> any_keeping(const Question& question, int devices);
-  void tune(Trial& best, const Question& question);
+  /// Moves the limits of its engines while that pays, until the trials have done that much work.
+  void tune(Trial& best, const Question& question, std::int64_t most_work);
   ServingCandidate roomiest(int devices);
 
   const ServingRequest& request_;
   ServerCatalog catalog_;
   Trials trials_;
-  std::vector<Arrangement> proven_;  // those that `fewest_devices` has found to keep the limits
+  std::optional<Arrangement> proven_;  // what `fewest_devices` has found to keep the limits
   int estimated_ = 0;
 };
 

@@ -67,7 +67,11 @@ class ShapeLister {
       const std::vector<int> all = divisors(*pins_.dp);
       return {all.begin(), all.end()};
     }
-    std::set<int> ranks = degrees_to_try({}, devices_ / tp, kMostExpertRanks / tp);
+    // A few devices are worth sharing the experts out unevenly, and beyond that whole nodes.
+    const int host = host_size(request_.cluster);
+    const bool are_few = devices_ <= 2 * kSmallDegree;
+    std::set<int> ranks = degrees_to_try({}, (are_few ? devices_ : devices_ / host * host) / tp,
+                                         kMostExpertRanks / tp, are_few ? kSmallDegree / tp : 1);
     ranks.insert(
         {1, std::max(1, pins_.ep.value_or(1) / tp), std::max(1, pins_.expert_tp.value_or(1) / tp)});
     if (pins_.ep && pins_.expert_tp)
@@ -110,7 +114,7 @@ class ShapeLister {
   void add_pipelines(ServerShape shape) {
     // Once the weights take so little, more stages hardly add to the cache.
     constexpr double kRoomyShare = 0.25;
-    // An odd number of stages is worth a try while the weights leave the cache little.
+    // On many devices, an odd number of stages pays only if the weights leave the cache little.
     constexpr double kTightShare = 0.7;
     constexpr double kHopelessShare = 0.97;
     const int fitting = devices_ / shape.devices();
@@ -119,7 +123,9 @@ class ShapeLister {
     double share = 1;
     for (const int pp : degrees_to_try(pins_.pp, stages, kMostServerStages, kSmallDegree)) {
       shape.pp = pp;
-      if (pp > stages || (share < kTightShare && !is_round(pp, stages) && request_.prune)) continue;
+      const bool is_odd =
+          !is_round(pp, stages) && share < kTightShare && devices_ > 2 * kSmallDegree;
+      if (pp > stages || (is_odd && request_.prune)) continue;
       if (std::string own = plans_.obstacle(shape); !own.empty()) {
         if (!has_rule_) obstacle_ = std::move(own);
         has_rule_ = true;
