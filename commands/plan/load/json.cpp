@@ -110,6 +110,8 @@ Json load_document(const LoadOutcome& outcome) {
     document["other_kinds"].emplace_back(priced(each))["cluster"] = each.plan.cluster.name;
   if (outcome.asks_fewest)
     document["fewest_devices"] = outcome.is_yes() ? Json(headline.plan.devices()) : Json();
+  if (outcome.fewest_of_other_way)
+    document["fewest_devices_of_other_way"] = *outcome.fewest_of_other_way;
   for (const LoadSweepPoint& point : outcome.sweep)
     document["sweep"].push_back(load_sweep_json(point, outcome.price));
   if (outcome.is_yes()) return document;

@@ -67,7 +67,10 @@ std::optional<LoadOutcome> on_fewest(const ServingRequest& request, const LoadAi
   CapacitySearch search(request);
   const std::optional<int> fewest = search.fewest_devices();
   if (!fewest) return std::nullopt;
-  return outcome_on(search, request, *fewest, aim);
+  LoadOutcome outcome = outcome_on(search, request, *fewest, aim);
+  if (aim.wants_closest && !request.seeks_rate())
+    outcome.fewest_of_other_way = search.fewest_devices(!outcome.headline().plan.prefill);
+  return outcome;
 }
 
 /// Less is better.
@@ -101,9 +104,11 @@ LoadOutcome find_deployment(ServingRequest request, const LoadAim& aim) {
       outcome = on_fewest(grown, aim);
     }
   }
+  if (!outcome && aim.wants_fewest && !aim.wants_closest) return {};
   if (!outcome) {
     check_enough_devices(named.devices, request.search.pins);
     CapacitySearch search(request);
+    if (!aim.wants_closest && !search.has_hope(named.devices)) return {};
     outcome = outcome_on(search, request, named.devices, aim);
   }
   outcome->asks_fewest = aim.wants_fewest;
@@ -116,6 +121,7 @@ LoadOutcome find_deployment(const PlanOptions& options, const Cluster& cluster, 
   if (cluster.groups.empty())
     return find_deployment(make_serving_request(options, cluster, reporter), aim);
   aim.may_grow = false;
+  aim.wants_closest = true;
   std::vector<LoadOutcome> outcomes;
   std::exception_ptr refusal;
   for (const std::vector<int>& kind : gpu_kinds(cluster)) {

@@ -39,15 +39,17 @@ struct LoadOutcome {
   // The answers to further questions.
   bool asks_fewest = false;
   int most_devices = 0;  // that were tried for that
+  std::optional<int> fewest_of_other_way{};
   std::vector<LoadSweepPoint> sweep{};
   std::optional<double> price{};
   std::vector<LoadRemedy> remedies{};
 
   [[nodiscard]] const ServingCandidate& headline() const { return ranked.front(); }
-  [[nodiscard]] bool is_yes() const { return headline().keeps(); }
+  [[nodiscard]] bool is_yes() const { return !ranked.empty() && headline().keeps(); }
 };
 
 struct LoadAim {
+  bool wants_closest = true;  // otherwise a hopeless search ends early, and ranks nothing
   bool wants_front = false;
   bool wants_fewest = false;
   bool may_grow = true;  // whether the fewest devices may be more than the cluster has

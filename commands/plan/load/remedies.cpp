@@ -57,7 +57,8 @@ class LoadRemedySearch {
   }
 
   [[nodiscard]] std::optional<LoadOutcome> outcome_of(const Change& change,
-                                                      const LoadAim& aim = {}) const {
+                                                      LoadAim aim = {}) const {
+    aim.wants_closest = false;
     try {
       LoadOutcome found = find_deployment(change.options, change.cluster, aim);
       return found.is_yes() ? std::optional(std::move(found)) : std::nullopt;

@@ -206,6 +206,9 @@ std::string binding_text(const ServingCandidate& candidate, bool is_highest_rate
 std::string ways_text(const LoadOutcome& outcome) {
   const ServingCandidate& best = outcome.headline();
   const char* const others = best.plan.prefill ? "Without separate pools" : "With separate pools";
+  if (outcome.fewest_of_other_way > outcome.devices)
+    return fmt::format("{}, it takes {}.\n", others,
+                       counted(outcome.fewest_of_other_way.value_or(0), "device"));
   if (outcome.other_way)
     return fmt::format("{}, {}.\n", others,
                        outcome.other_way->prediction.is_overloaded

@@ -44,7 +44,7 @@ void add_ranked(std::vector<Trial>& ranked, Trial trial) {
 
 /// Whether the estimate leaves room for it to beat `best`, whose own estimate was `known`.
 bool could_beat(const Estimated& each, const Trial& best, const Merit& known) {
-  if (!best.merit.keeps()) return each.hope.keeps() || each.hope < known;
+  if (!best.merit.keeps()) return each.hope.keeps() || (each.merit < known && known < best.merit);
   // If the best was underestimated, then so may others be.
   const double scale = known.keeps() ? std::min(1.0, best.merit.cost / known.cost) : 1;
   return each.hope.keeps() && each.hope.cost * scale < best.merit.cost;
@@ -172,6 +172,9 @@ std::vector<Trial> CapacitySearch::best_of_way(const Question& question, int dev
   const std::int64_t most_work = trials_.work() + kMostWork;
   for (Trial& trial : ranked) {
     const double miss = std::max(trial.merit.overload, trial.merit.strain);
+    // Neither limit of an engine changes the TPOT of a request that is alone.
+    if (question.seeks_rate() && miss > 1 && trial.candidate->binding == Binding::TokenTime)
+      continue;
     const bool is_close = trial.merit == lead ||
                           (miss < kWithinTuning && trial.merit.cost < kWithinTuning * lead.cost);
     if (!request_.search.prune || (is_close && miss < kHopeless)) tune(trial, question, most_work);
@@ -232,40 +235,51 @@ std::vector<ServingCandidate> CapacitySearch::ranked(int devices) {
   if (all.empty()) return {roomiest(devices)};
   std::vector<ServingCandidate> candidates;
   candidates.reserve(all.size());
-  for (const Trial& trial : all) candidates.push_back(*trial.candidate);
+  for (const Trial& trial : all)
+    candidates.push_back(candidates.empty() ? trials_.completed(trial) : *trial.candidate);
   return candidates;
 }
 
-std::optional<Trial> CapacitySearch::any_keeping(const Question& question, int devices) {
-  constexpr int kMostTries = 3;
-  constexpr double kNearMiss = 1.15;
-  for (const bool disaggregates : ways()) {
-    std::optional<Trial> closest;
-    int tries = 0;
-    for (const Estimated& each : list_arrangements(catalog_, question, devices, disaggregates)) {
-      if (!each.hope.keeps()) continue;
-      std::optional<Trial> trial = trials_.run(each.arrangement, question);
-      if (!trial) continue;
-      if (trial->merit.keeps()) return trial;
-      if (!closest || trial->merit < closest->merit) closest = std::move(trial);
-      if (++tries == kMostTries && request_.search.prune) break;
-    }
-    if (!closest || std::max(closest->merit.overload, closest->merit.strain) > kNearMiss) continue;
-    tune(*closest, question, trials_.work() + kMostWork);
-    if (closest->merit.keeps()) return closest;
-  }
-  return std::nullopt;
+bool CapacitySearch::has_hope(int devices) {
+  return std::ranges::any_of(ways(), [&](bool disaggregates) {
+    return std::ranges::any_of(
+        list_arrangements(catalog_, {request_.load, request_.limits}, devices, disaggregates),
+        [](const Estimated& each) { return each.hope.keeps(); });
+  });
 }
 
-std::optional<int> CapacitySearch::fewest_devices() {
+std::optional<Trial> CapacitySearch::any_keeping(const Question& question, int devices,
+                                                 bool disaggregates) {
+  constexpr int kMostTries = 4;
+  constexpr double kNearMiss = 1.15;
+  const std::int64_t most_work = trials_.work() + kMostWork;
+  std::optional<Trial> closest;
+  int tries = 0;
+  for (const Estimated& each : list_arrangements(catalog_, question, devices, disaggregates)) {
+    if (!each.hope.keeps()) continue;
+    std::optional<Trial> trial = trials_.run(each.arrangement, question);
+    if (!trial) continue;
+    if (trial->merit.keeps()) return trial;
+    if (!closest || trial->merit < closest->merit) closest = std::move(trial);
+    if ((++tries == kMostTries || trials_.work() > most_work) && request_.search.prune) break;
+  }
+  if (!closest || std::max(closest->merit.overload, closest->merit.strain) > kNearMiss)
+    return std::nullopt;
+  tune(*closest, question, most_work);
+  return closest->merit.keeps() ? closest : std::nullopt;
+}
+
+std::optional<int> CapacitySearch::fewest_devices(std::optional<bool> only_way) {
   Question question{request_.load, request_.limits};
   if (question.seeks_rate()) {
     question.load.arrivals = Arrivals::Closed;
     question.load.users = 1;
   }
   const int most = request_.search.cluster.devices;
+  std::vector<bool> tried = ways();
+  if (only_way) std::erase(tried, !*only_way);
   const auto seems_too_few = [&](int devices) {
-    return std::ranges::none_of(ways(), [&](bool disaggregates) {
+    return std::ranges::none_of(tried, [&](bool disaggregates) {
       const auto all = list_arrangements(catalog_, question, devices, disaggregates);
       return !all.empty() && all.front().merit.keeps();
     });
@@ -273,11 +287,14 @@ std::optional<int> CapacitySearch::fewest_devices() {
   std::optional<int> fewest;
   const auto is_too_few = [&](int devices) {
     if (fewest && devices >= *fewest) return false;
-    const std::optional<Trial> found = any_keeping(question, devices);
-    if (!found) return true;
-    fewest = found->arrangement.devices();
-    proven_ = found->arrangement;
-    return false;
+    for (const bool disaggregates : tried) {
+      const std::optional<Trial> found = any_keeping(question, devices, disaggregates);
+      if (!found) continue;
+      fewest = found->arrangement.devices();
+      proven_ = found->arrangement;
+      return false;
+    }
+    return true;
   };
   const int guess = seems_too_few(most) ? most : largest_passing(1, most, seems_too_few) + 1;
   largest_passing(guess, most, is_too_few);

@@ -24,9 +24,13 @@ class CapacitySearch {
   /// InputError.
   std::vector<ServingCandidate> ranked(int devices);
 
+  /// Whether the estimates leave a chance that a deployment keeps the limits.
+  bool has_hope(int devices);
+
   /// The fewest devices, up to the cluster's, on which a deployment answers the load and keeps the
   /// limits. Without a load, they are the fewest that keep the limits for a single user.
-  std::optional<int> fewest_devices();
+  /// With `only_way`, separate pools are the only way that is tried, or are not tried.
+  std::optional<int> fewest_devices(std::optional<bool> only_way = {});
 
   /// The Pareto fronts of tokens a second for a user against tokens a second for a device, the
   /// aggregated one first. Each point is a closed loop, and each front starts with its fastest
@@ -47,7 +51,7 @@ class CapacitySearch {
   /// Simulates those of `open` that could still beat the first of `ranked`.
   void try_challengers(const std::vector<Estimated>& open, const Question& question,
                        std::vector<Trial>& ranked);
-  std::optional<Trial> any_keeping(const Question& question, int devices);
+  std::optional<Trial> any_keeping(const Question& question, int devices, bool disaggregates);
   /// Moves the limits of its engines while that pays, until the trials have done that much work.
   void tune(Trial& best, const Question& question, std::int64_t most_work);
   ServingCandidate roomiest(int devices);

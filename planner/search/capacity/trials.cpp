@@ -12,7 +12,8 @@ namespace tp_plan {
 namespace {
 
 constexpr int kRatesInDecade = 128;
-/// A deployment that misses the limits this far below its saturation misses them at any rate.
+/// A deployment that misses the limits this far below its estimated saturation misses them at any
+/// rate.
 constexpr int kLowestRateSteps = 3 * kRatesInDecade;
 
 /// A rate of the grid. It has three digits, so that it is the same when it is typed back.
@@ -74,6 +75,22 @@ std::optional<Binding> limit_of(const ServingCandidate& candidate) {
   const auto queue = queue_of(candidate, 0.1);
   if (queue && !candidate.plan.prefill) return queue;
   return first > 0 ? std::optional(Binding::FirstToken) : queue;
+}
+
+/// Whether the estimate shows that the rate is below saturation, which then need not be simulated.
+bool is_far_from_full(const Arrangement& arrangement, const Load& load, double rate) {
+  constexpr double kLightLoad = 0.25;
+  return rate < kLightLoad * arrangement.steady(load, {}).most_rate();
+}
+
+/// A pipeline's steps are simulated one by one, and about eight of them take as long as a request.
+std::int64_t work_of(const ServingCandidate& candidate) {
+  const LoadStats& stats = candidate.prediction.stats;
+  const double stages = candidate.plan.decode.server.layout.pp;
+  const double steps = stages > 1 ? static_cast<double>(candidate.plan.load.output_len) * stages /
+                                        std::max(stages, stats.decode.mean_sequences)
+                                  : 0;
+  return std::llround(length(stats.first_token.seconds) * (1 + (steps / 8)));
 }
 
 Merit measured_merit(const ServingCandidate& candidate) {
@@ -147,13 +164,16 @@ ServingCandidate Trials::predict(const Arrangement& arrangement, const Question&
       candidate.prediction.prefill_memory = arrangement.prefill->memory;
     return candidate;
   }
+  const bool is_light = is_far_from_full(arrangement, plan.load, plan.load.rate);
   std::optional<double> saturated;
-  if (plan.load.is_open() && plan.load.requests == 0) saturated = saturation(arrangement);
+  if (plan.load.is_open() && plan.load.requests == 0)
+    saturated = is_light ? INFINITY : saturation(arrangement);
   candidate.prediction =
       predict_load(priced(plan.decode, *arrangement.decode), priced_prefill(plan, arrangement),
                    plan.cluster, plan.load, plan.speculation, saturated);
   ++simulated_;
-  work_ += length(candidate.prediction.stats.first_token.seconds);
+  if (is_light) candidate.prediction.saturated_rate.reset();
+  work_ += work_of(candidate);
   candidate.binding = candidate.prediction.is_overloaded ? resource_of(candidate, arrangement)
                                                          : limit_of(candidate);
   return candidate;
@@ -162,18 +182,22 @@ ServingCandidate Trials::predict(const Arrangement& arrangement, const Question&
 std::optional<Trial> Trials::at_highest_rate(const Arrangement& arrangement, Question question,
                                              const Trial* rival) {
   constexpr int kGuesses = 3;
-  const double saturated = saturation(arrangement);
-  const int top = grid_step(kHighestLoad * saturated);
-  const int bottom = top - kLowestRateSteps;
+  const SteadyDeployment steady = arrangement.steady(question.load, question.limits.percentile);
+  const int bottom = grid_step(steady.most_rate()) - kLowestRateSteps;
   // The steps up to `passing` keep the limits, and those from `failing` on do not.
   int passing = bottom - 1;
-  int failing = top + 1;
+  int failing = bottom + (2 * kLowestRateSteps);
   std::shared_ptr<ServingCandidate> kept;
   std::shared_ptr<ServingCandidate> missed;
   const ServingCandidate* last = nullptr;
   const auto keeps_at = [&](int step) {
     if (step <= passing || step >= failing) return step <= passing;
     question.load.rate = grid_rate(step);
+    if (!is_far_from_full(arrangement, question.load, question.load.rate) &&
+        question.load.rate > kHighestLoad * saturation(arrangement)) {
+      failing = step;
+      return false;
+    }
     auto candidate = std::make_shared<ServingCandidate>(predict(arrangement, question));
     last = candidate.get();
     const bool keeps = candidate->keeps();
@@ -181,20 +205,35 @@ std::optional<Trial> Trials::at_highest_rate(const Arrangement& arrangement, Que
     (keeps ? kept : missed) = std::move(candidate);
     return keeps;
   };
+  const auto miss = [&] {
+    return Trial{arrangement, missed, {.strain = missed->strain(), .cost = INFINITY}};
+  };
   if (rival != nullptr && rival->merit.keeps() &&
       !keeps_at(std::max(bottom, grid_step(rival->candidate->plan.load.rate) + 1)))
     return std::nullopt;
-  int guess = top;
+  if (!kept && steady.within(question.limits, steady.most_rate() / 2).rate == 0 &&
+      !keeps_at(bottom))
+    return miss();
+  const double saturated = saturation(arrangement);
+  failing = std::min(failing, std::max({bottom, passing, grid_step(kHighestLoad * saturated)}) + 1);
+  int guess = failing - 1;
   for (int round = 0; round < kGuesses && failing - passing > 1; ++round) {
     const double rate = guessed_rate(arrangement, question, saturated, last);
     guess = std::clamp(rate > 0 ? grid_step(rate) : bottom, passing + 1, failing - 1);
     keeps_at(guess);
   }
-  largest_passing(guess - bottom + 1, kLowestRateSteps + 1,
+  largest_passing(guess - bottom + 1, 2 * kLowestRateSteps,
                   [&](int count) { return keeps_at(bottom + count - 1); });
-  if (!kept) return Trial{arrangement, missed, {.strain = missed->strain(), .cost = INFINITY}};
+  if (!kept) return miss();
   kept->binding = missed ? limit_of(*missed) : resource_of(*kept, arrangement);
   return Trial{arrangement, kept, {.cost = 1 / kept->plan.load.rate}};
+}
+
+ServingCandidate Trials::completed(const Trial& trial) {
+  ServingCandidate candidate = *trial.candidate;
+  if (candidate.plan.load.is_open() && candidate.plan.load.requests == 0)
+    candidate.prediction.saturated_rate = saturation(trial.arrangement);
+  return candidate;
 }
 
 std::optional<Trial> Trials::run(const Arrangement& arrangement, const Question& question,

@@ -50,6 +50,9 @@ class Trials {
   /// Under a load that has a size. The servers need not fit.
   [[nodiscard]] ServingCandidate predict(const Arrangement& arrangement, const Question& question);
 
+  /// Its candidate with the saturated rate, which a trial under a light load does without.
+  ServingCandidate completed(const Trial& trial);
+
   /// The requests that have been measured, which stands for the time that this took.
   [[nodiscard]] std::int64_t work() const { return work_; }
   [[nodiscard]] int simulated() const { return simulated_; }
