@@ -1,23 +1,43 @@
-"""Holds the vllm target's weights and KV bytes a token against vLLM's start-up logs."""
+"""Holds the memory of a server of the vllm target against vLLM's start-up logs."""
 
 import argparse
 import json
+import statistics
+import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
 from tool import Tool
 
 GIB = 2**30
-# Short enough for every sliding window, which vLLM's own count of tokens ignores.
-TOKENS = 128
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-# Checkpoints of one shape, whose config the samples have under another name.
-SAME_SHAPE = {
-    "meta-llama/Llama-3.1-8B-Instruct": "meta-llama/Meta-Llama-3.1-8B",
-    "google/gemma-2-9b-it": "google/gemma-2-9b",
-    "deepseek-ai/DeepSeek-V2-Lite-Chat": "deepseek-ai/DeepSeek-V2-Lite",
-    "mistralai/Mixtral-8x7B-Instruct-v0.1": "mistralai/Mixtral-8x7B-v0.1",
-    "Qwen/Qwen2.5-72B-Instruct": "Qwen/Qwen2.5-72B",
-}
+KNOWN = json.loads((Path(__file__).parent / "engine_memory_models.json").read_text())
+TOLERANCE = 0.03
+
+
+def config_of(checkpoint: str, samples: Path) -> dict[str, Any]:
+    name, config = checkpoint.split("/")[1], {}
+    for suffix, quantisation in KNOWN["quantisations"].items():
+        if name.endswith(suffix):
+            name, config = name.removesuffix("-" + suffix), {"quantization_config": quantisation}
+    config |= KNOWN["models"][name]
+    sample = config.pop("sample", None)
+    return (json.loads((samples / f"{sample}.json").read_text()) if sample else {}) | config
+
+
+def predicted(tool: Tool, log: dict[str, Any], samples: Path) -> dict[str, Any]:
+    """The logs are of servers with vLLM's default limits on an H100."""
+    (tool.folder / "config.json").write_text(json.dumps(config_of(log["model"], samples)))
+    plain = DTYPES[log["dtype"]]
+    flags = f"""--task serve --target vllm --cluster h100:{log["tp"] * log["pp"]}
+        --tp {log["tp"]} --pp {log["pp"]} --ep 1 --disaggregate off
+        --dtype {"fp8" if log["quantization"] == "fp8" else plain}
+        --kv-dtype {"fp8" if log["kv_dtype"] == "fp8" else plain}
+        --set memory_share={log["gpu_memory_utilization"]}
+        --set max_batched_tokens=8192 --set max_sequences=1024
+        --concurrency 1 --input-len 128 --output-len 8"""
+    return dict(tool("plan", "config.json", *flags.split())["prediction"])
 
 
 def main() -> None:
@@ -26,31 +46,25 @@ def main() -> None:
     parser.add_argument("logs", type=Path, help="inference_memory.jsonl")
     parser.add_argument("configs", type=Path, help="a folder of OWNER--MODEL.json")
     options = parser.parse_args()
-    tool = Tool(options.program.resolve(), Path.cwd())
-    rows: dict[str, tuple[float, float]] = {}
-    for line in options.logs.read_text().splitlines():
-        log = json.loads(line)
-        name = SAME_SHAPE.get(log["model"], log["model"])
-        config = options.configs / f"{name.replace('/', '--')}.json"
-        # With a pipeline, the log's figures are those of different stages.
-        if not config.exists() or log["pp"] > 1:
-            continue
-        plain = DTYPES[log["dtype"]]
-        dtype = "fp8" if log["quantization"] == "fp8" else plain
-        cache = "fp8" if log["kv_dtype"] == "fp8" else plain
-        flags = f"--task infer --target vllm --cluster h100:{log['tp']} --tp {log['tp']} --ep 1"
-        flags += f" --dtype {dtype} --kv-dtype {cache}"
-        flags += f" --batch 1 --input-len {TOKENS} --output-len 1"
-        held = tool("plan", config, *flags.split())["prediction"]["stages"][0]["bytes_by_kind"]
-        rows[f"{name} tp={log['tp']} {dtype}, cache {cache}"] = (
-            held["weights"] / GIB / log["weights_gib"] - 1,
-            held["kv_cache"] / TOKENS / (log["kv_cache_gib"] * GIB / log["kv_cache_tokens"]) - 1,
-        )
-    print(f"{'':66}weights  KV a token")
-    for title, (weights, cache_error) in rows.items():
-        print(f"{title:66}{weights:+7.1%}{cache_error:+12.1%}")
-    worst = [max(abs(errors[column]) for errors in rows.values()) for column in (0, 1)]
-    print(f"{f'worst of {len(rows)}':66}{worst[0]:7.1%}{worst[1]:12.1%}")
+    print(f"{'':74}GiB above the log's      tokens")
+    print(f"{'':74}weights  activations   in the cache")
+    errors = []
+    with tempfile.TemporaryDirectory() as folder:
+        tool = Tool(options.program.resolve(), Path(folder))
+        for log in map(json.loads, options.logs.read_text().splitlines()):
+            prediction = predicted(tool, log, options.configs)
+            errors.append(prediction["kv_tokens"] / log["kv_cache_tokens"] - 1)
+            title = f"{log['model'].split('/')[1]} tp={log['tp']} pp={log['pp']}"
+            title += f" {DTYPES[log['dtype']]}{', fp8' if log['quantization'] == 'fp8' else ''}"
+            title += ", cache fp8" if log["kv_dtype"] == "fp8" else ""
+            weights = prediction["memory"]["weight_bytes"] / GIB - log["weights_gib"]
+            activations = prediction["memory"]["activation_bytes"] / GIB - log["activation_gib"]
+            # With a pipeline, the log's figures are those of different stages.
+            parts = f"{weights:+7.2f}{activations:+13.2f}" if log["pp"] == 1 else ""
+            print(f"{title:74}{parts:20}{errors[-1]:+15.1%}")
+    sizes = [abs(error) for error in errors]
+    print(f"{len(sizes)} logs: median {statistics.median(sizes):.1%}, worst {max(sizes):.1%}")
+    sys.exit(max(sizes) > TOLERANCE)
 
 
 if __name__ == "__main__":

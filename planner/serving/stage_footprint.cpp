@@ -7,6 +7,7 @@
 #include "models/drafting.hpp"
 #include "planner/lowering/passes/engine_memory.hpp"
 #include "planner/lowering/program_recorder.hpp"
+#include "planner/serving/engine.hpp"
 #include "planner/weight_storage.hpp"
 
 namespace tp_plan {
@@ -81,6 +82,19 @@ double expert_bytes_of_token(const Operator& op, const Emitter& emitter) {
                              bytes_per_element(emitter.plan.workload.dtype));
 }
 
+/// A decode step multiplies by the matrices that expand the latent from the other side, so engines
+/// keep them twice. vLLM's second copy is never quantised.
+double absorbed_bytes(const Operator& op, const Emitter& emitter) {
+  const Plan& plan = emitter.plan;
+  std::int64_t bytes = 0;
+  for (const int tensor : {op.inputs[kKeyMatrix], op.inputs[kValueMatrix]}) {
+    TensorLayout layout = emitter.value_layout(tensor, plan.tensor_shardings[tensor].sharding);
+    if (engine_of(plan.target) == Engine::Vllm) layout.packed_bits = 0;
+    bytes += largest_shard_bytes(layout, emitter.mesh);
+  }
+  return static_cast<double>(bytes);
+}
+
 StageFootprint layer_footprint(int block, const Emitter& emitter) {
   const Graph& graph = emitter.graph;
   StageFootprint layer{.weight_bytes = layer_weight_bytes(block, emitter)};
@@ -94,6 +108,7 @@ StageFootprint layer_footprint(int block, const Emitter& emitter) {
   for (const int index : graph.blocks[block].ops) {
     const Operator& op = graph.ops[index];
     double bytes = bytes_of_token(op.output, emitter);
+    if (op.kind == OpKind::LatentAttention) layer.weight_bytes += absorbed_bytes(op, emitter);
     if (op.kind == OpKind::LatentAttention && !op.is_sparse())
       layer.expanded_token_bytes = 2 * bytes;
     if (op.kind == OpKind::Experts) layer.expert_token_bytes = expert_bytes_of_token(op, emitter);

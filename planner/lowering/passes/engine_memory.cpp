@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <tuple>
 
 #include "planner/kv_cache.hpp"
 #include "planner/lowering/passes/expert_padding.hpp"
@@ -10,13 +12,23 @@
 namespace tp_plan {
 namespace {
 
+/// Each kind of rotation has a table. Linear and dynamic scaling stretch it over more positions.
 double rotary_table_bytes(const Plan& plan) {
   const Graph& graph = plan.graph;
-  const auto rotary = std::ranges::find(graph.ops, OpKind::Rotary, &Operator::kind);
-  if (rotary == graph.ops.end()) return 0;
-  const std::int64_t width = graph.dims[graph.tensors[rotary->output].dims.back()].size;
-  const auto pairs = rotary->as<Rotation>().frequencies(width, plan.workload.seq_len).size();
-  return 2.0 * static_cast<double>(pairs) *
+  std::set<std::tuple<double, double, std::size_t>> tables;
+  double entries = 0;
+  for (const Operator& op : graph.ops) {
+    if (op.kind != OpKind::Rotary) continue;
+    const auto& rotation = op.as<Rotation>();
+    const RotaryScaling& scaling = rotation.scaling;
+    const std::int64_t width = graph.dims[graph.tensors[op.output].dims.back()].size;
+    const std::size_t pairs = rotation.frequencies(width, plan.workload.seq_len).size();
+    const bool stretches =
+        scaling.dynamic || (scaling.original_length == 0 && scaling.divisors.empty());
+    if (tables.emplace(rotation.theta, scaling.factor, pairs).second)
+      entries += 2.0 * static_cast<double>(pairs) * (stretches ? scaling.factor : 1);
+  }
+  return entries *
          static_cast<double>(graph.trained_seq_len * bytes_per_element(plan.workload.dtype));
 }
 
