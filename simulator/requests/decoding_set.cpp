@@ -73,9 +73,13 @@ void DecodingSet::add(int id) {
   start_counting(id);
 }
 
-int DecodingSet::remove_newest() {
+int DecodingSet::newest() {
   while (!is_current(order_.back())) order_.pop_back();
-  Sequence& sequence = (*sequences_)[order_.back().id];
+  return order_.back().id;
+}
+
+int DecodingSet::remove_newest() {
+  Sequence& sequence = (*sequences_)[newest()];
   count(sequence, -1);
   ++sequence.membership;
   return order_.back().id;

@@ -22,6 +22,8 @@ class DecodingSet {
   [[nodiscard]] std::vector<int> members() const;
 
   void add(int id);
+  /// The one that was added last. There must be one.
+  [[nodiscard]] int newest();
   /// Removes the one that was added last, and brings its counts of tokens up to date.
   int remove_newest();
 

@@ -57,7 +57,21 @@ bool BatchScheduler::has_room_for(const Sequence& sequence) const {
          static_cast<double>(unused) - (rules_.reserved_share * static_cast<double>(to_come));
 }
 
+void BatchScheduler::release_leaving(int keep) {
+  for (; length(leaving_) > keep; leaving_.pop_back()) {
+    leaving_blocks_ -= leaving_.back().blocks;
+    promised_blocks_ -= leaving_.back().promised;
+  }
+}
+
 void BatchScheduler::preempt_newest() {
+  has_run_out_ = true;
+  // One that is leaving loses nothing by it, as its last token is on its way.
+  if (reading_ < 0 && !leaving_.empty() &&
+      leaving_.back().admission > (*sequences_)[decoding_.newest()].admission) {
+    release_leaving(length(leaving_) - 1);
+    return;
+  }
   const int id = reading_ >= 0 ? std::exchange(reading_, -1) : decoding_.remove_newest();
   Sequence& sequence = (*sequences_)[id];
   prompt_blocks_ = 0;
@@ -71,7 +85,7 @@ void BatchScheduler::preempt_newest() {
 void BatchScheduler::schedule_decoding(ScheduledBatch& batch) {
   // A lone sequence fits, although a step of speculation may pass its end.
   while ((step_blocks_ = decoding_.growth(tokens_of(1))) > 0 && unused_blocks() < 0 &&
-         running() > 1)
+         running() + length(leaving_) > 1)
     preempt_newest();
   batch.decoding = decoding_.size();
   budget_ -= batch.decoding * checked_tokens_;
@@ -100,11 +114,11 @@ void BatchScheduler::continue_prompt(ScheduledBatch& batch) {
 }
 
 void BatchScheduler::admit(double known_s, double start_s, ScheduledBatch& batch) {
-  while (preempted_.empty() && !waiting_.empty() && budget_ > 0) {
+  while (!has_run_out_ && !waiting_.empty() && budget_ > 0) {
     const int id = waiting_.front();
     Sequence& sequence = (*sequences_)[id];
     if (sequence.reached_s > known_s) return;
-    const bool is_full = running() + length(batch.chunks) >= rules_.sequences;
+    const bool is_full = running() + length(leaving_) + length(batch.chunks) >= rules_.sequences;
     if (is_full || !has_room_for(sequence)) {
       (is_full ? sequence.has_waited_for_cap : sequence.has_waited_for_cache) = true;
       is_blocked_ = true;
@@ -116,6 +130,7 @@ void BatchScheduler::admit(double known_s, double start_s, ScheduledBatch& batch
         sequence.prompt() - sequence.cached > budget_)
       return;
     waiting_.pop_front();
+    sequence.admission = admissions_++;
     promised_blocks_ += final_blocks(sequence);
     if (sequence.has_cache) {
       sequence.first_token_s = start_s;
@@ -129,7 +144,8 @@ void BatchScheduler::admit(double known_s, double start_s, ScheduledBatch& batch
 void BatchScheduler::form(double known_s, double start_s, ScheduledBatch& batch) {
   batch.decoding = 0;
   batch.chunks.clear();
-  preempted_.clear();
+  has_run_out_ = false;
+  if (known_s >= start_s) release_leaving(0);
   budget_ = rules_.batched_tokens;
   step_blocks_ = 0;
   is_blocked_ = false;
@@ -146,7 +162,7 @@ void BatchScheduler::form(double known_s, double start_s, ScheduledBatch& batch)
 }
 
 std::int64_t BatchScheduler::repeats(const ScheduledBatch& batch, std::int64_t most) {
-  if (!batch.chunks.empty() || !preempted_.empty() || (!waiting_.empty() && !is_blocked_)) return 1;
+  if (!batch.chunks.empty() || (!waiting_.empty() && (!is_blocked_ || !leaving_.empty()))) return 1;
   if (batch.decoding == 0) return most;
   const auto tokens = static_cast<double>(decoding_.tokens_to_milestone());
   std::int64_t steps =
@@ -157,12 +173,14 @@ std::int64_t BatchScheduler::repeats(const ScheduledBatch& batch, std::int64_t m
 
 std::int64_t BatchScheduler::free_blocks(const ScheduledBatch& batch, std::int64_t steps) const {
   if (steps == 1 || batch.decoding == 0) return unused_blocks();
-  return unused_blocks() + step_blocks_ - decoding_.growth(tokens_of(steps));
+  return unused_blocks() + leaving_blocks_ + step_blocks_ - decoding_.growth(tokens_of(steps));
 }
 
 void BatchScheduler::complete(const ScheduledBatch& batch, std::int64_t steps, double end_s,
                               std::vector<int>& finished) {
   const int first = length(finished);
+  release_leaving(0);
+  preempted_.clear();
   if (batch.decoding > 0) {
     decoding_.advance(tokens_of(steps), finished);
     steps_ += steps;
@@ -184,8 +202,13 @@ void BatchScheduler::complete(const ScheduledBatch& batch, std::int64_t steps, d
       finished.push_back(chunk.request);
     }
   }
-  for (int index = first; index < length(finished); ++index)
-    promised_blocks_ -= final_blocks((*sequences_)[finished[index]]);
+  for (int index = first; index < length(finished); ++index) {
+    const Sequence& sequence = (*sequences_)[finished[index]];
+    leaving_.push_back({sequence.admission, own_blocks(*pool_, sequence, sequence.cached),
+                        final_blocks(sequence)});
+    leaving_blocks_ += leaving_.back().blocks;
+  }
+  std::ranges::sort(leaving_, {}, &Leaving::admission);
 }
 
 }  // namespace tp_plan

@@ -21,7 +21,8 @@ class BatchScheduler {
   [[nodiscard]] int load() const { return running() + static_cast<int>(waiting_.size()); }
   [[nodiscard]] int running() const { return decoding_.size() + (reading_ >= 0 ? 1 : 0); }
 
-  /// Forms the next batch from the requests that had reached it by `known_s`.
+  /// Forms the next batch from the requests that had reached it by `known_s`. If that is before
+  /// `start_s`, it does not yet know which sequences the batch before has finished.
   void form(double known_s, double start_s, ScheduledBatch& batch);
   /// For how many steps, up to `most`, that batch would be formed again if nothing arrived.
   [[nodiscard]] std::int64_t repeats(const ScheduledBatch& batch, std::int64_t most);
@@ -33,16 +34,24 @@ class BatchScheduler {
   [[nodiscard]] std::int64_t free_blocks(const ScheduledBatch& batch, std::int64_t steps) const;
   [[nodiscard]] std::int64_t blocks() const { return blocks_; }
   [[nodiscard]] std::vector<int> decoding() const { return decoding_.members(); }
-  /// By the last call of `form`.
+  /// Since the last batch ended.
   [[nodiscard]] const std::vector<int>& preempted() const { return preempted_; }
 
  private:
+  /// A sequence whose last step has been scheduled. It keeps its place and its blocks until the
+  /// scheduler sees that step's tokens.
+  struct Leaving {
+    std::int64_t admission;
+    std::int64_t blocks;
+    std::int64_t promised;
+  };
+
   /// What so many more steps add to a sequence. Under speculation the steps take turns at the whole
   /// numbers around the mean.
   [[nodiscard]] std::int64_t tokens_of(std::int64_t steps) const;
   [[nodiscard]] std::int64_t final_blocks(const Sequence& sequence) const;
   [[nodiscard]] std::int64_t unused_blocks() const {
-    return blocks_ - decoding_.blocks() - prompt_blocks_ - step_blocks_;
+    return blocks_ - decoding_.blocks() - prompt_blocks_ - step_blocks_ - leaving_blocks_;
   }
   [[nodiscard]] bool has_room_for(const Sequence& sequence) const;
 
@@ -51,6 +60,7 @@ class BatchScheduler {
   void admit(double known_s, double start_s, ScheduledBatch& batch);
   void add_chunk(int id, std::int64_t held_blocks, ScheduledBatch& batch);
   void preempt_newest();
+  void release_leaving(int keep);
 
   SchedulerRules rules_;
   const BlockPool* pool_;
@@ -61,7 +71,10 @@ class BatchScheduler {
 
   std::deque<int> waiting_;
   DecodingSet decoding_;
-  int reading_ = -1;  // the sequence whose prompt is partly read
+  int reading_ = -1;              // the sequence whose prompt is partly read
+  std::vector<Leaving> leaving_;  // in the order of admission
+  std::int64_t leaving_blocks_ = 0;
+  std::int64_t admissions_ = 0;
   std::int64_t steps_ = 0;
   std::int64_t prompt_blocks_ = 0;    // held by the sequences whose prompts are being read
   std::int64_t promised_blocks_ = 0;  // what the running sequences will hold when they finish
@@ -70,6 +83,7 @@ class BatchScheduler {
   std::int64_t budget_ = 0;
   std::int64_t step_blocks_ = 0;  // the decoding sequences' new blocks
   bool is_blocked_ = false;       // the queue's first request must wait for another to finish
+  bool has_run_out_ = false;      // of blocks, so that nothing is admitted
   std::vector<int> preempted_;
 };
 

@@ -13,6 +13,7 @@ struct Sequence : RequestRecord {
   std::int64_t cached = 0;     // its tokens in the cache; while it decodes, as of when it began to
   std::int64_t generated = 0;  // likewise
   std::int64_t to_generate = 0;  // before it leaves its present pool
+  std::int64_t admission = 0;    // its place in the order in which its scheduler last admitted it
   double transfer_s = 0;
   bool has_cache = false;  // a prefill pool has sent it
   bool has_waited_for_cache = false;

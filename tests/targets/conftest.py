@@ -1,12 +1,16 @@
 import json
+import math
 import os
 import shlex
 import subprocess
+import sys
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 from isolation import Isolation
+from mock_server import Asked, mock_server, save_tokenizer
 
 SAMPLES = Path(__file__).parents[3] / "shared/samples/configs-2026"
 # Keys that vLLM needs stated, though transformers has defaults for them.
@@ -21,6 +25,24 @@ ARCHITECTURES = {
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
     "step3p5": "Step3p5ForCausalLM",
 }
+PROGRAMS = ("vllm", "vllm-router", "sglang", "python3", "trtllm-serve", "nginx", "mpirun", "srun")
+# It stands in for those, and keeps the configs that they are given.
+RECORDER = """import json, os, pathlib, sys
+own = pathlib.Path(sys.argv[0])
+configs = [open(word).read() for word in sys.argv if word.endswith(".yaml")]
+record = [own.name, sys.argv[1:], dict(os.environ), "".join(configs)]
+(own.parent / f"{os.getpid()}.json").write_text(json.dumps(record))
+"""
+
+
+class Started(NamedTuple):
+    program: str
+    words: list[str]
+    environment: dict[str, str]
+    config: str
+
+    def value(self, flag: str) -> str | None:
+        return self.words[self.words.index(flag) + 1] if flag in self.words else None
 
 
 def command(*words):
@@ -58,17 +80,18 @@ class Exported:
         self.request = ["plan", model, *words, "--target", target]
         planned = command(*self.request, "-o", plan)
         self.layout, self.workload = planned["layout"], planned["workload"]
-        self.stages = planned["prediction"]["stages"]
+        self.planned, self.prediction = planned, planned["prediction"]
+        self.stages = self.prediction.get("stages")
         self.settings = planned.get("settings", {})
-        self.step_time_s = planned["prediction"]["step_time_s"]
+        self.step_time_s = self.prediction.get("step_time_s")
         self.launch = command("export", plan, "-o", str(self.path))
         mtp = words[words.index("--mtp") :][:2] if "--mtp" in words else []
         self.inspected = command("inspect", model, *mtp)
         self.parameters = self.inspected["parameters"]
         self.config = json.loads((folder / "plan.json").read_text())["model"]["config"]
-        self.devices = 1
-        for degree in ("dp", "tp", "pp", "cp"):
-            self.devices *= self.layout[degree]
+        self.devices = self.prediction.get("devices") or math.prod(
+            self.layout[degree] for degree in ("dp", "tp", "pp", "cp")
+        )
 
     def refuses(self, flags, reason):
         """Whether `plan` refuses the same job with these further flags, for this reason."""
@@ -106,6 +129,37 @@ class Exported:
         variables["PATH"] = f"{double.parent}:{os.environ['PATH']}"
         shown = subprocess.check_output(self.launch["command"], shell=True, env=variables)
         return json.loads(shown)
+
+    def started(self, *words: str, **variables: str) -> list[Started]:
+        """What the script of a deployment starts on one node, in the order of their ports."""
+        folder = Path(tempfile.mkdtemp(dir=self.path.parent))
+        for program in PROGRAMS:
+            (folder / program).write_text(f"#!{sys.executable}\n{RECORDER}")
+            (folder / program).chmod(0o755)
+        variables["PATH"] = f"{folder}:{os.environ['PATH']}"
+        subprocess.run(["bash", self.path, *words], env=variables, check=True)
+        records = [Started(*json.loads(path.read_text())) for path in folder.glob("*.json")]
+        return sorted(records, key=lambda each: each.value("--port") or "")
+
+    def benchmark(self) -> list[Asked]:
+        """Runs the script's benchmark, with this environment's client, against a mock server."""
+        folder = self.path.parent
+        save_tokenizer(Path(self.save_config()))
+        with mock_server() as (port, asked):
+            variables = {
+                "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+                "MODEL": str(folder),
+                "PORT": str(port),
+                "HF_HUB_OFFLINE": "1",
+            }
+            command = self.launch["benchmark"]["command"]
+            subprocess.run(command, shell=True, cwd=folder, env=os.environ | variables, check=True)
+        return asked
+
+    def batches(self) -> dict[str, Any]:
+        folder = self.path.parent
+        command("simulate", str(folder / "plan.json"), "--batches", str(folder / "batches.json"))
+        return dict(json.loads((folder / "batches.json").read_text()))
 
 
 @pytest.fixture
