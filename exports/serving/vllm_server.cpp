@@ -25,14 +25,8 @@ void add_vllm_scheduler(const ServerRequest& request, Script& script) {
   flags.add("--compilation-config",
             fmt::format(R"({{"max_decode_cudagraph_capture_requests": {}}})", sequences));
   flags.add("--gpu-memory-utilization", limits.memory_share);
-  const Target& target = request.plan.target;
-  flags.add_if(is_early_vllm(target) == true, "--block-size", 16);
-  flags.add("--no-enable-extensible-kv-cache");
-  if (counts_graphs_in_share(target)) return;
-  script.environment["VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"] = "0";
-  script.paragraphs.emplace_back(
-      "The cache is sized as in the start-up logs that the plan was checked against, with the CUDA "
-      "graphs outside --gpu-memory-utilization. The plan leaves room for them there.");
+  flags.add_if(vllm_release(request.plan.target).has_value(), "--block-size",
+               vllm_page_tokens(request.plan.target));
 }
 
 void add_vllm_connector(const ServerRequest& request, Script& script) {

@@ -6,13 +6,13 @@
 #include "planner/kv_cache.hpp"
 #include "planner/paged_cache.hpp"
 #include "planner/serving/engine.hpp"
+#include "planner/serving/engine_defaults.hpp"
 #include "planner/serving/stage_footprint.hpp"
 
 namespace tp_plan {
 namespace {
 
 constexpr double kMebibyte = 1 << 20;
-constexpr double kGibibyte = 1 << 30;
 
 /// What a rank needs besides its weights and its cache.
 struct WorkingMemory {
@@ -24,17 +24,17 @@ struct WorkingMemory {
   [[nodiscard]] double sum() const { return activations + graphs + at_start + libraries; }
 };
 
-double sampler_bytes(const Plan& server, const StageFootprint& stage, double rows) {
+double sampler_bytes(const Plan& server, const StageFootprint& stage, double rows, bool is_early) {
   const auto logit = static_cast<double>(bytes_per_element(server.workload.dtype));
-  if (engine_of(server.target) != Engine::Vllm) return stage.words * rows * (logit + 4);
-  // vLLM samples once for every sequence that it may run. The logits, the probabilities and the
-  // noise are in fp32, and its top-k kernel has a row for each multiprocessor.
+  if (!is_early) return stage.words * rows * (logit + 4);
+  // The logits, the probabilities and the noise are in fp32, and the top-k kernel has a row for
+  // each multiprocessor.
   const double scratch_rows = std::min<double>(rows, server.cluster.device.multiprocessors);
   return stage.words * ((rows * (logit + 12)) + (4 * scratch_rows));
 }
 
 double activation_bytes(const Plan& server, const StageFootprint& stage, const EngineLimits& limits,
-                        const Speculation& speculation) {
+                        const Speculation& speculation, bool is_early) {
   constexpr double kCublasBytes = 40 * kMebibyte;
   constexpr double kExpandedTokens = 65536;  // latent attention reads a context in such pieces
   constexpr double kExpertTokens = 32768;    // and the experts their tokens
@@ -43,15 +43,17 @@ double activation_bytes(const Plan& server, const StageFootprint& stage, const E
   const double in_layers =
       (tokens * stage.layer_token_bytes) + (kExpandedTokens * stage.expanded_token_bytes);
   const double in_sampler =
-      sampler_bytes(server, stage, rows) + ((tokens + rows) * stage.hidden_token_bytes);
+      sampler_bytes(server, stage, rows, is_early) + ((tokens + rows) * stage.hidden_token_bytes);
   const double gathered = std::min(tokens * server.layout.dp, std::max(tokens, kExpertTokens));
   return kCublasBytes + (gathered * stage.expert_token_bytes) + std::max(in_layers, in_sampler);
 }
 
 WorkingMemory working_memory(const Plan& server, const StageFootprint& stage,
-                             const EngineLimits& limits, const Speculation& speculation) {
-  constexpr double kKernelBytes = 0.25 * kGibibyte;
-  constexpr double kGraphPoolBytes = 0.35 * kGibibyte;
+                             const EngineLimits& limits, const Speculation& speculation,
+                             bool is_early) {
+  constexpr double kKernelBytes = 256 * kMebibyte;
+  constexpr double kGraphPoolBytes = 360 * kMebibyte;
+  constexpr double kLaterGraphShare = 0.45;
   constexpr double kPeerBytes = 30 * kMebibyte;
   // A stage's ranks have two communicators from the start. The first pass adds those of the logits'
   // all-gather and of the fused all-reduce, with its buffers.
@@ -60,9 +62,10 @@ WorkingMemory working_memory(const Plan& server, const StageFootprint& stage,
   const DeviceSpec& device = server.cluster.device;
   const int peers = server.layout.stage_size() - 1;
   const double communicator = peers > 0 ? static_cast<double>(device.communicator_bytes) : 0;
+  const bool is_later_vllm = engine_of(server.target) == Engine::Vllm && !is_early;
   return {
-      .activations = activation_bytes(server, stage, limits, speculation),
-      .graphs = captured_share(limits.sequences) *
+      .activations = activation_bytes(server, stage, limits, speculation, is_early),
+      .graphs = (is_later_vllm ? kLaterGraphShare : 1) * captured_share(limits.sequences) *
                 (kGraphPoolBytes + (server.target[Coefficient::GraphBytes] * stage.layers)),
       .at_start = static_cast<double>(device.context_bytes) + (kFirstCommunicators * communicator),
       .libraries =
@@ -71,6 +74,7 @@ WorkingMemory working_memory(const Plan& server, const StageFootprint& stage,
 
 /// The cache is a linear function of the engine's flag: share × `whole` - `taken`.
 struct CacheRule {
+  WorkingMemory working;
   double whole = 0;
   double taken = 0;
   double most = 0;  // what the GPU really has left
@@ -79,18 +83,26 @@ struct CacheRule {
   [[nodiscard]] double largest_share() const { return whole > 0 ? (most + taken) / whole : 1; }
 };
 
-CacheRule cache_rule(const Plan& server, double weights, const WorkingMemory& working) {
+CacheRule cache_rule(const Plan& server, const StageFootprint& stage, const EngineLimits& limits,
+                     const Speculation& speculation) {
   const auto device = static_cast<double>(server.cluster.device.memory_bytes);
-  const double left = device - weights - working.sum();
+  const double weights = stage.weight_bytes;
+  const bool is_early = is_early_vllm(server.target);
+  WorkingMemory working = working_memory(server, stage, limits, speculation, is_early);
+  const auto left = [&] { return device - weights - working.sum(); };
   switch (engine_of(server.target)) {
-    case Engine::Sglang: return {device - working.at_start, weights, left};
-    case Engine::Trtllm: return {left, 0, left};
+    case Engine::Sglang: return {working, device - working.at_start, weights, left()};
+    case Engine::Trtllm: return {working, left(), 0, left()};
     case Engine::Vllm: break;
   }
-  return {device,
-          weights + working.activations + working.libraries +
-              (counts_graphs_in_share(server.target) ? working.graphs : 0),
-          left};
+  double counted = working.activations + (is_early ? 0 : working.graphs);
+  // Nearly all measured start-ups are of an early release. So without a version, the cache is the
+  // smaller of an early and a late release's.
+  if (!vllm_release(server.target)) {
+    working.activations = activation_bytes(server, stage, limits, speculation, true);
+    counted = std::max(counted, working.activations);
+  }
+  return {working, device, weights + counted + working.libraries, left()};
 }
 
 /// SGLang and TensorRT-LLM keep recurrent states apart, with a slot for every sequence that may
@@ -102,8 +114,7 @@ bool has_state_slots(const Plan& server) {
 /// The blocks of a stage, which are yet to be counted.
 BlockPool empty_pool(const Plan& server, const StageFootprint& stage, int draft_tokens) {
   if (!has_state_slots(server)) {
-    BlockPool pool =
-        vllm_blocks(server, stage.segments, is_early_vllm(server.target) == true ? 16 : 64);
+    BlockPool pool = vllm_blocks(server, stage.segments, vllm_page_tokens(server.target));
     // Each drafted token may be the last that is accepted, so its state is kept.
     for (CacheGroup& group : pool.groups)
       group.blocks *= group.page_tokens == kStateTokens ? 1 + draft_tokens : 1;
@@ -137,11 +148,11 @@ std::int64_t tokens_of(const BlockPool& pool) {
 ServerMemory stage_memory(const Plan& server, const StageFootprint& stage,
                           const EngineLimits& limits, const Speculation& speculation) {
   constexpr std::int64_t kMostBlocks = std::int64_t{1} << 40U;  // of a stage that keeps nothing
-  const WorkingMemory working = working_memory(server, stage, limits, speculation);
+  const CacheRule rule = cache_rule(server, stage, limits, speculation);
+  const WorkingMemory& working = rule.working;
   const double states =
       limits.sequences * state_slot_bytes(server, stage, speculation.draft_tokens);
-  const double cache =
-      cache_rule(server, stage.weight_bytes, working).bytes(limits.memory_share) - states;
+  const double cache = rule.bytes(limits.memory_share) - states;
   ServerMemory memory{.device_bytes = server.cluster.device.memory_bytes,
                       .weight_bytes = std::llround(stage.weight_bytes),
                       .activation_bytes = std::llround(working.activations),
@@ -155,45 +166,6 @@ ServerMemory stage_memory(const Plan& server, const StageFootprint& stage,
   return memory;
 }
 
-EngineLimits vllm_defaults(const Plan& server) {
-  const DeviceSpec& device = server.cluster.device;
-  const auto memory = static_cast<double>(device.memory_bytes);
-  const bool is_early = is_early_vllm(server.target) == true;
-  const double share = is_early ? 0.9 : 0.92;
-  if (memory < 70 * kGibibyte || device.architecture == Architecture::Ampere)
-    return {2048, 256, share};
-  return {memory >= 160 * kGibibyte && !is_early ? 16384 : 8192, 1024, share};
-}
-
-/// SGLang does not measure its working memory. It leaves room for it by this estimate.
-EngineLimits sglang_defaults(const Plan& server) {
-  const double mebibytes = static_cast<double>(server.cluster.device.memory_bytes) / kMebibyte;
-  const Layout& layout = server.layout;
-  const bool is_narrow = layout.stage_size() < 4;
-  std::int64_t chunk = 16384;
-  double captured = 512;
-  if (mebibytes < 20 * 1024) {
-    chunk = 2048;
-    captured = 8;
-  } else if (mebibytes < 60 * 1024) {
-    chunk = 4096;
-    captured = is_narrow ? 128 : 160;
-  } else if (mebibytes < 160 * 1024) {
-    chunk = 8192;
-    captured = is_narrow ? 256 : 512;
-  }
-  double reserved = 512 + (1.5 * static_cast<double>(chunk)) + (128.0 * layout.devices());
-  reserved += captured * (layout.dp == 1 ? 2 : 2 + (layout.dp * (captured > 300 ? 4.5 : 3)));
-  const bool is_latent =
-      std::ranges::count(server.graph.ops, OpKind::LatentAttention, &Operator::kind) > 0;
-  // The graphs of prompts: 8 MiB each, of which there are 8 more for each doubling of the chunk.
-  reserved += is_latent ? 1536 : 8 * (42 + (8 * std::log2(static_cast<double>(chunk) / 2048)));
-  if (mebibytes > 60 * 1024) reserved = std::max(reserved, 10 * 1024.0);
-  constexpr double kLeastShare = 0.5;  // the estimate grows without bound with dp
-  return {std::max<std::int64_t>(1, chunk / layout.dp), 2048,
-          std::max(kLeastShare, std::round(1000 * (1 - (reserved / mebibytes))) / 1000)};
-}
-
 /// Recurrent states get about half of the cache, as in SGLang.
 int sequences_with_states(const Plan& server, const EngineLimits& limits) {
   constexpr double kStateShare = 0.9 / 1.9;
@@ -201,8 +173,7 @@ int sequences_with_states(const Plan& server, const EngineLimits& limits) {
   for (const StageFootprint& stage : stage_footprints(server, false)) {
     const double slot = state_slot_bytes(server, stage, 0);
     if (slot == 0) continue;
-    const CacheRule rule =
-        cache_rule(server, stage.weight_bytes, working_memory(server, stage, limits, {}));
+    const CacheRule rule = cache_rule(server, stage, limits, {});
     most = std::min(most, kStateShare * rule.bytes(limits.memory_share) / slot);
   }
   return static_cast<int>(std::max(1.0, most));
@@ -211,13 +182,9 @@ int sequences_with_states(const Plan& server, const EngineLimits& limits) {
 }  // namespace
 
 EngineLimits usual_limits(const Plan& server, std::int64_t longest_prompt) {
-  const Engine engine = engine_of(server.target);
-  if (engine == Engine::Vllm) return vllm_defaults(server);
-  // TensorRT-LLM does not cut prompts unless it is told to, so its budget must hold the longest.
-  EngineLimits limits = engine == Engine::Sglang
-                            ? sglang_defaults(server)
-                            : EngineLimits{std::max<std::int64_t>(8192, longest_prompt), 2048, 0.9};
-  if (keeps_states(server.graph)) limits.sequences = sequences_with_states(server, limits);
+  EngineLimits limits = default_limits(server, longest_prompt);
+  if (has_state_slots(server) && keeps_states(server.graph))
+    limits.sequences = sequences_with_states(server, limits);
   return limits;
 }
 
@@ -244,8 +211,7 @@ double largest_memory_share(const Plan& server, const EngineLimits& limits,
                             const Speculation& speculation) {
   double share = 1;
   for (const StageFootprint& stage : stage_footprints(server, speculation.draft_tokens > 0)) {
-    const WorkingMemory working = working_memory(server, stage, limits, speculation);
-    share = std::min(share, cache_rule(server, stage.weight_bytes, working).largest_share());
+    share = std::min(share, cache_rule(server, stage, limits, speculation).largest_share());
   }
   return share;
 }

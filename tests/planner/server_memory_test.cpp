@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "io/files.hpp"
@@ -11,7 +13,7 @@
 namespace tp_plan::testing {
 namespace {
 
-constexpr double kGibibyte = 1 << 30;
+constexpr double kBytesInGib = 1 << 30;
 
 ServerMemory at_usual_limits(const Plan& server, const Speculation& speculation = {}) {
   return server_memory(server, usual_limits(server, 1024), speculation);
@@ -81,12 +83,40 @@ TEST_CASE("the share means what each engine means by it") {
         server_memory(server, {16384, 256, 0.8}).cache_bytes);
 }
 
-TEST_CASE("later releases of vLLM take their graphs out of the share") {
-  const EngineLimits limits{8192, 1024, 0.9};
-  const ServerMemory early = server_memory(server_of("llama-3.1-8b", "h100", "vllm@0.19"), limits);
-  const ServerMemory late = server_memory(server_of("llama-3.1-8b", "h100", "vllm@0.21"), limits);
-  CHECK(std::abs(early.cache_bytes - late.cache_bytes - early.graph_bytes) <= 1);
-  CHECK(early.cache.groups[0].page_tokens == 16);
+TEST_CASE("without a version, vLLM's cache is the smaller of an early and a late release's") {
+  for (const int sequences : {32, 1024}) {
+    const auto cache = [&](const char* target) {
+      return server_memory(server_of("llama-3.1-8b", "h100", target), {8192, sequences, 0.9})
+          .cache_bytes;
+    };
+    CHECK((cache("vllm@0.19") < cache("vllm@0.35")) == (sequences == 1024));
+    CHECK(std::abs(cache("vllm") - std::min(cache("vllm@0.19"), cache("vllm@0.35"))) <= 1);
+  }
+}
+
+// docs/engines.md says where these figures are from.
+TEST_CASE("start-ups on other GPUs, and of other releases and engines, are within 3% too") {
+  const auto check = [](Plan server, double device_gib, EngineLimits limits, double cache_gib) {
+    server.cluster.device.memory_bytes = std::llround(device_gib * kBytesInGib);
+    CHECK_MESSAGE(static_cast<double>(server_memory(server, limits).cache_bytes) / kBytesInGib ==
+                      about(cache_gib, 0.03),
+                  server.cluster.device.name, " with ", server.target->title);
+  };
+  const auto in_awq = [](const char* model, const char* gpu, const char* target) {
+    return smallest_plan(make_request({.model = model,
+                                       .cluster = fmt::format("{}:1", gpu),
+                                       .task = "infer",
+                                       .target = target,
+                                       .base_weights = "awq-int4"}))
+        .plan;
+  };
+  check(server_of("qwen3-8b", "rtx-4090", "vllm@0.32"), 23.52, {2048, 256, 0.9}, 5.01);
+  check(server_of("qwen3-8b", "rtx-4090", "vllm"), 23.52, {2048, 256, 0.92}, 5.48);
+  check(in_awq("qwen3-8b", "rtx-3090", "vllm"), 23.56, {2048, 256, 0.8}, 12.17);
+  // That server had no CUDA graphs, which a cap of one sequence comes nearest to.
+  check(in_awq("qwen2.5-7b", "t4", "vllm@0.29"), 14.56, {8192, 1, 0.85}, 5.73);
+  check(server_of("gpt-oss-20b", "a100", "vllm@0.19"), 79.25, {2048, 256, 0.65}, 36.56);
+  check(server_of("qwen3-30b-a3b", "mi355x", "sglang"), 288, {16384, 2048, 0.911}, 204.63);
 }
 
 TEST_CASE("no share gives the cache more than the GPU has left") {
@@ -107,7 +137,7 @@ TEST_CASE("drafts take a layer's weights and cache") {
   const ServerMemory drafting = at_usual_limits(server, {3, 0.8});
   CHECK(drafting.cache.block_bytes * 32 == plain.cache.block_bytes * 33);
   CHECK(static_cast<double>(drafting.weight_bytes - plain.weight_bytes) ==
-        about(0.406 * kGibibyte, 0.01));
+        about(0.406 * kBytesInGib, 0.01));
 }
 
 TEST_CASE("windows and recurrent states stop growing") {
