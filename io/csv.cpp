@@ -22,7 +22,10 @@ std::vector<std::string> csv_cells(std::string_view line, char separator) {
 
 bool is_empty_row(std::string_view line) {
   const std::size_t first = line.find_first_not_of(" \t,;");
-  return first == std::string_view::npos || line[first] == '#' || line[first] == '`';
+  if (first == std::string_view::npos || line[first] == '`') return true;
+  // A spreadsheet's errors, such as #N/A and #DIV/0!, are cells that need attention.
+  const std::string_view cell = line.substr(first, line.find_first_of(" \t,;", first) - first);
+  return cell.starts_with('#') && cell != "#N/A" && !cell.ends_with('!') && !cell.ends_with('?');
 }
 
 }  // namespace tp_plan

@@ -117,6 +117,7 @@ class TuneOptions(SearchOptions, LaunchOptions, total=False):
 class SimulateOptions(TypedDict, total=False):
     trace: Path | None
     program: Path | None
+    batches: Path | None
     all_ranks: bool | None
     slow_device: Mapping[int, float] | None
     slow_link: Mapping[str, float] | None

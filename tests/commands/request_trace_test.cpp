@@ -54,6 +54,7 @@ TEST_CASE("a bad trace is refused with its line and its field") {
   check_bad_trace("arrival_s,input_len\n0,5\n", {"line 1", "length of the output"});
   check_bad_trace(header + "0,5,5\n1,5\n", {"line 3", "2 cells"});
   check_bad_trace(header + "0,-5,5\n", {"line 2", "input_len", "'-5'"});
+  check_bad_trace(header + "# May\n#DIV/0!,5,5\n", {"line 3", "arrival_s"});
   check_bad_trace(header + "0,5,2.5\n", {"line 2", "output_len"});
   check_bad_trace(header + "01/02/2024 10:00,5,5\n", {"line 2", "arrival_s", "2024-05-10"});
   check_bad_trace(header + "2024-02-30 10:00:00,5,5\n", {"line 2", "arrival_s"});

@@ -42,6 +42,7 @@ auto order_of(const Estimated& each) {
   const Arrangement& own = each.arrangement;
   Merit merit = each.merit;
   if (!own.decode->has_usual_limits) merit.cost *= 1.01;
+  if (own.has_pipeline()) merit.cost *= 1.01;
   if (own.prefill != nullptr) {
     const int cell =
         (own.replicas + own.prefill_replicas) / std::gcd(own.replicas, own.prefill_replicas);

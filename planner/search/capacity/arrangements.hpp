@@ -21,6 +21,9 @@ struct Arrangement {
     return (replicas * decode->devices()) +
            (prefill != nullptr ? prefill_replicas * prefill->devices() : 0);
   }
+  [[nodiscard]] bool has_pipeline() const {
+    return decode->shape().pp > 1 || (prefill != nullptr && prefill->shape().pp > 1);
+  }
   [[nodiscard]] bool fits() const {
     return decode->curve && (prefill == nullptr || prefill->curve);
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <tuple>
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
@@ -179,7 +180,9 @@ std::vector<Trial> CapacitySearch::best_of_way(const Question& question, int dev
                           (miss < kWithinTuning && trial.merit.cost < kWithinTuning * lead.cost);
     if (!request_.search.prune || (is_close && miss < kHopeless)) tune(trial, question, most_work);
   }
-  std::ranges::stable_sort(ranked, {}, &Trial::merit);
+  std::ranges::stable_sort(ranked, {}, [](const Trial& trial) {
+    return std::tuple(trial.merit, trial.arrangement.has_pipeline(), trial.arrangement.devices());
+  });
   if (length(ranked) > kRankedOfWay) ranked.resize(kRankedOfWay);
   return ranked;
 }
