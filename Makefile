@@ -75,6 +75,7 @@ export-check: build $(TARGET_ENVS)/ready
 	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(TARGET_ENVS)/train/bin/python -m pytest tests/targets/train
 	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(TARGET_ENVS)/tune/bin/python -m pytest tests/targets/tune
 	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(TARGET_ENVS)/serve/bin/python -m pytest tests/targets/serve
+	TP_PLAN=$(CURDIR)/$(BUILD)/tp-plan $(TARGET_ENVS)/sglang/bin/python -m pytest tests/targets/sglang
 
 bench: build
 	python3 benchmarks/search_cost.py $(BUILD)/tp-plan
