@@ -12,6 +12,7 @@
 #include "exports/vllm_formats.hpp"
 #include "exports/vllm_limits.hpp"
 #include "io/plain_text.hpp"
+#include "planner/serving/token_exchange.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -54,6 +55,17 @@ std::vector<std::string> vllm_installs(const Plan& plan) {
   if (frozen_quantisation(plan.graph) == "bitsandbytes")
     installs.emplace_back("vllm-bnb-plugin and bitsandbytes");
   return installs;
+}
+
+/// The backend is always named, as vLLM's own choice depends on the GPU.
+void add_vllm_exchange(const Plan& plan, Script& script) {
+  const bool gathers = token_exchange(plan) == TokenExchange::Gather;
+  script.flags.add("--enable-expert-parallel");
+  script.flags.add("--all2all-backend", gathers ? "allgather_reducescatter" : "deepep_v2");
+  if (gathers) return;
+  script.installs.emplace_back("DeepEP 2, built against NCCL 2.30.4 or later");
+  // It would otherwise insist on a network that it does not use.
+  if (experts_share_nvlink(plan)) script.environment["EP_DISABLE_GIN"] = "1";
 }
 
 /// The replicas that one server holds. Those that share experts must stay together. Others are
@@ -146,7 +158,7 @@ void add_vllm_server(const Export& request, int dp, Script& script) {
   if (layout.pp > 1)
     script.environment["VLLM_PP_LAYER_PARTITION"] = stage_layers_text(plan, request.model);
   flags.add("--data-parallel-size", dp);
-  flags.add_if(layout.ep > 1, "--enable-expert-parallel");
+  if (layout.ep > 1) add_vllm_exchange(plan, script);
   add_vllm_formats(request, flags);
   add_vllm_family(request, script);
   flags.add_if(request.model.is_multimodal, "--language-model-only");

@@ -35,6 +35,9 @@ struct ServerRequest {
 
 constexpr const char* kDraftModel = R"("${DRAFT_MODEL:?set it to an EAGLE-3 head for this model}")";
 
+/// What DeepEP's first version needs between nodes.
+constexpr const char* kIbgdaDriver = "NVIDIA's driver with IBGDA enabled";
+
 struct ServerAddress {
   ServerPlace place;
   std::string address;  // HOST:PORT, as shell text between double quotes

@@ -8,6 +8,7 @@
 #include "exports/serving/engine_workload.hpp"
 #include "exports/serving/export_serving.hpp"
 #include "planner/paged_cache.hpp"
+#include "planner/serving/token_exchange.hpp"
 #include "planner/target_rules.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -57,11 +58,29 @@ void add_sglang_degrees(const ServerRequest& request, Script& script) {
     script.environment["SGLANG_PP_LAYER_PARTITION"] =
         stage_layers_text(request.plan, request.model);
   flags.add_if(layout.ep > 1, "--ep-size", layout.ep);
-  flags.add_if(request.plan.graph.has_experts(), "--moe-a2a-backend", "none");
   if (layout.dp == 1) return;
   flags.add("--attn-dp-size", layout.dp);
   flags.add("--enable-dp-lm-head");
   flags.add_if(layout.tp() == 1, "--moe-dense-tp-size", 1);
+}
+
+void add_sglang_exchange(const ServerRequest& request, Script& script) {
+  const Plan& plan = request.plan;
+  const TokenExchange exchange = token_exchange(plan);
+  Flags& flags = script.flags;
+  flags.add("--moe-a2a-backend", exchange == TokenExchange::Gather ? "none" : "deepep");
+  if (exchange == TokenExchange::Gather) return;
+  const char* mode = request.role == PoolRole::Prefill ? "normal" : "auto";
+  if (request.role == PoolRole::Decode || exchange == TokenExchange::DeepEpLowLatency)
+    mode = "low_latency";
+  flags.add("--deepep-mode", mode);
+  const std::optional<DType> format = batched_expert_format(plan);
+  flags.add("--moe-runner-backend", format == DType::Nvfp4 ? "flashinfer_cutedsl" : "deep_gemm");
+  flags.add_if(format == DType::Bf16, "--deepep-dispatcher-output-dtype", "bf16");
+  script.environment["SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] =
+      std::to_string(low_latency_tokens(plan, request.limits, request.speculation));
+  script.installs.emplace_back("sgl-deep-ep, which comes with sglang");
+  if (!experts_share_nvlink(plan)) script.installs.emplace_back(kIbgdaDriver);
 }
 
 void add_sglang_formats(const ServerRequest& request, Flags& flags) {
@@ -103,6 +122,7 @@ Script sglang_server(const ServerRequest& request) {
     script.environment = {{"SGLANG_USE_AITER", "1"},
                           {"SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION", "1"}};
   add_sglang_degrees(request, script);
+  if (plan.graph.has_experts()) add_sglang_exchange(request, script);
   Flags& flags = script.flags;
   add_sglang_formats(request, flags);
   flags.add("--context-length", request.longest_request);

@@ -8,6 +8,7 @@
 #include "exports/serving/engine_workload.hpp"
 #include "exports/serving/export_serving.hpp"
 #include "io/plain_text.hpp"
+#include "planner/serving/token_exchange.hpp"
 #include "planner/target_rules.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -64,6 +65,22 @@ bool trtllm_needs_other_checkpoint(const Plan& plan, const ModelFacts& /*model*/
   return imposed_dtype(plan.graph, plan.workload).has_value();
 }
 
+/// Its value of TRTLLM_FORCE_COMM_METHOD. Left to itself, it takes the first method that starts.
+std::string_view trtllm_method(const ServerRequest& request) {
+  const TokenExchange exchange = token_exchange(request.plan);
+  if (exchange == TokenExchange::Gather) return "ALLGATHER";
+  if (exchange == TokenExchange::OneSided) return "NVLINK_ONE_SIDED";
+  return request.role == PoolRole::Prefill ? "DEEPEP" : "DEEPEPLOWLATENCY";
+}
+
+/// The low-latency buffers are made for the whole budget, of which a decoding pool uses only a
+/// part.
+std::int64_t trtllm_budget(const ServerRequest& request) {
+  const std::int64_t budget = request.limits.batched_tokens;
+  if (trtllm_method(request) != "DEEPEPLOWLATENCY") return budget;
+  return std::min(budget, low_latency_tokens(request.plan, request.limits, request.speculation));
+}
+
 /// The options that have no flag, as shell words for the lines of a YAML file.
 std::vector<std::string> trtllm_options(const ServerRequest& request) {
   const Plan& plan = request.plan;
@@ -74,12 +91,16 @@ std::vector<std::string> trtllm_options(const ServerRequest& request) {
       // A prefill server would otherwise hand over each cache one iteration late.
       fmt::format("disable_overlap_scheduler: {}", request.role == PoolRole::Prefill),
       "scheduler_config:", "  capacity_scheduler_policy: GUARANTEED_NO_EVICT",
-      "cuda_graph_config:", "  enable_padding: true",
-      fmt::format("  max_batch_size: {}", request.limits.sequences),
       "kv_cache_config:", fmt::format("  dtype: {}", is_quantised(cache) ? name_of(cache) : "auto"),
       fmt::format("  free_gpu_memory_fraction: {}", request.limits.memory_share),
       fmt::format("  enable_block_reuse: {}", request.reuses_prefixes)};
   if (request.model.spec.recurrent) lines.emplace_back("  mamba_ssm_cache_dtype: float32");
+  if (trtllm_method(request) == "DEEPEP") {
+    lines.emplace_back("cuda_graph_config: null");
+  } else {
+    lines.insert(lines.end(), {"cuda_graph_config:", "  enable_padding: true",
+                               fmt::format("  max_batch_size: {}", request.limits.sequences)});
+  }
   if (plan.layout.pp > 1)
     lines.push_back(fmt::format("pp_partition: [{}]", stage_layers_text(plan, request.model)));
   if (request.role != PoolRole::Both)
@@ -100,13 +121,16 @@ std::vector<std::string> trtllm_options(const ServerRequest& request) {
 /// Its ranks are MPI processes, which the server's first node starts on all of its nodes.
 void add_trtllm_ranks(const ServerRequest& request, Script& script) {
   const int ranks = request.plan.layout.devices();
+  // Unlike srun, mpirun gives other nodes only the variables that it is told to.
+  std::string passed;
+  for (const auto& [name, value] : script.environment) passed += fmt::format("-x {} ", name);
   script.prologue += fmt::format(
       "[ \"$rank\" = 0 ] || return 0\n"
       "own=$(IFS=,; echo \"${{nodes[*]:node:{0}}}\")\n"
-      "spawn=(mpirun -n {1} -H \"${{own//,/:{2},}}:{2}\")\n"
+      "spawn=(mpirun {3}-n {1} -H \"${{own//,/:{2},}}:{2}\")\n"
       "[ -z \"${{SLURM_JOB_ID:-}}\" ] ||\n"
       "  spawn=(srun --overlap --mpi=pmix -N {0} -n {1} --ntasks-per-node={2} -w \"$own\")\n",
-      request.nodes, ranks, ranks / request.nodes);
+      request.nodes, ranks, ranks / request.nodes, passed);
   script.program = R"("${spawn[@]}" trtllm-llmapi-launch )" + script.program;
   script.flags.add("--gpus_per_node", ranks / request.nodes);
   script.paragraphs.emplace_back(
@@ -129,7 +153,9 @@ Script trtllm_server(const ServerRequest& request) {
   flags.add_if(request.plan.graph.has_experts(), "--ep_size", layout.ep);
   flags.add("--max_seq_len", request.longest_request);
   flags.add("--max_batch_size", request.limits.sequences);
-  flags.add("--max_num_tokens", request.limits.batched_tokens);
+  flags.add("--max_num_tokens", trtllm_budget(request));
+  if (layout.dp > 1) script.environment["TRTLLM_FORCE_COMM_METHOD"] = trtllm_method(request);
+  if (trtllm_method(request).starts_with("DEEPEP")) script.installs.emplace_back(kIbgdaDriver);
   if (request.nodes > 1) add_trtllm_ranks(request, script);
   return script;
 }

@@ -47,8 +47,6 @@ Script vllm_server(const ServerRequest& request) {
   Script script{.paragraphs = {}, .program = R"(vllm serve "$model")"};
   add_vllm_server(own, plan.layout.dp, script);
   Flags& flags = script.flags;
-  flags.add_if(plan.layout.dp > 1 && plan.layout.ep > 1, "--all2all-backend",
-               "allgather_reducescatter");
   add_vllm_scheduler(request, script);
   if (request.role != PoolRole::Both) add_vllm_connector(request, script);
   if (request.speculation.draft_tokens > 0) {

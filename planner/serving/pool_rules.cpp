@@ -8,6 +8,7 @@
 #include "planner/architecture_rules.hpp"
 #include "planner/paged_cache.hpp"
 #include "planner/serving/engine.hpp"
+#include "planner/serving/token_exchange.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -24,6 +25,11 @@ std::string nixl_obstacle(const Plan& server, PoolRole role) {
   if (keeps_states(server.graph) || pools_tokens(server.graph))
     return "its NIXL connector cannot pass this model's state out of a pipeline";
   return "";
+}
+
+std::string pool_obstacle(const Pool& pool, PoolRole role, const Speculation& speculation) {
+  const std::string obstacle = role_obstacle(pool.server, role, speculation);
+  return obstacle.empty() ? exchange_obstacle(pool, role, speculation) : obstacle;
 }
 
 /// The free GPUs at the end of each node, as servers are placed.
@@ -114,10 +120,10 @@ int nodes_used(const ServingPlan& plan) {
 
 std::string deployment_obstacle(const ServingPlan& plan) {
   const Plan& decode = plan.decode.server;
-  std::string obstacle =
-      role_obstacle(decode, plan.prefill ? PoolRole::Decode : PoolRole::Both, plan.speculation);
+  std::string obstacle = pool_obstacle(
+      plan.decode, plan.prefill ? PoolRole::Decode : PoolRole::Both, plan.speculation);
   if (obstacle.empty() && plan.prefill)
-    obstacle = role_obstacle(plan.prefill->server, PoolRole::Prefill, plan.speculation);
+    obstacle = pool_obstacle(*plan.prefill, PoolRole::Prefill, plan.speculation);
   if (obstacle.empty() && plan.prefill) obstacle = transfer_obstacle(plan.prefill->server, decode);
   if (!obstacle.empty() || gpus_spanned(plan) <= plan.cluster.devices) return obstacle;
   return fmt::format(

@@ -8,6 +8,7 @@
 #include "planner/serving/engine.hpp"
 #include "planner/serving/engine_defaults.hpp"
 #include "planner/serving/stage_footprint.hpp"
+#include "planner/serving/token_exchange.hpp"
 
 namespace tp_plan {
 namespace {
@@ -37,15 +38,14 @@ double activation_bytes(const Plan& server, const StageFootprint& stage, const E
                         const Speculation& speculation, bool is_early) {
   constexpr double kCublasBytes = 40 * kMebibyte;
   constexpr double kExpandedTokens = 65536;  // latent attention reads a context in such pieces
-  constexpr double kExpertTokens = 32768;    // and the experts their tokens
   const auto tokens = static_cast<double>(limits.batched_tokens);
   const double rows = std::min(tokens, limits.sequences * (1.0 + speculation.draft_tokens));
   const double in_layers =
       (tokens * stage.layer_token_bytes) + (kExpandedTokens * stage.expanded_token_bytes);
   const double in_sampler =
       sampler_bytes(server, stage, rows, is_early) + ((tokens + rows) * stage.hidden_token_bytes);
-  const double gathered = std::min(tokens * server.layout.dp, std::max(tokens, kExpertTokens));
-  return kCublasBytes + (gathered * stage.expert_token_bytes) + std::max(in_layers, in_sampler);
+  const double routed = routed_tokens(server, limits, speculation);
+  return kCublasBytes + (routed * stage.expert_token_bytes) + std::max(in_layers, in_sampler);
 }
 
 WorkingMemory working_memory(const Plan& server, const StageFootprint& stage,
@@ -68,8 +68,9 @@ WorkingMemory working_memory(const Plan& server, const StageFootprint& stage,
       .graphs = (is_later_vllm ? kLaterGraphShare : 1) * captured_share(limits.sequences) *
                 (kGraphPoolBytes + (server.target[Coefficient::GraphBytes] * stage.layers)),
       .at_start = static_cast<double>(device.context_bytes) + (kFirstCommunicators * communicator),
-      .libraries =
-          kKernelBytes + (kLaterCommunicators * communicator) + (kPeerBytes * std::min(peers, 7))};
+      .libraries = kKernelBytes + (kLaterCommunicators * communicator) +
+                   (kPeerBytes * std::min(peers, 7)) +
+                   exchange_buffer_bytes(server, limits, speculation)};
 }
 
 /// The cache is a linear function of the engine's flag: share × `whole` - `taken`.
@@ -182,7 +183,7 @@ int sequences_with_states(const Plan& server, const EngineLimits& limits) {
 }  // namespace
 
 EngineLimits usual_limits(const Plan& server, std::int64_t longest_prompt) {
-  EngineLimits limits = default_limits(server, longest_prompt);
+  EngineLimits limits = within_exchange(server, default_limits(server, longest_prompt));
   if (has_state_slots(server) && keeps_states(server.graph))
     limits.sequences = sequences_with_states(server, limits);
   return limits;

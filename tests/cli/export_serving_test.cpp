@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <filesystem>
 
@@ -77,7 +79,8 @@ TEST_CASE("TensorRT-LLM gets its options in a file, and its ranks from MPI") {
       "dp=16,tp=1,ep=16,replicas=1 --draft-tokens 2 --acceptance 0.8 --set memory_share=0.8",
       "deepseek-v3");
   const std::string body =
-      std::string(kEcho) + R"(; for word; do [[ $word != *.yaml ]] || echo "$(<"$word")"; done)";
+      std::string(kEcho) +
+      R"sh(; for word; do [[ $word != *.yaml ]] || echo "$(<"$word")"; done)sh";
   const Reply second = deployed.run("NODES=a,b,c NODE_RANK=1", body);
   CHECK(second.status == 0);
   CHECK(second.out.empty());
@@ -88,6 +91,51 @@ TEST_CASE("TensorRT-LLM gets its options in a file, and its ranks from MPI") {
        "free_gpu_memory_fraction: 0.8\n", "decoding_type: MTP", "cache_transceiver_config",
        "context_servers:\n  num_instances: 1\n  urls:\n    - c:8100\n"
        "generation_servers:\n  num_instances: 1\n  urls:\n    - a:8100\n"});
+}
+
+TEST_CASE("each pool launches the exchange of tokens that was priced") {
+  const auto launch = [](const std::string& flags) {
+    return Deployed(
+               "--concurrency 256 --prefill dp=16,tp=1,ep=16,replicas=1 --decode "
+               "dp=16,tp=1,ep=16,replicas=1,max_sequences=64,max_batched_tokens=2048 " +
+                   flags,
+               "deepseek-v3")
+        .launch;
+  };
+  const auto words = [](const Json& pool) { return join(pool["arguments"].get<Words>(), " "); };
+  const Json vllm = launch("--cluster h200:32 --target vllm");
+  check_holds(words(vllm), {"--all2all-backend deepep_v2"});
+  check_holds(vllm["text"], {"NCCL"});
+
+  const Json sglang = launch("--cluster h200:32 --target sglang");
+  check_holds(words(sglang), {"--moe-a2a-backend deepep --deepep-mode low_latency"});
+  check_holds(words(sglang["prefill"]), {"--moe-a2a-backend deepep --deepep-mode normal"});
+  CHECK(sglang["environment"]["SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] == "64");
+
+  const Json trtllm = launch("--cluster h200:32 --target trtllm");
+  CHECK(trtllm["environment"]["TRTLLM_FORCE_COMM_METHOD"] == "DEEPEPLOWLATENCY");
+  CHECK(trtllm["prefill"]["environment"]["TRTLLM_FORCE_COMM_METHOD"] == "DEEPEP");
+  check_holds(words(trtllm), {"--max_num_tokens 64"});
+  check_holds(trtllm["text"], {"cuda_graph_config: null", "mpirun -x TRTLLM_FORCE_COMM_METHOD"});
+  CHECK(launch("--cluster gb200:32 --target trtllm")["environment"]["TRTLLM_FORCE_COMM_METHOD"] ==
+        "NVLINK_ONE_SIDED");
+}
+
+TEST_CASE("a static batch launches the exchange of tokens that was priced") {
+  const auto text = [](const std::string& target, int ranks) {
+    const Scratch scratch;
+    json_of(
+        typed(fmt::format("plan deepseek-v3 --task infer --target {0} --cluster h200:{1} --dp {1} "
+                          "--tp 1 --ep {1} --batch 64 -o {2}",
+                          target, ranks, scratch.path("plan.json"))));
+    return json_of({"export", scratch.path("plan.json")})["text"].get<std::string>();
+  };
+  check_holds(text("vllm", 8), {"--all2all-backend allgather_reducescatter"});
+  check_holds(text("vllm", 16), {"--all2all-backend deepep_v2"});
+  check_holds(text("sglang", 8), {"--moe-a2a-backend none"});
+  check_holds(text("sglang", 16), {"--moe-a2a-backend deepep", "--deepep-mode auto"});
+  check_holds(text("trtllm", 8), {"TRTLLM_FORCE_COMM_METHOD=ALLGATHER"});
+  check_holds(text("trtllm", 16), {"TRTLLM_FORCE_COMM_METHOD=DEEPEPLOWLATENCY"});
 }
 
 TEST_CASE("the benchmarks' ratios of lengths follow each client's meaning") {
