@@ -7,7 +7,8 @@ from typing import Any
 
 import pytest
 import vllm_core
-from vllm_worker import engine_config
+from expert_loading import stand_in_for_humming
+from vllm_worker import build_stage, engine_config
 
 HOPPER = (vllm_core.prepare, (9, 0))
 LOAD = "--task serve --concurrency 64"
@@ -72,7 +73,7 @@ def test_a_server_has_what_was_priced(export, isolated, job):
     assert own.captured == exported.settings["max_sequences"]
     assert own.overlaps
     assert own.reuses_prefixes == ("--shared-prefix" in job)
-    assert own.exchange == "allgather_reducescatter" or own.layout["dp"] == 1
+    assert own.exchange == "allgather_reducescatter" or exported.layout["ep"] == 1
     words = job.split()
     drafts = int(words[words.index("--draft-tokens") + 1]) if "--draft-tokens" in words else 0
     assert own.drafts == (("mtp", drafts) if drafts else None)
@@ -124,3 +125,42 @@ def test_data_parallel_attention_spans_nodes(export, isolated):
         (server,) = exported.started(NODES="a,b", NODE_RANK=str(rank))
         assert resolved(isolated, exported, server).node == (2, rank, "a")
         assert ("--headless" in server.words) == (rank == 1)
+
+
+def expert_kernels(words: list[str], environment: dict[str, str], folder: str) -> set[Any]:
+    """vLLM builds a layer of experts only if a kernel can read what the exchange writes."""
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    os.environ.update(environment)
+    with stand_in_for_humming():
+        model, _, _ = build_stage(0, engine_config(words, folder))
+    configs = [each.moe_config for each in model.modules() if isinstance(each, RoutedExperts)]
+    return {(each.use_deepep_v2_kernels, each.hidden_dim) for each in configs}
+
+
+@pytest.mark.parametrize(
+    ("capability", "job", "exchanges"),
+    [
+        (9, "qwen3-30b-a3b --cluster h200:16", True),
+        (9, "qwen3-30b-a3b --cluster h200:16 --dtype fp8", True),
+        (9, "deepseek-v3 --cluster h200:16", True),
+        (9, "sample:moonshotai--Kimi-K2.5 --cluster h200:16", True),
+        (9, "qwen3-30b-a3b --cluster h200:16 --dtype fp16", False),
+        (9, "qwen3-30b-a3b --cluster h200:16 --lora-rank 8", False),
+        (10, "qwen3-30b-a3b --cluster gb200:16", True),
+        (10, "qwen3-30b-a3b --cluster gb200:16 --dtype mxfp8", True),
+        (10, "qwen3-30b-a3b --cluster gb200:16 --dtype mxfp4", True),
+        (10, "deepseek-v3 --cluster b200:16", True),
+    ],
+)
+def test_wide_experts_have_a_kernel_for_their_exchange(
+    export, isolated, capability, job, exchanges
+):
+    exported = export("vllm", f"{job} --task infer --batch 16 --dp 16 --tp 1 --ep 16", "serve.sh")
+    words, environment = exported.run_script("vllm")
+    own = {name: value for name, value in environment.items() if name.startswith("VLLM")}
+    setup = (vllm_core.prepare, (capability, 0))
+    width = exported.config.get("text_config", exported.config)["hidden_size"]
+    assert isolated(setup, expert_kernels, words, own, exported.save_config()) == {
+        (exchanges, width)
+    }

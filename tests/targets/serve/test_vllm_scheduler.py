@@ -94,7 +94,7 @@ def test_a_trace_with_very_short_and_long_requests(export, isolated, tmp_path):
     draw, time_s, lines = random.Random(0), 0.0, []
     for _ in range(300):
         time_s += draw.choice([0, 0, 0.001, 0.02, 0.1])
-        lengths = draw.choice([1, 63, 64, 65, 700, 2500]), draw.choice([1, 2, 3, 64, 500])
+        lengths = draw.choice([1, 63, 64, 65, 700, 2500]), draw.choice([1, 2, 3, 64, 1500])
         keys = ("arrival_s", "input_len", "output_len")
         lines.append(json.dumps(dict(zip(keys, (time_s, *lengths), strict=True))))
     (tmp_path / "trace.jsonl").write_text("\n".join(lines))

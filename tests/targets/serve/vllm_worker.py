@@ -57,6 +57,18 @@ def stand_in_for_gpu(capability):
 
     # It would inspect each model in a new process, which has no stand-ins.
     registry._run_in_subprocess = lambda function: function()
+    stand_in_for_deepep()
+
+
+def stand_in_for_deepep():
+    """vLLM imports its side of DeepEP only where that library is installed."""
+    from vllm.model_executor.layers.fused_moe import all2all_utils
+
+    sys.modules["deep_ep"] = mock.Mock()
+    from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_v2
+
+    del sys.modules["deep_ep"]
+    all2all_utils.DeepEPV2PrepareAndFinalize = deepep_v2.DeepEPV2PrepareAndFinalize
 
 
 class MetaForCuda(torch.overrides.TorchFunctionMode):

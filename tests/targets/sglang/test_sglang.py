@@ -1,10 +1,8 @@
 """The scripts for SGLang, against its own parsers, defaults and checks."""
 
-import json
 from statistics import mean
 
 import pytest
-from conftest import command
 from sglang_worker import resolve, stand_in_for_gpu
 
 # The capability, and the MiB that nvidia-smi shows.
@@ -14,6 +12,7 @@ GPUS = {
     "h200": ((9, 0), 143771),
     "b200": ((10, 0), 183359),
 }
+IN_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 LOAD = "--task serve --concurrency 64"
 
 
@@ -44,7 +43,7 @@ def router_settings(router):
         ("h200", "qwen3-235b-a22b --cluster h200:8 --dp 2 --tp 4 --ep 4 --expert-tp 2"),
         ("h200", "deepseek-v3 --cluster h200:8 --dp 8 --tp 1 --ep 8"),
         ("h200", "deepseek-v3 --cluster h200:8 --tp 8 --draft-tokens 2 --acceptance 0.8"),
-        ("h200", "deepseek-v3.2 --cluster h200:8 --tp 8"),
+        ("h200", "sample:deepseek-ai--DeepSeek-V3.2 --cluster h200:8 --tp 8"),
         ("h200", "qwen3.5-35b-a3b --cluster h200:1"),
         ("h200", "gemma-3-27b --cluster h200:1"),
     ],
@@ -56,6 +55,7 @@ def test_a_server_has_what_was_priced(export, isolated, gpu, job):
     assert own["tp_size"] == layout["tp"] * layout["dp"]
     assert (own["pp_size"], own["attn_dp_size"]) == (layout["pp"], layout["dp"])
     assert own["ep_size"] == layout["ep"]
+    assert own["moe_a2a_backend"] == "none"
     assert own["chunked_prefill_size"] == limits["max_batched_tokens"]
     assert own["max_running_requests"] == limits["max_sequences"] * layout["dp"]
     assert own["cuda_graph_config"]["decode"]["max_bs"] == limits["max_sequences"]
@@ -80,6 +80,7 @@ def test_separate_pools_on_several_nodes(export, isolated):
     for rank, server in enumerate((first, second)):
         own = resolved(isolated, "h200", server)
         assert own["disaggregation_mode"] == "decode"
+        assert (own["moe_a2a_backend"], own["deepep_mode"]) == ("deepep", "low_latency")
         assert (own["nnodes"], own["node_rank"], own["dist_init_addr"]) == (2, rank, "a:29500")
     own, routed = resolved(isolated, "h200", prefill), router_settings(router)
     assert own["disaggregation_mode"] == "prefill"
@@ -88,6 +89,33 @@ def test_separate_pools_on_several_nodes(export, isolated):
     url = f"http://{own['host']}:{own['port']}"
     assert routed.prefill_urls == [(url, own["disaggregation_bootstrap_port"])]
     assert routed.decode_urls == [f"http://a:{first.value('--port')}"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "job", "mode", "runner"),
+    [
+        ("h200", "deepseek-v3 --draft-tokens 2 --acceptance 0.8", "auto", "deep_gemm"),
+        ("h200", "qwen3-235b-a22b", "auto", "deep_gemm"),
+        ("b200", "deepseek-v3", "auto", "deep_gemm"),
+        ("b200", "deepseek-v3 --dtype nvfp4", "low_latency", "flashinfer_cutedsl"),
+    ],
+)
+def test_wide_experts_exchange_tokens_by_deepep(export, isolated, gpu, job, mode, runner):
+    layout = f"--cluster {gpu}:16 --dp 16 --tp 1 --ep 16 --disaggregate off"
+    exported = export("sglang", f"{job} {layout} {LOAD}", "serve.sh")
+    if "nvfp4" in job:
+        exported.config["quantization_config"] = IN_NVFP4
+    (server,) = exported.started(MODEL=exported.save_config(), NODES="a,b", NODE_RANK="0")
+    own = resolved(isolated, gpu, server)
+    assert own["moe_a2a_backend"] == "deepep"
+    assert (own["deepep_mode"], own["moe_runner_backend"]) == (mode, runner)
+    graphs = own["cuda_graph_config"]["decode"]
+    assert graphs["backend"] != "disabled"
+    tokens = graphs["max_bs"] * (own["speculative_num_draft_tokens"] or 1)
+    if mode == "low_latency":
+        tokens = max(tokens, own["chunked_prefill_size"])
+    room = int(server.environment["SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"])
+    assert tokens <= room <= 1024
 
 
 def test_a_static_batch_gets_its_replicas_and_a_router(export, isolated):
@@ -110,22 +138,18 @@ def test_a_static_batch_gets_its_replicas_and_a_router(export, isolated):
         ("b200", "llama-3.1-8b", 1, 1),
     ],
 )
-def test_the_usual_limits_are_its_defaults(export, isolated, tmp_path, gpu, model, tp, dp):
-    layout = {"tp": tp, "dp": dp, "pp": 1} | ({"ep": tp * dp} if "deepseek" in model else {})
-    run = {
-        "model": model,
-        "cluster": {"gpu": gpu, "gpus": tp * dp},
-        "workload": {"task": "serve", "concurrency": 8, "input_len": 100, "output_len": 10},
-        "layout": layout,
-        "software": {"target": "sglang"},
-    }
-    (tmp_path / "runs.jsonl").write_text(json.dumps(run))
-    usual = command("compare", str(tmp_path / "runs.jsonl"))["runs"][0]["layout"]
-    folder = export("sglang", f"{model} --cluster {gpu}:8 {LOAD}", "serve.sh").save_config()
+def test_the_usual_limits_are_its_defaults(export, isolated, gpu, model, tp, dp):
+    """The launch of a small static batch keeps the usual budget and share."""
+    layout = f"--tp {tp} --dp {dp} --pp 1" + (f" --ep {tp * dp}" if "deepseek" in model else "")
+    job = f"{model} --cluster {gpu}:{tp * dp} --task infer --batch {dp} {layout}"
+    exported = export("sglang", job, "serve.sh")
+    folder = exported.save_config()
+    (server,) = exported.started(MODEL=folder)
     words = f"--model-path {folder} --tp-size {tp * dp} --attn-dp-size {dp}".split()
     own = isolated(on(gpu), resolve, words, {})
-    assert usual["max_batched_tokens"] == own["chunked_prefill_size"]
-    assert usual["memory_share"] == pytest.approx(own["mem_fraction_static"], abs=0.01)
+    assert int(server.value("--chunked-prefill-size")) == own["chunked_prefill_size"] * dp
+    share = float(server.value("--mem-fraction-static"))
+    assert share == pytest.approx(own["mem_fraction_static"], abs=0.01)
 
 
 def test_the_benchmark_spreads_lengths_around_their_means(export):
