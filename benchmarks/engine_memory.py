@@ -40,31 +40,47 @@ def predicted(tool: Tool, log: dict[str, Any], samples: Path) -> dict[str, Any]:
     return dict(tool("plan", "config.json", *flags.split())["prediction"])
 
 
+def compared(log: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
+    title = f"{log['model'].split('/')[1]} tp={log['tp']} pp={log['pp']}"
+    title += f" {DTYPES[log['dtype']]}{', fp8' if log['quantization'] == 'fp8' else ''}"
+    title += ", cache fp8" if log["kv_dtype"] == "fp8" else ""
+    row = {"title": title, "error": prediction["kv_tokens"] / log["kv_cache_tokens"] - 1}
+    # With a pipeline, the log's figures are those of different stages.
+    if log["pp"] == 1:
+        memory = prediction["memory"]
+        row["weights_gib"] = memory["weight_bytes"] / GIB - log["weights_gib"]
+        row["activations_gib"] = memory["activation_bytes"] / GIB - log["activation_gib"]
+    return row
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    print(f"{'':74}GiB above the log's      tokens")
+    print(f"{'':74}weights  activations   in the cache")
+    for row in rows:
+        parts = ""
+        if "weights_gib" in row:
+            parts = f"{row['weights_gib']:+7.2f}{row['activations_gib']:+13.2f}"
+        print(f"{row['title']:74}{parts:20}{row['error']:+15.1%}")
+    sizes = [abs(row["error"]) for row in rows]
+    print(f"{len(sizes)} logs: median {statistics.median(sizes):.2%}, worst {max(sizes):.1%}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path)
     parser.add_argument("logs", type=Path, help="inference_memory.jsonl")
     parser.add_argument("configs", type=Path, help="a folder of OWNER--MODEL.json")
+    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    print(f"{'':74}GiB above the log's      tokens")
-    print(f"{'':74}weights  activations   in the cache")
-    errors = []
     with tempfile.TemporaryDirectory() as folder:
         tool = Tool(options.program.resolve(), Path(folder))
-        for log in map(json.loads, options.logs.read_text().splitlines()):
-            prediction = predicted(tool, log, options.configs)
-            errors.append(prediction["kv_tokens"] / log["kv_cache_tokens"] - 1)
-            title = f"{log['model'].split('/')[1]} tp={log['tp']} pp={log['pp']}"
-            title += f" {DTYPES[log['dtype']]}{', fp8' if log['quantization'] == 'fp8' else ''}"
-            title += ", cache fp8" if log["kv_dtype"] == "fp8" else ""
-            weights = prediction["memory"]["weight_bytes"] / GIB - log["weights_gib"]
-            activations = prediction["memory"]["activation_bytes"] / GIB - log["activation_gib"]
-            # With a pipeline, the log's figures are those of different stages.
-            parts = f"{weights:+7.2f}{activations:+13.2f}" if log["pp"] == 1 else ""
-            print(f"{title:74}{parts:20}{errors[-1]:+15.1%}")
-    sizes = [abs(error) for error in errors]
-    print(f"{len(sizes)} logs: median {statistics.median(sizes):.1%}, worst {max(sizes):.1%}")
-    sys.exit(max(sizes) > TOLERANCE)
+        logs = map(json.loads, options.logs.read_text().splitlines())
+        rows = [compared(log, predicted(tool, log, options.configs)) for log in logs]
+    if options.json:
+        print(json.dumps(rows))
+    else:
+        print_table(rows)
+    sys.exit(any(abs(row["error"]) > TOLERANCE for row in rows))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 #include "cost/measurements.hpp"
 #include "models/load_model.hpp"
 #include "planner/plan_file.hpp"
+#include "planner/serving/serving_file.hpp"
 #include "support/advice.hpp"
 
 // Files as earlier releases wrote them. The samples never change: a new version gets a new folder.
@@ -127,6 +128,19 @@ TEST_CASE("a plan with a schedule in a V opens, and runs") {
   CHECK(layout.schedule == Schedule::DualPipeV);
   CHECK(layout.chunks_by_stage() == std::vector<std::vector<int>>{{0, 3}, {1, 2}});
   CHECK(command({"verify", file}).status == 0);
+}
+
+TEST_CASE("a version 4 plan, for serving with separate pools, opens whole, and means the same") {
+  const JsonNode file = JsonNode::load(sample("serving-plan", "v8"));
+  const ServingPlan plan = read_serving_plan(file);
+  Json rewritten = serving_plan_json(plan);
+  rewritten["goal"] = file["goal"].value();  // the command adds it, and only a new search reads it
+  check_whole("serving-plan", rewritten, "v8");
+  CHECK(plan.devices() == 4);
+  CHECK(plan.decode.limits == EngineLimits{1024, 32, 0.8});
+  CHECK(plan.load.rate == 5);
+  CHECK(plan.speculation.draft_tokens == 2);
+  CHECK(plan.limits.percentile == 99);
 }
 
 TEST_CASE("version 1 files still mean the same") {

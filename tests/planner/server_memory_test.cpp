@@ -94,7 +94,6 @@ TEST_CASE("without a version, vLLM's cache is the smaller of an early and a late
   }
 }
 
-// docs/engines.md says where these figures are from.
 TEST_CASE("start-ups on other GPUs, and of other releases and engines, are within 3% too") {
   const auto check = [](Plan server, double device_gib, EngineLimits limits, double cache_gib) {
     server.cluster.device.memory_bytes = std::llround(device_gib * kBytesInGib);
