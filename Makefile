@@ -96,7 +96,7 @@ presets: build
 	$(BUILD)/tp-plan calibrate presets $(MEASUREMENTS)/*.csv -o cost/data/kernel_fit.json
 	TP_PLAN_FITS=cost/data $(BUILD)/tp-plan calibrate presets $(MEASUREMENTS)/training.jsonl \
 	  $(MEASUREMENTS)/training_2026.jsonl $(MEASUREMENTS)/fine_tuning.jsonl \
-	  $(MEASUREMENTS)/inference.jsonl -o cost/data/run_fit.json
+	  $(MEASUREMENTS)/inference.jsonl $(MEASUREMENTS)/serving.jsonl -o cost/data/run_fit.json
 
 # Runs each of FUZZ_TARGETS, by default all, for FUZZ_SECONDS.
 fuzz: prerequisites

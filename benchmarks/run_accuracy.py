@@ -10,10 +10,18 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from serving_accuracy import (
+    FIGURES,
+    Pair,
+    Run,
+    deployment_of,
+    grouped,
+    is_served,
+    served_sources,
+    served_summary,
+)
 from tool import Tool
 
-Run = dict[str, Any]
-Pair = tuple[Run, dict[str, Any]]  # a run and its prediction
 BySource = dict[str, list[float]]
 LEAST_RUNS = 5  # of a source or a sweep that counts toward a mean
 OWN_RUNS = 3
@@ -104,16 +112,23 @@ def picks(pairs: list[Pair]) -> dict[str, float | None]:
     return slowdowns
 
 
+def after_three(tool: Tool, runs: list[Run]) -> list[Pair]:
+    """The other runs, once three that are evenly spaced have calibrated the cluster."""
+    chosen = [runs[(2 * i + 1) * len(runs) // (2 * OWN_RUNS)] for i in range(OWN_RUNS)]
+    cluster = runs[0]["cluster"]["gpu"] + ":8"
+    tool("calibrate", cluster, write(tool.folder / "own.jsonl", chosen), "-o", "own.json")
+    return predicted(tool, [run for run in runs if run not in chosen], "--cluster", "own.json")
+
+
 def after_own_runs(tool: Tool, runs: list[Run]) -> list[Pair]:
-    """A source's other runs on its commonest GPU, once three have calibrated the cluster."""
+    """Under a load, that is done for each deployment, and otherwise for the commonest GPU."""
+    if is_served(runs[0]):
+        deployments = [each for each in grouped(runs, deployment_of) if len(each) > OWN_RUNS]
+        return [pair for each in deployments for pair in after_three(tool, each)]
     timed = [run for run in runs if any(key in run["measured"] for key in TIMES)]
     gpu = statistics.mode(run["cluster"]["gpu"] for run in timed)
     timed = [run for run in timed if run["cluster"]["gpu"] == gpu]
-    if len(timed) < OWN_RUNS + LEAST_RUNS:
-        return []
-    chosen = [timed[(2 * i + 1) * len(timed) // (2 * OWN_RUNS)] for i in range(OWN_RUNS)]
-    tool("calibrate", f"{gpu}:8", write(tool.folder / "own.jsonl", chosen), "-o", "own.json")
-    return predicted(tool, [run for run in timed if run not in chosen], "--cluster", "own.json")
+    return after_three(tool, timed) if len(timed) >= OWN_RUNS + LEAST_RUNS else []
 
 
 def fits_without(tool: Tool, runs: list[Run], refitted: list[str]) -> dict[str, Any]:
@@ -169,10 +184,16 @@ def score(tool: Tool, runs: list[Run], fits: dict[str, Any]) -> dict[str, Any]:
         own = [run for run in runs if run["source"] == source]
         left_out += predicted(unseen, own)
         calibrated += after_own_runs(unseen, own)
+    count = sum("fits" in prediction for _, prediction in left_out)
+    served, served_after = ([p for p in all_ if is_served(p[0])] for all_ in (left_out, calibrated))
+    left_out, calibrated = (
+        [p for p in all_ if not is_served(p[0])] for all_ in (left_out, calibrated)
+    )
     after = by_source(calibrated, time_errors)
     return {
-        "predicted": len(left_out),
-        "summary": summary(left_out, calibrated),
+        "predicted": count,
+        "summary": summary(left_out, calibrated) | served_summary(served, served_after),
+        "served": served_sources(served),
         "sources": {
             source: [statistics.mean(e) if e else None for e in (errors, after[source])]
             for source, errors in by_source(left_out, time_errors).items()
@@ -187,6 +208,9 @@ def show(result: dict[str, Any]) -> None:
 
     print(f"{result['predicted']} runs{'':41}{'source left out':>18}{'after three runs':>18}")
     for source, errors in result["sources"].items():
+        row(source, *errors)
+    print(f"\n{'under a load, median':50}" + "".join(f"{name:>18}" for name in FIGURES))
+    for source, errors in result["served"].items():
         row(source, *errors)
     for part in ("picks", "summary"):
         print(f"\n{part}")
@@ -205,9 +229,18 @@ def main() -> None:
         default=[],
         help="score only this source, after a whole fit without it in place of the linearised one",
     )
+    parser.add_argument(
+        "--together",
+        metavar="PREFIX",
+        action="append",
+        default=[],
+        help="take the sources whose names begin so for one, as they have one publisher",
+    )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     runs = [json.loads(line) for file in options.files for line in file.read_text().splitlines()]
+    for run in runs:
+        run["source"] = next(filter(run["source"].startswith, options.together), run["source"])
     with tempfile.TemporaryDirectory() as folder:
         tool = Tool(options.program.resolve(), Path(folder))
         result = score(tool, runs, fits_without(tool, runs, options.refit))

@@ -11,9 +11,9 @@ namespace tp_plan {
 namespace {
 
 /// `source` and `target` differ only in their sharding.
-BoundProgram resharding(Binding source, Binding target, const Plan& plan) {
+BoundProgram resharding(OperandBinding source, OperandBinding target, const Plan& plan) {
   ProgramWriter writer(plan);
-  for (Binding* binding : {&source, &target}) {
+  for (OperandBinding* binding : {&source, &target}) {
     TensorLayout layout = layout_of(binding->tensor, writer.emitter().mesh);
     layout.dtype = plan.workload.dtype;
     binding->operand = writer.keep(binding->tensor.name, layout);

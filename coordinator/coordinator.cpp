@@ -137,10 +137,10 @@ struct Coordinator::State {
       const BoundProgram& bound = gradients != nullptr ? *operation.backward : operation.forward;
       std::vector<const DistributedTensor*> inputs;
       inputs.reserve(bound.inputs.size());
-      for (const Binding& input : bound.inputs)
+      for (const OperandBinding& input : bound.inputs)
         inputs.push_back(&tensor_called(input.tensor.name, input.is_gradient ? *gradients : tensors,
                                         doing, input.is_gradient ? "gradient of" : "tensor"));
-      for (const Binding& output : bound.outputs) {
+      for (const OperandBinding& output : bound.outputs) {
         if (output.is_gradient && gradients->contains(output.tensor.name))
           execution.check(gradients->at(output.tensor.name), output.tensor, doing);
       }

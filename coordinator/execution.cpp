@@ -26,7 +26,8 @@ std::int64_t elements_of(const Partition& partition) {
                          std::multiplies<>());
 }
 
-void check_ids(const DistributedTensor& tensor, const Binding& binding, const std::string& doing) {
+void check_ids(const DistributedTensor& tensor, const OperandBinding& binding,
+               const std::string& doing) {
   constexpr std::int64_t kExactInFloat = 1 << 24;
   const std::int64_t end = std::min(binding.id_range, kExactInFloat);
   const float least = binding.holds_labels ? kNoLabel : 0;
@@ -43,7 +44,7 @@ void check_ids(const DistributedTensor& tensor, const Binding& binding, const st
 OperationStatistics statistics_of(const StepStatistics& step, const BoundProgram& bound) {
   OperationStatistics statistics;
   statistics.operations = 1;
-  for (const Binding& output : bound.outputs)
+  for (const OperandBinding& output : bound.outputs)
     statistics.partitions += length(output.tensor.partitions);
   statistics.time_s = step.time_s;
   for (const RankStatistics& rank : step.ranks) {
@@ -113,7 +114,7 @@ void Execution::load(const Program& program) {
   program_ = std::move(next);
 }
 
-void Execution::write(Executor& executor, const Binding& binding,
+void Execution::write(Executor& executor, const OperandBinding& binding,
                       const DistributedTensor& tensor) const {
   const LocalPartition* const held = partition_on(tensor, executor.rank());
   if (held == nullptr) return;
@@ -130,7 +131,7 @@ void Execution::write(Executor& executor, const Binding& binding,
 
 float Execution::label_scale(const BoundProgram& bound,
                              const std::vector<const DistributedTensor*>& inputs) const {
-  const auto binding = std::ranges::find_if(bound.inputs, &Binding::holds_labels);
+  const auto binding = std::ranges::find_if(bound.inputs, &OperandBinding::holds_labels);
   if (binding == bound.inputs.end()) return 1;
   const DistributedTensor& labels = *inputs[binding - bound.inputs.begin()];
   std::int64_t own = 0;
@@ -152,12 +153,13 @@ Execution::Outcome Execution::run(const BoundProgram& bound,
   check_custom_kernels(bound.program);
   std::string own = doing;
   for (int input = 0; input < length(inputs); ++input) {
-    const Binding& binding = bound.inputs[input];
+    const OperandBinding& binding = bound.inputs[input];
     check(*inputs[input], binding.tensor, doing);
     if (binding.id_range > 0) check_ids(*inputs[input], binding, doing);
     own += " on " + distribution_text(binding.tensor);
   }
-  for (const Binding& output : bound.outputs) own += " to " + distribution_text(output.tensor);
+  for (const OperandBinding& output : bound.outputs)
+    own += " to " + distribution_text(output.tensor);
   const std::vector<std::string> all = world.exchange(own, "to begin " + doing);
   if (const auto other = std::ranges::adjacent_find(all, std::not_equal_to<>()); other != all.end())
     throw InputError(fmt::format("rank {} is at {}, but the next at {}", other - all.begin(),
@@ -166,7 +168,8 @@ Execution::Outcome Execution::run(const BoundProgram& bound,
 
   const StepContext context{.label_scale = label_scale(bound, inputs)};
   Outcome outcome;
-  for (const Binding& output : bound.outputs) outcome.outputs.push_back(zeros(output.tensor));
+  for (const OperandBinding& output : bound.outputs)
+    outcome.outputs.push_back(zeros(output.tensor));
   try {
     load(bound.program);
     ranks_->separately([&](Executor& executor) {

@@ -34,7 +34,8 @@ class Execution {
 
  private:
   void load(const Program& program);
-  void write(Executor& executor, const Binding& binding, const DistributedTensor& tensor) const;
+  void write(Executor& executor, const OperandBinding& binding,
+             const DistributedTensor& tensor) const;
   [[nodiscard]] float label_scale(const BoundProgram& bound,
                                   const std::vector<const DistributedTensor*>& inputs) const;
 

@@ -21,7 +21,8 @@ Operand ProgramWriter::keep(const std::string& name, const TensorLayout& layout)
                                    .indexing = Indexing::None});
 }
 
-BoundProgram ProgramWriter::finish(std::vector<Binding> inputs, std::vector<Binding> outputs) && {
+BoundProgram ProgramWriter::finish(std::vector<OperandBinding> inputs,
+                                   std::vector<OperandBinding> outputs) && {
   const Mesh& mesh = emitter_.mesh;
   const Cluster& cluster = emitter_.plan.cluster;
   Requirements needs;

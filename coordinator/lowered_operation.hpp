@@ -22,7 +22,7 @@ struct Setting {
 };
 
 /// A caller's tensor, and its place in a Program.
-struct Binding {
+struct OperandBinding {
   Distribution tensor;
   Operand operand;
   bool is_gradient = false;
@@ -33,8 +33,8 @@ struct Binding {
 /// The Program of an operation's forward or backward pass, with the caller's tensors bound to it.
 struct BoundProgram {
   Program program;
-  std::vector<Binding> inputs;
-  std::vector<Binding> outputs;
+  std::vector<OperandBinding> inputs;
+  std::vector<OperandBinding> outputs;
   Requirements requirements;
 };
 
@@ -61,7 +61,7 @@ class ProgramWriter {
   /// Adds a buffer that starts as zeros, and stays alive after the last instruction.
   Operand keep(const std::string& name, const TensorLayout& layout);
   /// Has the simulator check the Program, and predict its communication, memory and time.
-  BoundProgram finish(std::vector<Binding> inputs, std::vector<Binding> outputs) &&;
+  BoundProgram finish(std::vector<OperandBinding> inputs, std::vector<OperandBinding> outputs) &&;
 
  private:
   StageProgram stage_program_;

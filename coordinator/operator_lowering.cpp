@@ -162,10 +162,10 @@ class OperatorLowering {
   }
 
   /// Binds a buffer to each input, and one to the operator's result.
-  std::vector<Binding> bind_values(ProgramWriter& writer, FixedTensors& fixed) const {
+  std::vector<OperandBinding> bind_values(ProgramWriter& writer, FixedTensors& fixed) const {
     const Graph& graph = plan_.graph;
     const Strategy& strategy = plan_.strategies[0];
-    std::vector<Binding> bindings;
+    std::vector<OperandBinding> bindings;
     for (int index = 0; index < length(inputs_); ++index) {
       const Tensor& tensor = graph.tensors[index];
       const Sharding sharding = tensor.holds_ids()
@@ -187,7 +187,7 @@ class OperatorLowering {
     ProgramWriter writer(plan_);
     ProgramRecorder& emitter = writer.emitter();
     FixedTensors fixed;
-    std::vector<Binding> inputs = bind_values(writer, fixed);
+    std::vector<OperandBinding> inputs = bind_values(writer, fixed);
     lower_block(plan_.graph.blocks[0], fixed, {}, writer.loop(), emitter);
     Operand result = fixed[op().output].value;
     const TensorLayout wanted =
@@ -202,8 +202,8 @@ class OperatorLowering {
   [[nodiscard]] BoundProgram backward() const {
     ProgramWriter writer(plan_);
     FixedTensors fixed;
-    std::vector<Binding> inputs = bind_values(writer, fixed);
-    std::vector<Binding> outputs;
+    std::vector<OperandBinding> inputs = bind_values(writer, fixed);
+    std::vector<OperandBinding> outputs;
     for (auto& [index, buffers] : fixed) {
       const Tensor& tensor = plan_.graph.tensors[index];
       if (!tensor.has_gradient() || tensor.dims.empty()) continue;

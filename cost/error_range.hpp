@@ -9,9 +9,11 @@ namespace tp_plan {
 /// The share of measured runs that an ErrorRange covers.
 constexpr double kRangeCoverage = 0.8;
 
-/// The jobs whose times are predicted about equally well.
-enum class JobKind : std::uint8_t { Dense, Experts, Inference };
-constexpr auto enum_names(JobKind) { return name_list("dense", "experts", "infer"); }
+/// The times that are predicted about equally well. The last three are those under a load.
+enum class JobKind : std::uint8_t { Dense, Experts, Inference, Token, FirstToken, Throughput };
+constexpr auto enum_names(JobKind) {
+  return name_list("dense", "experts", "infer", "token", "first_token", "throughput");
+}
 
 /// What a prediction is based on, and its relative error: 0.1 means within 10%.
 struct ErrorRange {

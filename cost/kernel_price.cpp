@@ -20,11 +20,13 @@ double padded(double size, double multiple) { return std::ceil(size / multiple) 
 
 /// The work done divided by the useful work. Tiles overhang the edges of the result, and the last
 /// wave of tiles leaves some multiprocessors idle.
-double gemm_waste(const GemmSizes& sizes, const DeviceSpec& device) {
+double gemm_waste(const GemmSizes& sizes, double weight_share, const DeviceSpec& device) {
   struct Tile {
     double rows, columns, slowdown;  // a smaller tile reuses less data, and so is slower
   };
-  constexpr std::array<Tile, 3> kTiles = {{{128, 128, 1}, {64, 64, 1.3}, {16, 64, 4}}};
+  // The thinnest tile is bound by moving the weights, of which packed ones take only a share.
+  const std::array<Tile, 3> tiles_of_result = {
+      {{128, 128, 1}, {64, 64, 1.3}, {16, 64, std::clamp(4 * weight_share, 1.0, 4.0)}}};
   // The cost of filling a tile's pipeline and storing its result, expressed as extra depth k.
   constexpr double kTileOverhead = 60;
   // Idle multiprocessors count only in part, because libraries have more tile shapes than these and
@@ -38,7 +40,7 @@ double gemm_waste(const GemmSizes& sizes, const DeviceSpec& device) {
   const double depth = padded(k, kTensorCoreSide) + kTileOverhead;
   const double idle_depth = std::min(kIdleShare * k, kDeepestIdle);
   double least = INFINITY;
-  for (const auto& [rows, columns, slowdown] : kTiles) {
+  for (const auto& [rows, columns, slowdown] : tiles_of_result) {
     const double tiles = together * std::ceil(m / rows) * std::ceil(n / columns);
     const double idle = padded(tiles, device.multiprocessors) - tiles;
     least = std::min(least, ((tiles * depth) + (idle * idle_depth)) * rows * columns * slowdown);
@@ -106,14 +108,18 @@ struct KernelTime {
   double exposed_share = 0;
 };
 
-void add_gemm_losses(const Signature& signature, const DeviceSpec& device, KernelTime& time) {
+void add_gemm_losses(const Signature& signature, const DeviceSpec& device, double least_waste,
+                     KernelTime& time) {
   constexpr double kMisalignedSlowdown = 2;
   constexpr double kStoreBytes = 0.6;     // for each result, since stores are slower than loads
   constexpr double kCastExposure = 0.55;  // the cast to a quantised type is a kernel of its own
   const GemmSizes sizes = GemmSizes::of(signature.sizes);
   const double slowdown = is_misaligned(sizes, signature.dtype) ? kMisalignedSlowdown : 1;
   const double bytes = std::max(1.0, static_cast<double>(signature.bytes));
-  time.compute_s *= slowdown * gemm_waste(sizes, device);
+  const double whole_bytes = static_cast<double>(sizes.batch) * static_cast<double>(sizes.k) *
+                             static_cast<double>(sizes.n) * info_of(signature.dtype).bits / 8;
+  time.compute_s *=
+      slowdown * std::max(least_waste, gemm_waste(sizes, bytes / whole_bytes, device));
   time.memory_s *= slowdown * (1 + (kStoreBytes * sizes.results() / bytes));
   if (!is_quantised(signature.dtype)) return;
   time.launches += 1;
@@ -123,9 +129,7 @@ void add_gemm_losses(const Signature& signature, const DeviceSpec& device, Kerne
 void add_gpu_losses(KernelKind kind, const Signature& signature, const DeviceSpec& device,
                     KernelTime& time) {
   constexpr double kFusedExposure = 0.3;  // a tile cannot start before its queries are in
-  if (is_matmul(kind)) {
-    add_gemm_losses(signature, device, time);
-  } else if (reads_cache(kind)) {
+  if (reads_cache(kind)) {
     time.compute_s *= cache_waste(kind, AttentionSizes::of(signature.sizes));
   } else if (is_attention(kind) && !is_tiled_attention(kind)) {
     time.compute_s *= fused_waste(AttentionSizes::of(signature.sizes), device) *
@@ -168,7 +172,8 @@ double kernel_flops(const Signature& signature) {
   return kind == nullptr ? 0 : info_of(*kind).work->flops(signature.sizes);
 }
 
-double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceSpec& device) {
+double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceSpec& device,
+                      double least_waste) {
   const KernelRates rates = rates_of(kind, device);
   const double memory_s =
       static_cast<double>(signature.bytes) / (device.memory_bandwidth * rates.memory_efficiency);
@@ -179,7 +184,11 @@ double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceS
                       device.dtype_shares[dtype];
   KernelTime time{static_cast<double>(launches_of(kind, signature)), flops / rate, memory_s,
                   device.exposed_share};
-  if (device.multiprocessors > 0) add_gpu_losses(kind, signature, device, time);
+  if (device.multiprocessors > 0 && is_matmul(kind)) {
+    add_gemm_losses(signature, device, least_waste, time);
+  } else if (device.multiprocessors > 0) {
+    add_gpu_losses(kind, signature, device, time);
+  }
   return (time.launches * rates.latency_s) + std::max(time.compute_s, time.memory_s) +
          (time.exposed_share * std::min(time.compute_s, time.memory_s));
 }

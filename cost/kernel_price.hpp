@@ -5,7 +5,9 @@
 
 namespace tp_plan {
 
-/// The kernel's time with a well-tuned vendor library.
-double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceSpec& device);
+/// The kernel's time with a well-tuned vendor library. A GEMM does at least `least_waste` times its
+/// useful arithmetic.
+double kernel_seconds(KernelKind kind, const Signature& signature, const DeviceSpec& device,
+                      double least_waste = 1);
 
 }  // namespace tp_plan

@@ -144,6 +144,10 @@ Signature signature_of(const Action& action, const Mesh& mesh, Platform platform
   if (const auto* kernel = std::get_if<Kernel>(&action)) {
     Signature signature = kernel_signature(*kernel, mesh);
     if (!traits.own_backend) join_gemm(*kernel, traits, signature);
+    // Engines round the queries to the type of an fp8 cache, and multiply in it.
+    if (kernel->kind == KernelKind::PagedAttention &&
+        kernel->inputs[1].layout.dtype == DType::Fp8 && is_hopper_or_later(cluster.device))
+      signature.dtype = DType::Fp8;
     if (const auto* attention = std::get_if<AttentionOptions>(&kernel->options))
       signature.usage.drops = !traits.own_backend && attention->dropout.probability > 0;
     if (traits.own_backend && cluster.device.kind == DeviceKind::Gpu)

@@ -9,6 +9,7 @@
 #include "cost/hardware/cluster.hpp"
 #include "models/multi_token_prediction.hpp"
 #include "planner/lowering/schedules/overlap.hpp"
+#include "planner/serving/token_exchange.hpp"
 
 namespace tp_plan {
 namespace {
@@ -86,6 +87,8 @@ Dispatcher dispatcher_of(const Plan& plan) {
   const int ranks = plan.layout.ep * plan.layout.expert_tp;
   return ranks > 1 && library_takes(wanted, ranks, plan.cluster) ? wanted : Dispatcher::AllToAll;
 }
+
+bool exchanges_tokens(const Plan& plan) { return token_exchange(plan) != TokenExchange::Gather; }
 
 bool graphs_allow(Recompute level, const Graph& graph, const Target& target) {
   return target.traits.graph_scope != GraphScope::Layers || level == Recompute::None ||

@@ -15,6 +15,10 @@ namespace tp_plan {
 /// not take a group of that size.
 Dispatcher dispatcher_of(const Plan& plan);
 
+/// Whether a serving engine sends tokens to their experts by an all-to-all. That moves less than
+/// gathering all tokens does once there are more ranks than a token has experts.
+bool exchanges_tokens(const Plan& plan);
+
 /// Whether the target can replay CUDA graphs under this level of activation checkpointing.
 bool graphs_allow(Recompute level, const Graph& graph, const Target& target);
 

@@ -58,6 +58,9 @@ struct Routing {
   std::int64_t held_rows = 0;
   std::int64_t expected_rows = 0;  // the rows expected on the busiest rank, which prices use
   bool on_device = false;          // the kernels read the counts, and the host does not
+  /// The experts' popularity is drawn from a Dirichlet distribution with this parameter. With 0,
+  /// all are equally popular.
+  double concentration = 0;
 
   [[nodiscard]] std::int64_t counts_bytes() const {
     return std::int64_t{4} * group.size() * experts;

@@ -18,6 +18,8 @@ std::int64_t busy_experts(const Routing& routing) {
   const auto own =
       static_cast<double>(ceil_div(routing.experts, routing.group.size() / routing.expert_tp));
   const auto rows = static_cast<double>(routing.expected_rows);
+  if (const double alpha = routing.concentration; alpha > 0)
+    return std::max(1LL, std::llround(own * (1 - std::pow(1 + (rows / own / alpha), -alpha))));
   constexpr double kPlenty = 16;
   if (rows > kPlenty * own) return std::llround(own);
   return std::llround(own * (1 - std::pow(1 - (1 / own), rows)));
@@ -177,7 +179,10 @@ template <bool kFused>
 std::int64_t cached_bytes(const Kernel& kernel, const Mesh& mesh) {
   const AttentionSizes sizes = AttentionSizes::of(cached_sizes(kernel, mesh));
   const TensorLayout& query = kernel.inputs[0].layout;
-  const std::int64_t per_key = kernel.inputs[1].layout.bytes_of(2 * sizes.head_size) +
+  // Latent attention's values are a part of its keys, which a fused kernel reads once.
+  const TensorLayout& keys = kernel.inputs[1].layout;
+  const bool is_latent = kFused && kernel.inputs[1].ref.buffer == kernel.inputs[2].ref.buffer;
+  const std::int64_t per_key = keys.bytes_of(is_latent ? keys.shape.back() : 2 * sizes.head_size) +
                                (kFused ? 0 : 2 * sizes.group * (4 + query.bytes_of(1)));
   return (sizes.batch * sizes.seq * sizes.kv_heads * per_key) + largest_shard_bytes(query, mesh) +
          largest_shard_bytes(kernel.outputs[0].layout, mesh);

@@ -29,18 +29,40 @@ std::pair<std::string, double> sustained_prior(std::string gpu) {
 }
 
 void add_preset_knobs(RunProblem& problem, const RunCase& run) {
+  // Few sources measure each serving engine, so a loose prior would let one source's quirks pass
+  // for the engine's.
+  constexpr double kEngineSpread = 0.2;
   const Cluster& cluster = run.request.cluster;
   const Target prior = prior_target(run.software, cluster);
   for (std::size_t index = 0; index < prior.owners.size(); ++index) {
     const auto coefficient = static_cast<Coefficient>(index);
     if (prior.owners[index].empty()) continue;
-    problem.add_knob({RunKnob::Kind::Coefficient, prior.owners[index], coefficient},
-                     coefficient_unknown(coefficient, prior[coefficient]),
+    Unknown unknown = coefficient_unknown(coefficient, prior[coefficient]);
+    if (run.request.workload.inference) unknown.spread = std::min(unknown.spread, kEngineSpread);
+    problem.add_knob({RunKnob::Kind::Coefficient, prior.owners[index], coefficient}, unknown,
                      run.request.target[coefficient], prior[coefficient]);
   }
+  // Decoding is bound by memory, so a load says little of a GPU's arithmetic.
+  if (run.served) return;
   const auto [gpu, share] = sustained_prior(run.gpu);
   problem.add_knob({RunKnob::Kind::Sustained, gpu}, sustained_unknown(cluster.device, share),
                    cluster.device.sustained_share, share);
+}
+
+/// Every trial simulates each load again, and a source's further runs add nothing to its weight. So
+/// of the runs under a load, a large source keeps an evenly spaced choice.
+std::vector<UsableRun> thinned(std::vector<UsableRun> runs) {
+  constexpr int kMostOfSource = 64;
+  std::map<std::string, int> counts;
+  for (const UsableRun& each : runs) counts[each.source] += each.run.served ? 1 : 0;
+  std::map<std::string, int> passed;
+  std::vector<UsableRun> kept;
+  for (UsableRun& each : runs) {
+    if (!each.run.served ||
+        (passed[each.source]++ * kMostOfSource) % counts[each.source] < kMostOfSource)
+      kept.push_back(std::move(each));
+  }
+  return kept;
 }
 
 /// The least size that is at least as large as the covered share of the errors' sizes. Every source
@@ -124,7 +146,7 @@ Json fit_json(const RunProblem& problem, std::span<const double> values, Json er
 
 RunFit fit_presets_to_runs(Json& document, Json& without, const std::vector<RunLine>& lines,
                            const RunReader& read_run, const Reporter& reporter) {
-  const std::vector<UsableRun> runs = usable_runs(lines, read_run, std::nullopt, reporter);
+  const std::vector<UsableRun> runs = thinned(usable_runs(lines, read_run, std::nullopt, reporter));
   RunProblem problem;
   for (const UsableRun& each : runs) {
     problem.add_run(each.run, each.source, weights_of(each, runs, false));

@@ -86,6 +86,22 @@ void add_own_knobs(RunProblem& problem, const RunCase& run, const OwnEvidence& e
   if (crosses_nodes(cluster)) add({Kind::Network}, 0.3 * freedom, most_gain(cluster.links.back()));
 }
 
+/// The same for a run under a load. Deployments differ from the fitted ones by more than their runs
+/// scatter, so their pace is free. A fit to three of them is then as good as their evidence.
+void add_served_knobs(RunProblem& problem, const RunCase& run) {
+  const std::string& name = run.software.name;
+  constexpr double kShare = 0.5;  // of a coefficient's usual spread
+  constexpr double kPaceSpread = 0.2;
+  for_each_coefficient([&](Coefficient coefficient) {
+    const double now = run.request.target[coefficient];
+    if (run.request.target->owners[ordinal(coefficient)].empty() || now == 0) return;
+    const Unknown whole = coefficient_unknown(coefficient, now);
+    problem.add_knob({Kind::Coefficient, name, coefficient},
+                     {"", 1, kShare * whole.spread, 0, std::max(1.0, whole.most / now)}, 1, 1);
+  });
+  problem.add_knob({Kind::Coefficient, name, Coefficient::Pace}, {"", 1, kPaceSpread}, 1, 1);
+}
+
 void add_warnings(const RunProblem& problem, const Cluster& cluster, RunFit& fit) {
   constexpr double kLargestError = 0.15;
   constexpr double kStrangePace = 2;
@@ -119,6 +135,10 @@ RunFit fit_to_usable(Cluster& cluster, const std::vector<UsableRun>& runs,
   std::map<std::string, OwnEvidence> evidence;
   for (const UsableRun& each : runs) {
     problem.add_run(each.run, each.source, weights_of(each, runs, true));
+    if (each.run.served) {
+      add_served_knobs(problem, each.run);
+      continue;
+    }
     const std::string& target = each.run.software.name;
     if (!evidence.contains(target)) evidence[target] = evidence_for(target, runs);
     add_own_knobs(problem, each.run, evidence[target]);
@@ -175,10 +195,17 @@ RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const Ru
       usable_runs(lines, read_run, without_measured(cluster), reporter);
   RunFit fit = fit_to_usable(cluster, runs, reporter);
   for (const UsableRun& each : runs) {
-    if (each.run.request.cluster.devices <= largest_size(cluster))
+    if (!each.run.served && each.run.request.cluster.devices <= largest_size(cluster))
       remember_run(plan_of(each.run.request).plan, each.run.software, each.run.observed, cluster);
   }
   return fit;
+}
+
+RunFit fit_to_served(Cluster& cluster, std::vector<RunCase> runs, const Reporter& reporter) {
+  std::vector<UsableRun> usable;
+  usable.reserve(runs.size());
+  for (RunCase& run : runs) usable.push_back({std::move(run), "", std::nullopt});
+  return fit_to_usable(cluster, usable, reporter);
 }
 
 RunFit fit_to_plan(Cluster& cluster, Plan plan, const Observed& observed,

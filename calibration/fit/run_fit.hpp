@@ -27,6 +27,9 @@ struct RunFit {
 RunFit fit_to_runs(Cluster& cluster, const std::vector<RunLine>& lines, const RunReader& read_run,
                    const Reporter& reporter);
 
+/// Like fit_to_runs, for runs under a load that are already placed on the cluster.
+RunFit fit_to_served(Cluster& cluster, std::vector<RunCase> runs, const Reporter& reporter);
+
 /// Like fit_to_runs, for one plan that was made for the cluster.
 RunFit fit_to_plan(Cluster& cluster, Plan plan, const Observed& observed, const Reporter& reporter);
 

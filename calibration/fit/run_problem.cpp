@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "calibration/served_run.hpp"
 #include "core/arithmetic.hpp"
 #include "core/parallel.hpp"
 #include "cost/hardware/network.hpp"
@@ -22,6 +23,30 @@ constexpr double kRunOutlier = 0.02;
 constexpr double kOutOfMemoryMargin = 0.02;
 constexpr double kVerdictWeight = 4;
 constexpr double kOutOfMemoryWeight = 12;
+
+/// A small change can move a request into another batch, so a load's figures are smooth only over
+/// a wider step.
+constexpr double kServedSlopeStep = 0.1;
+
+/// A figure of a run under a load, and the weight of its error.
+struct ServedFigure {
+  std::optional<double> Observed::* figure;
+  JobKind kind;
+  double weight;
+};
+
+/// The TTFT scatters far more than the TPOT does, and the throughput follows from those two. Under
+/// an open load it says little of the server.
+std::vector<ServedFigure> figures_of(const Observed& observed, const Load& load) {
+  std::vector<ServedFigure> figures;
+  if (observed.token_s && load.output_len > 1)
+    figures.push_back({&Observed::token_s, JobKind::Token, 1});
+  if (observed.first_token_s)
+    figures.push_back({&Observed::first_token_s, JobKind::FirstToken, 0.25});
+  if (observed.tokens_per_s && !load.is_open())
+    figures.push_back({&Observed::tokens_per_s, JobKind::Throughput, figures.empty() ? 1 : 0.1});
+  return figures;
+}
 
 bool is_memory_knob(const RunKnob& knob) {
   return knob.kind == RunKnob::Kind::Coefficient && is_of_memory(knob.coefficient);
@@ -80,6 +105,13 @@ RunProblem::Trial RunProblem::trial_at(const Entry& entry, std::span<const doubl
 std::vector<double> RunProblem::time_errors(const Entry& entry, const Trial& trial) {
   const Observed& observed = entry.run.observed;
   std::vector<double> errors;
+  if (entry.served) {
+    const Observed predicted = served_figures(entry.served->predict(trial.cluster, trial.target));
+    for (const ServedFigure& each : figures_of(observed, entry.served->plan().load))
+      errors.push_back(
+          std::log((predicted.*each.figure).value() / (observed.*each.figure).value()));
+    return errors;
+  }
   if (!observed.time_s && !observed.first_token_s) return errors;
   const ElapsedTimes times = elapsed_times(entry.program, trial.platform());
   if (observed.time_s) errors.push_back(std::log(times.step_time_s / *observed.time_s));
@@ -115,33 +147,50 @@ std::vector<double> RunProblem::memory_errors(const Entry& entry, const Trial& t
   return errors;
 }
 
-std::vector<Residual> RunProblem::residuals_of(const Entry& entry, bool of_memory,
-                                               std::span<const double> values, bool slopes) const {
-  const auto errors_at = [&](std::span<const double> trial) {
-    const Trial tried = trial_at(entry, trial);
-    return of_memory ? memory_errors(entry, tried) : time_errors(entry, tried);
-  };
-  std::vector<Residual> residuals;
-  for (const double error : errors_at(values))
-    residuals.push_back({error, of_memory ? entry.weights.memory : entry.weights.time});
-  if (of_memory && !residuals.empty())
-    residuals[0].weight = entry.weights.verdict *
-                          (entry.run.observed.fitted == true ? kVerdictWeight : kOutOfMemoryWeight);
-  // A correct prediction of whether the run fits has no slope.
-  if (!slopes || residuals.empty() ||
-      (of_memory && residuals.size() == 1 && residuals[0].error == 0))
-    return residuals;
+std::vector<double> RunProblem::errors_at(const Entry& entry, bool of_memory, const Trial& trial) {
+  return of_memory ? memory_errors(entry, trial) : time_errors(entry, trial);
+}
+
+void RunProblem::add_slopes(const Entry& entry, bool of_memory, std::span<const double> values,
+                            std::vector<Residual>& residuals) const {
+  const double step = entry.served ? kServedSlopeStep : kSlopeStep;
   std::vector<double> moved(values.begin(), values.end());
   for (const auto& [unknown, base] : entry.uses) {
     if (is_memory_knob(knobs_[unknown]) != of_memory) continue;
     // The difference is taken downward, because a share cannot exceed 1.
-    moved[unknown] *= std::exp(-kSlopeStep);
-    const std::vector<double> errors = errors_at(moved);
+    moved[unknown] *= std::exp(-step);
+    const std::vector<double> errors = errors_at(entry, of_memory, trial_at(entry, moved));
     moved[unknown] = values[unknown];
     for (int index = 0; index < length(residuals); ++index) {
       if (const double fall = residuals[index].error - errors[index]; fall != 0)
-        residuals[index].slopes.emplace_back(unknown, fall / kSlopeStep);
+        residuals[index].slopes.emplace_back(unknown, fall / step);
     }
+  }
+}
+
+std::vector<Residual> RunProblem::residuals_of(const Entry& entry, bool of_memory,
+                                               std::span<const double> values, bool slopes) const {
+  std::vector<Residual> residuals;
+  for (const double error : errors_at(entry, of_memory, trial_at(entry, values)))
+    residuals.push_back({error, of_memory ? entry.weights.memory : entry.weights.time});
+  if (residuals.empty()) return residuals;
+  if (of_memory)
+    residuals[0].weight = entry.weights.verdict *
+                          (entry.run.observed.fitted == true ? kVerdictWeight : kOutOfMemoryWeight);
+  if (!entry.served) {
+    // A correct prediction of whether the run fits has no slope.
+    if (slopes && (!of_memory || residuals.size() > 1 || residuals[0].error != 0))
+      add_slopes(entry, of_memory, values, residuals);
+    return residuals;
+  }
+  // Each slope takes a simulation of the whole load, so they are found at the priors, and once more
+  // near the best values.
+  if (slopes && entry.sloped.empty()) add_slopes(entry, false, values, entry.sloped = residuals);
+  const std::vector<ServedFigure> figures =
+      figures_of(entry.run.observed, entry.served->plan().load);
+  for (int index = 0; index < length(residuals); ++index) {
+    residuals[index].weight *= figures[index].weight;
+    if (slopes) residuals[index].slopes = entry.sloped[index].slopes;
   }
   return residuals;
 }
@@ -165,6 +214,10 @@ RunProblem::Outcome RunProblem::outcome(bool of_memory, std::span<const double> 
 void RunProblem::choose_plans() {
   for_each_in_parallel(length(entries_), [&](int index) {
     Entry& entry = entries_[index];
+    if (entry.run.served) {
+      if (!entry.served) entry.served = std::make_shared<const ServedRun>(*entry.run.served);
+      return;
+    }
     SearchRequest request = entry.run.request;
     Trial trial = trial_at(entry, values_);
     request.cluster = std::move(trial.cluster);
@@ -209,21 +262,28 @@ void RunProblem::leave_sources_out(bool of_memory, const Outcome& at_best) {
 void RunProblem::record_errors(bool of_memory, const Outcome& before) {
   const Outcome after = outcome(of_memory, values_, true);
   leave_sources_out(of_memory, after);
+  std::vector<std::vector<double>> unseen(entries_.size());
+  for_each_in_parallel(length(entries_), [&](int index) {
+    const Entry& entry = entries_[index];
+    unseen[index] = errors_at(entry, of_memory, trial_at(entry, values_without_.at(entry.source)));
+  });
   for (int index = 0, first = 0; index < length(after.origins); ++index) {
     const auto [run, is_reading] = after.origins[index];
     if (run != after.origins[first].first) first = index;
     if (!is_reading) continue;
     const Entry& entry = entries_[run];
-    const Plan& plan = entry.plan.value();
-    Error error{
-        entry.source,
-        entry.run.software.name,
-        before.residuals[index].error,
-        after.residuals[index].error,
-        residuals_of(entry, of_memory, values_without_.at(entry.source), false)[index - first]
-            .error,
-        job_kind(plan)};
-    if (!of_memory) {
+    Error error{entry.source,
+                entry.run.software.name,
+                before.residuals[index].error,
+                after.residuals[index].error,
+                unseen[run][index - first],
+                entry.served
+                    ? figures_of(entry.run.observed, entry.served->plan().load)[index - first].kind
+                    : job_kind(entry.plan.value())};
+    if (entry.served) {
+      error.doubt = added_doubt(entry.run.request.platform(), 0);
+    } else if (!of_memory) {
+      const Plan& plan = entry.plan.value();
       const Prediction prediction = predict(entry.program, plan.platform());
       error.doubt =
           added_doubt(plan.platform(), prediction.exposed_communication_s / prediction.step_time_s);
@@ -234,7 +294,7 @@ void RunProblem::record_errors(bool of_memory, const Outcome& before) {
 
 int RunProblem::missed_out_of_memory() const {
   return static_cast<int>(std::ranges::count_if(entries_, [&](const Entry& entry) {
-    return entry.run.observed.fitted == false &&
+    return entry.run.observed.fitted == false && !entry.served &&
            predict(entry.program, trial_at(entry, values_).platform()).fits;
   }));
 }
@@ -251,6 +311,9 @@ void RunProblem::fit(const Reporter& reporter) {
   for (int pass = 0; pass < kTimePasses; ++pass) {
     choose_plans();
     improve(false, kRounds, reporter);
+    for (Entry& entry : entries_) {
+      if (pass == 0) entry.sloped.clear();
+    }
   }
   choose_plans();
   record_errors(true, memory_before);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,6 +12,8 @@
 #include "program/program.hpp"
 
 namespace tp_plan {
+
+class ServedRun;
 
 /// A physical parameter that can be fitted to whole runs.
 struct RunKnob {
@@ -81,6 +84,9 @@ class RunProblem {
     std::vector<KnobUse> uses{};
     std::optional<Plan> plan{};
     Program program{};
+    // A run under a load has these in place of the plan and the Program.
+    std::shared_ptr<const ServedRun> served{};
+    mutable std::vector<Residual> sloped{};
   };
   /// The residuals, and for each one its run's index and whether it is a measurement, rather than
   /// whether the run fitted in memory.
@@ -103,6 +109,10 @@ class RunProblem {
   [[nodiscard]] std::vector<Residual> residuals_of(const Entry& entry, bool of_memory,
                                                    std::span<const double> values,
                                                    bool slopes) const;
+  void add_slopes(const Entry& entry, bool of_memory, std::span<const double> values,
+                  std::vector<Residual>& residuals) const;
+  [[nodiscard]] static std::vector<double> errors_at(const Entry& entry, bool of_memory,
+                                                     const Trial& trial);
   [[nodiscard]] Outcome outcome(bool of_memory, std::span<const double> values, bool slopes) const;
   void choose_plans();
   /// The unknowns of the memory fit or of the time fit. Those of the other fit are held constant.

@@ -14,14 +14,19 @@ namespace {
 
 /// The standard deviation expected of the error of one independent observation.
 constexpr double kRunDeviation = 0.04;
+/// The same for inference in a fit to several sources, whose engines' releases and settings differ
+/// in ways that they do not state.
+constexpr double kEngineDeviation = 0.2;
 /// The runs of one source share its quirks, so however many there are, together they count as this
 /// many independent observations.
 constexpr double kFactsOfSource = 24;
 /// A source with fewer runs than this counts for proportionally less.
 constexpr double kFullSource = 8;
 
-ErrorChange change_of(const std::vector<RunProblem::Error>& errors) {
+ErrorChange change_of(std::vector<RunProblem::Error> errors) {
   std::map<std::string, double> counts;
+  // Under a load the TPOT stands for a run, as the other figures hang on queues.
+  std::erase_if(errors, [](const auto& error) { return error.kind > JobKind::Token; });
   for (const RunProblem::Error& error : errors) ++counts[error.source];
   ErrorChange change{length(errors)};
   for (const RunProblem::Error& error : errors) {
@@ -57,6 +62,10 @@ std::vector<UsableRun> usable_runs(const std::vector<RunLine>& lines, const RunR
       if (!own && run.gpu.empty())
         throw InputError(line.id + ": cluster: names no preset",
                          R"(write {"gpu": "h100", "gpus": 8})");
+      if (run.served) {
+        usable.push_back({std::move(run), line.source, std::nullopt});
+        continue;
+      }
       const Prediction prediction = plan_of(line, run).prediction;
       usable.push_back(usable_run(std::move(run), line.source, prediction));
     } catch (const InputError& error) {
@@ -70,22 +79,26 @@ std::vector<UsableRun> usable_runs(const std::vector<RunLine>& lines, const RunR
 
 RunProblem::Weights weights_of(const UsableRun& one, const std::vector<UsableRun>& all,
                                bool of_one_cluster) {
+  const double deviation =
+      one.run.request.workload.inference && !of_one_cluster ? kEngineDeviation : kRunDeviation;
   const auto weight = [&](bool (*has)(const Observed&)) {
     const auto peers = std::ranges::count_if(all, [&](const UsableRun& other) {
       return other.source == one.source && has(other.run.observed);
     });
     const double facts =
         of_one_cluster ? 1 : kFactsOfSource / std::max(kFullSource, static_cast<double>(peers));
-    return facts / (kRunDeviation * kRunDeviation);
+    return facts / (deviation * deviation);
   };
-  return {
-      weight([](const Observed& observed) { return observed.time_s || observed.first_token_s; }),
-      weight([](const Observed& observed) { return observed.memory.has_value(); }),
-      // A user's cluster records an out-of-memory run as a lower capacity, which holds for every
-      // layout and target, so the coefficients need not explain it.
-      of_one_cluster && one.run.observed.fitted == false
-          ? 0
-          : weight([](const Observed& /*observed*/) { return true; })};
+  return {weight([](const Observed& observed) {
+            return observed.time_s || observed.first_token_s || observed.token_s ||
+                   observed.tokens_per_s;
+          }),
+          weight([](const Observed& observed) { return observed.memory.has_value(); }),
+          // A user's cluster records an out-of-memory run as a lower capacity, which holds for
+          // every layout and target, so the coefficients need not explain it.
+          of_one_cluster && one.run.observed.fitted == false
+              ? 0
+              : weight([](const Observed& /*observed*/) { return true; })};
 }
 
 RunFit summary_of(const RunProblem& problem, int runs) {

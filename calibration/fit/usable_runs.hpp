@@ -14,7 +14,8 @@ namespace tp_plan {
 struct UsableRun {
   RunCase run;
   std::string source;
-  std::optional<double> time_error;  // The logarithm of predicted over measured, before the fit.
+  /// The logarithm of predicted over measured, before the fit. A run under a load needs none.
+  std::optional<double> time_error;
 };
 
 UsableRun usable_run(RunCase run, std::string source, const Prediction& prediction);

@@ -14,9 +14,9 @@ namespace {
 /// To add a format, define its Reader in a file of this folder and list it here. Readers are asked
 /// in this order, so a specific one must come before a general one.
 constexpr std::array kReaders = {
-    &kTrainingRecordReader, &kMeasuredRunsReader,
+    &kTrainingRecordReader, &kServingBenchmarkReader, &kMeasuredRunsReader,
     &kRunStatsReader,  // Takes all JSON that no reader above has taken.
-    &kTimingTableReader,    &kTopologyReader,     &kNcclLogReader,
+    &kTimingTableReader,    &kTopologyReader,         &kNcclLogReader,
 };
 
 [[noreturn]] void refuse_unknown_format(const EvidenceFile& file) {
@@ -27,7 +27,8 @@ constexpr std::array kReaders = {
                          : ": is no kind of file that calibrate reads"),
       "give the output of nccl-tests or of `nvidia-smi topo -m`, the stats of `tp-plan run -o`, a "
       "Megatron, torchtitan or DeepSpeed log, a trainer_state.json, a PyTorch profiler trace, "
-      "measured runs as JSON lines, or a CSV with the columns gpu and time_us");
+      "a serving benchmark's JSON, measured runs as JSON lines, or a CSV with the columns gpu and "
+      "time_us");
 }
 
 }  // namespace

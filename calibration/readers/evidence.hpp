@@ -8,6 +8,7 @@
 #include "calibration/readers/nccl_log.hpp"
 #include "calibration/readers/reader.hpp"
 #include "calibration/readers/run_lines.hpp"
+#include "calibration/readers/serving_benchmark.hpp"
 #include "calibration/readers/topology.hpp"
 #include "calibration/readers/training_record.hpp"
 #include "calibration/timing.hpp"
@@ -30,6 +31,7 @@ struct Evidence {
   std::optional<std::vector<RunLine>> runs{};
   std::optional<Measurements> stats{};
   std::optional<TrainingRecord> training{};
+  std::vector<ServingBenchmark> benchmarks{};
 };
 
 /// Reads a file with the readers that recognise it, and refuses it if none does.

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "calibration/benchmark_run.hpp"
 #include "calibration/fit/log_timings.hpp"
 #include "calibration/fit/misfit.hpp"
 #include "calibration/fit/placement.hpp"
@@ -28,6 +29,7 @@
 #include "cost/hardware/cluster_presets.hpp"
 #include "cost/price.hpp"
 #include "planner/search/scopes.hpp"
+#include "planner/serving/serving_file.hpp"
 
 namespace tp_plan {
 namespace {
@@ -138,6 +140,20 @@ Cluster hardware_of(const Plan& plan) {
   return on_same_hosts(plan.cluster, std::max(plan.cluster.devices, plan.offered_devices));
 }
 
+void record_fit(const RunFit& fit, const Reporter& reporter, Calibration& result) {
+  result.report.whole_runs = fit;
+  std::ranges::copy(fit.warnings, std::back_inserter(result.report.warnings));
+  for (const std::string& warning : fit.warnings) reporter.note(warning);
+}
+
+/// A step or a trainer's log says nothing of a server under a load.
+Plan load_launched_plan(const Input& file) {
+  if (is_serving_plan(file.json()))
+    throw InputError(file.name() + ": is a plan under a load, which a serving benchmark measures",
+                     "give that benchmark's JSON; `tp-plan export` writes its command");
+  return load_plan(file);
+}
+
 void fit_to_outcome(const std::string& path, Plan plan, const Observed& observed,
                     const Reporter& reporter, Calibration& result) {
   result.report.files.push_back(
@@ -147,10 +163,31 @@ void fit_to_outcome(const std::string& path, Plan plan, const Observed& observed
            observed.time_s
                ? "took " + format_seconds(*observed.time_s) + ", and is predicted so from now on"
                : "ran out of memory; no plan as full is recommended from now on")});
-  const RunFit& fit = result.report.whole_runs.emplace(
-      fit_to_plan(result.after, std::move(plan), observed, reporter));
-  std::ranges::copy(fit.warnings, std::back_inserter(result.report.warnings));
-  for (const std::string& warning : fit.warnings) reporter.note(warning);
+  record_fit(fit_to_plan(result.after, std::move(plan), observed, reporter), reporter, result);
+}
+
+bool has_benchmark(const Evidence& file) { return !file.benchmarks.empty(); }
+
+void refuse_benchmarks(const std::vector<Evidence>& evidence) {
+  if (const auto file = std::ranges::find_if(evidence, has_benchmark); file != evidence.end())
+    throw InputError(file->path + ": is a serving benchmark, which does not say what served it",
+                     "put the plan of --task serve first: tp-plan calibrate PLAN FILE -o CLUSTER");
+}
+
+/// Any other files are fitted first, so that the benchmarks explain only what those do not.
+Calibration calibrate_to_benchmarks(ServingPlan plan, const std::vector<Evidence>& evidence,
+                                    const Reporter& reporter) {
+  Calibration result{.before = plan.cluster, .after = plan.cluster, .report = report_on(evidence)};
+  if (!std::ranges::all_of(evidence, has_benchmark)) {
+    result = calibrate_to_evidence(plan.cluster, evidence, reporter, lone_process());
+    plan = moved_to(std::move(plan), result.after);
+  }
+  std::vector<RunCase> runs;
+  for (const Evidence& file : evidence) {
+    for (const ServingBenchmark& each : file.benchmarks) runs.push_back(benchmark_run(plan, each));
+  }
+  record_fit(fit_to_served(result.after, std::move(runs), reporter), reporter, result);
+  return result;
 }
 
 bool has_record(const Evidence& file) { return file.training.has_value(); }
@@ -165,18 +202,25 @@ Calibration calibrate(const Cluster& cluster, const std::vector<Input>& files,
                       const Reporter& reporter, ProcessWorld& world) {
   check_uniform(cluster, "calibrate");
   std::vector<Evidence> evidence = read_evidence_files(files, reporter);
+  refuse_benchmarks(evidence);
   turn_logs_into_runs(evidence, cluster);
   return calibrate_to_evidence(cluster, evidence, reporter, world);
 }
 
 Calibration calibrate_with_plan(const Input& plan_file, const std::vector<Input>& files,
                                 const Reporter& reporter) {
-  const Cluster cluster = plan_file.cluster();
+  const JsonNode document = plan_file.json();
+  std::optional<ServingPlan> served;
+  if (is_serving_plan(document)) served = read_serving_plan(document);
+  const Cluster cluster = served ? served->cluster : plan_file.cluster();
   check_uniform(cluster, "calibrate");
   std::vector<Evidence> evidence = read_evidence_files(files, reporter);
+  if (served && std::ranges::any_of(evidence, has_benchmark))
+    return calibrate_to_benchmarks(*std::move(served), evidence, reporter);
+  refuse_benchmarks(evidence);
   if (std::ranges::none_of(evidence, has_record))
     return calibrate_to_evidence(cluster, evidence, reporter, lone_process());
-  const Plan plan = load_plan(plan_file);
+  const Plan plan = load_launched_plan(plan_file);
   LaunchedRun run = joint_launch(plan, evidence);
   const Cluster hardware = hardware_of(plan);
   Calibration result{.before = hardware, .after = hardware, .report = report_on(evidence)};
@@ -197,7 +241,7 @@ Calibration calibrate_to_plan(const Input& file, const Observed& observed,
   if (!file.is_in_memory() && !std::filesystem::exists(path))
     throw InputError(path + ": is no plan file, which --step-time and --out-of-memory are about",
                      "name the file that `tp-plan plan -o` wrote");
-  Plan plan = load_plan(file);
+  Plan plan = load_launched_plan(file);
   check_uniform(plan.cluster, "calibrate");
   const Cluster hardware = hardware_of(plan);
   Calibration result{hardware, hardware};
@@ -209,6 +253,7 @@ PresetCalibration calibrate_presets(const std::vector<Input>& files,
 
                                     const Reporter& reporter) {
   const std::vector<Evidence> evidence = read_evidence_files(files, reporter);
+  refuse_benchmarks(evidence);
   PresetCalibration result{.fit = nullptr, .report = report_on(evidence)};
   FitReport& report = result.report;
   if (const std::vector<RunLine> whole_runs = all_runs(evidence); !whole_runs.empty()) {

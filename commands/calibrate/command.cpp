@@ -32,7 +32,7 @@ class CalibrateCommand final : public Command {
         {"FILE", takes::inputs(files_),
          "Stats, nccl-tests logs, a topology matrix, tables of timings, measured runs or Megatron "
          "logs; with none, this machine is benchmarked. If CLUSTER is a plan file, also its "
-         "trainer's log, trainer_state.json or PyTorch profiler trace"},
+         "trainer's log, trainer_state.json, PyTorch profiler trace or serving benchmark's JSON"},
         {"--step-time", takes::duration(step_time_s_),
          "CLUSTER is a plan file, whose step, or whole generation, took this long"},
         out_of_memory,

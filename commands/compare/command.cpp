@@ -1,12 +1,15 @@
 #include <nlohmann/json.hpp>
 
+#include "calibration/benchmark_run.hpp"
 #include "commands/commands.hpp"
 #include "commands/common/local_cluster.hpp"
 #include "commands/common/option_values.hpp"
 #include "commands/common/plans.hpp"
+#include "commands/compare/benchmark_comparison.hpp"
 #include "commands/compare/comparison.hpp"
 #include "commands/compare/launch_comparison.hpp"
 #include "commands/compare/run_comparison.hpp"
+#include "planner/serving/serving_file.hpp"
 
 namespace tp_plan {
 namespace {
@@ -32,7 +35,7 @@ class CompareCommand final : public Command {
                           "A plan file; or alone, a file of measured runs or a Megatron log"),
             {"FILE", takes::input(measured_),
              "What `run -o` wrote for that plan; or its Megatron, torchtitan or DeepSpeed log, "
-             "trainer_state.json or PyTorch profiler trace"},
+             "trainer_state.json, PyTorch profiler trace or serving benchmark's JSON"},
             {"--step-time", takes::duration(step_time_s_),
              "In place of FILE: the plan's step, or whole generation, took this long"},
             out_of_memory,
@@ -47,12 +50,17 @@ class CompareCommand final : public Command {
       throw InputError("--step-time and --out-of-memory take the place of " + measured_->name(),
                        "give either the flag or the file");
     if (!is_typed && !measured_) return of_measured_runs(environment);
+    if (const JsonNode file = plan_or_runs_.json(); is_serving_plan(file))
+      return of_benchmark(read_serving_plan(file), environment);
     const Plan stated = load_plan(plan_or_runs_);
     if (!measured_)
       return compare_launch({on_other_cluster(stated, cluster_, environment),
                              {.fitted = !out_of_memory_, .time_s = step_time_s_}},
                             std::nullopt);
     const EvidenceFile file(measured_->name(), measured_->unpacked_text());
+    if (is_serving_benchmark(file))
+      throw InputError(file.path() + ": is a serving benchmark, but the plan has no load",
+                       "compare it with a plan of --task serve");
     if (std::optional<TrainingRecord> record = read_training_record(file)) {
       const LaunchedRun run =
           launched_run(on_other_cluster(stated, cluster_, environment), *record);
@@ -66,6 +74,17 @@ class CompareCommand final : public Command {
   }
 
  private:
+  [[nodiscard]] Answer of_benchmark(ServingPlan plan, const Environment& environment) const {
+    if (!measured_)
+      throw InputError(
+          plan_or_runs_.name() + ": is a plan under a load, which a serving benchmark measures",
+          "give that benchmark's JSON; `tp-plan export` writes its command");
+    if (!cluster_.empty())
+      plan = moved_to(std::move(plan),
+                      find_cluster(cluster_, environment.world, environment.reporter));
+    return compare_benchmarks(plan, {measured_->name(), measured_->unpacked_text()});
+  }
+
   [[nodiscard]] Answer of_measured_runs(const Environment& environment) const {
     std::optional<Cluster> own;
     if (!cluster_.empty()) {
@@ -89,7 +108,7 @@ CommandInfo compare_command() {
   return command_info<CompareCommand>(
       "compare", "Show predicted against measured",
       {"plan.json stats.json", "plan.json train.log", "plan.json --step-time 19.4s",
-       "megatron.log --cluster h100:64", "runs.jsonl"});
+       "serve.json benchmark.json", "megatron.log --cluster h100:64", "runs.jsonl"});
 }
 
 }  // namespace tp_plan

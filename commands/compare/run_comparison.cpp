@@ -10,43 +10,26 @@
 #include <set>
 
 #include "calibration/readers/megatron_run.hpp"
+#include "calibration/readers/serving_benchmark.hpp"
 #include "calibration/served_run.hpp"
 #include "commands/common/candidate_json.hpp"
-#include "commands/common/serving_json.hpp"
 #include "commands/compare/launched_run.hpp"
 #include "commands/compare/run_reader.hpp"
+#include "commands/plan/load/json.hpp"
 #include "core/arithmetic.hpp"
 #include "core/parallel.hpp"
 
 namespace tp_plan {
 namespace {
 
-Json pools_json(const ServingPlan& plan) {
-  const auto of_pool = [](const Pool& pool) {
-    const Layout& layout = pool.server.layout;
-    return Json{{"replicas", pool.replicas},
-                {"tp", layout.tp()},
-                {"pp", layout.pp},
-                {"dp", layout.dp},
-                {"ep", layout.ep},
-                {"expert_tp", layout.expert_tp},
-                {"max_batched_tokens", pool.limits.batched_tokens},
-                {"max_sequences", pool.limits.sequences},
-                {"memory_share", pool.limits.memory_share}};
-  };
-  if (!plan.prefill) return of_pool(plan.decode);
-  return {{"prefill", of_pool(*plan.prefill)}, {"decode", of_pool(plan.decode)}};
-}
-
 void compare_served(const ServingPlan& plan, ComparedRun& compared) {
   const ServedRun run(plan);
-  const ServingPrediction prediction = run.predict();
-  Json predicted = serving_prediction_json(plan, prediction);
-  predicted["fits"] = run.fits();
-  compared.document = std::make_shared<const Json>(
-      Json{{"prediction", std::move(predicted)}, {"layout", pools_json(plan)}});
+  const ServingCandidate candidate{plan, run.predict()};
+  Json document = deployment_document(candidate);
+  document["prediction"]["fits"] = run.fits();
+  compared.document = std::make_shared<const Json>(std::move(document));
   compared.has_load = true;
-  compared.predicted = served_figures(prediction);
+  compared.predicted = served_figures(candidate.prediction);
   compared.predicted.fitted = run.fits();
 }
 
@@ -121,6 +104,9 @@ RunLine run_of_log(TrainingRecord& log, const std::optional<Cluster>& own) {
 RunComparison compare_runs(const Input& file, const std::optional<Cluster>& own,
                            const Reporter& reporter) {
   const EvidenceFile content(file.name(), file.unpacked_text());
+  if (is_serving_benchmark(content))
+    throw InputError(file.name() + ": is a serving benchmark, which does not say what served it",
+                     "put the plan of --task serve first: tp-plan compare PLAN FILE");
   std::optional<TrainingRecord> log = read_training_record(content);
   const std::vector<RunLine> lines = log ? std::vector{run_of_log(*log, own)}
                                          : read_run_lines(file.name(), content.text(), reporter);

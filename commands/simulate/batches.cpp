@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "commands/common/candidate_json.hpp"
+#include "core/error.hpp"
 #include "planner/serving/serving_prediction.hpp"
 
 namespace tp_plan {
@@ -17,9 +18,11 @@ Json cache_json(const BlockPool& cache) {
 }
 
 Json rules_json(const SchedulerRules& rules) {
-  return {{"max_batched_tokens", rules.batched_tokens}, {"max_sequences", rules.sequences},
-          {"chunks_prompts", rules.chunks_prompts},     {"mixes", rules.mixes},
-          {"reserved_share", rules.reserved_share},     {"looks_ahead", rules.looks_ahead}};
+  return {{"max_batched_tokens", rules.batched_tokens},
+          {"max_sequences", rules.sequences},
+          {"mixes", rules.mixes},
+          {"reserved_share", rules.reserved_share},
+          {"looks_ahead", rules.looks_ahead}};
 }
 
 Json request_json(const RequestRecord& record) {
@@ -51,6 +54,8 @@ Json iteration_json(const IterationRecord& record) {
 Json batches_json(const ServingPlan& plan) {
   ServingLog log;
   const ServingPrediction prediction = predict_serving(plan, &log);
+  if (!prediction.fits)
+    throw InputError("--batches: the plan does not fit, so it forms none", "plan again");
   return {{"cache", cache_json(prediction.memory.cache)},
           {"rules", rules_json(scheduler_rules(plan.decode.server.target, plan.decode.limits))},
           {"requests", list_of(log.requests, request_json)},

@@ -6,7 +6,7 @@
 namespace tp_plan {
 
 /// Every request and every iteration of the plan's load, as docs/request-simulator.md describes
-/// them. The plan must fit.
+/// them.
 Json batches_json(const ServingPlan& plan);
 
 }  // namespace tp_plan

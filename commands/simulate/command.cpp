@@ -2,12 +2,13 @@
 
 #include <nlohmann/json.hpp>
 
+#include "calibration/benchmark_run.hpp"
 #include "commands/commands.hpp"
 #include "commands/common/local_cluster.hpp"
 #include "commands/common/option_values.hpp"
 #include "commands/common/plans.hpp"
-#include "commands/common/serving_json.hpp"
 #include "commands/simulate/batches.hpp"
+#include "commands/simulate/served_simulation.hpp"
 #include "commands/simulate/simulation.hpp"
 #include "commands/simulate/stragglers.hpp"
 #include "planner/lowering/lower.hpp"
@@ -43,7 +44,10 @@ class SimulateCommand final : public Command {
 
   [[nodiscard]] Answer execute(const Environment& environment) const override {
     if (const JsonNode file = plan_.json(); is_serving_plan(file))
-      return of_serving_plan(read_serving_plan(file));
+      return of_serving_plan(read_serving_plan(file), environment);
+    if (batches_)
+      throw InputError("--batches: only a plan under a load has batches to show",
+                       "plan with --task serve, or use --trace");
     const Plan plan = on_other_cluster(load_plan(plan_), cluster_, environment);
     if (all_ranks_ && plan.cluster.devices > kMostReplayedRanks) {
       throw InputError(fmt::format("--all-ranks: replays at most {} ranks, and the plan has {}",
@@ -75,11 +79,20 @@ class SimulateCommand final : public Command {
   }
 
  private:
-  [[nodiscard]] Answer of_serving_plan(const ServingPlan& plan) const {
-    const ServingPrediction prediction = predict_serving(plan);
-    const Json document = {{"prediction", serving_prediction_json(plan, prediction)}};
-    if (batches_ && prediction.fits) write_atomically(*batches_, batches_json(plan).dump());
-    return answer(document, json_text(document), prediction.fits);
+  [[nodiscard]] Answer of_serving_plan(ServingPlan plan, const Environment& environment) const {
+    if (trace_ || program_ || all_ranks_ || !stragglers_.devices.empty() ||
+        !stragglers_.links.empty())
+      throw InputError(
+          plan_.name() + ": is a plan under a load, whose ranks are not replayed one by one",
+          "--batches writes its iterations; the other flags need a plan of --task infer");
+    if (!cluster_.empty())
+      plan = moved_to(std::move(plan),
+                      find_cluster(cluster_, environment.world, environment.reporter));
+    Answer shown = simulate_served(plan);
+    if (!batches_ || environment.world.index() > 0) return shown;
+    write_atomically(*batches_, batches_json(plan).dump());
+    shown.text += fmt::format("\nWrote {}\n", written_name(*batches_));
+    return shown;
   }
 
   Input plan_;

@@ -7,7 +7,7 @@
 namespace tp_plan {
 
 Json tuning_document(const Tuning& tuning) {
-  const auto trial_json = [](const Trial& trial) {
+  const auto trial_json = [](const TimedPlan& trial) {
     return Json{{"layout", layout_json(trial.plan)},
                 {"predicted_s", trial.predicted_s},
                 {"measured_s", trial.measured_s}};
@@ -15,8 +15,9 @@ Json tuning_document(const Tuning& tuning) {
   Json document = candidate_document(tuning.best);
   document["measured_s"] = tuning.measured_s;
   if (tuning.best.plan.workload.inference) document["keeps_limits"] = tuning.keeps_limits;
-  document["rounds"] = list_of(
-      tuning.rounds, [&](const std::vector<Trial>& round) { return list_of(round, trial_json); });
+  document["rounds"] = list_of(tuning.rounds, [&](const std::vector<TimedPlan>& round) {
+    return list_of(round, trial_json);
+  });
   return document;
 }
 

@@ -10,7 +10,7 @@ std::string tuning_text(const Tuning& tuning) {
   Table table("><>>>><");
   table.add({"round", "layout", "predicted", "measured", "error", "spread"});
   for (std::size_t round = 0; round < tuning.rounds.size(); ++round) {
-    for (const Trial& trial : tuning.rounds[round]) {
+    for (const TimedPlan& trial : tuning.rounds[round]) {
       const char* const remark = trial.measured_s == tuning.measured_s ? "fastest" : "";
       table.add({std::to_string(round + 1), describe_layout(trial.plan),
                  format_seconds(trial.predicted_s), format_seconds(trial.measured_s),

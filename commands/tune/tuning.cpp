@@ -15,7 +15,7 @@ namespace tp_plan {
 
 Tuning tune(SearchRequest request, std::vector<Candidate> candidates, const TuneOptions& options,
             const ExecutionContext& context, const Reporter& reporter) {
-  std::vector<std::vector<Trial>> rounds;
+  std::vector<std::vector<TimedPlan>> rounds;
   for (int round = 1;; ++round) {
     const Reporter in_round{[&](const std::string& text) {
                               reporter.progress(fmt::format("round {}: {}", round, text));
@@ -25,7 +25,7 @@ Tuning tune(SearchRequest request, std::vector<Candidate> candidates, const Tune
     plans.reserve(candidates.size());
     for (const Candidate& candidate : candidates) plans.push_back(candidate.plan);
     const std::vector<Measurements> runs = measure_in_turn(plans, options.steps, context, in_round);
-    std::vector<Trial>& trials = rounds.emplace_back();
+    std::vector<TimedPlan>& trials = rounds.emplace_back();
     for (std::size_t i = 0; i < runs.size(); ++i) {
       trials.push_back({plans[i], candidates[i].prediction.step_time_s, runs[i].step_time_s(),
                         step_spread(runs[i]),
@@ -33,7 +33,7 @@ Tuning tune(SearchRequest request, std::vector<Candidate> candidates, const Tune
     }
     request.cluster = calibrated(request.cluster, runs);
 
-    const Trial& fastest = *std::ranges::min_element(trials, {}, [](const Trial& trial) {
+    const TimedPlan& fastest = *std::ranges::min_element(trials, {}, [](const TimedPlan& trial) {
       return std::pair(!trial.keeps_limits, trial.measured_s);
     });
     const bool keeps_limits = fastest.keeps_limits;

@@ -13,7 +13,7 @@ struct TuneOptions {
   int steps = 5;
 };
 
-struct Trial {
+struct TimedPlan {
   Plan plan;
   double predicted_s = 0;  // before it ran
   double measured_s = 0;
@@ -22,7 +22,7 @@ struct Trial {
 };
 
 struct Tuning {
-  std::vector<std::vector<Trial>> rounds;
+  std::vector<std::vector<TimedPlan>> rounds;
   /// The plan of the last round that was measured fastest, on the calibrated cluster. Plans that
   /// keep the limits come before those that do not.
   Candidate best;

@@ -5,16 +5,29 @@
 
 #include "core/arithmetic.hpp"
 #include "cost/frameworks/target.hpp"
+#include "cost/kernel_price.hpp"
 #include "cost/price.hpp"
 #include "program/kernel_sizes.hpp"
 
 namespace tp_plan {
 namespace {
 
-double with_traffic(Signature signature, double factor, const Cluster& cluster) {
+/// A kernel that is fused into its neighbour still moves its bytes, but saves its launch.
+double with_traffic(Signature signature, double factor, Platform platform) {
   signature.bytes =
       static_cast<std::int64_t>(std::min(1e18, static_cast<double>(signature.bytes) * factor));
-  return library_seconds(signature, cluster);
+  const double seconds = library_seconds(signature, platform.cluster);
+  const double fused_share = 1 - platform.target[Coefficient::UnfusedShare];
+  if (fused_share == 0) return seconds;
+  return seconds - (fused_share *
+                    platform.cluster.device.rates(std::get<KernelKind>(signature.kind)).latency_s);
+}
+
+double library_gemm_seconds(const Signature& signature, Platform platform) {
+  if (signature.usage.purpose != Purpose::Experts || signature.host_bytes > 0)
+    return library_seconds(signature, platform.cluster);
+  return kernel_seconds(std::get<KernelKind>(signature.kind), signature, platform.cluster.device,
+                        platform.target[Coefficient::ExpertArithmetic]);
 }
 
 double stall_seconds(const Signature& signature, const Target& target) {
@@ -52,14 +65,14 @@ double quantised_gemm_seconds(Signature signature, Platform platform) {
   const double casts_s = target[Coefficient::Fp8Casts] *
                          static_cast<double>(target.traits.cast_bytes * batch * m * k) /
                          cluster.device.memory_bandwidth;
-  return casts_s + (library_seconds(signature, cluster) * target[Coefficient::Fp8Matmul]);
+  return casts_s + (library_gemm_seconds(signature, platform) * target[Coefficient::Fp8Matmul]);
 }
 
 double gemm_price(const Signature& signature, Platform platform) {
   const Cluster& cluster = platform.cluster;
   const Target& target = platform.target;
   double seconds = is_quantised(signature.dtype) ? quantised_gemm_seconds(signature, platform)
-                                                 : library_seconds(signature, cluster);
+                                                 : library_gemm_seconds(signature, platform);
   if (signature.usage.purpose == Purpose::Gradients)
     seconds += target[Coefficient::Accumulation] * GemmSizes::of(signature.sizes).results() /
                cluster.device.memory_bandwidth;
@@ -83,8 +96,10 @@ double kernel_price(KernelKind kind, const Signature& signature, Platform platfo
   const Cluster& cluster = platform.cluster;
   const Target& target = platform.target;
   const auto with_more_traffic = [&](Coefficient factor) {
-    return with_traffic(signature, target[factor], cluster);
+    return with_traffic(signature, target[factor], platform);
   };
+  if (target.traits.takes_views && (kind == KernelKind::Permute || kind == KernelKind::Slice))
+    return 0;
   switch (info_of(kind).rate) {
     case FrameworkRate::Gemm: return gemm_price(signature, platform);
     case FrameworkRate::Attention:

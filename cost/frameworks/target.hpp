@@ -114,6 +114,12 @@ struct Traits {
   int packed_expert_multiple = 1;
   /// On a GPU that lacks a block-scaled type, it keeps weights in it and widens them as it reads.
   bool widens_weights = false;
+  bool takes_views = false;  // kernels read strided operands, so nothing is permuted or sliced
+  // How an engine under a load forms its batches: see SchedulerRules.
+  bool mixes_prompts = true;
+  bool looks_ahead = false;
+  /// Up to so many tokens, graphs of the stretches between two attentions replay any batch.
+  int graphed_tokens = 0;
 
   /// If false, trained weights, their gradients and the moments all have the workload's dtype.
   bool master_weights = true;
@@ -211,6 +217,8 @@ enum class Coefficient : std::uint8_t {
   ExpertExchange,
   ZeroExchange,
   GradientExchange,
+  ExpertArithmetic,  // a further factor on the arithmetic alone of the experts' GEMMs
+  CacheTransfer,     // between the pools for prefill and for decoding
   // Factors on a kernel's minimal memory traffic.
   Elementwise,
   Dropout,  // also covers the sums that give the gradients of biases
@@ -231,6 +239,9 @@ enum class Coefficient : std::uint8_t {
   ZeroExposed,
   GradientsExposed,
   HostExposed,  // of the shorter of a layer's time on the host and on the device
+  /// The share of the kernels without arithmetic that are launched by themselves, and not fused.
+  UnfusedShare,
+  ReservedShare,  // as in SchedulerRules
   Jitter,
   Pace,  // a factor on all times; only a cluster's own runs move it from 1
   // Times in seconds.
@@ -247,6 +258,10 @@ enum class Coefficient : std::uint8_t {
   TokenStall,
   SequenceStall,
   ListStall,
+  RequestHost,
+  RequestDelay,
+  PromptTokenDelay,
+  HandOverDelay,
   // The coefficients from here on describe memory.
   WholeStateBytes,
   ShardedStateBytes,
@@ -274,18 +289,19 @@ enum class Coefficient : std::uint8_t {
 constexpr auto enum_names(Coefficient) {
   return name_list(
       "matmul", "expert_matmul", "fp8_matmul", "attention", "attention_dropout", "decode_attention",
-      "collectives", "expert_exchange", "zero_exchange", "gradient_exchange", "elementwise",
-      "dropout", "softmax", "loss", "optimizer", "host_optimizer", "routing", "copies", "fp8_casts",
-      "accumulation_bytes", "tensor_exposed", "tp_overlap_exposed", "context_exposed",
-      "experts_exposed", "zero_exposed", "gradients_exposed", "host_exposed", "jitter", "pace",
+      "collectives", "expert_exchange", "zero_exchange", "gradient_exchange", "expert_arithmetic",
+      "cache_transfer", "elementwise", "dropout", "softmax", "loss", "optimizer", "host_optimizer",
+      "routing", "copies", "fp8_casts", "accumulation_bytes", "tensor_exposed",
+      "tp_overlap_exposed", "context_exposed", "experts_exposed", "zero_exposed",
+      "gradients_exposed", "host_exposed", "unfused_share", "reserved_share", "jitter", "pace",
       "collective_delay_s", "kernel_host_s", "collective_host_s", "routing_host_s", "expert_host_s",
       "fp8_host_s", "step_stall_s", "task_stall_s", "routing_stall_s", "prompts_stall_s",
-      "token_stall_s", "sequence_stall_s", "list_stall_s", "whole_state_bytes",
-      "sharded_state_bytes", "norm_bytes", "logit_bytes", "logit_scratch_bytes",
-      "head_scratch_bytes", "routed_bytes", "routed_inner_bytes", "routed_scratch_bytes",
-      "update_bytes", "sampler_bytes", "graph_bytes", "workspace_bytes", "layer_copies",
-      "fragmentation", "cached_share", "cached_largest", "cached_under_tp", "headroom_share",
-      "headroom_largest", "context_bytes", "communicators");
+      "token_stall_s", "sequence_stall_s", "list_stall_s", "request_host_s", "request_delay_s",
+      "prompt_token_delay_s", "hand_over_delay_s", "whole_state_bytes", "sharded_state_bytes",
+      "norm_bytes", "logit_bytes", "logit_scratch_bytes", "head_scratch_bytes", "routed_bytes",
+      "routed_inner_bytes", "routed_scratch_bytes", "update_bytes", "sampler_bytes", "graph_bytes",
+      "workspace_bytes", "layer_copies", "fragmentation", "cached_share", "cached_largest",
+      "cached_under_tp", "headroom_share", "headroom_largest", "context_bytes", "communicators");
 }
 
 constexpr bool is_of_memory(Coefficient coefficient) {

@@ -111,6 +111,10 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("pads_cache_groups", traits.pads_cache_groups);
   read("packed_expert_multiple", traits.packed_expert_multiple);
   read("widens_weights", traits.widens_weights);
+  read("takes_views", traits.takes_views);
+  read("mixes_prompts", traits.mixes_prompts);
+  read("graphed_tokens", traits.graphed_tokens);
+  read("looks_ahead", traits.looks_ahead);
   read("engine_all_reduce", traits.engine_all_reduce);
   read("master_weights", traits.master_weights);
   read("fp32_parameters", traits.fp32_parameters);
@@ -203,6 +207,8 @@ class TargetBuilder {
     target_.name = target_.title = software_.name;
     if (software_.year) target_.title += fmt::format("@{}", *software_.year);
     if (!software_.year && !software_.version.empty()) target_.title += "@" + software_.version;
+    for (const Coefficient neutral : {Coefficient::ExpertArithmetic, Coefficient::UnfusedShare})
+      target_.coefficients[ordinal(neutral)] = 1;
     std::vector<std::string> files = {own_file};
     while (const auto like = target_files()[files.front()].find("like"))
       files.insert(files.begin(), like->text());

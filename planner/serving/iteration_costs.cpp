@@ -45,8 +45,7 @@ double IterationCosts::tokens_of(const ScheduledBatch& batch) const {
   return static_cast<double>(tokens);
 }
 
-void IterationCosts::add_rank(const ScheduledBatch& batch, std::span<LayerTime> times) const {
-  table_.add(IterationPart::Tokens, tokens_of(batch), 1, times);
+void IterationCosts::add_sequences(const ScheduledBatch& batch, std::span<LayerTime> times) const {
   if (batch.decoding > 0)
     table_.add(IterationPart::Decoding, batch.decoding, batch.mean_context, 1, times);
   // The prompts share their kernels, so each takes its share of a batch of prompts like it.
@@ -90,24 +89,31 @@ IterationTime IterationCosts::time(std::span<const ScheduledBatch> batches) cons
   const ScheduledBatch& slowest = *std::ranges::max_element(batches, {}, [&](const auto& batch) {
     return has_prompts ? tokens_of(batch) : batch.decoding * batch.mean_context;
   });
-  add_rank(slowest, times_);
+  const Target& target = platform().target;
+  table_.add(IterationPart::Tokens, tokens_of(slowest), 1, times_);
   if (shape_.has_experts) {
     double tokens = 0;
     for (const ScheduledBatch& batch : batches) tokens += tokens_of(batch);
     table_.add(IterationPart::Experts, tokens / length(batches), 1, times_);
   }
+  if (tokens_of(slowest) <= target.traits.graphed_tokens) {
+    for (LayerTime& layer : times_) layer.host_s = 0;
+  }
+  add_sequences(slowest, times_);
   table_.add(has_prompts ? IterationPart::PromptsHead : IterationPart::DecodeHead,
              (slowest.decoding * (1 + shape_.draft_tokens)) + length(slowest.chunks), 1, times_);
 
   const Overheads overheads(platform(), true);
+  const bool is_replayed = !has_prompts && target.traits.graph_scope == GraphScope::Step;
   IterationTime time;
   for (int stage = 0; stage < stages; ++stage) {
-    double stage_s = times_[shape_.blocks + stage].device_s;
+    // Each stage of a pipeline prepares its batch only when the one before has described it.
+    double stage_s =
+        times_[shape_.blocks + stage].device_s + (stages > 1 ? target[Coefficient::TaskStall] : 0);
     for (const LayerRun& run : shape_.stages[stage]) {
       const auto [device_s, host_s] = times_[run.block];
-      // Decode steps are replayed from CUDA graphs, so the host launches nothing.
       stage_s += run.count *
-                 (device_s + (has_prompts ? overheads.host_wait_seconds(host_s, device_s) : 0));
+                 (device_s + (is_replayed ? 0 : overheads.host_wait_seconds(host_s, device_s)));
     }
     if (stage + 1 == stages && shape_.draft_tokens > 0) stage_s += drafting_seconds(batches);
     time.seconds += stage_s;

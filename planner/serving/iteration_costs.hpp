@@ -34,8 +34,8 @@ class IterationCosts final : public IterationPrices {
   };
 
   [[nodiscard]] double tokens_of(const ScheduledBatch& batch) const;
-  /// Adds what a rank does by itself, without the experts and the head.
-  void add_rank(const ScheduledBatch& batch, std::span<LayerTime> times) const;
+  /// Adds the operators that see each sequence by itself.
+  void add_sequences(const ScheduledBatch& batch, std::span<LayerTime> times) const;
   [[nodiscard]] double drafting_seconds(std::span<const ScheduledBatch> batches) const;
 
   Shape shape_;

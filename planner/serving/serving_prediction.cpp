@@ -39,8 +39,10 @@ void add_transfer(const PricedPool& decode, const PricedPool& prefill, const Clu
       static_cast<double>(cache.blocks_for(inference_of(decode.pool.server.workload).input_len));
   const double bytes = blocks * static_cast<double>(cache.block_bytes) *
                        std::max(1.0, width(decode) / width(prefill));
-  system.transfer_latency_s = seconds(1);
-  system.block_transfer_s = (seconds(bytes) - system.transfer_latency_s) / blocks;
+  const Target& target = decode.costs.platform().target;
+  system.transfer_latency_s = seconds(1) + target[Coefficient::HandOverDelay];
+  system.block_transfer_s =
+      target[Coefficient::CacheTransfer] * (seconds(bytes) - seconds(1)) / blocks;
 }
 
 /// The requests whose latencies stand for those of a load that the deployment cannot keep up with.
@@ -49,18 +51,18 @@ constexpr std::int64_t kOverloadRequests = 2000;
 }  // namespace
 
 SchedulerRules scheduler_rules(const Target& target, const EngineLimits& limits) {
-  SchedulerRules rules{limits.batched_tokens, limits.sequences};
-  rules.mixes = target.name != "sglang";
-  if (target.name != "vllm") rules.reserved_share = rules.mixes ? 1 : 0.3;
-  rules.looks_ahead = true;
-  return rules;
+  const Traits& traits = target.traits;
+  return {limits.batched_tokens, limits.sequences, traits.mixes_prompts,
+          target[Coefficient::ReservedShare], traits.looks_ahead};
 }
 
 ServingSystem serving_system(const PricedPool& decode, const std::optional<PricedPool>& prefill,
                              const Cluster& cluster, const Speculation& speculation) {
   ServingSystem system{.decode = server_pool(decode), .speculation = speculation};
-  system.request_delay_s = 5e-3;
-  system.prompt_token_delay_s = 2e-6;
+  const Target& target = decode.costs.platform().target;
+  system.request_delay_s = target[Coefficient::RequestDelay];
+  system.prompt_token_delay_s = target[Coefficient::PromptTokenDelay];
+  system.request_host_s = target[Coefficient::RequestHost];
   if (!prefill) return system;
   system.prefill = server_pool(*prefill);
   add_transfer(decode, *prefill, cluster, system);
@@ -96,7 +98,9 @@ ServingPrediction predict_load(const PricedPool& decode, const std::optional<Pri
                                std::optional<double> known_saturated_rate, ServingLog* log) {
   ServingPrediction prediction{.fits = true, .memory = decode.memory};
   if (prefill) prediction.prefill_memory = prefill->memory;
-  prediction.ranges = {0.8, 0.25, 0.25};
+  const auto range = [&](JobKind kind) { return error_range(decode.costs.platform(), kind).time; };
+  prediction.ranges = {range(JobKind::FirstToken), range(JobKind::Token),
+                       range(JobKind::Throughput)};
   const ServingSystem system = serving_system(decode, prefill, cluster, speculation);
   double most = INFINITY;
   if (load.is_open() && load.requests == 0)

@@ -54,7 +54,7 @@ int EventLoop::choose_server(int pool, bool in_turn) {
   return best;
 }
 
-/// A server's front end tokenizes one prompt at a time.
+/// A server's front end parses and tokenizes one request at a time.
 void EventLoop::arrive(const ServedRequest& request) {
   const int id = length(sequences_);
   Sequence& sequence = sequences_.emplace_back();
@@ -67,7 +67,8 @@ void EventLoop::arrive(const ServedRequest& request) {
   // The users of a closed loop spread evenly, as a slow server keeps its own for longer.
   const int server = choose_server(entry_pool(), load_.arrivals != Arrivals::Closed);
   double& free_s = pools_[entry_pool()].front_free_s[server];
-  free_s = std::max(free_s, now_s_) + (prompt * system_.prompt_token_delay_s);
+  free_s =
+      std::max(free_s, now_s_) + system_.request_host_s + (prompt * system_.prompt_token_delay_s);
   events_.push({free_s + system_.request_delay_s, Kind::Reach, entry_pool(), server, id});
 }
 

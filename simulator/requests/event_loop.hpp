@@ -32,7 +32,7 @@ class EventLoop {
   [[nodiscard]] std::int64_t answered() const { return answered_; }
   /// The integral over time of the requests that have arrived and are not answered.
   [[nodiscard]] double request_seconds() const { return request_seconds_; }
-  [[nodiscard]] const PoolTotals& totals(bool of_prefill) const {
+  [[nodiscard]] const PoolActivity& totals(bool of_prefill) const {
     return pools_[of_prefill ? 1 : 0].totals;
   }
 
@@ -57,7 +57,7 @@ class EventLoop {
     std::vector<int> assigned{};         // the requests that each has, or that are on their way
     std::vector<double> front_free_s{};  // when each one's front end is free
     std::vector<double> sending_until_s{};
-    PoolTotals totals{};
+    PoolActivity totals{};
     int next = 0;
   };
 

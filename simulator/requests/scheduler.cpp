@@ -94,7 +94,7 @@ void BatchScheduler::schedule_decoding(ScheduledBatch& batch) {
 void BatchScheduler::add_chunk(int id, std::int64_t held_blocks, ScheduledBatch& batch) {
   const Sequence& sequence = (*sequences_)[id];
   const std::int64_t left = sequence.prompt() - sequence.cached;
-  const std::int64_t tokens = rules_.chunks_prompts ? std::min(left, budget_) : left;
+  const std::int64_t tokens = std::min(left, budget_);
   prompt_blocks_ += own_blocks(*pool_, sequence, sequence.cached + tokens) - held_blocks;
   budget_ -= tokens;
   batch.chunks.push_back({id, sequence.cached, tokens, tokens == left});
@@ -125,10 +125,6 @@ void BatchScheduler::admit(double known_s, double start_s, ScheduledBatch& batch
       return;
     }
     if (!sequence.has_cache) sequence.cached = sequence.shared;
-    // A prompt above the whole budget could never wait long enough, so it goes alone.
-    if (!rules_.chunks_prompts && !sequence.has_cache && !batch.chunks.empty() &&
-        sequence.prompt() - sequence.cached > budget_)
-      return;
     waiting_.pop_front();
     sequence.admission = admissions_++;
     promised_blocks_ += final_blocks(sequence);

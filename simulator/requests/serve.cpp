@@ -51,8 +51,9 @@ Sample sample_of(const ServingSystem& system, Load load, bool is_whole) {
     scale = static_cast<double>(load.users) / static_cast<double>(share(load.users));
     load.users = static_cast<int>(share(load.users));
     const std::int64_t users = load.users;
-    load.requests = load.requests > 0 ? std::max(1LL, share(load.requests))
-                                      : std::clamp(kEnoughRequests, users, kRequestsOfUser * users);
+    load.requests = load.requests > 0
+                        ? std::max(1LL, share(load.requests))
+                        : std::clamp(kEnoughRequests, 4 * users, kRequestsOfUser * users);
   } else if (load.requests > 0) {
     if (load.requests / parts < kManyRequests) scale = parts = 1;
     load.requests = share(load.requests);
@@ -74,7 +75,7 @@ void add(Latencies& latencies, double seconds) {
 }
 
 PoolStats pool_stats(const EventLoop& loop, const ServerPool& pool, bool of_prefill) {
-  const PoolTotals& totals = loop.totals(of_prefill);
+  const PoolActivity& totals = loop.totals(of_prefill);
   return {
       .busy_share = std::min(1.0, totals.busy_s / pool.servers / loop.now_s()),
       .mean_sequences =
@@ -155,6 +156,39 @@ std::int64_t filling_users(const ServerPool& pool, const Load& load, std::int64_
          pool.attention_ranks;
 }
 
+std::int64_t filling_users(const ServingSystem& system, const Load& load) {
+  std::int64_t users = filling_users(system.decode, load, kMaxRequests);
+  if (const std::optional<ServerPool>& pool = system.prefill)
+    users += filling_users(*pool, load,
+                           2 * ceil_div(pool->rules.batched_tokens, load.input_len) * pool->stages);
+  return users;
+}
+
+/// The rate is taken while the system is full: from when each user has had an answer, until the
+/// first of them stops.
+LoadStats serve_users(EventLoop& loop, const Sample& sample) {
+  const Load& load = sample.load;
+  run_until(loop, [&] { return loop.answered() >= load.users; });
+  const double begin_s = loop.now_s();
+  const std::int64_t before = loop.answered();
+  run_until(loop, [&] { return loop.answered() >= load.requests - load.users; });
+  const double rate = static_cast<double>(loop.answered() - before) / (loop.now_s() - begin_s);
+  run_until(loop, [] { return false; });
+  LoadStats stats = stats_of(loop, sample, loop.sequences());
+  set_steady_rate(stats, sample.scale * rate, load);
+  stats.mean_in_system = sample.scale * load.users;
+  return stats;
+}
+
+/// Users beyond those who fill the system only lengthen its queue, by Little's law.
+void add_waiting_users(double users, LoadStats& stats) {
+  const double wait_s = users / stats.requests_per_s;
+  for (double& seconds : stats.first_token.seconds) seconds += wait_s;
+  stats.first_token.mean_s += wait_s;
+  stats.mean_latency_s += wait_s;
+  stats.mean_in_system += users;
+}
+
 }  // namespace
 
 double Latencies::at(std::optional<double> percentile) const {
@@ -169,20 +203,23 @@ double Latencies::at(std::optional<double> percentile) const {
 }
 
 LoadStats serve(const ServingSystem& system, const Load& load, ServingLog* log) {
-  const Sample sample = sample_of(system, load, log != nullptr);
+  const bool has_endless_users = load.arrivals == Arrivals::Closed && load.requests == 0;
+  Load simulated = load;
+  if (has_endless_users)
+    simulated.users =
+        static_cast<int>(std::min<std::int64_t>(load.users, 2 * filling_users(system, load)));
+  const Sample sample = sample_of(system, simulated, log != nullptr);
   EventLoop loop(sample.system, sample.load, sample.parts, false, log);
   LoadStats stats;
-  if (load.is_open() && load.requests == 0) {
+  if (has_endless_users) {
+    stats = serve_users(loop, sample);
+    add_waiting_users(load.users - simulated.users, stats);
+  } else if (load.is_open() && load.requests == 0) {
     stats = serve_endless(loop, sample);
   } else {
     run_until(loop, [] { return false; });
     ensure(loop.answered() == loop.arrived(), "every request is answered");
     stats = stats_of(loop, sample, loop.sequences());
-  }
-  if (load.arrivals == Arrivals::Closed && load.requests == 0) {
-    // Users who go on never leave the system to drain, so Little's law gives their rate.
-    set_steady_rate(stats, load.users / stats.mean_latency_s, load);
-    stats.mean_in_system = load.users;
   }
   if (log != nullptr) log->requests.assign(loop.sequences().begin(), loop.sequences().end());
   return stats;
@@ -192,14 +229,9 @@ double saturated_rate(const ServingSystem& system, const Load& load) {
   constexpr std::int64_t kLeastMeasured = 256;
   const int parts = equal_parts(system);
   const ServingSystem part = one_part(system, parts);
-  std::int64_t users = filling_users(part.decode, load, kMaxRequests);
-  if (part.prefill)
-    users += filling_users(
-        *part.prefill, load,
-        2 * part.prefill->stages * ceil_div(part.prefill->rules.batched_tokens, load.input_len));
   Load full = load;
   full.arrivals = Arrivals::Closed;
-  full.users = static_cast<int>(std::min(users, kMaxRequests / 4));
+  full.users = static_cast<int>(std::min(filling_users(part, load), kMaxRequests / 4));
   full.requests = 0;
   full.trace = nullptr;
   EventLoop loop(part, full, 1, true, nullptr);

@@ -16,8 +16,7 @@ namespace tp_plan {
 struct SchedulerRules {
   std::int64_t batched_tokens = 8192;  // the token budget of an iteration
   int sequences = 256;
-  bool chunks_prompts = true;  // otherwise a prompt waits until the budget holds all of it
-  bool mixes = true;           // otherwise prompts go first, in iterations of their own
+  bool mixes = true;  // otherwise prompts go first, in iterations of their own
   /// The share of the answers still to come for which admission keeps room in the cache. With 1,
   /// nothing is ever pre-empted.
   double reserved_share = 0;
@@ -39,9 +38,10 @@ struct ServingSystem {
   ServerPool decode{};  // it also reads the prompts, if there is no pool for that
   std::optional<ServerPool> prefill{};
   Speculation speculation{};
-  // The front end's time for a request, and for each token of its prompt.
-  double request_delay_s = 0;
+  // The front end's work for a request, and for each token of its prompt.
+  double request_host_s = 0;
   double prompt_token_delay_s = 0;
+  double request_delay_s = 0;  // a further delay, which holds up no other request
   // The time for a cache to pass between the pools, and for each of the decoding pool's blocks.
   double transfer_latency_s = 0;
   double block_transfer_s = 0;

@@ -104,7 +104,7 @@ void SimulatedServer::start(int lane_index, double now_s) {
       (std::ranges::any_of(lane.batches, yields_tokens) ? drained_s_ : free_s_) - lane.start_s;
 }
 
-void SimulatedServer::complete(int lane_index, PoolTotals& totals, std::vector<int>& finished) {
+void SimulatedServer::complete(int lane_index, PoolActivity& totals, std::vector<int>& finished) {
   Lane& lane = lanes_[lane_index];
   const double end = end_s(lane_index);
   const auto steps = static_cast<double>(lane.steps);

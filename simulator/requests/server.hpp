@@ -8,7 +8,7 @@
 namespace tp_plan {
 
 /// What a pool's servers have done, summed over them.
-struct PoolTotals {
+struct PoolActivity {
   double busy_s = 0;
   double sequence_s = 0;
   double peak_cache_share = 0;
@@ -35,7 +35,7 @@ class SimulatedServer {
   /// Starts the lane's next batch, if it has work.
   void start(int lane, double now_s);
   /// Ends the lane's batch, and appends the requests that are done here.
-  void complete(int lane, PoolTotals& totals, std::vector<int>& finished);
+  void complete(int lane, PoolActivity& totals, std::vector<int>& finished);
   /// Appends a record for each rank's part of the lane's running batch.
   void describe(int lane, const IterationRecord& base, std::vector<IterationRecord>& log) const;
 

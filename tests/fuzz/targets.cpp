@@ -10,6 +10,7 @@
 #include "calibration/fit/topology_links.hpp"
 #include "calibration/readers/megatron_run.hpp"
 #include "calibration/readers/nccl_setup.hpp"
+#include "calibration/readers/serving_benchmark.hpp"
 #include "calibration/readers/text_lines.hpp"
 #include "calibration/readers/timing_table.hpp"
 #include "commands/compare/run_reader.hpp"
@@ -241,6 +242,14 @@ int fuzz_requests(std::string_view bytes, const fs::path& /*scratch*/) {
   });
 }
 
+int fuzz_benchmark(std::string_view bytes, const fs::path& /*scratch*/) {
+  return takes([&] {
+    for (const ServingBenchmark& each : read_serving_benchmarks({kSource, std::string(bytes)}))
+      ensure(each.requests > 0 && each.mean_output_len >= 1 && std::isfinite(each.tokens_per_s),
+             "a benchmark has served something");
+  });
+}
+
 }  // namespace
 
 const std::vector<FuzzTarget>& fuzz_targets() {
@@ -259,6 +268,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
       {"logs", fuzz_logs},
       {"training", fuzz_training},
       {"requests", fuzz_requests, {"examples/requests.csv"}},
+      {"benchmark", fuzz_benchmark},
       {"runs", fuzz_runs, {"examples/*.jsonl"}}};
   return targets;
 }

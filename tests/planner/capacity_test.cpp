@@ -26,12 +26,12 @@ ServingRequest request_for(const PlanOptions& options) {
   return make_serving_request(options, options.cluster.cluster());
 }
 
-ServingCandidate best_for(const PlanOptions& options) {
+ServingCandidate best_deployment(const PlanOptions& options) {
   return find_deployment(request_for(options)).headline();
 }
 
 double rate_for(const PlanOptions& options) {
-  const ServingCandidate best = best_for(options);
+  const ServingCandidate best = best_deployment(options);
   return best.keeps() ? best.plan.load.rate : 0;
 }
 
@@ -52,14 +52,14 @@ PlanOptions drawn_load_job(std::mt19937& random) {
   options.output_len = one_of(std::array{50, 200, 800});
   PlanOptions alone = options;
   alone.load.concurrency = 1;
-  const LoadStats idle = best_for(alone).prediction.stats;
+  const LoadStats idle = best_deployment(alone).prediction.stats;
   options.max_token_s = idle.token.mean_s * one_of(std::array{1.5, 2.5, 5.0});
   if (random() % 4 > 0)
     options.max_first_token_s = idle.first_token.mean_s * one_of(std::array{4, 10, 40});
   if (random() % 4 == 0) options.load.percentile = 95;
   const auto kind = random() % 4;
   if (kind < 2) return options;
-  const ServingCandidate full = best_for(options);
+  const ServingCandidate full = best_deployment(options);
   if (kind == 2) {
     options.load.request_rate = 0.7 * full.plan.load.rate;
   } else {
@@ -142,9 +142,9 @@ TEST_CASE("the highest rate keeps the limits when it is given back, and a tenth 
       const double rate = rate_for(options);
       REQUIRE(rate > 0);
       options.load.request_rate = rate;
-      CHECK(best_for(options).keeps());
+      CHECK(best_deployment(options).keeps());
       options.load.request_rate = 1.1 * rate;
-      CHECK_FALSE(best_for(options).keeps());
+      CHECK_FALSE(best_deployment(options).keeps());
     }
   }
 }
@@ -158,7 +158,7 @@ TEST_CASE("the fewest devices keep the limits, and one device less does not") {
     const LoadOutcome fewest = find_deployment(request_for(options), {.wants_fewest = true});
     REQUIRE(fewest.is_yes());
     options.cluster = fmt::format("h100:{}", fewest.headline().plan.devices() - 1);
-    CHECK_MESSAGE(!best_for(options).keeps(), rate, " on ", options.cluster.name());
+    CHECK_MESSAGE(!best_deployment(options).keeps(), rate, " on ", options.cluster.name());
   }
 }
 
@@ -198,18 +198,18 @@ TEST_CASE("along each front, users get slower as GPUs get more tokens out") {
 TEST_CASE("the limit that binds is named") {
   PlanOptions options = under_load("llama-3-8b", "h100:1");
   options.max_token_s = 0.012;
-  CHECK(best_for(options).binding == Binding::TokenTime);
+  CHECK(best_deployment(options).binding == Binding::TokenTime);
   options.max_token_s.reset();
   options.max_first_token_s = 0.07;
-  CHECK(best_for(options).binding == Binding::FirstToken);
+  CHECK(best_deployment(options).binding == Binding::FirstToken);
   options.max_first_token_s.reset();
   options.settings = {"max_sequences=8"};
-  CHECK(best_for(options).binding == Binding::Sequences);
+  CHECK(best_deployment(options).binding == Binding::Sequences);
   options.settings = {"memory_share=0.3"};
-  CHECK(best_for(options).binding == Binding::Cache);
+  CHECK(best_deployment(options).binding == Binding::Cache);
   options.settings = {};
   options.output_len = 2;
-  CHECK(best_for(options).binding == Binding::Throughput);
+  CHECK(best_deployment(options).binding == Binding::Throughput);
 }
 
 TEST_CASE("a run's dp becomes replicas, unless its ranks share the experts") {

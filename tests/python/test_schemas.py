@@ -33,6 +33,7 @@ def test_the_examples_and_all_that_the_tool_writes_are_valid(tmp_path):
     clusters.append(read(tmp_path / "plan.json")["cluster"])
     graphs.append(read(tmp_path / "plan.json")["model"])
     lines = (ROOT / "examples/megatron-papers.jsonl").read_text().splitlines()
+    lines += (ROOT / "tests/fuzz/seeds/runs/runs.lines").read_text().splitlines()[-1:]
     runs = [json.loads(line) for line in lines]
     for kind, files in {
         "cluster": clusters,

@@ -118,7 +118,11 @@ Operand ExpertMlp::project(const Operand& rows, int matrix, const Operand& resul
     inputs.push_back(is_padded(matrix) ? padded_like(bias) : bias);
     if (is_padded(matrix)) emitter_.kernel(KernelKind::Copy, {bias}, {inputs.back()});
   }
-  rows_.gemm(std::move(inputs), result, of_matrix(matrix, ExpertRows::kProject));
+  MatmulOptions options = of_matrix(matrix, ExpertRows::kProject);
+  if (emitter_.options.pass != Pass::Training && emitter_.traits.joins_projections &&
+      matrix != places_.down)
+    options.joint_share = 1.0F / static_cast<float>(places_.down - kFirstExpertMatrix);
+  rows_.gemm(std::move(inputs), result, options);
   if (!has_low_rank_rows(matrix)) return result;
   const int a = places_.a_of(matrix);
   if (!adapted_.contains(a)) {

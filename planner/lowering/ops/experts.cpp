@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "planner/fast_settings.hpp"
 #include "planner/lowering/ops/expert_mlp.hpp"
 #include "planner/lowering/ops/token_dispatcher.hpp"
 
@@ -38,30 +39,41 @@ class ExpertLowering {
   /// In inference, each rank gathers the tokens of all replicas that share the experts, and sums
   /// the results of its own experts. No message size then depends on the router.
   void forward_gathered(const OperatorCall& call) {
-    const Operand x = gather(call.inputs[0]);
-    std::vector scores = {gather(call.inputs[1])};
-    if (places_.choice_bias >= 0) scores.push_back(call.inputs[places_.choice_bias]);
+    const Operand x = gather(call.inputs[0], sent_dtype());
+    const Operand scores = gather(call.inputs[1], x_.dtype);
     const std::int64_t tokens = x.layout.shape[0];
-    const auto choices = [&](DType dtype) {
-      return emitter_.allocate(emitter_.on_each_rank(dtype, {tokens, options_.top_k}));
-    };
-    const std::vector kept = {choices(DType::Int32), choices(DType::Fp32), choices(DType::Int32),
-                              emitter_.allocate_flat(DType::Int32, routing_->experts)};
-    emitter_.kernel(KernelKind::Route, scores, kept, options_);
-    scale_choices(call, kept);
-    routing_->counts = kept[kCounts].ref;
+    const std::vector<Operand> kept = route_rows(call, scores, tokens);
+    if (replicas_.size() == 1) {
+      add_own_experts(call, x, kept, call.output);
+      return;
+    }
+    const Operand sums = outer_rows(tokens);
+    add_own_experts(call, x, kept, sums);
+    emitter_.emit(Collective{CommKind::ReduceScatter, replicas_, x_.dtype,
+                             tokens / replicas_.size() * width(), sums.ref, call.output.ref});
+  }
 
-    const ExpectedRows expected{routing_->expected_rows};
-    const Operand rows = outer_rows(routing_->held_rows);
-    emitter_.kernel(KernelKind::Dispatch, with_choices(x, kept, kInputs), {rows}, expected);
-    const Operand results =
-        ExpertMlp(call, {emitter_, routing_, x_.dtype, kept[kCounts]}).forward(rows);
-    const Operand sums = replicas_.size() > 1 ? outer_rows(tokens) : call.output;
-    emitter_.kernel(KernelKind::Combine, with_choices(results, kept, kResultRows), {sums},
-                    expected);
-    if (replicas_.size() > 1)
-      emitter_.emit(Collective{CommKind::ReduceScatter, replicas_, x_.dtype,
-                               tokens / replicas_.size() * width(), sums.ref, call.output.ref});
+  /// Over many ranks, an engine sends each token once to each rank that has any of its experts.
+  void forward_exchanged(const OperatorCall& call) {
+    const std::int64_t tokens = element_count(largest_shard(x_, emitter_.mesh)) / width();
+    const std::vector<Operand> kept = route_rows(call, call.inputs[1], tokens);
+    const int ranks = replicas_.size();
+    const double reached = 1 - std::pow(1 - (1.0 / ranks), options_.top_k);
+    const auto chunk = std::llround(static_cast<double>(tokens * width()) * reached);
+    const auto exchange = [&](const Operand& from, DType dtype) {
+      const Operand into = emitter_.allocate(from.layout);
+      Collective rows{CommKind::AllToAll, replicas_, DType::Byte, bytes_of_elements(dtype, chunk),
+                      from.ref,           into.ref};
+      rows.usage = {Purpose::Experts};
+      emitter_.emit(rows);
+      return into;
+    };
+    const Operand sent = outer_rows(ceil_div((chunk + 1) * ranks, width()));
+    emitter_.kernel(KernelKind::Dispatch, with_choices(call.inputs[0], kept, kInputs), {sent});
+    const Operand sums = emitter_.allocate(sent.layout);
+    add_own_experts(call, exchange(sent, sent_dtype()), kept, sums);
+    const Operand returned = exchange(sums, x_.dtype);
+    emitter_.kernel(KernelKind::Combine, with_choices(returned, kept, kResultRows), {call.output});
   }
 
   void forward(OperatorCall& call) {
@@ -129,6 +141,39 @@ class ExpertLowering {
 
  private:
   enum Side : std::uint8_t { kInputs, kResultRows };
+
+  /// An engine quantises the tokens for the experts' GEMMs before it sends them.
+  [[nodiscard]] DType sent_dtype() const {
+    return emitter_.traits.own_backend ? x_.dtype : emitter_.gemm_dtype(op_).value_or(x_.dtype);
+  }
+
+  /// Chooses the experts of so many tokens in inference.
+  std::vector<Operand> route_rows(const OperatorCall& call, const Operand& logits,
+                                  std::int64_t tokens) {
+    std::vector scores = {logits};
+    if (places_.choice_bias >= 0) scores.push_back(call.inputs[places_.choice_bias]);
+    const auto choices = [&](DType dtype) {
+      return emitter_.allocate(emitter_.on_each_rank(dtype, {tokens, options_.top_k}));
+    };
+    std::vector kept = {choices(DType::Int32), choices(DType::Fp32), choices(DType::Int32),
+                        emitter_.allocate_flat(DType::Int32, routing_->experts)};
+    emitter_.kernel(KernelKind::Route, scores, kept, options_);
+    scale_choices(call, kept);
+    routing_->counts = kept[kCounts].ref;
+    return kept;
+  }
+
+  /// Writes each token's sum over this rank's experts.
+  void add_own_experts(const OperatorCall& call, const Operand& x, const std::vector<Operand>& kept,
+                       const Operand& sums) {
+    const ExpectedRows expected{routing_->expected_rows};
+    const Operand rows = outer_rows(routing_->held_rows);
+    emitter_.kernel(KernelKind::Dispatch, with_choices(x, kept, kInputs), {rows}, expected);
+    const Operand results =
+        ExpertMlp(call, {emitter_, routing_, x_.dtype, kept[kCounts]}).forward(rows);
+    emitter_.kernel(KernelKind::Combine, with_choices(results, kept, kResultRows), {sums},
+                    expected);
+  }
 
   /// The inputs of a Dispatch or a Combine. The routing weights apply either to the experts' inputs
   /// or to their results, so only one side gets them.
@@ -204,10 +249,15 @@ class ExpertLowering {
     const double even_share = static_cast<double>(tokens * options_.top_k) / routing.experts;
     limit_capacity(tokens, even_share);
     options_.holders = holders;
+    // A trained router prefers some experts, the more so the more there are. The own backend is
+    // also run with random weights, so its price assumes no preference.
+    constexpr double kConcentration = 192;
+    const double concentration = emitter_.traits.own_backend ? 0 : kConcentration / routing.experts;
     routing = {.counts = {},
                .group = {},
                .experts = static_cast<int>(ceil_div(routing.experts, holders.size)),
-               .on_device = emitter_.options.pass == Pass::Decode};
+               .on_device = emitter_.options.pass == Pass::Decode,
+               .concentration = concentration};
     routing.held_rows = std::min(tokens * options_.top_k, routing.experts * options_.capacity);
     // Among few rows, chance alone makes the busiest rank busier than the imbalance says.
     const double mean = even_share * routing.experts;
@@ -220,13 +270,16 @@ class ExpertLowering {
   }
 
   /// Gathers the tokens of all replicas, viewed as [rows, features].
-  Operand gather(const Operand& own) {
+  Operand gather(const Operand& own, DType dtype) {
     const std::int64_t elements = element_count(largest_shard(own.layout, emitter_.mesh));
     const std::int64_t features = own.layout.shape.back();
     const TensorLayout layout = on_each_rank({elements / features * replicas_.size(), features});
     if (replicas_.size() == 1) return {own.ref, layout};
     const Operand all = emitter_.allocate(layout);
-    emitter_.emit(Collective{CommKind::AllGather, replicas_, x_.dtype, elements, own.ref, all.ref});
+    const bool is_packed = dtype != x_.dtype;
+    emitter_.emit(Collective{CommKind::AllGather, replicas_, is_packed ? DType::Byte : dtype,
+                             is_packed ? bytes_of_elements(dtype, elements) : elements, own.ref,
+                             all.ref});
     return all;
   }
 
@@ -291,6 +344,8 @@ void experts_forward(const Operator&, OperatorCall& call, Emitter& emitter) {
   ExpertLowering lowering(call, emitter);
   if (emitter.options.pass == Pass::Training) {
     lowering.forward(call);
+  } else if (exchanges_tokens(emitter.plan)) {
+    lowering.forward_exchanged(call);
   } else {
     lowering.forward_gathered(call);
   }

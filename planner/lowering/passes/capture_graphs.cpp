@@ -25,6 +25,15 @@ bool is_layer(const Loop& loop, const Graph& graph) {
 
 }  // namespace
 
+void capture_decode_steps(StageProgram& stage_program) {
+  for (Task& task : stage_program.tasks) {
+    for (Loop& loop : task.loops) {
+      for (Instruction& instruction : loop.instructions)
+        instruction.is_replayed = task.pass == Pass::Decode;
+    }
+  }
+}
+
 void capture_graphs(StageProgram& stage_program, const Plan& plan) {
   const bool is_whole = plan.target->traits.graph_scope == GraphScope::Step;
   std::int64_t pool_bytes = 0;

@@ -9,4 +9,7 @@ namespace tp_plan {
 /// not launch them, and adds the memory of the graphs' pool. The buffers must have their places.
 void capture_graphs(StageProgram& stage_program, const Plan& plan);
 
+/// The same for a serving engine, which replays its decode steps.
+void capture_decode_steps(StageProgram& stage_program);
+
 }  // namespace tp_plan

@@ -53,6 +53,8 @@ void run_stage_passes(ProgramRecorder& emitter, int stage,
     if (replays_graphs(emitter.plan))
       run(LoweringPass::CaptureGraphs, [&] { capture_graphs(stage_program, emitter.plan); });
   }
+  if (!served_layers.empty() && emitter.traits.graph_scope == GraphScope::Step)
+    run(LoweringPass::CaptureGraphs, [&] { capture_decode_steps(stage_program); });
   stage_program.host_bytes = std::max(stage_program.host_bytes, loading_bytes(emitter.plan));
 }
 

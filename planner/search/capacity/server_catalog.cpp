@@ -93,7 +93,6 @@ const TunedServer* ServerCatalog::tuned(const ServerShape& shape, PoolRole role,
                                                     : load.longest_request())) {
     const ServingSystem system = serving_system({server.pool, costs, server.memory}, {},
                                                 request_.search.cluster, request_.speculation);
-    server.chunks_prompts = system.decode.rules.chunks_prompts;
     server.curve.emplace(system.decode, role, load, request_.speculation);
   }
   return &tuned_.emplace(key, std::move(server)).first->second;
@@ -113,8 +112,8 @@ EngineLimits ServerCatalog::lean_limits(const TunedServer& usual) const {
   limits.sequences = kLeastCap;
   while (limits.sequences < std::min<std::int64_t>(2 * held, kMostSearchedSequences))
     limits.sequences *= 2;
-  const std::int64_t least = usual.chunks_prompts ? limits.sequences : load.longest_prompt();
-  limits.batched_tokens = std::max(std::min(limits.batched_tokens, kLeanBudget), least);
+  limits.batched_tokens =
+      std::max<std::int64_t>(std::min(limits.batched_tokens, kLeanBudget), limits.sequences);
   limits.memory_share = 1;
   return limits;
 }
@@ -150,11 +149,8 @@ const TunedServer* ServerCatalog::retuned(const TunedServer& server, std::int64_
   constexpr std::int64_t kLeastBudget = 256;
   constexpr std::int64_t kMostBudget = 32768;
   EngineLimits limits = server.pool.limits;
-  const std::int64_t least = server.chunks_prompts || server.role == PoolRole::Decode
-                                 ? kLeastBudget
-                                 : request_.load.longest_prompt();
   if (batched_tokens != limits.batched_tokens)
-    limits.batched_tokens = std::max(least, std::min(batched_tokens, kMostBudget));
+    limits.batched_tokens = std::clamp(batched_tokens, kLeastBudget, kMostBudget);
   limits.sequences = std::clamp(sequences, 1, kMostSearchedSequences);
   if (limits == server.pool.limits) return &server;
   if (!server.has_usual_limits) limits.memory_share = 1;

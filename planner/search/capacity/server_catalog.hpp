@@ -21,7 +21,6 @@ struct TunedServer {
   const IterationCosts* costs = nullptr;
   ServerMemory memory{};
   bool has_usual_limits = false;
-  bool chunks_prompts = true;
   std::optional<LoadCurve> curve{};  // none if the longest request does not fit
 
   [[nodiscard]] int devices() const { return pool.server.layout.devices(); }

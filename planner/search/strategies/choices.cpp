@@ -45,12 +45,21 @@ bool must_split_weight(const Plan& plan, const Operator& op, int weight) {
   return op.kind == OpKind::Embedding || features >= plan.layout.tp();
 }
 
+/// Serving engines add the partial results of the routed and the shared experts, and reduce once.
+bool adds_shared_expert(const Graph& graph, const Operator& op) {
+  return std::ranges::any_of(graph.ops, [&](const Operator& other) {
+    return other.kind == OpKind::Experts && other.output == op.inputs[0];
+  });
+}
+
 /// Whether a placement follows Megatron's conventions, which other frameworks share. They split
 /// heads, the MLP's inner features and the vocabulary, and between those at most the sequence. The
 /// hidden features that pass from layer to layer stay whole.
 bool is_conventional(const Plan& plan, const Operator& op, Placement placement) {
-  if (placement.kind != PlacementKind::Split) return placement.kind != PlacementKind::Partial;
   const Graph& graph = plan.graph;
+  if (placement.kind == PlacementKind::Partial)
+    return plan.workload.inference && adds_shared_expert(graph, op);
+  if (placement.kind != PlacementKind::Split) return true;
   const Block& block = graph.blocks[op.block];
   const Dims& carried = graph.tensors[block.input >= 0 ? block.input : block.output].dims;
   const int dim = op.rule.factors[placement.dim].dim;
