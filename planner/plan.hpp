@@ -21,6 +21,7 @@ struct Inference {
   std::int64_t input_len = 1;
   std::int64_t output_len = 1;
   DType kv_dtype = DType::Fp32;
+  bool is_under_load = false;  // the plan is one server of a ServingPlan, and not a static batch
 
   /// The tokens that pass through the model. The last output token is sampled but never fed back.
   [[nodiscard]] std::int64_t seq_len() const { return input_len + output_len - 1; }

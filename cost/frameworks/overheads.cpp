@@ -22,7 +22,8 @@ Target best_trainer() {
 
 const Target& best_software(bool serves) {
   static const Target trainer = best_trainer();
-  static const Target engine = *fitted_target({.name = "trtllm"});
+  // That generation launched its kernels from C++, as the native backend does.
+  static const Target engine = *fitted_target({.name = "trtllm", .year = 2024});
   return serves ? engine : trainer;
 }
 

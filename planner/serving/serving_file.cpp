@@ -108,6 +108,7 @@ LatencyLimits read_latency_limits(const JsonNode& node) {
 }
 
 Pool read_pool(const JsonNode& node, Plan server) {
+  server.workload.inference.value().is_under_load = true;
   const int most = kMaxDevices / server.layout.devices();
   return {std::move(server),
           node["replicas"].count(1, most),

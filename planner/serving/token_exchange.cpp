@@ -131,6 +131,8 @@ std::optional<DType> batched_expert_format(const Plan& server) {
 
 TokenExchange token_exchange(const Plan& server) {
   const Layout& layout = server.layout;
+  // Their buffers are sized by an engine's limits, which a static batch does not plan.
+  if (!inference_of(server.workload).is_under_load) return TokenExchange::Gather;
   // All of these kernels return their results in bf16.
   if (layout.ep == 1 || layout.tp() > 1 || layout.expert_tp > 1 ||
       server.target->traits.dispatcher != Dispatcher::DeepEp ||

@@ -121,7 +121,7 @@ TEST_CASE("each pool launches the exchange of tokens that was priced") {
         "NVLINK_ONE_SIDED");
 }
 
-TEST_CASE("a static batch launches the exchange of tokens that was priced") {
+TEST_CASE("a static batch gathers its tokens, however wide its experts") {
   const auto text = [](const std::string& target, int ranks) {
     const Scratch scratch;
     json_of(
@@ -130,12 +130,9 @@ TEST_CASE("a static batch launches the exchange of tokens that was priced") {
                           target, ranks, scratch.path("plan.json"))));
     return json_of({"export", scratch.path("plan.json")})["text"].get<std::string>();
   };
-  check_holds(text("vllm", 8), {"--all2all-backend allgather_reducescatter"});
-  check_holds(text("vllm", 16), {"--all2all-backend deepep_v2"});
-  check_holds(text("sglang", 8), {"--moe-a2a-backend none"});
-  check_holds(text("sglang", 16), {"--moe-a2a-backend deepep", "--deepep-mode auto"});
-  check_holds(text("trtllm", 8), {"TRTLLM_FORCE_COMM_METHOD=ALLGATHER"});
-  check_holds(text("trtllm", 16), {"TRTLLM_FORCE_COMM_METHOD=DEEPEPLOWLATENCY"});
+  check_holds(text("vllm", 16), {"--all2all-backend allgather_reducescatter"});
+  check_holds(text("sglang", 16), {"--moe-a2a-backend none"});
+  check_holds(text("trtllm", 16), {"TRTLLM_FORCE_COMM_METHOD=ALLGATHER"});
 }
 
 TEST_CASE("the benchmarks' ratios of lengths follow each client's meaning") {

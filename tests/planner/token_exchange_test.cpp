@@ -16,7 +16,9 @@ Plan wide_server(const std::string& model, const std::string& gpu, const std::st
   options.target = target;
   options.pins.tp = options.pins.pp = 1;
   options.pins.dp = options.pins.ep = ranks;
-  return smallest_plan(make_request(options)).plan;
+  Plan server = smallest_plan(make_request(options)).plan;
+  server.workload.inference.value().is_under_load = true;
+  return server;
 }
 
 TEST_CASE("engines exchange tokens once there are more ranks than a token has experts") {

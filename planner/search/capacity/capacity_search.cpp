@@ -243,11 +243,14 @@ std::vector<ServingCandidate> CapacitySearch::ranked(int devices) {
   return candidates;
 }
 
+bool CapacitySearch::has_hope(const Question& question, int devices, bool disaggregates) {
+  return std::ranges::any_of(list_arrangements(catalog_, question, devices, disaggregates),
+                             [](const Estimated& each) { return each.hope.keeps(); });
+}
+
 bool CapacitySearch::has_hope(int devices) {
   return std::ranges::any_of(ways(), [&](bool disaggregates) {
-    return std::ranges::any_of(
-        list_arrangements(catalog_, {request_.load, request_.limits}, devices, disaggregates),
-        [](const Estimated& each) { return each.hope.keeps(); });
+    return has_hope({request_.load, request_.limits}, devices, disaggregates);
   });
 }
 
@@ -288,10 +291,18 @@ std::optional<int> CapacitySearch::fewest_devices(std::optional<bool> only_way) 
     });
   };
   std::optional<int> fewest;
+  bool is_thorough = false;
+  const auto keeping = [&](int devices, bool disaggregates) -> std::optional<Trial> {
+    if (!is_thorough) return any_keeping(question, devices, disaggregates);
+    if (!has_hope(question, devices, disaggregates)) return std::nullopt;
+    std::vector<Trial> ranked = best_of_way(question, devices, disaggregates);
+    if (ranked.empty() || !ranked.front().merit.keeps()) return std::nullopt;
+    return std::move(ranked.front());
+  };
   const auto is_too_few = [&](int devices) {
     if (fewest && devices >= *fewest) return false;
     for (const bool disaggregates : tried) {
-      const std::optional<Trial> found = any_keeping(question, devices, disaggregates);
+      const std::optional<Trial> found = keeping(devices, disaggregates);
       if (!found) continue;
       fewest = found->arrangement.devices();
       proven_ = found->arrangement;
@@ -301,6 +312,9 @@ std::optional<int> CapacitySearch::fewest_devices(std::optional<bool> only_way) 
   };
   const int guess = seems_too_few(most) ? most : largest_passing(1, most, seems_too_few) + 1;
   largest_passing(guess, most, is_too_few);
+  // The whole search tries more, and must not find an answer on a device less.
+  is_thorough = true;
+  if (fewest > 1) largest_passing(*fewest - 1, *fewest - 1, is_too_few);
   return fewest;
 }
 

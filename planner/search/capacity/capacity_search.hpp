@@ -51,6 +51,7 @@ class CapacitySearch {
   /// Simulates those of `open` that could still beat the first of `ranked`.
   void try_challengers(const std::vector<Estimated>& open, const Question& question,
                        std::vector<Trial>& ranked);
+  bool has_hope(const Question& question, int devices, bool disaggregates);
   std::optional<Trial> any_keeping(const Question& question, int devices, bool disaggregates);
   /// Moves the limits of its engines while that pays, until the trials have done that much work.
   void tune(Trial& best, const Question& question, std::int64_t most_work);

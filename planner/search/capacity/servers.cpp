@@ -99,6 +99,7 @@ Plan ServerPlans::plan(const ServerShape& shape) {
     layout.chunks.push_back({layers});
   Workload workload = request_.workload;
   workload.global_batch = shape.dp * shape.pp;
+  workload.inference.value().is_under_load = true;
   Plan server = with_layout(solved(layout), on_same_hosts(request_.cluster, shape.devices()),
                             workload, batched(layout, workload, request_.target, shape.pp));
   if (const std::string rule = request_.pins.was_run ? "" : target_refusal(server); !rule.empty())

@@ -156,8 +156,9 @@ def expert_kernels(words: list[str], environment: dict[str, str], folder: str) -
 def test_wide_experts_have_a_kernel_for_their_exchange(
     export, isolated, capability, job, exchanges
 ):
-    exported = export("vllm", f"{job} --task infer --batch 16 --dp 16 --tp 1 --ep 16", "serve.sh")
-    words, environment = exported.run_script("vllm")
+    exported = export("vllm", f"{job} {LOAD} --dp 16 --tp 1 --ep 16", "serve.sh")
+    (server,) = exported.started(NODES="a,b", NODE_RANK="0")
+    words, environment = server.words, server.environment
     own = {name: value for name, value in environment.items() if name.startswith("VLLM")}
     setup = (vllm_core.prepare, (capability, 0))
     width = exported.config.get("text_config", exported.config)["hidden_size"]
