@@ -10,33 +10,12 @@
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
 #include "core/numerals.hpp"
+#include "io/csv.hpp"
 
 namespace tp_plan {
 namespace {
 
 using Cells = std::vector<std::string>;
-
-/// Splits a line into cells, and removes their quotes and the blanks around them.
-Cells cells_of(const std::string& line, char separator) {
-  Cells cells(1);
-  bool quoted = false;
-  for (const char letter : line) {
-    if (letter == '"') {
-      quoted = !quoted;
-    } else if (letter == separator && !quoted) {
-      cells.emplace_back();
-    } else {
-      cells.back() += letter;
-    }
-  }
-  for (std::string& cell : cells) cell = join(words_in(cell), " ");
-  return cells;
-}
-
-bool holds_no_cell(const std::string& line) {
-  const std::size_t first = line.find_first_not_of(" \t,;");
-  return first == std::string::npos || line[first] == '#' || line[first] == '`';
-}
 
 struct TableHeader {
   int line = 0;
@@ -52,7 +31,7 @@ std::optional<TableHeader> find_table_header(const std::vector<std::string>& lin
   constexpr int kMostTitleLines = 20;
   for (int index = 0; index < std::min(kMostTitleLines, length(lines)); ++index) {
     for (const char separator : {',', ';', '\t'}) {
-      TableHeader header{index, separator, cells_of(lower_case(lines[index]), separator)};
+      TableHeader header{index, separator, csv_cells(lower_case(lines[index]), separator)};
       for (std::string& column : header.columns) std::ranges::replace(column, ' ', '_');
       if (header.has("time_us") || (header.has("gpu") && header.columns.size() > 3)) return header;
     }
@@ -63,7 +42,7 @@ std::optional<TableHeader> find_table_header(const std::vector<std::string>& lin
 class TableRow {
  public:
   TableRow(const std::string& path, const TableHeader& header, int index, const std::string& line)
-      : path_(path), header_(header), index_(index), cells_(cells_of(line, header.separator)) {
+      : path_(path), header_(header), index_(index), cells_(csv_cells(line, header.separator)) {
     while (cells_.size() > header.columns.size() && cells_.back().empty()) cells_.pop_back();
     if (cells_.size() == header.columns.size()) return;
     throw InputError(fmt::format("{}: line {}: has {} cells, and the header {}", path, index + 1,
@@ -214,7 +193,7 @@ std::vector<Timing> read_timing_table(const std::string& path,
   bool has_rows = false;
   for (int index = header.line + 1; index < length(lines); ++index) {
     // A file that was concatenated from several tables repeats its header.
-    if (holds_no_cell(lines[index]) || lines[index] == lines[header.line]) continue;
+    if (is_empty_row(lines[index]) || lines[index] == lines[header.line]) continue;
     has_rows = true;
     const TableRow row(path, header, index, lines[index]);
     Timing timing{.gpu = row.text("gpu"),

@@ -18,6 +18,9 @@ bool is_plan_file(const Input& input) {
   if (!input.is_in_memory() && !std::filesystem::is_regular_file(input.name(), ignored))
     return false;
   const JsonNode document = input.json();
+  if (document.has("total_input_tokens"))
+    throw InputError(input.name() + ": is a serving benchmark, which does not say what served it",
+                     "put the plan of --task serve first: tp-plan calibrate PLAN FILE -o CLUSTER");
   return document.has("layout") && document.has("cluster");
 }
 
@@ -69,7 +72,7 @@ class CalibrateCommand final : public Command {
     if (is_of_one_plan())
       return calibrate_to_plan(cluster_, {.fitted = !out_of_memory_, .time_s = step_time_s_},
                                reporter);
-    if (!files_.empty() && is_plan_file(cluster_))
+    if (is_plan_file(cluster_) && !files_.empty())
       return calibrate_with_plan(cluster_, files_, reporter);
     return calibrate(find_cluster(cluster_, environment.world, reporter), files_, reporter,
                      environment.world);

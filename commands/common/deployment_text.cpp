@@ -97,7 +97,8 @@ std::string arrivals_text(const Load& load) {
   }
   const char* const how = load.arrivals == Arrivals::Even ? "evenly spaced" : "at random";
   if (load.rate == 0) return fmt::format("requests that arrive {}{}", how, run);
-  return fmt::format("{:g} requests a second, {}{}", load.rate, how, run);
+  return fmt::format("{:g} request{} a second, {}{}", load.rate, load.rate == 1 ? "" : "s", how,
+                     run);
 }
 
 std::string latency_limits_text(const LatencyLimits& limits) {
@@ -130,12 +131,15 @@ std::string latencies_text(const ServingPlan& plan, const ServingPrediction& pre
                later_s > 0 ? range_text(later_s, ranges.token, format_seconds) : ""});
   }
   std::string text = table.text();
-  text += fmt::format("  {} tokens/s ({}). A request takes {}, and {} are in the system.\n",
-                      format_count(stats.tokens_per_s),
-                      range_text(stats.tokens_per_s, ranges.throughput, format_count),
-                      format_seconds(stats.mean_latency_s), rate_text(stats.mean_in_system));
+  const std::string rates =
+      ranges.throughput > 0
+          ? " (" + range_text(stats.tokens_per_s, ranges.throughput, format_count) + ")"
+          : "";
+  text += fmt::format("  {} tokens/s{}. A request takes {}, and {} are in the system.\n",
+                      format_count(stats.tokens_per_s), rates, format_seconds(stats.mean_latency_s),
+                      rate_text(stats.mean_in_system));
   if (plan.prefill)
-    text += fmt::format("  A cache takes {} to pass between the pools.\n",
+    text += fmt::format("  Handing a request and its cache to the other pool takes {}.\n",
                         format_seconds(stats.mean_transfer_s));
   return text;
 }

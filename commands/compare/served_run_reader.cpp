@@ -54,8 +54,14 @@ ServingPlan read_served_run(const JsonNode& run, const PlanOptions& options,
   const bool has_pools = options.load.prefill.any() || options.load.decode.any();
   if (has_pools && !(options.load.prefill.any() && options.load.decode.any()))
     throw InputError("layout: states only one pool", "state both prefill and decode");
-  if (!has_pools && !is_settled(degrees, request)) {
-    const ServingRequest open{request, load, speculation, {}, false, degrees};
+  const bool disaggregates = options.load.disaggregate.value_or(has_pools);
+  if (has_pools && !disaggregates)
+    throw InputError("layout: states two pools, but disaggregate is off", "leave one of them out");
+  if (!has_pools && (disaggregates || !is_settled(degrees, request))) {
+    PoolPins of_pool = degrees;
+    of_pool.dp.reset();
+    const ServingRequest open{request,       load,    speculation, {},
+                              disaggregates, degrees, of_pool,     of_pool};
     return CapacitySearch(open).ranked(request.cluster.devices).front().plan;
   }
   ServerPlans servers(request);

@@ -252,7 +252,9 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
     ask_for_inference(options, request, reporter);
   } else {
     for (const ActsOn absent : {ActsOn::Inference, ActsOn::OneBatch, ActsOn::Load})
-      note_inert_options(options, absent, "training", reporter);
+      note_inert_options(options, absent,
+                         absent == ActsOn::Load ? "training; use --task serve" : "training",
+                         reporter);
     check_base_weights(options, graph);
     if (options.packing == false && !options.mean_len && !options.reference_model)
       throw InputError("--packing off: the time of padded samples depends on their length",

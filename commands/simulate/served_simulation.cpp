@@ -6,6 +6,7 @@
 
 #include "commands/common/deployment_text.hpp"
 #include "commands/plan/load/json.hpp"
+#include "commands/plan/load/text.hpp"
 #include "core/error.hpp"
 #include "planner/lowering/lower.hpp"
 
@@ -33,6 +34,8 @@ Answer simulate_served(const ServingPlan& plan) {
   } else if (prediction.is_overloaded) {
     text += fmt::format("It is overloaded: it answers {} requests a second, so the queue grows.\n",
                         rate_text(prediction.stats.requests_per_s));
+  } else if (candidate.fullness() > kHighestLoad) {
+    text += fullness_text(candidate) + ".\n";
   } else {
     text += candidate.keeps() ? "It fits.\n"
                               : fmt::format("It fits, but misses its limits: {}.\n",

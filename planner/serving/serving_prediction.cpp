@@ -45,9 +45,6 @@ void add_transfer(const PricedPool& decode, const PricedPool& prefill, const Clu
       target[Coefficient::CacheTransfer] * (seconds(bytes) - seconds(1)) / blocks;
 }
 
-/// The requests whose latencies stand for those of a load that the deployment cannot keep up with.
-constexpr std::int64_t kOverloadRequests = 2000;
-
 }  // namespace
 
 SchedulerRules scheduler_rules(const Target& target, const EngineLimits& limits) {
@@ -67,6 +64,13 @@ ServingSystem serving_system(const PricedPool& decode, const std::optional<Price
   system.prefill = server_pool(*prefill);
   add_transfer(decode, *prefill, cluster, system);
   return system;
+}
+
+std::int64_t requests_for_tail(const LatencyLimits& limits) {
+  constexpr double kInTail = 160;
+  constexpr double kMost = 16384;
+  if (!limits.percentile || !limits.first_token_s) return 0;
+  return std::llround(std::min(kMost, kInTail / std::max(1e-9, 1 - (*limits.percentile / 100))));
 }
 
 ServingPrediction predict_serving(const ServingPlan& plan, ServingLog* log) {
@@ -90,12 +94,14 @@ ServingPrediction predict_serving(const ServingPlan& plan, const IterationCosts&
   }
   if (!fits) return unfit;
   return predict_load({plan.decode, decode_costs, unfit.memory}, prefill, plan.cluster, plan.load,
-                      plan.speculation, std::nullopt, log);
+                      plan.speculation, std::nullopt, requests_for_tail(plan.limits), log);
 }
 
 ServingPrediction predict_load(const PricedPool& decode, const std::optional<PricedPool>& prefill,
-                               const Cluster& cluster, Load load, const Speculation& speculation,
-                               std::optional<double> known_saturated_rate, ServingLog* log) {
+                               const Cluster& cluster, const Load& load,
+                               const Speculation& speculation,
+                               std::optional<double> known_saturated_rate,
+                               std::int64_t least_measured, ServingLog* log) {
   ServingPrediction prediction{.fits = true, .memory = decode.memory};
   if (prefill) prediction.prefill_memory = prefill->memory;
   const auto range = [&](JobKind kind) { return error_range(decode.costs.platform(), kind).time; };
@@ -107,12 +113,10 @@ ServingPrediction predict_load(const PricedPool& decode, const std::optional<Pri
     prediction.saturated_rate = most =
         known_saturated_rate ? *known_saturated_rate : saturated_rate(system, load);
   prediction.is_overloaded = load.rate > most;
-  if (prediction.is_overloaded) load.requests = kOverloadRequests;
-  prediction.stats = serve(system, load, log);
-  if (prediction.is_overloaded) {
-    prediction.stats.requests_per_s = most;
-    prediction.stats.tokens_per_s = most * static_cast<double>(load.output_len);
-  }
+  prediction.stats = prediction.is_overloaded ? serve_overload(system, load, most, log)
+                                              : serve(system, load, log, least_measured);
+  // Below saturation, all that arrives is answered.
+  if (prediction.saturated_rate && !prediction.is_overloaded) prediction.ranges.throughput = 0;
   return prediction;
 }
 

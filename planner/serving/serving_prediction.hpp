@@ -34,11 +34,15 @@ struct ServingPrediction {
   /// For an endless open load, the most requests a second that the deployment can answer.
   std::optional<double> saturated_rate{};
   /// The load is endless and above that rate, so its queue grows without end. The throughput is
-  /// then the saturated one, and the latencies are those of the load's first requests.
+  /// then the saturated one, and the latencies are those of a deployment that has just filled.
   bool is_overloaded = false;
   LoadStats stats{};
   ServingRanges ranges{};
 };
+
+/// The requests of an endless load that must be measured to judge the limits, or 0 if the usual
+/// number does. A queue's slowest requests come in rare bursts, which a short run can miss.
+std::int64_t requests_for_tail(const LatencyLimits& limits);
 
 /// What is to be expected of the plan under its load.
 ServingPrediction predict_serving(const ServingPlan& plan, ServingLog* log = nullptr);
@@ -46,9 +50,10 @@ ServingPrediction predict_serving(const ServingPlan& plan, ServingLog* log = nul
 /// The same for pools that are known to fit. An endless open load takes a simulation more unless
 /// its `saturated_rate` is known.
 ServingPrediction predict_load(const PricedPool& decode, const std::optional<PricedPool>& prefill,
-                               const Cluster& cluster, Load load, const Speculation& speculation,
+                               const Cluster& cluster, const Load& load,
+                               const Speculation& speculation,
                                std::optional<double> known_saturated_rate = {},
-                               ServingLog* log = nullptr);
+                               std::int64_t least_measured = 0, ServingLog* log = nullptr);
 
 /// As `predict_serving` above, with costs that are already lowered. `prefill_costs` is null without
 /// such a pool.

@@ -84,9 +84,11 @@ void EventLoop::start(const Event& event) {
   SimulatedServer& server = pools_[event.pool].all[event.server];
   const int lane = event.subject;
   if (server.is_running(lane)) return;
-  server.start(lane, now_s_);
-  if (server.is_running(lane))
-    events_.push({server.end_s(lane), Kind::End, event.pool, event.server, lane});
+  moved_lanes_.clear();
+  server.start(lane, now_s_, moved_lanes_);
+  if (server.is_running(lane)) moved_lanes_.push_back(lane);
+  for (const int each : moved_lanes_)
+    events_.push({server.end_s(each), Kind::End, event.pool, event.server, each});
 }
 
 void EventLoop::end(const Event& event) {

@@ -81,6 +81,7 @@ class EventLoop {
   std::array<Servers, 2> pools_;  // for decoding and for prefill
   std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
   std::vector<int> finished_;
+  std::vector<int> moved_lanes_;  // whose ends a start has set
   double now_s_ = 0;
   std::int64_t answered_ = 0;
   double request_seconds_ = 0;

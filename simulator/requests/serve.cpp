@@ -118,7 +118,7 @@ void set_steady_rate(LoadStats& stats, double requests_per_s, const Load& load) 
 
 /// Measures the requests that arrive once the system has turned over twice. Later ones keep coming
 /// until those are answered.
-LoadStats serve_endless(EventLoop& loop, const Sample& sample) {
+LoadStats serve_endless(EventLoop& loop, const Sample& sample, std::int64_t least_measured) {
   constexpr std::int64_t kLeastWarmUp = 64;
   constexpr std::int64_t kMostWarmUp = kMaxRequests / 4;
   const auto in_system = [&] { return loop.arrived() - loop.answered(); };
@@ -128,7 +128,8 @@ LoadStats serve_endless(EventLoop& loop, const Sample& sample) {
   });
   const std::int64_t first = loop.arrived();
   const std::int64_t count = round_up(
-      std::clamp(3 * in_system(), 2 * RequestSource::kRound, kMostWarmUp), RequestSource::kRound);
+      std::clamp(std::max(3 * in_system(), least_measured), 2 * RequestSource::kRound, kMostWarmUp),
+      RequestSource::kRound);
   const double begin_s = loop.now_s();
   const double before = loop.request_seconds();
   run_until(loop, [&] { return loop.arrived() >= first + count; });
@@ -202,7 +203,8 @@ double Latencies::at(std::optional<double> percentile) const {
   return std::lerp(*below, *std::min_element(below + 1, sorted.end()), place - std::floor(place));
 }
 
-LoadStats serve(const ServingSystem& system, const Load& load, ServingLog* log) {
+LoadStats serve(const ServingSystem& system, const Load& load, ServingLog* log,
+                std::int64_t least_measured) {
   const bool has_endless_users = load.arrivals == Arrivals::Closed && load.requests == 0;
   Load simulated = load;
   if (has_endless_users)
@@ -213,15 +215,31 @@ LoadStats serve(const ServingSystem& system, const Load& load, ServingLog* log) 
   LoadStats stats;
   if (has_endless_users) {
     stats = serve_users(loop, sample);
+    ensure(loop.answered() == loop.arrived(), "every user is answered");
     add_waiting_users(load.users - simulated.users, stats);
   } else if (load.is_open() && load.requests == 0) {
-    stats = serve_endless(loop, sample);
+    stats = serve_endless(loop, sample, least_measured);
   } else {
     run_until(loop, [] { return false; });
     ensure(loop.answered() == loop.arrived(), "every request is answered");
     stats = stats_of(loop, sample, loop.sequences());
   }
   if (log != nullptr) log->requests.assign(loop.sequences().begin(), loop.sequences().end());
+  return stats;
+}
+
+LoadStats serve_overload(const ServingSystem& system, const Load& load, double saturated_rate,
+                         ServingLog* log) {
+  constexpr std::int64_t kRounds = 3;
+  Load full = load;
+  full.arrivals = Arrivals::Closed;
+  full.users = static_cast<int>(std::min(filling_users(system, load), kMaxRequests / kRounds));
+  full.requests = kRounds * full.users;
+  LoadStats stats = serve(system, full, log);
+  set_steady_rate(stats, saturated_rate, load);
+  // On average, half of what has arrived in excess during those rounds is waiting.
+  add_waiting_users(static_cast<double>(full.requests) * ((load.rate / saturated_rate) - 1) / 2,
+                    stats);
   return stats;
 }
 

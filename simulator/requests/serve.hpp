@@ -110,8 +110,14 @@ struct ServingLog {
 
 /// Serves the load. Each cache must hold the longest request, and an open load without a number of
 /// requests must be below `saturated_rate`. Servers that would fare alike are simulated once,
-/// unless a log is asked for.
-LoadStats serve(const ServingSystem& system, const Load& load, ServingLog* log = nullptr);
+/// unless a log is asked for. Of such an open load, at least `least_measured` requests count.
+LoadStats serve(const ServingSystem& system, const Load& load, ServingLog* log = nullptr,
+                std::int64_t least_measured = 0);
+
+/// An endless open load above that rate has no steady latencies. These are the ones of a system
+/// that is full, while its queue grows.
+LoadStats serve_overload(const ServingSystem& system, const Load& load, double saturated_rate,
+                         ServingLog* log = nullptr);
 
 /// The requests a second that the system answers when requests of this load's lengths always wait.
 double saturated_rate(const ServingSystem& system, const Load& load);

@@ -12,6 +12,8 @@ namespace {
 /// share to the context.
 constexpr double kStretchShare = 0.1;
 
+bool has_prompts(const ScheduledBatch& batch) { return !batch.chunks.empty(); }
+
 bool yields_tokens(const ScheduledBatch& batch) {
   return batch.decoding > 0 || std::ranges::any_of(batch.chunks, &PromptChunk::is_last);
 }
@@ -55,13 +57,16 @@ SimulatedServer::Taken SimulatedServer::take(int id, double now_s) {
   }
   next_scheduler_ = (best + 1) % count;
   at(best).enqueue(id);
-  Lane& lane = lanes_[best / ranks];
+  const bool looks_ahead = pool_->rules.looks_ahead && length(lanes_) == 1;
+  return {best / ranks, cut_short(lanes_[best / ranks], now_s, looks_ahead ? 1 : 0)};
+}
+
+bool SimulatedServer::cut_short(Lane& lane, double now_s, int more) {
   const std::int64_t planned = lane.steps;
-  if (planned > 1) {
-    const auto begun = static_cast<std::int64_t>((now_s - lane.start_s) / lane.step_s) + 1;
-    lane.steps = std::min(planned, begun + (pool_->rules.looks_ahead ? 1 : 0));
-  }
-  return {best / ranks, lane.steps < planned};
+  if (planned <= 1) return false;
+  const double ended = std::max(0.0, (now_s - lane.start_s) / lane.step_s);
+  lane.steps = std::min(planned, static_cast<std::int64_t>(ended) + 1 + more);
+  return lane.steps < planned;
 }
 
 bool SimulatedServer::form(Lane& lane, double known_s) {
@@ -71,32 +76,54 @@ bool SimulatedServer::form(Lane& lane, double known_s) {
   return !std::ranges::all_of(lane.batches, &ScheduledBatch::empty);
 }
 
-void SimulatedServer::start(int lane_index, double now_s) {
+std::int64_t SimulatedServer::repeats(Lane& lane) const {
+  std::int64_t steps = kMaxRequests;
+  for (int rank = 0; rank < length(lane.batches) && steps > 1; ++rank) {
+    const ScheduledBatch& batch = lane.batches[rank];
+    if (batch.decoding > 0)
+      steps = std::min(steps, 1 + static_cast<std::int64_t>(kStretchShare * batch.mean_context /
+                                                            tokens_per_step_));
+    steps = lane.schedulers[rank].repeats(batch, steps);
+  }
+  return steps;
+}
+
+void SimulatedServer::start(int lane_index, double now_s, std::vector<int>& shortened) {
   Lane& lane = lanes_[lane_index];
   const bool is_pipeline = length(lanes_) > 1;
   lane.start_s = is_pipeline ? std::max(now_s, free_s_) : now_s;
   const bool looks_ahead = pool_->rules.looks_ahead && !is_pipeline && lane.last_step_s >= 0;
   // If the batch that was formed ahead is empty, the engine forms another now. So it does after a
   // sequence has pre-empted itself.
-  if (!form(lane, looks_ahead ? lane.last_step_s : now_s) && !form(lane, now_s)) {
+  if (!form(lane, looks_ahead ? lane.last_step_s : lane.start_s) && !form(lane, lane.start_s)) {
     lane.last_step_s = -1;
     return;
   }
-  lane.steps = is_pipeline ? 1 : kMaxRequests;
-  for (int rank = 0; rank < length(lane.batches) && lane.steps > 1; ++rank) {
-    const ScheduledBatch& batch = lane.batches[rank];
-    if (batch.decoding > 0)
-      lane.steps = std::min(
-          lane.steps,
-          1 + static_cast<std::int64_t>(kStretchShare * batch.mean_context / tokens_per_step_));
-    lane.steps = lane.schedulers[rank].repeats(batch, lane.steps);
+  // A prompt holds up every batch behind it in a pipeline, so those then go step by step.
+  const bool reads = std::ranges::any_of(lane.batches, has_prompts);
+  for (int other = 0; reads && other < length(lanes_); ++other) {
+    if (cut_short(lanes_[other], now_s, 0)) shortened.push_back(other);
   }
+  const bool is_calm = !reads && lane.start_s >= prompts_end_s_;
+  lane.steps = is_calm ? repeats(lane) : 1;
   for (ScheduledBatch& batch : lane.batches)
     batch.mean_context += 1 + (static_cast<double>(lane.steps - 1) * tokens_per_step_ / 2);
   const IterationTime time = pool_->prices->time(lane.batches);
   lane.step_s = lane.period_s = time.seconds;
   if (!is_pipeline) return;
+  start_in_pipeline(lane, time, is_calm);
+  if (reads) prompts_end_s_ = drained_s_;
+}
+
+void SimulatedServer::start_in_pipeline(Lane& lane, IterationTime time, bool is_calm) {
   lane.period_s = time.period_s;
+  if (is_calm) {
+    // The batches that decode take turns at the slowest stage.
+    double round_s = 0;
+    for (const Lane& each : lanes_) round_s += each.steps > 0 ? each.period_s : 0;
+    lane.step_s = std::max(time.seconds, round_s);
+    return;
+  }
   free_s_ = lane.start_s + time.period_s;
   drained_s_ = std::max(lane.start_s + time.seconds, drained_s_ + time.period_s);
   // The next chunk of a prompt need not wait for this one to leave the pipeline.

@@ -32,8 +32,8 @@ class SimulatedServer {
   };
   /// Gives the request to the scheduler that has the fewest.
   Taken take(int id, double now_s);
-  /// Starts the lane's next batch, if it has work.
-  void start(int lane, double now_s);
+  /// Starts the lane's next batch, if it has work, and appends the other lanes that now end sooner.
+  void start(int lane, double now_s, std::vector<int>& shortened);
   /// Ends the lane's batch, and appends the requests that are done here.
   void complete(int lane, PoolActivity& totals, std::vector<int>& finished);
   /// Appends a record for each rank's part of the lane's running batch.
@@ -54,6 +54,11 @@ class SimulatedServer {
 
   /// Returns whether any rank has work.
   static bool form(Lane& lane, double known_s);
+  /// For how many steps the lane's batch can be priced as one.
+  std::int64_t repeats(Lane& lane) const;
+  /// Stops a batch that repeats after the running step and `more`. Returns whether that is sooner.
+  static bool cut_short(Lane& lane, double now_s, int more);
+  void start_in_pipeline(Lane& lane, IterationTime time, bool is_calm);
 
   const ServerPool* pool_;
   double tokens_per_step_;
@@ -62,6 +67,7 @@ class SimulatedServer {
   // When the pipeline can take another batch, and when its last one ends.
   double free_s_ = 0;
   double drained_s_ = 0;
+  double prompts_end_s_ = 0;  // when the last batch with a prompt leaves it
 };
 
 }  // namespace tp_plan

@@ -131,6 +131,48 @@ TEST_CASE("a load that is too much gets the closest deployment, and remedies tha
   check_holds(command(long_prompts).out, {"has a cache of", "100,256"});
 }
 
+TEST_CASE("a rate that was found is kept when it is given back") {
+  const std::string limits = "--input-len 8000 --output-len 500 --max-first-token 1s ";
+  for (const Words& words :
+       {serve_on("qwen3.5-27b", "h100:4", limits + "--max-token-time 100ms --target sglang"),
+        serve_on("qwen3-235b-a22b", "h100:8", limits + "--max-token-time 30ms --dtype fp8"),
+        serve_on("llama-3.2-1b", "h100:8", "--input-len 32 --output-len 1")}) {
+    const Json found = json_of(words);
+    const double rate = figure_of(found, "requests_per_s");
+    CHECK(rate <= 0.95 * figure_of(found, "saturated_requests_per_s"));
+    CHECK(json_of(words + Words{"--request-rate", fmt::format("{}", rate)})["keeps_limits"] ==
+          true);
+  }
+}
+
+TEST_CASE("a limit on a percentile holds in a long run with other arrivals") {
+  const std::string job =
+      "--input-len 4000 --output-len 1000 --length-spread 0.5 --tp 2 --set "
+      "max_batched_tokens=2048 --set max_sequences=128 --percentile 99 ";
+  const Json found = json_of(serve_on("qwen3-32b", "h100:2", job + "--max-first-token 2s"));
+  const Json longer =
+      json_of(serve_on("qwen3-32b", "h100:2",
+                       job + fmt::format("--seed 1 --requests 50000 --request-rate {}",
+                                         figure_of(found, "requests_per_s"))));
+  CHECK(figure_of(longer, "first_token_p99_s") <
+        found["prediction"]["ranges"]["first_token_p99_s"][1].get<double>());
+}
+
+TEST_CASE("latencies keep rising through saturation, of which a plan stays clear") {
+  const Words words = serve_on("llama-3-8b", "h100:64",
+                               "--tp 1 --set max_batched_tokens=8192 --set max_sequences=256");
+  const Json highest = json_of(words);
+  const auto at = [&](double share) {
+    const double rate = share * figure_of(highest, "saturated_requests_per_s");
+    return json_of(words + Words{"--request-rate", fmt::format("{:.0f}", rate)}, 1);
+  };
+  CHECK(at(0.98)["prediction"]["overloaded"] == false);
+  const Json above = at(1.02);
+  CHECK(figure_of(above, "token_s") > figure_of(highest, "token_s"));
+  CHECK(figure_of(above, "first_token_s") > figure_of(highest, "first_token_s"));
+  CHECK(figure_of(at(2), "first_token_s") > figure_of(above, "first_token_s"));
+}
+
 TEST_CASE("sweeps, the fewest devices and mixed GPUs") {
   const Json sweep =
       json_of(serve_on("llama-3-70b", "h100:8", "--sweep 1,4,16 --max-token-time 40ms"))["sweep"];

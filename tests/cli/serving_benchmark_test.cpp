@@ -103,12 +103,13 @@ TEST_CASE("a benchmark that cannot be compared is refused with the cause") {
 
 TEST_CASE("a measured run under a load is predicted as plan predicts it") {
   const Scratch scratch;
-  const std::string runs = scratch.file("runs.jsonl", R"({"model": "llama-3-8b",
+  const std::string runs = scratch.file("runs.jsonl", Json::parse(R"({"model": "llama-3-8b",
     "cluster": {"gpu": "h100", "gpus": 1}, "layout": {"tp": 1},
     "workload": {"task": "serve", "input_len": 1024, "output_len": 256, "concurrency": 32,
                  "requests": 320},
     "software": {"target": "vllm", "max_sequences": 256, "max_batched_tokens": 8192,
-                 "memory_share": 0.9}})");
+                 "memory_share": 0.9}})")
+                                                          .dump());
   const Json run = json_of({"compare", runs})["runs"][0];
   const Json planned = loop_prediction("h100:1", 32);
   for (const char* key : {"first_token_s", "token_p99_s", "tokens_per_s", "kv_tokens"})

@@ -160,7 +160,7 @@ TEST_CASE("vLLM's replicas lie outside its pipelines, so their experts meet acro
   const Json answer =
       planned("deepseek-v3 --cluster h200:16 --batch 256 --dp 8 --pp 2 --ep 8" + kServe);
   CHECK(answer["layout"]["pipelines_inside"] == true);
-  CHECK(answer["prediction"]["total_s"].get<double>() == about(16.9, 0.03));
+  CHECK(answer["prediction"]["total_s"].get<double>() == about(15.8, 0.03));
   CHECK(planned("llama-3-8b --cluster h100:4 --batch 8 --dp 2 --pp 2" +
                 kServe)["layout"]["pipelines_inside"] == true);
 }

@@ -24,7 +24,7 @@ double iteration_seconds(const IterationCosts& costs, const ScheduledBatch& batc
 
 TEST_CASE("an iteration costs what the simulator gives the same static batch") {
   struct Case {
-    const char* model;
+    std::string model;
     const char* target;
     Pins pins;
   };
@@ -32,7 +32,7 @@ TEST_CASE("an iteration costs what the simulator gives the same static batch") {
        {Case{"llama-3-8b", "vllm", {}}, Case{"llama-3-70b", "sglang", {.tp = 4}},
         Case{"mixtral-8x7b", "vllm", {.tp = 2, .ep = 2}}, Case{"gpt-oss-20b", "trtllm", {}},
         Case{"deepseek-v3", "sglang", {.tp = 8, .ep = 1}}}) {
-    for (const int sequences : {1, 7, 50}) {
+    for (const int sequences : {1, 7, 40}) {
       CAPTURE(each.model);
       CAPTURE(sequences);
       const int devices = each.pins.tp.value_or(1);
@@ -49,6 +49,7 @@ TEST_CASE("an iteration costs what the simulator gives the same static batch") {
       const IterationCosts costs(plan);
       CHECK(iteration_seconds(costs, decoding_batch(sequences, 1050)) ==
             about(whole.token_s, 0.03));
+      if (sequences > 8) continue;  // A static batch would read those prompts in several passes.
       CHECK(iteration_seconds(costs, prompts_batch(sequences, 1000)) ==
             about(whole.first_token_s, 0.03));
     }

@@ -49,10 +49,11 @@ TEST_CASE("every target's file is whole, in each generation") {
         const bool is_of_training = target->rules.tasks[0] == "train";
         const auto each = static_cast<Coefficient>(coefficient);
         if (each == Coefficient::HostOptimizer && target->rules.features.empty()) continue;
-        const bool is_unused = is_of_training ? each == Coefficient::DecodeAttention
-                                              : each == Coefficient::ZeroExchange ||
-                                                    each == Coefficient::GradientExchange ||
-                                                    each == Coefficient::Optimizer;
+        const bool is_unused =
+            is_of_training
+                ? each == Coefficient::DecodeAttention || each == Coefficient::CacheTransfer
+                : each == Coefficient::ZeroExchange || each == Coefficient::GradientExchange ||
+                      each == Coefficient::Optimizer;
         CHECK_MESSAGE((is_unused || target[each] > 0), name_of(each));
       }
     }

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 MEASUREMENTS = ROOT.parent / "shared" / "measurements"
 FILES = [
     MEASUREMENTS / f"{name}.jsonl"
-    for name in ("training", "training_2026", "fine_tuning", "inference")
+    for name in ("training", "training_2026", "fine_tuning", "inference", "serving")
 ]
 
 
@@ -20,7 +20,8 @@ def result():
     if not MEASUREMENTS.exists():
         pytest.skip("needs ../shared/measurements")
     script = ROOT / "benchmarks" / "run_accuracy.py"
-    command = [sys.executable, script, ROOT / "build" / "release" / "tp-plan", *FILES, "--json"]
+    command = [sys.executable, script, ROOT / "build" / "release" / "tp-plan", *FILES]
+    command += ["--together", "inferencex", "--json"]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
@@ -35,6 +36,10 @@ def test_every_run_is_predicted(result):
         ("time, experts", 0.13),
         ("time, fine-tuning", 0.1),
         ("time, inference", 0.2),
+        ("TPOT, median", 0.13),
+        ("throughput, median", 0.18),
+        ("TTFT, median", 0.33),
+        ("TPOT after three runs, median", 0.08),
         ("allocated memory", 0.03),
         ("missed out of memory", 0.05),
         ("false out of memory", 0.05),
@@ -49,3 +54,7 @@ def test_errors_with_sources_left_out(result, figure, most):
 @pytest.mark.parametrize("models", ["dense", "experts"])
 def test_ranges_hold_most_runs_and_no_more(result, models):
     assert 0.7 <= result["summary"][f"in range, {models}"] <= 0.9
+
+
+def test_layouts_under_a_load_are_ranked_rightly(result):
+    assert result["summary"]["pairs of layouts ranked rightly"] >= 0.9

@@ -131,6 +131,18 @@ TEST_CASE("a closed loop lies on its two asymptotes, however many its users") {
   }
 }
 
+TEST_CASE("a pipeline's batches take turns, and its places are used again") {
+  const LinearPrices prices(0, 4);
+  ServingSystem system = queue_with(prices, 4);
+  system.decode.stages = 4;
+  for (const int users : {1, 4, 12}) {
+    const LoadStats stats =
+        serve(system, {.arrivals = Arrivals::Closed, .users = users, .output_len = 100});
+    CHECK(stats.token.mean_s == about(kStep, 0.02));
+    CHECK(stats.requests_per_s == about(std::min(users, 4) * 10, 0.03));
+  }
+}
+
 TEST_CASE("speculation shortens each token by the mean of the accepted run") {
   const LinearPrices prices;
   ServingSystem system = queue_with(prices, 8);

@@ -78,7 +78,7 @@ auto standing(const LoadOutcome& outcome) {
   const ServingCandidate& best = outcome.headline();
   const LoadStats& stats = best.prediction.stats;
   const bool counts_rate = outcome.seeks_rate || best.prediction.is_overloaded;
-  return std::tuple(!best.prediction.fits, best.prediction.is_overloaded,
+  return std::tuple(!best.prediction.fits, !best.keeps(), best.prediction.is_overloaded,
                     std::max(1.0, best.prediction.is_overloaded ? 0 : best.strain()),
                     outcome.asks_fewest ? outcome.devices : 0,
                     counts_rate ? -stats.requests_per_s : stats.mean_latency_s);
@@ -167,6 +167,7 @@ std::string shortfall_of(const ServingCandidate& candidate) {
   if (candidate.prediction.is_overloaded)
     return fmt::format("overloaded beyond {:.3g} requests a second",
                        candidate.prediction.stats.requests_per_s);
+  if (candidate.fullness() > kHighestLoad) return "the load is too near saturation";
   return candidate.keeps() ? "" : "nothing keeps the limits";
 }
 

@@ -37,7 +37,8 @@ class LoadRemedySearch {
     if (!pins_matter && !outcome_.asks_fewest) try_more_devices(unpinned);
     if (prediction.fits) {
       try_less_load();
-      if (!prediction.is_overloaded && (excess < kAbsurd || remedies_.empty())) try_looser_limits();
+      if (closest_.fullness() <= kHighestLoad && (excess < kAbsurd || remedies_.empty()))
+        try_looser_limits();
     } else if (prediction.memory.cache_bytes > 0) {
       try_shorter_prompts();
     }
@@ -101,14 +102,20 @@ class LoadRemedySearch {
     Change change = given_;
     change.options.load.request_rate.reset();
     change.options.load.concurrency.reset();
+    Change endless = change;
+    endless.options.load.requests.reset();
     reporter_.progress("trying less load");
-    const std::optional<LoadOutcome> found = outcome_of(change);
+    const std::optional<LoadOutcome> found = outcome_of(endless);
     if (!found) return;
     const ServingCandidate& best = found->headline();
     if (load.request_rate) {
       change.options.load.request_rate = best.plan.load.rate;
       change.words = {fmt::format("--request-rate {}", best.plan.load.rate)};
-      add(change, best);
+      if (load.requests) {
+        try_change(change);
+      } else {
+        add(change, best);
+      }
       return;
     }
     int users = std::clamp(static_cast<int>(best.prediction.stats.mean_in_system), 1,

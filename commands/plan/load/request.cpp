@@ -124,6 +124,9 @@ ServingRequest make_serving_request(PlanOptions options, Cluster cluster,
     options.output_len = inference_of(request.search.workload).output_len;
     request.load = load_of(options);
   }
+  if (request.seeks_rate() && request.load.requests > 0)
+    throw InputError("--requests: only a load that goes on has a highest rate",
+                     "leave it out, or add --request-rate, --concurrency or --arrivals burst");
   if (request.search.target->traits.own_backend)
     reporter.note(
         "tp-plan's own backend does not batch continuously. This plan prices its kernels under a "

@@ -32,8 +32,8 @@ class DeploymentTable {
     const std::optional<double> place = plan.limits.percentile;
     add_row({label, with_separators(plan.devices()), rate_text(stats.requests_per_s),
              prediction.is_overloaded ? "grows" : format_seconds(stats.first_token.at(place)),
-             format_seconds(stats.token.at(place)), format_count(stats.tokens_per_s),
-             format_count(device_tokens_per_s(candidate))},
+             stats.token.seconds.empty() ? "none" : format_seconds(stats.token.at(place)),
+             format_count(stats.tokens_per_s), format_count(device_tokens_per_s(candidate))},
             price_ ? fmt::format("{:#.3g}", cost_of_million(candidate, *price_)) : "",
             describe_pool(plan.prefill ? *plan.prefill : plan.decode) +
                 (plan.prefill ? " for prefill" : ""));
@@ -102,6 +102,7 @@ std::string missed_text(const LoadOutcome& outcome) {
   table.add("", closest);
   std::string lead = outcome.seeks_rate ? "Nothing keeps the limits, even at a low rate"
                                         : "Nothing keeps the limits under this load";
+  if (closest.fullness() > kHighestLoad) lead = fullness_text(closest);
   if (closest.prediction.is_overloaded)
     lead = fmt::format(
         "Overloaded: the most that is answered is {} requests a second, so the queue grows "
@@ -179,6 +180,11 @@ std::string remarks_text(const LoadOutcome& outcome) {
 
 }  // namespace
 
+std::string fullness_text(const ServingCandidate& candidate) {
+  return fmt::format("The load is {:.1f}% of what can be answered, and a plan keeps {:.0f}% spare",
+                     100 * candidate.fullness(), 100 * (1 - kHighestLoad));
+}
+
 std::string binding_text(const ServingCandidate& candidate, bool is_highest_rate) {
   if (!candidate.binding) return "";
   const auto& [plan, prediction, binding] = candidate;
@@ -188,15 +194,19 @@ std::string binding_text(const ServingCandidate& candidate, bool is_highest_rate
                                  100 * candidate.strain())
                    : fmt::format("The limit on {} binds.\n", name);
   };
+  const PoolStats& stats = prediction.stats.decode;
+  const char* const waiting = stats.cache_wait_share + stats.sequence_wait_share > 0
+                                  ? "further requests wait"
+                                  : "at a higher rate requests would wait";
   switch (*candidate.binding) {
     case Binding::FirstToken: return limit("TTFT");
     case Binding::TokenTime: return limit("TPOT");
     case Binding::Cache:
-      return fmt::format("The KV cache binds: it holds {}, and further requests wait for room.\n",
-                         counted(prediction.memory.cache_tokens, "token"));
+      return fmt::format("The KV cache binds: it holds {}, and {} for room.\n",
+                         counted(prediction.memory.cache_tokens, "token"), waiting);
     case Binding::Sequences:
-      return fmt::format("The cap of {} binds: further requests wait for a place.\n",
-                         counted(plan.decode.limits.sequences, "sequence"));
+      return fmt::format("The cap of {} binds: {} for a place.\n",
+                         counted(plan.decode.limits.sequences, "sequence"), waiting);
     case Binding::Prefill: return "The throughput of the prefill pool binds.\n";
     case Binding::Throughput: break;
   }

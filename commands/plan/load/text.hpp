@@ -16,4 +16,7 @@ std::string binding_text(const ServingCandidate& candidate, bool is_highest_rate
 /// if only one way was searched.
 std::string ways_text(const LoadOutcome& outcome);
 
+/// Why a load that is near saturation is no answer.
+std::string fullness_text(const ServingCandidate& candidate);
+
 }  // namespace tp_plan

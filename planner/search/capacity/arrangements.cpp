@@ -33,7 +33,7 @@ Merit merit_of(const SteadyDeployment& steady, const Question& question,
               .cost = state.latency_s / gain};
   if (question.seeks_rate()) merit.cost = state.rate > 0 ? 1 / state.rate / gain : INFINITY;
   if (load.is_open() && load.requests == 0)
-    merit.overload = std::max(1.0, load.rate / steady.most_rate() / gain);
+    merit.overload = std::max(1.0, load.rate / (kHighestLoad * steady.most_rate()) / gain);
   return merit;
 }
 
@@ -89,6 +89,7 @@ std::vector<const TunedServer*> pool_servers(ServerCatalog& catalog, PoolRole ro
   struct Rated {
     const TunedServer* server;
     double rate;
+    double tight_rate;  // within half of the limit
     double idle_s;
   };
   const bool reads = role == PoolRole::Prefill;
@@ -98,19 +99,25 @@ std::vector<const TunedServer*> pool_servers(ServerCatalog& catalog, PoolRole ro
     if (!server->curve || server->devices() >= devices) continue;
     const SteadyDeployment alone({&*server->curve, 1}, {}, question.load,
                                  question.limits.percentile);
-    const LatencyLimits own =
-        reads ? LatencyLimits{.first_token_s = limit_s} : LatencyLimits{.token_s = limit_s};
-    by_size[server->devices()].push_back({server,
-                                          alone.within(own, kHighestLoad * alone.most_rate()).rate *
-                                              (server->has_usual_limits ? 1.01 : 1),
-                                          alone.at_rate(0).latency_s});
+    const auto rate_within = [&](double share) {
+      LatencyLimits own;
+      if (limit_s) (reads ? own.first_token_s : own.token_s) = share * *limit_s;
+      return alone.within(own, kHighestLoad * alone.most_rate()).rate *
+             (server->has_usual_limits ? 1.01 : 1);
+    };
+    // The hand-over and the other pool take their part of the TTFT.
+    const double rate = rate_within(1);
+    by_size[server->devices()].push_back(
+        {server, rate, reads ? rate_within(0.5) : rate, alone.at_rate(0).latency_s});
   }
   std::vector<const TunedServer*> chosen;
   for (const auto& [size, rated] : by_size) {
     const TunedServer* const fullest = std::ranges::max(rated, {}, &Rated::rate).server;
+    const TunedServer* const safest = std::ranges::max(rated, {}, &Rated::tight_rate).server;
     const TunedServer* const quickest = std::ranges::min(rated, {}, &Rated::idle_s).server;
     for (const Rated& each : rated) {
-      if (each.server == fullest || each.server == quickest || !catalog.request().search.prune)
+      if (each.server == fullest || each.server == safest || each.server == quickest ||
+          !catalog.request().search.prune)
         chosen.push_back(each.server);
     }
   }
@@ -213,6 +220,17 @@ std::vector<Estimated> list_arrangements(ServerCatalog& catalog, const Question&
   }
   std::ranges::stable_sort(all, {}, order_of);
   return all;
+}
+
+std::optional<Arrangement> next_split(const ServingRequest& request, Arrangement arrangement,
+                                      const Load& load, int devices, int steps) {
+  const auto splits = pool_splits(request, *arrangement.prefill, *arrangement.decode, devices,
+                                  useful_replicas(load));
+  const auto own = splits.find({arrangement.prefill_replicas, arrangement.replicas});
+  const std::ptrdiff_t place = std::distance(splits.begin(), own) + steps;
+  if (own == splits.end() || place < 0 || place >= std::ssize(splits)) return std::nullopt;
+  std::tie(arrangement.prefill_replicas, arrangement.replicas) = *std::next(splits.begin(), place);
+  return tiles_nodes(arrangement, request.search) ? std::optional(arrangement) : std::nullopt;
 }
 
 int least_replicas(const ServingRequest& request, const TunedServer& server) {

@@ -69,4 +69,9 @@ std::vector<Estimated> list_arrangements(ServerCatalog& catalog, const Question&
 /// The fewest replicas that the pins allow.
 int least_replicas(const ServingRequest& request, const TunedServer& server);
 
+/// The same two kinds of server, so many steps toward more of them for prefill and fewer for
+/// decoding.
+std::optional<Arrangement> next_split(const ServingRequest& request, Arrangement arrangement,
+                                      const Load& load, int devices, int steps);
+
 }  // namespace tp_plan

@@ -56,6 +56,11 @@ using EngineMove = std::function<Arrangement(Arrangement)>;
 /// The changes to the engines' limits that might pay. Each is repeated for as long as it does.
 std::vector<EngineMove> engine_moves(ServerCatalog& catalog, const Trial& best) {
   std::vector<EngineMove> moves;
+  if (best.arrangement.prefill == nullptr && best.candidate->binding == Binding::TokenTime)
+    moves.emplace_back([&catalog](Arrangement own) {
+      own.decode = catalog.retuned(*own.decode, kFineBudget, own.decode->pool.limits.sequences);
+      return own;
+    });
   for (const double factor : {0.5, 2.0}) {
     moves.emplace_back([&catalog, factor](Arrangement own) {
       const TunedServer*& reader = own.prefill != nullptr ? own.prefill : own.decode;
@@ -77,6 +82,11 @@ std::vector<EngineMove> engine_moves(ServerCatalog& catalog, const Trial& best) 
   if (candidate.binding == Binding::Sequences || stats.sequence_wait_share > 0.02)
     moves.emplace_back(
         [=](Arrangement own) { return with_cap(own, 2 * own.decode->pool.limits.sequences); });
+  // A cap that is never reached only takes memory, for its graphs and its recurrent states.
+  if (candidate.binding == Binding::Cache &&
+      2 * stats.mean_sequences < candidate.plan.decode.limits.sequences)
+    moves.emplace_back(
+        [=](Arrangement own) { return with_cap(own, own.decode->pool.limits.sequences / 2); });
   // A lower cap trades TTFT for TPOT. Without a limit on TTFT, it would only hide users in a queue.
   const ServingPlan& plan = candidate.plan;
   if (candidate.binding == Binding::TokenTime && !plan.prefill && plan.limits.first_token_s &&
@@ -116,6 +126,33 @@ void CapacitySearch::tune(Trial& best, const Question& question, std::int64_t mo
       if (!trial || !is_clearly_better(trial->merit, best.merit)) break;
       best = *std::move(trial);
     }
+  }
+}
+
+void CapacitySearch::resplit(Trial& best, const Question& question, int devices) {
+  const std::int64_t most_work = trials_.work() + kMostWork;
+  for (const int way : {1, -1}) {
+    // Splits leave different numbers of devices idle, so the next may lose and the one after win.
+    for (int steps = 1; steps <= 2 && trials_.work() < most_work; ++steps) {
+      const auto next = next_split(request_, best.arrangement, question.load, devices, way * steps);
+      std::optional<Trial> trial = next ? trials_.run(*next, question, &best) : std::nullopt;
+      if (!trial || !is_clearly_better(trial->merit, best.merit)) continue;
+      best = *std::move(trial);
+      steps = 0;
+    }
+  }
+}
+
+void CapacitySearch::trim(Trial& best, const Question& question) {
+  constexpr double kSameRate = 1.02;
+  while (best.merit.keeps()) {
+    const double most_cost = kSameRate * estimate(best.arrangement, question).merit.cost;
+    const std::vector<Estimated> smaller =
+        list_arrangements(catalog_, question, best.arrangement.devices() - 1, true);
+    if (smaller.empty() || smaller.front().merit.cost > most_cost) return;
+    std::optional<Trial> trial = trials_.run(smaller.front().arrangement, question);
+    if (!trial || best.merit < trial->merit) return;
+    best = *std::move(trial);
   }
 }
 
@@ -169,6 +206,8 @@ std::vector<Trial> CapacitySearch::best_of_way(const Question& question, int dev
   try_promising(open, question, ranked);
   if (ranked.empty()) return ranked;
   try_challengers(open, question, ranked);
+  if (disaggregates && ranked.front().merit.overload < kWithinTuning)
+    resplit(ranked.front(), question, devices);
   const Merit lead = ranked.front().merit;
   const std::int64_t most_work = trials_.work() + kMostWork;
   for (Trial& trial : ranked) {
@@ -180,6 +219,8 @@ std::vector<Trial> CapacitySearch::best_of_way(const Question& question, int dev
                           (miss < kWithinTuning && trial.merit.cost < kWithinTuning * lead.cost);
     if (!request_.search.prune || (is_close && miss < kHopeless)) tune(trial, question, most_work);
   }
+  if (question.seeks_rate() && disaggregates)
+    trim(*std::ranges::min_element(ranked, {}, &Trial::merit), question);
   std::ranges::stable_sort(ranked, {}, [](const Trial& trial) {
     return std::tuple(trial.merit, trial.arrangement.has_pipeline(), trial.arrangement.devices());
   });
@@ -196,9 +237,10 @@ ServingCandidate CapacitySearch::roomiest(int devices) {
       if (best == nullptr || server->memory.cache_bytes > best->memory.cache_bytes) best = server;
     }
     if (best != nullptr) return best;
-    throw InputError(fmt::format("no deployment is possible on {} devices: its {} more", devices,
-                                 disaggregates ? "two pools take" : "servers take"),
-                     "pin less, or use more devices");
+    throw InputError(
+        fmt::format("no deployment is possible on {}: its {} more", request_.search.cluster.name,
+                    disaggregates ? "two pools take" : "servers take"),
+        "pin less, or use more devices");
   };
   Arrangement own;
   if (disaggregates) {
@@ -223,18 +265,35 @@ ServingCandidate CapacitySearch::roomiest(int devices) {
   return trials_.predict(own, {request_.load, request_.limits});
 }
 
-std::vector<ServingCandidate> CapacitySearch::ranked(int devices) {
-  const Question question{request_.load, request_.limits};
+std::vector<Trial> CapacitySearch::best_of(const Question& question, int devices,
+                                           const std::vector<bool>& ways) {
   std::vector<Trial> all;
-  for (const bool disaggregates : ways()) {
-    std::vector<Trial> own = best_of_way(question, devices, disaggregates);
-    // Separate pools are more to run, so they must gain something to come first.
-    for (Trial& trial : own) {
-      const auto behind = std::ranges::find_if(
-          all, [&](const Trial& other) { return is_clearly_better(trial.merit, other.merit); });
-      all.insert(behind, std::move(trial));
-    }
+  // Separate pools are more to run, so they must gain something to come first.
+  const auto add = [&](Trial trial) {
+    const auto behind = std::ranges::find_if(
+        all, [&](const Trial& other) { return is_clearly_better(trial.merit, other.merit); });
+    all.insert(behind, std::move(trial));
+  };
+  for (const bool disaggregates : ways) {
+    for (Trial& trial : best_of_way(question, devices, disaggregates)) add(std::move(trial));
   }
+  const Load& load = question.load;
+  if (all.empty() || all.front().merit.keeps() || !load.is_open() || load.requests > 0 ||
+      question.seeks_rate() || request_.was_run())
+    return all;
+  // A deployment that is too full shows little of how to tune it. So before the answer is no, the
+  // one with the highest rate is tried.
+  Question highest = question;
+  highest.load.rate = 0;
+  const std::vector<Trial> fastest = best_of(highest, devices, ways);
+  if (fastest.empty() || !fastest.front().merit.keeps()) return all;
+  if (std::optional<Trial> trial = trials_.run(fastest.front().arrangement, question))
+    add_ranked(all, *std::move(trial));
+  return all;
+}
+
+std::vector<ServingCandidate> CapacitySearch::ranked(int devices) {
+  const std::vector<Trial> all = best_of({request_.load, request_.limits}, devices, ways());
   if (all.empty()) return {roomiest(devices)};
   std::vector<ServingCandidate> candidates;
   candidates.reserve(all.size());
@@ -243,14 +302,11 @@ std::vector<ServingCandidate> CapacitySearch::ranked(int devices) {
   return candidates;
 }
 
-bool CapacitySearch::has_hope(const Question& question, int devices, bool disaggregates) {
-  return std::ranges::any_of(list_arrangements(catalog_, question, devices, disaggregates),
-                             [](const Estimated& each) { return each.hope.keeps(); });
-}
-
 bool CapacitySearch::has_hope(int devices) {
   return std::ranges::any_of(ways(), [&](bool disaggregates) {
-    return has_hope({request_.load, request_.limits}, devices, disaggregates);
+    return std::ranges::any_of(
+        list_arrangements(catalog_, {request_.load, request_.limits}, devices, disaggregates),
+        [](const Estimated& each) { return each.hope.keeps(); });
   });
 }
 
@@ -291,30 +347,27 @@ std::optional<int> CapacitySearch::fewest_devices(std::optional<bool> only_way) 
     });
   };
   std::optional<int> fewest;
-  bool is_thorough = false;
-  const auto keeping = [&](int devices, bool disaggregates) -> std::optional<Trial> {
-    if (!is_thorough) return any_keeping(question, devices, disaggregates);
-    if (!has_hope(question, devices, disaggregates)) return std::nullopt;
-    std::vector<Trial> ranked = best_of_way(question, devices, disaggregates);
-    if (ranked.empty() || !ranked.front().merit.keeps()) return std::nullopt;
-    return std::move(ranked.front());
+  const auto note = [&](const Trial& trial) {
+    if (!trial.merit.keeps()) return false;
+    fewest = trial.arrangement.devices();
+    proven_ = trial.arrangement;
+    return true;
   };
   const auto is_too_few = [&](int devices) {
-    if (fewest && devices >= *fewest) return false;
-    for (const bool disaggregates : tried) {
-      const std::optional<Trial> found = keeping(devices, disaggregates);
-      if (!found) continue;
-      fewest = found->arrangement.devices();
-      proven_ = found->arrangement;
-      return false;
-    }
-    return true;
+    return !(fewest && devices >= *fewest) && std::ranges::none_of(tried, [&](bool disaggregates) {
+      const std::optional<Trial> found = any_keeping(question, devices, disaggregates);
+      return found && note(*found);
+    });
   };
   const int guess = seems_too_few(most) ? most : largest_passing(1, most, seems_too_few) + 1;
   largest_passing(guess, most, is_too_few);
   // The whole search tries more, and must not find an answer on a device less.
-  is_thorough = true;
-  if (fewest > 1) largest_passing(*fewest - 1, *fewest - 1, is_too_few);
+  if (const int less = fewest.value_or(0) - 1; less > 0)
+    largest_passing(less, less, [&](int devices) {
+      if (devices >= fewest) return false;
+      const std::vector<Trial> all = best_of(question, devices, tried);
+      return all.empty() || !note(all.front());
+    });
   return fewest;
 }
 

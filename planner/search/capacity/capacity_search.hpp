@@ -51,7 +51,12 @@ class CapacitySearch {
   /// Simulates those of `open` that could still beat the first of `ranked`.
   void try_challengers(const std::vector<Estimated>& open, const Question& question,
                        std::vector<Trial>& ranked);
-  bool has_hope(const Question& question, int devices, bool disaggregates);
+  /// The best trials of these ways together, with the best first.
+  std::vector<Trial> best_of(const Question& question, int devices, const std::vector<bool>& ways);
+  /// Moves servers between the two pools while that pays, as the estimate misjudges tails.
+  void resplit(Trial& best, const Question& question, int devices);
+  /// Separate pools fill the devices, though only one binds. This takes fewer while the rate stays.
+  void trim(Trial& best, const Question& question);
   std::optional<Trial> any_keeping(const Question& question, int devices, bool disaggregates);
   /// Moves the limits of its engines while that pays, until the trials have done that much work.
   void tune(Trial& best, const Question& question, std::int64_t most_work);

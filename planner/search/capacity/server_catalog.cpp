@@ -93,7 +93,7 @@ const TunedServer* ServerCatalog::tuned(const ServerShape& shape, PoolRole role,
                                                     : load.longest_request())) {
     const ServingSystem system = serving_system({server.pool, costs, server.memory}, {},
                                                 request_.search.cluster, request_.speculation);
-    server.curve.emplace(system.decode, role, load, request_.speculation);
+    server.curve.emplace(system, role, load);
   }
   return &tuned_.emplace(key, std::move(server)).first->second;
 }
@@ -133,9 +133,14 @@ const std::vector<const TunedServer*>& ServerCatalog::servers(PoolRole role) {
             "pin less, or use another --target");
       const TunedServer* usual = tuned(shape, role, own.usual);
       all.push_back(usual);
-      if (request_.was_run() || (role == PoolRole::Prefill && usual->curve)) continue;
+      // Smaller chunks help a prefill server only where they keep several stages or ranks busy.
+      const bool is_plain_reader = role == PoolRole::Prefill && shape.pp * shape.dp == 1;
+      if (request_.was_run() || (is_plain_reader && usual->curve)) continue;
       const TunedServer* lean = tuned(shape, role, lean_limits(*usual));
       if (lean->pool.limits != usual->pool.limits) all.push_back(lean);
+      if (role != PoolRole::Both || !own.plan.target->traits.mixes_prompts) continue;
+      const TunedServer* fine = retuned(*lean, kFineBudget, lean->pool.limits.sequences);
+      if (fine->pool.limits.batched_tokens < lean->pool.limits.batched_tokens) all.push_back(fine);
     } catch (const InputError&) {
       if (!refusal) refusal = std::current_exception();
     }

@@ -14,6 +14,10 @@
 
 namespace tp_plan {
 
+/// Chunks this small ride along with the weights that decoding reads anyway. Halving a larger
+/// budget would not lead there, as nothing changes until it is below a prompt.
+constexpr std::int64_t kFineBudget = 512;
+
 /// A server with its engine's limits, in one role.
 struct TunedServer {
   PoolRole role = PoolRole::Both;
@@ -42,7 +46,7 @@ class ServerCatalog {
   [[nodiscard]] const ServingRequest& request() const { return request_; }
 
   /// Each shape with its engine's usual limits, and with leaner ones where those give a larger
-  /// cache that is needed. Pins that allow no server are an InputError.
+  /// cache that is needed, or finer chunks. Pins that allow no server are an InputError.
   const std::vector<const TunedServer*>& servers(PoolRole role);
   /// The same server with another budget and cap, as far as the pins and the engine allow them.
   const TunedServer* retuned(const TunedServer& server, std::int64_t batched_tokens, int sequences);

@@ -123,9 +123,12 @@ constexpr double kNearlyFull = 0.995;
 
 }  // namespace
 
-LoadCurve::LoadCurve(const ServerPool& server, PoolRole role, const Load& load,
-                     const Speculation& speculation) {
-  const MeanIteration mean(server, load, speculation);
+LoadCurve::LoadCurve(const ServingSystem& system, PoolRole role, const Load& load) {
+  const ServerPool& server = system.decode;
+  const MeanIteration mean(server, load, system.speculation);
+  const double front_end_s =
+      system.request_host_s + (static_cast<double>(load.input_len) * system.prompt_token_delay_s);
+  if (role != PoolRole::Decode && front_end_s > 0) front_end_rate_ = 1 / front_end_s;
   const int ranks = server.attention_ranks;
   const bool reads = role != PoolRole::Decode;
   const double full = std::min(mean.budget, mean.prompt * server.rules.sequences);
@@ -211,11 +214,12 @@ SteadyState SteadyDeployment::at_rate(double rate) const {
   }
   SteadyState state{rate, prompt_s + wait_s, token_s, prompt_s + wait_s + (later * token_s)};
   if (!percentile_) return state;
-  // Waits are taken to be exponential, and TPOT to vary by a twentieth of its mean.
+  // Waits are taken to be exponential, and TPOT to vary by a twentieth of its mean. Without
+  // prompts in between, it varies a third as much.
   const double tail = -std::log(1 - (*percentile_ / 100));
   const double spread = std::sqrt(3 * length_variation(load_)) * ((*percentile_ / 50) - 1);
   state.first_token_s = (prompt_s * std::max(0.1, 1 + spread)) + (tail * wait_s);
-  state.token_s *= 1 + ((tail - 1) / 20);
+  state.token_s *= 1 + ((tail - 1) / (prefill_.curve != nullptr ? 60 : 20));
   return state;
 }
 

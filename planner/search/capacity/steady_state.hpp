@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "planner/search/capacity/serving_request.hpp"
@@ -13,11 +15,11 @@ namespace tp_plan {
 /// How one server fares as its sequences grow in number.
 class LoadCurve {
  public:
-  LoadCurve(const ServerPool& server, PoolRole role, const Load& load,
-            const Speculation& speculation);
+  /// The server is the system's only one.
+  LoadCurve(const ServingSystem& system, PoolRole role, const Load& load);
 
   /// The requests a second at which it is full.
-  [[nodiscard]] double most_rate() const { return points_.back().rate; }
+  [[nodiscard]] double most_rate() const { return std::min(points_.back().rate, front_end_rate_); }
   /// The sequences that all its schedulers then run.
   [[nodiscard]] double most_sequences() const { return slots_; }
 
@@ -41,6 +43,7 @@ class LoadCurve {
   std::vector<Point> points_;  // by their rate, from an idle server on
   double slots_ = 1;
   double prompt_work_s_ = 0;
+  double front_end_rate_ = INFINITY;
 };
 
 struct SteadyPool {

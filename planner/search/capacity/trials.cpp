@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/caller.hpp"
+#include "cost/error_range.hpp"
 #include "planner/search/serving/batches.hpp"
 
 namespace tp_plan {
@@ -83,22 +84,27 @@ bool is_far_from_full(const Arrangement& arrangement, const Load& load, double r
   return rate < kLightLoad * arrangement.steady(load, {}).most_rate();
 }
 
-/// A pipeline's steps are simulated one by one, and about eight of them take as long as a request.
+/// Many of a pipeline's steps are simulated one by one.
 std::int64_t work_of(const ServingCandidate& candidate) {
-  const LoadStats& stats = candidate.prediction.stats;
-  const double stages = candidate.plan.decode.server.layout.pp;
-  const double steps = stages > 1 ? static_cast<double>(candidate.plan.load.output_len) * stages /
-                                        std::max(stages, stats.decode.mean_sequences)
-                                  : 0;
-  return std::llround(length(stats.first_token.seconds) * (1 + (steps / 8)));
+  return std::int64_t{length(candidate.prediction.stats.first_token.seconds)} *
+         candidate.plan.decode.server.layout.pp;
+}
+
+/// Whether the TTFT leaps just beyond the percentile that is limited. That is a queue which forms
+/// in rare bursts, and other arrivals would bring it below that percentile.
+bool is_at_brink(const ServingCandidate& candidate) {
+  constexpr double kSmoothRise = 1.5;
+  const auto& [first_token_s, token_s, percentile] = candidate.plan.limits;
+  return percentile && first_token_s &&
+         candidate.prediction.stats.first_token.at(100 - ((100 - *percentile) / 4)) >
+             kSmoothRise * *first_token_s &&
+         queue_of(candidate, (100 - *percentile) / 400);
 }
 
 Merit measured_merit(const ServingCandidate& candidate) {
   const ServingPrediction& prediction = candidate.prediction;
   Merit merit{.strain = std::max(1.0, candidate.strain()), .cost = prediction.stats.mean_latency_s};
-  if (prediction.is_overloaded)
-    merit.overload =
-        std::max(1 + 1e-9, candidate.plan.load.rate / prediction.saturated_rate.value());
+  merit.overload = std::max(1.0, candidate.fullness() / kHighestLoad);
   return merit;
 }
 
@@ -168,14 +174,20 @@ ServingCandidate Trials::predict(const Arrangement& arrangement, const Question&
   std::optional<double> saturated;
   if (plan.load.is_open() && plan.load.requests == 0)
     saturated = is_light ? INFINITY : saturation(arrangement);
-  candidate.prediction =
-      predict_load(priced(plan.decode, *arrangement.decode), priced_prefill(plan, arrangement),
-                   plan.cluster, plan.load, plan.speculation, saturated);
-  ++simulated_;
-  if (is_light) candidate.prediction.saturated_rate.reset();
+  const auto simulate = [&](std::int64_t least_measured) {
+    candidate.prediction =
+        predict_load(priced(plan.decode, *arrangement.decode), priced_prefill(plan, arrangement),
+                     plan.cluster, plan.load, plan.speculation, saturated, least_measured);
+    ++simulated_;
+  };
+  simulate(0);
   work_ += work_of(candidate);
-  candidate.binding = candidate.prediction.is_overloaded ? resource_of(candidate, arrangement)
-                                                         : limit_of(candidate);
+  const std::int64_t for_tail = saturated ? requests_for_tail(plan.limits) : 0;
+  if (for_tail > length(candidate.prediction.stats.first_token.seconds) && candidate.keeps())
+    simulate(for_tail);
+  if (is_light) candidate.prediction.saturated_rate.reset();
+  candidate.binding = candidate.fullness() > kHighestLoad ? resource_of(candidate, arrangement)
+                                                          : limit_of(candidate);
   return candidate;
 }
 
@@ -194,19 +206,20 @@ std::optional<Trial> Trials::at_highest_rate(const Arrangement& arrangement, Que
     if (step <= passing || step >= failing) return step <= passing;
     question.load.rate = grid_rate(step);
     if (!is_far_from_full(arrangement, question.load, question.load.rate) &&
-        question.load.rate > kHighestLoad * saturation(arrangement)) {
+        question.load.rate / saturation(arrangement) > kHighestLoad) {
       failing = step;
       return false;
     }
     auto candidate = std::make_shared<ServingCandidate>(predict(arrangement, question));
     last = candidate.get();
-    const bool keeps = candidate->keeps();
+    const bool keeps = candidate->keeps() && !is_at_brink(*candidate);
     (keeps ? passing : failing) = step;
     (keeps ? kept : missed) = std::move(candidate);
     return keeps;
   };
   const auto miss = [&] {
-    return Trial{arrangement, missed, {.strain = missed->strain(), .cost = INFINITY}};
+    return Trial{
+        arrangement, missed, {.strain = std::max(1 + 1e-9, missed->strain()), .cost = INFINITY}};
   };
   if (rival != nullptr && rival->merit.keeps() &&
       !keeps_at(std::max(bottom, grid_step(rival->candidate->plan.load.rate) + 1)))
@@ -226,6 +239,9 @@ std::optional<Trial> Trials::at_highest_rate(const Arrangement& arrangement, Que
                   [&](int count) { return keeps_at(bottom + count - 1); });
   if (!kept) return miss();
   kept->binding = missed ? limit_of(*missed) : resource_of(*kept, arrangement);
+  // The rate is now itself a prediction.
+  kept->prediction.ranges.throughput =
+      error_range(arrangement.decode->costs->platform(), JobKind::Throughput).time;
   return Trial{arrangement, kept, {.cost = 1 / kept->plan.load.rate}};
 }
 

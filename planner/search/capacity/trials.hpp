@@ -24,9 +24,13 @@ struct ServingCandidate {
 
   /// The larger of TTFT and TPOT, each divided by its limit.
   [[nodiscard]] double strain() const;
-  /// Whether it fits, answers its load, and keeps its limits.
+  /// An endless open load's share of the rate that saturates it. Otherwise, and far below, 0.
+  [[nodiscard]] double fullness() const {
+    return prediction.saturated_rate ? plan.load.rate / *prediction.saturated_rate : 0;
+  }
+  /// Whether it fits, answers its load with some rate to spare, and keeps its limits.
   [[nodiscard]] bool keeps() const {
-    return prediction.fits && !prediction.is_overloaded && strain() <= 1;
+    return prediction.fits && fullness() <= kHighestLoad && strain() <= 1;
   }
 };
 
