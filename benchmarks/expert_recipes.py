@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from run_accuracy import Run, has_experts, job_of, predicted
-from tool import Tool
+from run_accuracy import has_experts, job_of, predicted
+from tool import Run, Tool
 
 DEGREES = ("tp", "pp", "virtual_stages", "cp", "ep", "expert_tp", "micro_batch", "zero")
 PARTS = ("compute_s", "exposed_communication_s", "bubble_s")

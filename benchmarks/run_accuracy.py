@@ -12,15 +12,13 @@ from typing import Any
 
 from serving_accuracy import (
     FIGURES,
-    Pair,
-    Run,
     deployment_of,
     grouped,
     is_served,
     served_sources,
     served_summary,
 )
-from tool import Tool
+from tool import Pair, Run, Tool
 
 BySource = dict[str, list[float]]
 LEAST_RUNS = 5  # of a source or a sweep that counts toward a mean

@@ -6,11 +6,11 @@ import json
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from tool import Pair, Run
 
 Item = TypeVar("Item")
-Run = dict[str, Any]
-Pair = tuple[Run, dict[str, Any]]  # a run and its prediction
 FIGURES = {"TPOT": "token_s", "throughput": "tokens_per_s", "TTFT": "first_token_s"}
 LEAST_DIFFERENCE = 1.05  # of two layouts whose order counts
 SATURATED = 0.9  # of the offered tokens a second

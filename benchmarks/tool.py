@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+Run = dict[str, Any]  # a measured run
+Pair = tuple[Run, dict[str, Any]]  # a run and its prediction
+
 
 class CommandError(Exception):
     """Its text is the command and the end of what it printed."""
