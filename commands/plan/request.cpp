@@ -122,6 +122,19 @@ void leave_out_unfit_gpus(SearchRequest& request, bool has_target) {
   request.unfit_reason = reason;
 }
 
+void check_training_options(const PlanOptions& options, const Graph& graph,
+                            const Reporter& reporter) {
+  for (const ActsOn absent : {ActsOn::Inference, ActsOn::OneBatch, ActsOn::Load})
+    note_inert_options(options, absent,
+                       absent == ActsOn::Load ? "training; use --task serve" : "training",
+                       reporter);
+  check_base_weights(options, graph);
+  if (options.packing == false && !options.mean_len && !options.reference_model)
+    throw InputError("--packing off: the time of padded samples depends on their length",
+                     "add --mean-len with the mean tokens of a sample");
+  note_unpacked_weights(graph, reporter);
+}
+
 }  // namespace
 
 PlanOptions changed(PlanOptions options, const RequestChange& change) {
@@ -251,15 +264,7 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
   if (serves) {
     ask_for_inference(options, request, reporter);
   } else {
-    for (const ActsOn absent : {ActsOn::Inference, ActsOn::OneBatch, ActsOn::Load})
-      note_inert_options(options, absent,
-                         absent == ActsOn::Load ? "training; use --task serve" : "training",
-                         reporter);
-    check_base_weights(options, graph);
-    if (options.packing == false && !options.mean_len && !options.reference_model)
-      throw InputError("--packing off: the time of padded samples depends on their length",
-                       "add --mean-len with the mean tokens of a sample");
-    note_unpacked_weights(graph, reporter);
+    check_training_options(options, graph, reporter);
   }
   apply_options(options, request);
   leave_out_unfit_gpus(request, false);

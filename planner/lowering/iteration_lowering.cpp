@@ -37,16 +37,16 @@ class SignatureRecorder final : public Emitter {
     return value_layout(tensor, plan.tensor_shardings[tensor].sharding);
   }
 
+  Operand allocate(const TensorLayout& layout) override { return {{next_buffer_++}, layout}; }
+  void emit(Action action) override {
+    signatures_->push_back(signature_of(action, mesh, plan.platform()));
+  }
+
  private:
   Operand consume(int tensor, const Sharding& wanted) {
     if (graph.tensors[tensor].role == TensorRole::Input || graph.tensors[tensor].of_experts)
       return allocate(value_layout(tensor, wanted));
     return reshard(allocate(stored(tensor)), wanted, *this);
-  }
-
-  Operand allocate(const TensorLayout& layout) override { return {{next_buffer_++}, layout}; }
-  void emit(Action action) override {
-    signatures_->push_back(signature_of(action, mesh, plan.platform()));
   }
 
   std::vector<Signature>* signatures_ = nullptr;

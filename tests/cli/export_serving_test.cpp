@@ -89,7 +89,7 @@ TEST_CASE("TensorRT-LLM gets its options in a file, and its ranks from MPI") {
       {"-n 16 -H a:8,b:8 trtllm-llmapi-launch trtllm-serve",
        "--tp_size 16 --pp_size 1 --ep_size 16", "enable_attention_dp: true", "GUARANTEED_NO_EVICT",
        "free_gpu_memory_fraction: 0.8\n", "decoding_type: MTP", "cache_transceiver_config",
-       "context_servers:\n  num_instances: 1\n  urls:\n    - c:8100\n"
+       "context_servers:\n  num_instances: 1\n  urls:\n    - c:8100\n",
        "generation_servers:\n  num_instances: 1\n  urls:\n    - a:8100\n"});
 }
 

@@ -35,7 +35,7 @@ def test_every_run_is_predicted(result):
         ("time, pre-training", 0.09),
         ("time, experts", 0.13),
         ("time, fine-tuning", 0.1),
-        ("time, inference", 0.2),
+        ("time, inference", 0.15),
         ("TPOT, median", 0.13),
         ("throughput, median", 0.18),
         ("TTFT, median", 0.33),

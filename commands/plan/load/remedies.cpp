@@ -57,8 +57,8 @@ class LoadRemedySearch {
     return change;
   }
 
-  [[nodiscard]] std::optional<LoadOutcome> outcome_of(const Change& change,
-                                                      LoadAim aim = {}) const {
+  [[nodiscard]] static std::optional<LoadOutcome> outcome_of(const Change& change,
+                                                             LoadAim aim = {}) {
     aim.wants_closest = false;
     try {
       LoadOutcome found = find_deployment(change.options, change.cluster, aim);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <ranges>
 #include <set>
 #include <tuple>
 
@@ -147,9 +148,9 @@ std::set<std::pair<int, int>> pool_splits(const ServingRequest& request, const T
   // From the most prefill servers down, a split must have more decoding servers than all before.
   std::set<std::pair<int, int>> undominated;
   int most = 0;
-  for (auto split = splits.rbegin(); split != splits.rend(); ++split) {
-    if (split->second > most) undominated.insert(*split);
-    most = std::max(most, split->second);
+  for (const auto& split : std::views::reverse(splits)) {
+    if (split.second > most) undominated.insert(split);
+    most = std::max(most, split.second);
   }
   return undominated;
 }

@@ -354,7 +354,8 @@ std::optional<int> CapacitySearch::fewest_devices(std::optional<bool> only_way) 
     return true;
   };
   const auto is_too_few = [&](int devices) {
-    return !(fewest && devices >= *fewest) && std::ranges::none_of(tried, [&](bool disaggregates) {
+    if (fewest && devices >= *fewest) return false;
+    return std::ranges::none_of(tried, [&](bool disaggregates) {
       const std::optional<Trial> found = any_keeping(question, devices, disaggregates);
       return found && note(*found);
     });

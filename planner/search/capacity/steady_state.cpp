@@ -16,7 +16,7 @@ class MeanIteration {
         cached_(std::min(
             load.input_len - 1,
             static_cast<std::int64_t>(load.shared_prefix * static_cast<double>(load.input_len)))),
-        context_(static_cast<double>(load.input_len + (load.output_len / 2))),
+        context_(static_cast<double>(load.input_len) + (static_cast<double>(load.output_len) / 2)),
         prompt(static_cast<double>(load.input_len - cached_)),
         budget(static_cast<double>(server.rules.batched_tokens)),
         steps(std::max(1.0,
@@ -70,9 +70,8 @@ class MeanIteration {
     const double grown = static_cast<double>(load.output_len) *
                          (0.5 + (std::min(1.0, server_.rules.reserved_share) / 2));
     const std::int64_t blocks = cache.blocks_for(std::llround(prompt + grown));
-    double most =
-        std::min<double>(server_.rules.sequences,
-                         static_cast<double>(cache.blocks / std::max<std::int64_t>(1, blocks)));
+    const std::int64_t held = cache.blocks / std::max<std::int64_t>(1, blocks);
+    auto most = static_cast<double>(std::min<std::int64_t>(server_.rules.sequences, held));
     if (reads && server_.rules.mixes)
       most = std::min(most, std::ceil(server_.stages * budget / (1 + (prompt / steps))));
     return static_cast<int>(std::max(1.0, most));
