@@ -49,7 +49,7 @@ SEARCHES = [
             ("deepseek-v3", "h200:32"),
             ("deepseek-v3", "h200:64"),
         ]
-        for flags in ("", "--request-rate 10", "--concurrency 128")
+        for flags in ("", "--percentile 99", "--request-rate 10", "--concurrency 128")
     ),
 ]
 TENFOLD = {
