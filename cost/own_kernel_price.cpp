@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cost/kernel_price.hpp"
+#include "cost/own_gemm_price.hpp"
 #include "cost/own_kernels.hpp"
 #include "cost/price.hpp"
 #include "program/kernel_sizes.hpp"
@@ -13,10 +14,6 @@
 
 namespace tp_plan {
 namespace {
-
-double traffic_seconds(double bytes, KernelKind kind, const DeviceSpec& device) {
-  return bytes / (device.memory_bandwidth * device.rates(kind).memory_efficiency);
-}
 
 /// The rate of multiply-adds without tensor cores.
 double fp32_peak(const DeviceSpec& device) {
@@ -50,15 +47,6 @@ double idle_cache_seconds(const Signature& signature, const DeviceSpec& device) 
   const double slowdown = device.multiprocessors / (kEvenSharesOfOne * blocks);
   return std::max(0.0, slowdown - 1) * traffic_seconds(static_cast<double>(signature.bytes) / 2,
                                                        KernelKind::CachedAttention, device);
-}
-
-/// Extra time for a bias. It is first copied into the result, which the GEMM then reads again.
-double bias_seconds(const Signature& signature, const DeviceSpec& device) {
-  const GemmSizes sizes = GemmSizes::of(signature.sizes);
-  const auto launches = static_cast<double>(sizes.launches());
-  const double bytes = sizes.results() * (signature.dtype == DType::Fp32 ? 4 : 2);
-  return (launches * device.rates(KernelKind::Copy).latency_s) +
-         traffic_seconds((1 + device.exposed_share) * bytes, KernelKind::Copy, device);
 }
 
 /// A warp waits for each 32 indices to come from the L2 cache before it asks for the next.
@@ -102,7 +90,12 @@ double own_sparse_seconds(KernelKind kind, const Signature& signature, const Dev
 
 }  // namespace
 
+double traffic_seconds(double bytes, KernelKind kind, const DeviceSpec& device) {
+  return bytes / (device.memory_bandwidth * device.rates(kind).memory_efficiency);
+}
+
 double own_kernel_seconds(KernelKind kind, const Signature& signature, const DeviceSpec& device) {
+  if (kind == KernelKind::Matmul) return own_gemm_seconds(signature, device);
   if (kind == KernelKind::ExpertMatmul) return expert_gemm_seconds(signature, device);
   if (is_recurrence(kind)) return own_recurrence_seconds(kind, signature, device);
   const double usual_s = kernel_seconds(kind, signature, device);
@@ -112,8 +105,6 @@ double own_kernel_seconds(KernelKind kind, const Signature& signature, const Dev
                                      kind, device);
   const Shape& sizes = signature.sizes;
   if (kind == KernelKind::CachedAttention) return usual_s + idle_cache_seconds(signature, device);
-  if (kind == KernelKind::Matmul && GemmSizes::of(sizes).bias_comes_first)
-    return usual_s + bias_seconds(signature, device);
   if (sizes.size() != 2 || !has_launches_in_sizes(kind)) return usual_s;
   const auto further = static_cast<double>(std::max<std::int64_t>(0, sizes[0] - 1));
   return usual_s + (further * device.rates(kind).latency_s) + scan_seconds(sizes[1]);

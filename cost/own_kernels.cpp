@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/arithmetic.hpp"
+#include "cost/own_gemm_price.hpp"
 #include "program/attention.hpp"
 #include "program/kernel_sizes.hpp"
 
@@ -28,11 +29,7 @@ void add_own_sizes(const Kernel& kernel, const Mesh& mesh, Signature& signature)
   const auto elements = [&](const Operand& operand) {
     return element_count(largest_shard(operand.layout, mesh));
   };
-  if (kernel.kind == KernelKind::Matmul && kernel.inputs.size() > 2) {
-    GemmSizes sizes = GemmSizes::of(signature.sizes);
-    sizes.bias_comes_first = true;
-    signature.sizes = sizes.list();
-  }
+  if (kernel.kind == KernelKind::Matmul) add_own_gemm_sizes(kernel, signature);
   if (!has_launches_in_sizes(kernel.kind)) return;
   switch (kernel.kind) {
     case KernelKind::Route: signature.sizes = {3, elements(kernel.outputs[0])}; break;

@@ -8,7 +8,9 @@
 
 #include "core/names.hpp"
 #include "core/sharding.hpp"
+#include "program/cache_options.hpp"
 #include "program/kernel_kind.hpp"
+#include "program/routing_options.hpp"
 #include "program/sequence_kernels.hpp"
 
 namespace tp_plan {
@@ -184,28 +186,6 @@ struct EmbeddingOptions {
   float scale = 1;
 };
 
-enum class Scoring : std::uint8_t { Softmax, Sigmoid, SqrtSoftplus };
-constexpr auto enum_names(Scoring) { return name_list("softmax", "sigmoid", "sqrt_softplus"); }
-
-constexpr int kMaxExpertGroups = 64;
-
-/// A token takes the experts of its highest scores, which are also their weights.
-struct RouteOptions {
-  int top_k = 1;
-  bool normalised = true;     // the weights of a token's experts add up to `scale`
-  std::int64_t capacity = 0;  // rows for one expert; later tokens are dropped, and get row -1
-  Scoring scoring = Scoring::Softmax;
-  float scale = 1;
-  // Only experts of the `top_groups` best groups are chosen. A group is as good as the sum of its
-  // `group_leaders` best scores.
-  int groups = 1;
-  int top_groups = 1;
-  int group_leaders = 1;
-  /// Ranks that see the same tokens and divide the experts among them. Each rank assigns rows only
-  /// to tokens that chose one of its own experts, and numbers those experts from 0.
-  RankStride holders{};
-};
-
 struct SliceOptions {
   std::int64_t first_feature = 0;
 };
@@ -219,16 +199,6 @@ struct PositionOptions {
 
 struct ScaleOptions {
   double scale = 1;
-};
-
-struct CacheOptions {
-  bool decoding = false;   // each token belongs to a different sequence, unlike in prefill
-  std::int64_t ratio = 1;  // only the last of every so many tokens has an entry
-};
-
-/// The rows that a Dispatch or a Combine is priced for, when most rows of its buffer go unused.
-struct ExpectedRows {
-  std::int64_t rows = 0;
 };
 
 /// What the device waits for the host to do. The order matches that of the stall coefficients, from

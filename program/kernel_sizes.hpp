@@ -67,6 +67,10 @@ struct AttentionSizes {
   [[nodiscard]] double heads() const {
     return static_cast<double>(batch) * static_cast<double>(kv_heads) * static_cast<double>(group);
   }
+  /// The FLOPs of one multiply-add for each query head, feature and position of `seq`.
+  [[nodiscard]] double flops_along_seq() const {
+    return 2 * heads() * static_cast<double>(seq) * static_cast<double>(head_size);
+  }
 };
 
 struct RecurrenceSizes {

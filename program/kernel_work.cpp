@@ -138,16 +138,11 @@ Shape attention_sizes(const Kernel& kernel, const Mesh& mesh) {
       .list();
 }
 
-/// The FLOPs of one multiply-add for each query head, feature and position of `seq`.
-double flops_along_seq(const AttentionSizes& sizes) {
-  return 2 * sizes.heads() * static_cast<double>(sizes.seq) * static_cast<double>(sizes.head_size);
-}
-
 /// Forward has two GEMMs. Backward has four, and computes the scores again.
 template <int kGemms, double (*kKeys)(std::int64_t, bool, std::int64_t)>
 double attention_flops(const Shape& list) {
   const AttentionSizes sizes = AttentionSizes::of(list);
-  return kGemms * flops_along_seq(sizes) * kKeys(sizes.seq, sizes.causal, sizes.reach);
+  return kGemms * sizes.flops_along_seq() * kKeys(sizes.seq, sizes.causal, sizes.reach);
 }
 
 /// The workspace counts with the traffic of the tiles that pass through it, not with its size.
@@ -160,32 +155,6 @@ std::int64_t tiled_attention_bytes(const Kernel& kernel, const Mesh& mesh) {
   const Operand& workspace = kBackward ? kernel.outputs.front() : kernel.outputs.back();
   return streamed_bytes(kernel, mesh) - operand_bytes(kernel, workspace, mesh) +
          static_cast<std::int64_t>(std::min(tiles, static_cast<double>(kLargestSize) / 2));
-}
-
-Shape cached_sizes(const Kernel& kernel, const Mesh& mesh) {
-  const auto& options = std::get<AttentionOptions>(kernel.options);
-  const AttentionSize size =
-      cached_attention_size(largest_shard(kernel.inputs[0].layout, mesh),
-                            largest_shard(kernel.inputs[1].layout, mesh), options);
-  return AttentionSizes{size.batch, options.expected_keys, size.kv_heads, size.group,
-                        (size.head_size + size.value_size) / 2}
-      .cached_list();
-}
-
-double cached_flops(const Shape& list) { return 2 * flops_along_seq(AttentionSizes::of(list)); }
-
-/// Unless the kernel is fused, each score is written and read in fp32, and again as a weight.
-template <bool kFused>
-std::int64_t cached_bytes(const Kernel& kernel, const Mesh& mesh) {
-  const AttentionSizes sizes = AttentionSizes::of(cached_sizes(kernel, mesh));
-  const TensorLayout& query = kernel.inputs[0].layout;
-  // Latent attention's values are a part of its keys, which a fused kernel reads once.
-  const TensorLayout& keys = kernel.inputs[1].layout;
-  const bool is_latent = kFused && kernel.inputs[1].ref.buffer == kernel.inputs[2].ref.buffer;
-  const std::int64_t per_key = keys.bytes_of(is_latent ? keys.shape.back() : 2 * sizes.head_size) +
-                               (kFused ? 0 : 2 * sizes.group * (4 + query.bytes_of(1)));
-  return (sizes.batch * sizes.seq * sizes.kv_heads * per_key) + largest_shard_bytes(query, mesh) +
-         largest_shard_bytes(kernel.outputs[0].layout, mesh);
 }
 
 /// A custom kernel's sizes are its FLOPs, a hash of its name, and 1 if it is the backward kernel.
@@ -227,8 +196,6 @@ const KernelWork kTiledAttentionWork{attention_sizes, attention_flops<2, tiled_k
                                      tiled_attention_bytes<false>, 5};
 const KernelWork kTiledAttentionBackwardWork{attention_sizes, attention_flops<5, tiled_keys>,
                                              tiled_attention_bytes<true>, 5};
-const KernelWork kCachedAttentionWork{cached_sizes, cached_flops, cached_bytes<false>, 5};
-const KernelWork kPagedAttentionWork{cached_sizes, cached_flops, cached_bytes<true>, 5};
 const KernelWork kCustomWork{custom_sizes, custom_flops, streamed_bytes, 0};
 const KernelWork kStallWork{sizes_of_stall, no_flops, no_bytes, 0};
 

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #include "backend/cuda/checks.hpp"
 #include "backend/runtime/gpus.hpp"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr std::int64_t kBlasWorkspaceBytes = 32 << 20;  // what cuBLAS recommends for Hopper
 constexpr std::int64_t kPeerTotalsBytes = 1 << 20;
+constexpr std::int64_t kLossScalesStart = kGpuScratchBytes - kBufferAlignment;
 
 }  // namespace
 
@@ -51,8 +53,18 @@ void CudaDevice::open() {
   };
   constexpr std::int64_t kPartialsStart = kBlasWorkspaceBytes + kPeerTotalsBytes;
   peer_totals_ = floats(kBlasWorkspaceBytes, kPartialsStart);
-  queue_ = {stream, blas_.get(), floats(kPartialsStart, kGpuScratchBytes),
-            attribute(cudaDevAttrMultiProcessorCount, gpu_)};
+  queue_ = {stream,
+            blas_.get(),
+            floats(kPartialsStart, kLossScalesStart),
+            attribute(cudaDevAttrMultiProcessorCount, gpu_),
+            {scratch_.get(), kBlasWorkspaceBytes},
+            floats(kLossScalesStart, kGpuScratchBytes).part(0, kLossScales).read_only()};
+}
+
+void CudaDevice::begin_step(const StepContext& context) {
+  const std::array<float, kLossScales> scales = {context.label_scale, context.gradient_scale};
+  if (std::exchange(loss_scales_, scales) != scales)
+    upload(scratch_.get() + kLossScalesStart, std::as_bytes(std::span(scales)));
 }
 
 bool CudaDevice::is_on_host(const std::byte* data) const {
@@ -85,83 +97,11 @@ void CudaDevice::download(std::span<std::byte> host, const std::byte* data) {
 void CudaDevice::launch(const KernelCall& call) {
   ensure(timeline_->current_stream() == queue_.stream,
          "kernels share the compute stream's scratch");
-  switch (call.kernel->kind) {
-    case KernelKind::Matmul: matmul(queue_, call); break;
-    case KernelKind::Attention:
-    case KernelKind::AttentionBackward: fused_->run(call); break;
-    case KernelKind::TiledAttention: tiled_attention(queue_, call); break;
-    case KernelKind::TiledAttentionBackward: tiled_attention_backward(queue_, call); break;
-    case KernelKind::Norm: norm(queue_, call); break;
-    case KernelKind::NormBackward: norm_backward(queue_, call); break;
-    case KernelKind::Activation: activation(queue_, call); break;
-    case KernelKind::ActivationBackward: activation_backward(queue_, call); break;
-    case KernelKind::Rotary: rotary(queue_, call); break;
-    case KernelKind::Embedding: embedding(queue_, call); break;
-    case KernelKind::EmbeddingBackward: embedding_backward(queue_, call); break;
-    case KernelKind::Add: add(queue_, call); break;
-    case KernelKind::Sum: sum(queue_, call); break;
-    case KernelKind::Permute: permute(queue_, call); break;
-    case KernelKind::Copy: cuda::copy(queue_, call); break;
-    case KernelKind::Pack: pack(queue_, call); break;
-    case KernelKind::Unpack: unpack(queue_, call); break;
-    case KernelKind::Zero: start_sum(queue_, output(call.outputs[0])); break;
-    case KernelKind::Dropout: dropout(queue_, call); break;
-    case KernelKind::RowMax: row_max(queue_, call); break;
-    case KernelKind::RowSums: row_sums(queue_, call); break;
-    case KernelKind::CrossEntropy: cross_entropy(queue_, call); break;
-    case KernelKind::CrossEntropyBackward: cross_entropy_backward(queue_, call); break;
-    case KernelKind::SquareSum: square_sum(queue_, call); break;
-    case KernelKind::Scale: scale(queue_, call); break;
-    case KernelKind::AdamW: adamw(queue_, call); break;
-    case KernelKind::Route: route(queue_, call); break;
-    case KernelKind::RouteBackward: route_backward(queue_, call); break;
-    case KernelKind::Dispatch: dispatch(queue_, call); break;
-    case KernelKind::Combine: combine(queue_, call); break;
-    case KernelKind::MergeAttention: merge_attention(queue_, call); break;
-    case KernelKind::Sgd: sgd(queue_, call); break;
-    case KernelKind::AttentionSink: sink(queue_, call); break;
-    case KernelKind::AttentionSinkBackward: sink_backward(queue_, call); break;
-    case KernelKind::Join: join(queue_, call); break;
-    case KernelKind::Slice: slice(queue_, call); break;
-    case KernelKind::CacheWrite: cache_write(queue_, call); break;
-    case KernelKind::CachedAttention: cached_attention(queue_, call); break;
-    case KernelKind::ExpertMatmul: expert_matmul(queue_, call); break;
-    case KernelKind::LastToken: last_token(queue_, call); break;
-    case KernelKind::RowBest: row_best(queue_, call); break;
-    case KernelKind::Sample: sample(queue_, call); break;
-    case KernelKind::Latest: latest(queue_, call); break;
-    case KernelKind::Advance: advance(queue_, call); break;
-    case KernelKind::Product:
-    case KernelKind::InverseRoot:
-    case KernelKind::Edges:
-    case KernelKind::Convolution:
-    case KernelKind::ConvolutionWeights:
-    case KernelKind::Pool:
-    case KernelKind::PoolBackward:
-    case KernelKind::PoolBias:
-    case KernelKind::Recurrence:
-    case KernelKind::RecurrenceBackward:
-    case KernelKind::Indexer:
-    case KernelKind::SparseAttention:
-    case KernelKind::SparseAttentionBackward:
-    case KernelKind::StreamWeights:
-    case KernelKind::StreamWeightsBackward:
-    case KernelKind::MixStreams:
-    case KernelKind::MixStreamsBackward:
-    case KernelKind::AttentionResidual:
-    case KernelKind::AttentionResidualBackward:
-    case KernelKind::CloseExperts:
-    case KernelKind::ScaleChoices:
-    case KernelKind::ScaleChoicesBackward:
-    case KernelKind::TakePositions:
-    case KernelKind::PutPositions:
-    case KernelKind::MuonMomentum:
-    case KernelKind::MuonNormalise:
-    case KernelKind::MuonUpdate: portable_kernel(queue_, call); break;
-    case KernelKind::Custom:
-    case KernelKind::Softmax:
-    case KernelKind::PagedAttention:
-    case KernelKind::Stall: fail_invariant("a kernel that no device runs was launched");
+  const KernelKind kind = call.kernel->kind;
+  if (kind == KernelKind::Attention || kind == KernelKind::AttentionBackward) {
+    fused_->run(call);
+  } else {
+    launch_kernel(queue_, call);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "backend/cuda/fused_instructions.hpp"
@@ -23,6 +24,7 @@ class CudaDevice final : public Device {
   void upload(std::byte* data, std::span<const std::byte> host) override;
   void download(std::span<std::byte> host, const std::byte* data) override;
 
+  void begin_step(const StepContext& context) override;
   void begin_instruction(const Instruction& instruction) override {
     timeline_->begin_instruction(instruction);
   }
@@ -58,6 +60,7 @@ class CudaDevice final : public Device {
   std::optional<GraphRecorder> recorder_;
   Queue queue_;
   Span<float> peer_totals_;
+  std::array<float, kLossScales> loss_scales_{};  // as the device has them
 };
 
 }  // namespace tp_plan::cuda

@@ -59,6 +59,8 @@ class Device {
   /// Waits for all work that has been issued.
   virtual void download(std::span<std::byte> host, const std::byte* data) = 0;
 
+  /// Comes before the instructions of a training step, or of a pass of a generation.
+  virtual void begin_step(const StepContext&) {}
   /// Work issued between these two calls runs on the instruction's stream, after the instructions
   /// that it waits for. Its time is added to `timer`.
   virtual void begin_instruction(const Instruction& instruction) = 0;

@@ -49,6 +49,7 @@ Executor::Executor(const Program& program, int rank, Device& device)
 
 Executor::Outcome Executor::run(const StepContext& context, const Observer& observer, Pass pass) {
   context_ = context;
+  device_.begin_step(context);
   Outcome outcome;
   std::int64_t tokens = generation_ ? generation_->input_len : 0;
   for (const ScheduleEntry& entry : stage_program_.schedule) {

@@ -17,7 +17,9 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBlock) scale_kernel(float factor, Span<const T> in, Output out) {
+__global__ void __launch_bounds__(kBlock)
+    scale_kernel(float scale, Span<const float> scales, Span<const T> in, Output out) {
+  const float factor = scale * scales[kGradientScale];
   runs_across_grid(in.size, [&](std::int64_t first, int count) {
     const Run<T> x = load(in, first, count);
     store(out, first, count, values_of([&](int i) { return factor * x[i]; }));
@@ -50,11 +52,10 @@ void add(const Queue& queue, const KernelCall& call) {
 }
 
 void scale(const Queue& queue, const KernelCall& call) {
-  const auto factor =
-      static_cast<float>(options_of<ScaleOptions>(call).scale * call.context->gradient_scale);
+  const auto factor = static_cast<float>(options_of<ScaleOptions>(call).scale);
   with_type(call.inputs[0].dtype(), [&]<class T>(T) {
     launch(queue, grid_of_values(queue, call.inputs[0].box.size()), scale_kernel<T>, factor,
-           read<T>(call, 0), output(call, 0));
+           queue.loss_scales, read<T>(call, 0), output(call, 0));
   });
 }
 

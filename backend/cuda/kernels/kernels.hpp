@@ -1,8 +1,7 @@
 #pragma once
 
-#include <cublas_v2.h>
-
 #include "backend/cuda/kernels/operands.hpp"
+#include "backend/cuda/kernels/queue.hpp"
 #include "backend/runtime/device.hpp"
 
 // Each function enqueues its work and returns. KernelKind lists the operands. All sums run in an
@@ -10,13 +9,8 @@
 
 namespace tp_plan::cuda {
 
-/// The stream that work is enqueued on, and the resources that go with it.
-struct Queue {
-  cudaStream_t stream = nullptr;
-  cublasHandle_t blas = nullptr;
-  Span<float> partials;  // Scratch for sums that take two stages.
-  int multiprocessors = 1;
-};
+/// Runs a kernel of any kind but fused attention, which belongs to the device.
+void launch_kernel(const Queue& queue, const KernelCall& call);
 
 void matmul(const Queue& queue, const KernelCall& call);
 void tiled_attention(const Queue& queue, const KernelCall& call);

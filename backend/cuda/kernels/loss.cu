@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kBlock)
 
 /// It is launched with a single block.
 __global__ void __launch_bounds__(kBlock)
-    cross_entropy_kernel(float label_scale, Span<const std::int32_t> labels,
+    cross_entropy_kernel(Span<const float> scales, Span<const std::int32_t> labels,
                          Span<const float> maxima, Span<const float> sums, Output loss,
                          Span<float> normalisers) {
   float total = 0;
@@ -52,18 +52,18 @@ __global__ void __launch_bounds__(kBlock)
     if (labels[row] != kNoLabel) total += logf(sums[2 * row]) - sums[(2 * row) + 1];
   });
   total = block_reduce<Plus>(total);
-  if (threadIdx.x == 0) store(loss, 0, 1, {total * label_scale});
+  if (threadIdx.x == 0) store(loss, 0, 1, {total * scales[kLabelScale]});
 }
 
 template <class T>
 __global__ void __launch_bounds__(kBlock)
-    cross_entropy_backward_kernel(Classes classes, float scale, Span<const T> logits,
+    cross_entropy_backward_kernel(Classes classes, Span<const float> scales, Span<const T> logits,
                                   Span<const std::int32_t> labels, Span<const float> normalisers,
                                   Output gradient) {
   rows_across_blocks(labels.size, [&](std::int64_t row) {
     const std::int64_t start = row * classes.count;
     const std::int64_t target = labels[row] - classes.first;
-    const float weight = labels[row] == kNoLabel ? 0 : scale;
+    const float weight = labels[row] == kNoLabel ? 0 : scales[kLabelScale] * scales[kGradientScale];
     const float most = normalisers[2 * row];
     const float share = weight / normalisers[(2 * row) + 1];
     runs_across_block(classes.count, start, [&](std::int64_t column, int count) {
@@ -99,15 +99,15 @@ void row_sums(const Queue& queue, const KernelCall& call) {
 
 void cross_entropy(const Queue& queue, const KernelCall& call) {
   launch(queue, {1, threads_for(call.inputs[0].box.size())}, cross_entropy_kernel,
-         call.context->label_scale, read<std::int32_t>(call, 0), read<float>(call, 1),
-         read<float>(call, 2), output(call, 0), floats(call.outputs[1]));
+         queue.loss_scales, read<std::int32_t>(call, 0), read<float>(call, 1), read<float>(call, 2),
+         output(call, 0), floats(call.outputs[1]));
 }
 
 void cross_entropy_backward(const Queue& queue, const KernelCall& call) {
   with_type(call.inputs[0].dtype(), [&]<class T>(T) {
     launch(queue, grid_of_logits(call), cross_entropy_backward_kernel<T>, Classes(call.inputs[0]),
-           call.context->label_scale * call.context->gradient_scale, read<T>(call, 0),
-           read<std::int32_t>(call, 1), read<float>(call, 2), output(call, 0));
+           queue.loss_scales, read<T>(call, 0), read<std::int32_t>(call, 1), read<float>(call, 2),
+           output(call, 0));
   });
 }
 
