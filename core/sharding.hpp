@@ -75,6 +75,9 @@ struct TensorLayout {
   Sharding sharding;
   bool on_experts = false;  // the sharding is over the mesh of experts
   float packed_bits = 0;    // of a quantised weight's element, with its share of the scales
+  /// If not 0, the box is not dense. Its first two dimensions count tokens, each token's values are
+  /// dense, and the tokens start this many elements apart. Only the pass `fuse_kernels` sets it.
+  std::int64_t token_stride = 0;
 
   [[nodiscard]] std::int64_t bytes_of(std::int64_t elements) const;
   /// Whether the first dimension runs over experts.

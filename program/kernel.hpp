@@ -51,11 +51,13 @@ struct MatmulOptions {
   bool transpose_a = false;
   bool transpose_b = false;
   double scale = 1;                  // applies to a·b, but not to the bias
-  std::optional<DType> quantised{};  // the quantised compute type, which affects only the price
+  std::optional<DType> quantised{};  // the quantised compute type; the backends run only fp8
   /// Other frameworks fuse GEMMs that read the same input, such as Q, K and V. This GEMM then makes
   /// up `joint_share` of the fused GEMM's side `joint_side`: m (0), n (1) or k (2).
   float joint_share = 1;
   int joint_side = 1;
+  int gradient_input = -1;  // the one of a and b that is a gradient, which fp8 gives a wider range
+  bool has_addend = false;  // an input of the result's shape is added to it
 };
 
 /// A mask that depends only on the seed, the step, the layer, `salt` and the global index.
@@ -135,6 +137,8 @@ struct RotaryOptions {
   bool interleaved = false;  // a pair is two neighbours, and not one feature from each half
   float amplitude = 1;
   std::int32_t offset = 0;  // is added to each position
+
+  friend bool operator==(const RotaryOptions&, const RotaryOptions&) = default;
 };
 
 /// For each dimension of the smaller or the permuted operand, its place in the first input.

@@ -5,6 +5,7 @@
 
 #include "backend/cuda/span.hpp"
 #include "backend/runtime/kernel_call.hpp"
+#include "backend/runtime/token_places.hpp"
 
 namespace tp_plan::cuda {
 
@@ -30,11 +31,13 @@ struct Output : Typed<std::byte> {
   bool accumulate = false;
 };
 
-inline Input input(const Shard& shard) { return {{shard.data, shard.bytes()}, shard.dtype()}; }
+inline Input input(const Shard& shard) {
+  return {{shard.data, spanned_bytes(shard)}, shard.dtype()};
+}
 inline Input input(const Output& written) { return {written.read_only(), written.dtype}; }
 
 inline Output output(const Shard& shard) {
-  return {{{shard.data, shard.bytes()}, shard.dtype()}, shard.accumulate};
+  return {{{shard.data, spanned_bytes(shard)}, shard.dtype()}, shard.accumulate};
 }
 inline Output output(Span<float> values) {
   return {{{reinterpret_cast<std::byte*>(values.data), values.size * 4}, DType::Fp32}};

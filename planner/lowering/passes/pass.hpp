@@ -12,6 +12,7 @@ namespace tp_plan {
 /// The passes, in the order in which they run.
 enum class LoweringPass : std::uint8_t {
   // On the loops of one run of layers.
+  FuseKernels,
   TpRings,
   CoverTpCollectives,
   DelayGradients,
