@@ -1,11 +1,11 @@
 #include "cost/own_kernel_price.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "cost/kernel_price.hpp"
 #include "cost/own_gemm_price.hpp"
 #include "cost/own_kernels.hpp"
+#include "cost/own_tile_price.hpp"
 #include "cost/price.hpp"
 #include "program/kernel_sizes.hpp"
 
@@ -15,44 +15,13 @@
 namespace tp_plan {
 namespace {
 
-/// The rate of multiply-adds without tensor cores.
-double fp32_peak(const DeviceSpec& device) {
-  constexpr double kUsualFp32Share = 1.0 / 16;  // for a GPU that states only its tensor peaks
-  const double peak = device.peak_flops[ordinal(DType::Fp32)];
-  return peak > 0 ? peak : std::ranges::max(device.peak_flops) * kUsualFp32Share;
-}
-
-/// The expert GEMM uses no tensor cores. Each fp32 multiply-add also loads and widens a value of
-/// its row, which doubles the time.
-double expert_gemm_seconds(const Signature& signature, const DeviceSpec& device) {
-  constexpr KernelKind kKind = KernelKind::ExpertMatmul;
-  const KernelRates& rates = device.rates(kKind);
-  const double peak = fp32_peak(device);
-  const double compute_s =
-      2 * kernel_flops(signature) / (peak * rates.compute_efficiency * device.sustained_share);
-  const double memory_s = traffic_seconds(static_cast<double>(signature.bytes), kKind, device);
-  return rates.latency_s + std::max(compute_s, memory_s) +
-         (device.exposed_share * std::min(compute_s, memory_s));
-}
-
-/// Extra time in attention to a KV cache. The GEMM with the values is not split over the keys, so a
-/// small batch leaves most multiprocessors idle, and the rest cannot draw the whole bandwidth.
-double idle_cache_seconds(const Signature& signature, const DeviceSpec& device) {
-  constexpr double kTileFeatures = 64;
-  // While others idle, a multiprocessor can draw this many times its even share of the bandwidth.
-  constexpr double kEvenSharesOfOne = 3;
-  const AttentionSizes sizes = AttentionSizes::of(signature.sizes);
-  const double blocks = static_cast<double>(sizes.batch) * static_cast<double>(sizes.kv_heads) *
-                        std::ceil(static_cast<double>(sizes.head_size) / kTileFeatures);
-  const double slowdown = device.multiprocessors / (kEvenSharesOfOne * blocks);
-  return std::max(0.0, slowdown - 1) * traffic_seconds(static_cast<double>(signature.bytes) / 2,
-                                                       KernelKind::CachedAttention, device);
-}
-
-/// A warp waits for each 32 indices to come from the L2 cache before it asks for the next.
-double scan_seconds(std::int64_t indices) {
+/// A scan waits for each batch of indices to come from the L2 cache before it asks for the next. A
+/// warp takes 32. Routing's block takes far more, and then waits as long again for their prefix
+/// sum.
+double scan_seconds(KernelKind kind, std::int64_t indices) {
   constexpr double kCacheLatencyS = 0.2e-6;
-  return static_cast<double>(indices) / 32 * kCacheLatencyS;
+  const int for_each_wait = kind == KernelKind::Route ? kChoicesAtOnce / 2 : 32;
+  return static_cast<double>(indices) / for_each_wait * kCacheLatencyS;
 }
 
 /// The portable kernels move single values rather than 16 bytes at a time, which halves their rate.
@@ -96,7 +65,8 @@ double traffic_seconds(double bytes, KernelKind kind, const DeviceSpec& device) 
 
 double own_kernel_seconds(KernelKind kind, const Signature& signature, const DeviceSpec& device) {
   if (kind == KernelKind::Matmul) return own_gemm_seconds(signature, device);
-  if (kind == KernelKind::ExpertMatmul) return expert_gemm_seconds(signature, device);
+  if (kind == KernelKind::ExpertMatmul) return grouped_product_seconds(signature, device);
+  if (kind == KernelKind::CachedAttention) return split_attention_seconds(signature, device);
   if (is_recurrence(kind)) return own_recurrence_seconds(kind, signature, device);
   const double usual_s = kernel_seconds(kind, signature, device);
   if (is_sparse(kind)) return usual_s + own_sparse_seconds(kind, signature, device);
@@ -104,10 +74,9 @@ double own_kernel_seconds(KernelKind kind, const Signature& signature, const Dev
     return usual_s + traffic_seconds((kSingleValues - 1) * static_cast<double>(signature.bytes),
                                      kind, device);
   const Shape& sizes = signature.sizes;
-  if (kind == KernelKind::CachedAttention) return usual_s + idle_cache_seconds(signature, device);
   if (sizes.size() != 2 || !has_launches_in_sizes(kind)) return usual_s;
   const auto further = static_cast<double>(std::max<std::int64_t>(0, sizes[0] - 1));
-  return usual_s + (further * device.rates(kind).latency_s) + scan_seconds(sizes[1]);
+  return usual_s + (further * device.rates(kind).latency_s) + scan_seconds(kind, sizes[1]);
 }
 
 }  // namespace tp_plan

@@ -5,6 +5,7 @@
 
 #include "core/arithmetic.hpp"
 #include "cost/own_gemm_price.hpp"
+#include "cost/own_tile_price.hpp"
 #include "program/attention.hpp"
 #include "program/kernel_sizes.hpp"
 
@@ -30,6 +31,8 @@ void add_own_sizes(const Kernel& kernel, const Mesh& mesh, Signature& signature)
     return element_count(largest_shard(operand.layout, mesh));
   };
   if (kernel.kind == KernelKind::Matmul) add_own_gemm_sizes(kernel, signature);
+  if (kernel.kind == KernelKind::CachedAttention)
+    signature.bytes = split_attention_bytes(kernel, mesh, signature);
   if (!has_launches_in_sizes(kernel.kind)) return;
   switch (kernel.kind) {
     case KernelKind::Route: signature.sizes = {3, elements(kernel.outputs[0])}; break;

@@ -10,7 +10,8 @@
 namespace tp_plan {
 
 /// Adds those sizes to a kernel's signature. A GEMM with a bias gets a flag. Some other kernels get
-/// two sizes: their launches, and the number of indices that a warp scans sequentially.
+/// two sizes: their launches, and the number of indices that are scanned in order. Attention to a
+/// KV cache gets its own traffic.
 void add_own_sizes(const Kernel& kernel, const Mesh& mesh, Signature& signature);
 
 /// The workspace that cuDNN asks for on the GPUs where it needs most. All but Hopper and the B200

@@ -6,6 +6,12 @@
 #include "program/program.hpp"
 
 namespace tp_plan {
+namespace {
+
+/// So many blocks fill any GPU. Further splits would only add to the results that are merged.
+constexpr std::int64_t kEnoughBlocks = 1024;
+
+}  // namespace
 
 bool can_fuse(const AttentionSize& size, DType dtype, const AttentionOptions& options,
               int widest_head) {
@@ -63,10 +69,21 @@ TiledWorkspace::TiledWorkspace(const AttentionSize& size, DType dtype, bool back
   score_gradients = take(per_tile, dtype);
 }
 
-CachedWorkspace::CachedWorkspace(const AttentionSize& size, DType dtype) {
-  const std::int64_t scores = size.batch * size.kv_heads * size.group * size.seq;
-  weights = round_up(scores * bytes_per_element(DType::Fp32), kBufferAlignment);
-  bytes = weights + (scores * bytes_per_element(dtype));
+CacheSplits::CacheSplits(const AttentionSize& size, std::int64_t keys)
+    : teams(size.batch * size.kv_heads * ceil_div(size.group, kHeads)),
+      count(ceil_div(keys, keys_each)) {
+  while (keys_each < kMostKeys && blocks() > kEnoughBlocks) {
+    keys_each *= 2;
+    count = ceil_div(keys, keys_each);
+  }
+}
+
+std::int64_t CacheSplits::workspace(const AttentionSize& size) {
+  const std::int64_t heads = size.batch * size.kv_heads * size.group;
+  const std::int64_t in_short_splits =
+      std::min(heads * ceil_div(size.seq, kPanel),
+               kEnoughBlocks * std::min<std::int64_t>(size.group, kHeads));
+  return std::max(heads * ceil_div(size.seq, kMostKeys), in_short_splits) * (size.value_size + 1);
 }
 
 double visible_keys(std::int64_t seq, bool causal, std::int64_t reach) {

@@ -51,13 +51,24 @@ struct TiledWorkspace {
   std::int64_t bytes = 0;
 };
 
-/// The workspace of attention to a KV cache: the fp32 scores, followed by their softmax at byte
-/// offset `weights`.
-struct CachedWorkspace {
-  CachedWorkspace(const AttentionSize& size, DType dtype);
+/// How attention to a KV cache is split over the keys. A team is up to `kHeads` query heads that
+/// share a KV head, and one block takes one split for one team.
+struct CacheSplits {
+  static constexpr int kHeads = 16;
+  static constexpr int kPanel = 64;  // the keys, and their features, that a block reads at a time
+  static constexpr int kMostKeys = 256;
 
-  std::int64_t weights = 0;
-  std::int64_t bytes = 0;
+  /// For caches that hold at most so many keys.
+  CacheSplits(const AttentionSize& size, std::int64_t keys);
+
+  [[nodiscard]] std::int64_t blocks() const { return teams * count; }
+  /// The fp32 values that hold each split's result and log-sum-exp, for any keys up to the capacity
+  /// and any smaller shard.
+  static std::int64_t workspace(const AttentionSize& size);
+
+  std::int64_t teams;
+  std::int64_t keys_each = kPanel;
+  std::int64_t count;
 };
 
 /// Rows of scores are padded to this, so that each is aligned for tensor cores.

@@ -62,6 +62,10 @@ struct Routing {
   /// all are equally popular.
   double concentration = 0;
 
+  /// The first expert of the member at this position in the group.
+  [[nodiscard]] int first_expert_of(int member) const {
+    return static_cast<int>(std::int64_t{member / expert_tp} * experts * expert_tp / group.size());
+  }
   [[nodiscard]] std::int64_t counts_bytes() const {
     return std::int64_t{4} * group.size() * experts;
   }

@@ -11,11 +11,11 @@ namespace tp_plan {
 
 /// What a device can compute. Beside each: inputs -> outputs, with optional ones in brackets.
 enum class KernelKind : std::uint8_t {
-  Matmul,              // a, b, [bias] -> a·b + bias
+  Matmul,              // a, b, [bias], [addend], [b's scale] -> their result, [workspace]
   Attention,           // q, k, v -> out, log-sum-exp, workspace
   AttentionBackward,   // q, k, v, out, log-sum-exp, d out -> workspace, d q, d k, d v
-  Norm,                // x, weight, [bias] -> y, statistics
-  NormBackward,        // x, weight, statistics, d y -> d x, d weight, [d bias]
+  Norm,                // x, weight, [bias], [addend] -> y, statistics, [the sum that is normed]
+  NormBackward,        // x, weight, statistics, d y, [d x so far] -> d x, d weight, [d bias]
   Activation,          // x, [up] -> f(x)·up
   ActivationBackward,  // d y, x, [up] -> d x, [d up]
   Rotary,              // x, positions -> y
@@ -43,6 +43,10 @@ enum class KernelKind : std::uint8_t {
   RouteBackward,   // logits, experts, weights, rows, results, d out -> d weights, d logits
   Dispatch,        // x, rows, [weights] -> a copy of each token in each of its rows
   Combine,         // results, rows, [weights] -> the sum of each token's rows
+  ExpertMatmul,    // a, b, counts, [biases] -> as Matmul, for each expert and its rows
+  ExpertSum,       // rows, counts -> the sum of each expert's rows
+  CountChoices,    // experts, labels -> how often each sequence's labelled tokens chose each expert
+  Balance,         // logits, labels, those counts -> d logits and terms of the balancing loss
   Sgd,             // squared gradient norm -> gradient (cleared), master, [weight]
   AttentionSink,   // out, log-sum-exp, sinks -> both, as if each head had one more key, of no value
   AttentionSinkBackward,  // out, log-sum-exp, sinks, d out -> d sinks
@@ -51,7 +55,6 @@ enum class KernelKind : std::uint8_t {
   // Inference kernels. program/generation.hpp defines the lengths and the sampled tokens.
   CacheWrite,       // keys or values, lengths -> the cache, in which old positions are overwritten
   CachedAttention,  // q of one token each, keys' cache, values' cache, lengths -> as Attention
-  ExpertMatmul,     // rows, each expert's matrix, counts, [biases] -> each row times its expert's
   LastToken,        // x, lengths -> each prompt's last row
   RowBest,          // logits -> each row's best token
   Sample,   // each shard's best tokens, lengths -> sampled tokens, with the best of those added
@@ -196,6 +199,12 @@ constexpr KernelInfo table_row(KernelKind kind) {
       return {"route_backward", As::Routing, Rate::Routing, &kStreamingWork};
     case KernelKind::Dispatch: return {"dispatch", As::Routing, Rate::Routing, &kDispatchWork};
     case KernelKind::Combine: return {"combine", As::Routing, Rate::Routing, &kCombineWork};
+    case KernelKind::ExpertMatmul: return {"expert_matmul", As::Matmul, Rate::Gemm, &kGemmWork};
+    case KernelKind::ExpertSum:
+      return {"expert_sum", As::Elementwise, Rate::Dropout, &kStreamingWork};
+    case KernelKind::CountChoices:
+      return {"count_choices", As::Routing, Rate::Routing, &kStreamingWork};
+    case KernelKind::Balance: return {"balance", As::Routing, Rate::Routing, &kStreamingWork};
     case KernelKind::Sgd: return {"sgd", As::Optimizer, Rate::Optimizer, &kStreamingWork};
     case KernelKind::AttentionSink:
       return {"sink", As::Attention, Rate::Elementwise, &kStreamingWork};
@@ -207,7 +216,6 @@ constexpr KernelInfo table_row(KernelKind kind) {
       return {"cache_write", As::Copies, Rate::Elementwise, &kScatterWork};
     case KernelKind::CachedAttention:
       return {"cached_attention", As::Attention, Rate::Elementwise, &kCachedAttentionWork};
-    case KernelKind::ExpertMatmul: return {"expert_matmul", As::Matmul, Rate::Gemm, &kGemmWork};
     case KernelKind::LastToken: return {"last_token", As::Copies, Rate::Elementwise, &kGatherWork};
     case KernelKind::RowBest: return {"row_best", As::Sampling, Rate::Loss, &kStreamingWork};
     case KernelKind::Sample: return {"pick", As::Sampling, Rate::Elementwise, &kScatterWork};

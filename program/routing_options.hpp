@@ -27,7 +27,13 @@ struct RouteOptions {
   /// Ranks that see the same tokens and divide the experts among them. Each rank assigns rows only
   /// to tokens that chose one of its own experts, and numbers those experts from 0.
   RankStride holders{};
+  // Only the balancing loss uses these.
+  int batch_dim = 0;  // tells a token's sequence
+  float balancing_weight = 0;
 };
+
+/// The choices that a GPU's block reads at a time, as it numbers those of one expert.
+constexpr int kChoicesAtOnce = 2048;
 
 /// The rows that a Dispatch or a Combine is priced for, when most rows of its buffer go unused.
 struct ExpectedRows {

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "backend/cpu/dense_call.hpp"
+#include "backend/cpu/fused_matmul.hpp"
 #include "backend/cpu/kernels.hpp"
 #include "backend/cpu/reduction.hpp"
 #include "core/arithmetic.hpp"
@@ -18,7 +20,7 @@ namespace {
 
 void compute(const KernelCall& call, cpu::ThreadPool& pool) {
   switch (call.kernel->kind) {
-    case KernelKind::Matmul: cpu::matmul(call, pool); break;
+    case KernelKind::Matmul: cpu::fused_matmul(call, pool); break;
     case KernelKind::TiledAttention:
     case KernelKind::Attention: cpu::attention(call, pool); break;
     case KernelKind::TiledAttentionBackward:
@@ -58,6 +60,9 @@ void compute(const KernelCall& call, cpu::ThreadPool& pool) {
     case KernelKind::CacheWrite: cpu::cache_write(call); break;
     case KernelKind::CachedAttention: cpu::cached_attention(call, pool); break;
     case KernelKind::ExpertMatmul: cpu::expert_matmul(call, pool); break;
+    case KernelKind::ExpertSum: cpu::expert_sum(call); break;
+    case KernelKind::CountChoices: cpu::count_choices(call); break;
+    case KernelKind::Balance: cpu::balance(call); break;
     case KernelKind::LastToken: cpu::last_token(call); break;
     case KernelKind::RowBest: cpu::row_best(call); break;
     case KernelKind::Sample: cpu::sample(call); break;
@@ -157,6 +162,12 @@ std::vector<double> CpuDevice::take_timers() {
 }
 
 void CpuDevice::launch(const KernelCall& call) {
+  if (cpu::DenseCall::is_needed(call)) {
+    const cpu::DenseCall dense(call);
+    launch(dense.call());
+    dense.write_back();
+    return;
+  }
   if (widened_.empty()) {
     compute(call, pool_);
     return;

@@ -47,10 +47,13 @@ void route(const KernelCall& call);
 void route_backward(const KernelCall& call);
 void dispatch(const KernelCall& call);
 void combine(const KernelCall& call);
+void expert_matmul(const KernelCall& call, ThreadPool& pool);
+void expert_sum(const KernelCall& call);
+void count_choices(const KernelCall& call);
+void balance(const KernelCall& call);
 
 void cache_write(const KernelCall& call);
 void cached_attention(const KernelCall& call, ThreadPool& pool);
-void expert_matmul(const KernelCall& call, ThreadPool& pool);
 void last_token(const KernelCall& call);
 void row_best(const KernelCall& call);
 void sample(const KernelCall& call);

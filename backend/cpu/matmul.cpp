@@ -1,5 +1,6 @@
 #include "backend/cpu/blas.hpp"
 #include "backend/cpu/kernels.hpp"
+#include "backend/kernel_math/held_experts.hpp"
 #include "core/arithmetic.hpp"
 
 namespace tp_plan::cpu {
@@ -61,22 +62,45 @@ void matmul(const KernelCall& call, ThreadPool& pool) {
 }
 
 void expert_matmul(const KernelCall& call, ThreadPool& pool) {
-  const Shape& matrices = call.inputs[1].box.extent;
-  const std::int64_t n = matrices[1];
-  const std::int64_t k = matrices[2];
-  for (std::int64_t expert = 0, first = 0; expert < matrices[0]; ++expert) {
-    const std::int64_t rows = ids(call.inputs[2])[expert];
+  const auto& options = options_of<MatmulOptions>(call);
+  const auto scale = static_cast<float>(options.scale);
+  const Shard& out = call.outputs[0];
+  const bool is_outer = options.transpose_a;
+  const HeldExperts experts(call, is_outer ? out : call.inputs[1]);
+  const std::int64_t width = call.inputs[0].box.extent.back();
+  const std::int64_t n = out.box.extent.back();
+  if (is_outer) start_sum(out);
+  std::int64_t first = 0;
+  for (int expert = 0; expert < experts.count; ++expert) {
+    const std::int64_t rows = experts.rows_of(expert, ids(call.inputs[2]));
     if (rows == 0) continue;
-    const BiasedGemm problem{
-        {rows, n, k},
-        static_cast<float>(options_of<MatmulOptions>(call).scale),
-        {floats(call.inputs[0]) + (first * k), k},
-        {floats(call.inputs[1]) + (expert * n * k), k, true},
-        {floats(call.outputs[0]) + (first * n), n},
-        call.inputs.size() > 3 ? floats(call.inputs[3]) + (expert * n) : nullptr,
-        call.outputs[0].accumulate};
-    problem.compute(pool);
+    const Matrix a{floats(call.inputs[0]) + (first * width), width, is_outer};
+    const std::int64_t matrix = expert * width * n;
+    if (is_outer) {
+      const Matrix b{floats(call.inputs[1]) + (first * n), n};
+      BiasedGemm{{width, n, rows}, scale, a, b, {floats(out) + matrix, n}, nullptr, true}.compute(
+          pool);
+    } else {
+      const Matrix b{floats(call.inputs[1]) + matrix, options.transpose_b ? width : n,
+                     options.transpose_b};
+      const float* const bias =
+          call.inputs.size() > 3 ? floats(call.inputs[3]) + (expert * n) : nullptr;
+      BiasedGemm{{rows, n, width}, scale, a, b, {floats(out) + (first * n), n}, bias,
+                 out.accumulate}
+          .compute(pool);
+    }
     first += rows;
+  }
+}
+
+void expert_sum(const KernelCall& call) {
+  const HeldExperts experts(call, call.outputs[0]);
+  const std::int64_t width = call.inputs[0].box.extent.back();
+  float* const sums = start_sum(call.outputs[0]);
+  const float* row = floats(call.inputs[0]);
+  for (int expert = 0; expert < experts.count; ++expert) {
+    for (int left = experts.rows_of(expert, ids(call.inputs[1])); left > 0; --left, row += width)
+      store(sums + (expert * width), width, true, [row](std::int64_t i) { return row[i]; });
   }
 }
 

@@ -20,8 +20,7 @@ RoutedRows::RoutedRows(const Routing& routing, std::vector<std::int32_t> counts,
     : routing_(routing), counts_(std::move(counts)), own_(routing.group.position(rank)) {}
 
 int RoutedRows::first_expert(int place) const {
-  return static_cast<int>(std::int64_t{place} * routing_.experts * routing_.expert_tp /
-                          routing_.group.size());
+  return routing_.first_expert_of(place * routing_.expert_tp);
 }
 
 UnevenExchange RoutedRows::exchange(const Collective& collective) const {

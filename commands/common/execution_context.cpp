@@ -81,6 +81,14 @@ Plan for_context(const Plan& plan, const ExecutionContext& context, std::optiona
   return moved;
 }
 
+bool runs_fp8_cache(const Plan& plan) {
+  const auto is_sparse = [](const Operator& op) {
+    return op.is_sparse() || op.kind == OpKind::Indexer || op.kind == OpKind::CompressedAttention;
+  };
+  return plan.workload.inference && plan.workload.inference->kv_dtype == DType::Fp8 &&
+         std::ranges::none_of(plan.graph.ops, is_sparse);
+}
+
 Program program_to_run(Plan& plan, LoweringOptions options, const ExecutionContext& context,
                        const Reporter& reporter) {
   if (const OptimizerInfo& optimizer = info_of(plan.workload.optimizer);
@@ -104,12 +112,15 @@ Program program_to_run(Plan& plan, LoweringOptions options, const ExecutionConte
                      "add --dtype bf16 to run the same sharding; `verify` checks it in fp32");
   }
   if (const auto& inference = plan.workload.inference;
-      inference && inference->kv_dtype != plan.workload.dtype &&
+      inference && inference->kv_dtype != plan.workload.dtype && !runs_fp8_cache(plan) &&
       (context.gpus != nullptr || is_quantised(inference->kv_dtype))) {
     throw InputError(
-        fmt::format("workload.kv_dtype: a cache in {} beside {} is priced, but this backend does "
-                    "not run it",
-                    name_of(inference->kv_dtype), name_of(plan.workload.dtype)),
+        fmt::format(
+            "workload.kv_dtype: a cache in {} {} is priced, but this backend does not run it",
+            name_of(inference->kv_dtype),
+            inference->kv_dtype == DType::Fp8
+                ? "for sparse attention"
+                : fmt::format("beside {}", name_of(plan.workload.dtype))),
         fmt::format(
             "add --dtype {} to run the same sharding with both in that; `verify` checks it in fp32",
             name_of(plan.workload.dtype)));

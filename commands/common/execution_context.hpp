@@ -25,6 +25,9 @@ void warn_of_other_gpu(const DeviceSpec& planned, const ExecutionContext& contex
 Plan for_context(const Plan& plan, const ExecutionContext& context, std::optional<DType> dtype,
                  const Reporter& reporter);
 
+/// Whether the plan has a KV cache in fp8, and only kernels that can read one.
+bool runs_fp8_cache(const Plan& plan);
+
 /// Lowers a plan, and throws if it fails the simulator's checks or cannot run in this context. If
 /// fused attention fails its check, the plan is changed to tiled attention.
 Program program_to_run(Plan& plan, LoweringOptions options, const ExecutionContext& context,

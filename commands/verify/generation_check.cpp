@@ -89,7 +89,34 @@ HostTensor logits_without_cache(Plan plan, int depth, const RunSettings& setting
   return results.at("logits");
 }
 
+Picked picked_by(Plan plan, const LoweringOptions& options, const ExecutionContext& context,
+                 const Reporter& reporter) {
+  const RunSettings settings{.tokens = as_json(ragged_prompts(plan))};
+  HostTensors dump;
+  Generator(program_to_run(plan, options, context, reporter), settings, context).step(&dump);
+  return by_depth(dump)[0];
+}
+
 }  // namespace
+
+Verification verify_fp8_cache(const Plan& plan, const LoweringOptions& options,
+                              const ExecutionContext& context, const Reporter& reporter) {
+  const Picked expected = picked_by(unsharded(plan), {}, {}, {});
+  Picked actual = picked_by(plan, options, context, reporter);
+  // After two tokens that nearly tie, the runs may continue different texts.
+  const std::int64_t output_len = expected.ids.shape[1];
+  bool have_parted = false;
+  for (std::int64_t index = 0; index < std::ssize(expected.ids.values); ++index) {
+    if (index % output_len == 0) have_parted = false;
+    if (have_parted) actual.logits.values[index] = expected.logits.values[index];
+    have_parted = have_parted || actual.ids.values[index] != expected.ids.values[index];
+  }
+  const std::string name = "best logits with the cache in fp8";
+  // The least difference can round an entry to the next value of fp8, which is 6% or more away. So
+  // fp32's tolerance is out of reach.
+  return compare_tensors({{name, expected.logits}}, {{name, actual.logits}},
+                         is_half(plan.workload.dtype) ? DType::Bf16 : DType::Fp16);
+}
 
 Verification verify_generation(Plan plan, const LoweringOptions& options,
                                const ExecutionContext& context, const Reporter& reporter) {

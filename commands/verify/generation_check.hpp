@@ -13,4 +13,9 @@ namespace tp_plan {
 Verification verify_generation(Plan plan, const LoweringOptions& options,
                                const ExecutionContext& context, const Reporter& reporter);
 
+/// A cache in fp8 changes the logits, so the reference is one CPU rank that generates with such a
+/// cache too.
+Verification verify_fp8_cache(const Plan& plan, const LoweringOptions& options,
+                              const ExecutionContext& context, const Reporter& reporter);
+
 }  // namespace tp_plan

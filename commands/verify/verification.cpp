@@ -109,9 +109,22 @@ VerifiedPlan verify_plan(const Plan& plan, DType dtype, ExecutionContext context
   context.may_share_gpu = true;
   // The shrunken tensors are so small that lowering would choose a flat all-reduce and no overlap.
   // Both are forced, so that the instructions of the real plan are the ones tested.
-  Verification verification = verify_against_unsharded(
-      shrunken, {.force_two_level = has_two_level_all_reduce(full_size), .force_tp_overlap = true},
-      context, reporter);
+  const LoweringOptions options{.force_two_level = has_two_level_all_reduce(full_size),
+                                .force_tp_overlap = true};
+  Verification verification = verify_against_unsharded(shrunken, options, context, reporter);
+  if (verification.passed() && runs_fp8_cache(plan)) {
+    Plan rounded = shrunken;
+    rounded.workload.inference->kv_dtype = DType::Fp8;
+    const Verification of_cache = verify_fp8_cache(rounded, options, context, reporter);
+    if (of_cache.passed()) {
+      reporter.note(
+          fmt::format("with the cache in fp8, the logits are within {:.1e} of those of one CPU "
+                      "rank that has such a cache",
+                      of_cache.deviations[0].error));
+    } else {
+      verification = of_cache;
+    }
+  }
   const bool shared = on_gpus && place_ranks(lower(shrunken), context).share_gpu;
   return {std::move(shrunken), std::move(verification), on_gpus, shared};
 }

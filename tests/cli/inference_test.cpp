@@ -1,6 +1,8 @@
 #include <algorithm>
 
+#include "commands/common/execution_context.hpp"
 #include "support/command.hpp"
+#include "support/random_plan.hpp"
 
 namespace tp_plan::testing {
 namespace {
@@ -121,9 +123,30 @@ TEST_CASE("what inference cannot do is refused with the reason") {
   check_status_2(serve("mixtral-8x7b", "h100:8", {"--tp", "8", "--ep", "2", "--expert-tp", "1"}),
                  {"a multiple of tp"});
   const Scratch scratch;
-  json_of(serve("llama-tiny", "cpu:1", {"--kv-dtype", "fp8", "-o", scratch.path("plan.json")}));
+  json_of(serve("llama-tiny", "cpu:1", {"--kv-dtype", "nvfp4", "-o", scratch.path("plan.json")}));
   check_status_2({"run", scratch.path("plan.json")}, {"kv_dtype", "add --dtype fp32"});
   CHECK(json_of({"run", scratch.path("plan.json"), "--dtype", "fp32"}).contains("total_s"));
+}
+
+TEST_CASE("a cache in fp8 is run and verified, unless sparse attention would read it") {
+  const Scratch scratch;
+  const std::string plan = scratch.path("plan.json");
+  const auto peak = [&](const std::string& kv_dtype) {
+    json_of(serve("llama-tiny", "cpu:2",
+                  {"--tp", "2", "--input-len", "9", "--output-len", "3", "--kv-dtype", kv_dtype,
+                   "-o", plan}));
+    const Json stats = json_of({"run", plan, "--steps", "1"});
+    return stats["steps"][0]["ranks"][0]["peak_memory_bytes"].get<std::int64_t>();
+  };
+  const std::int64_t plain_bytes = peak("fp32");
+  CHECK(peak("fp8") < plain_bytes);
+  const Reply verified = command({"verify", plan});
+  CHECK(verified.status == 0);
+  check_holds(verified.err, {"with the cache in fp8"});
+
+  Plan sparse = random_serving_plan(small_family("deepseek_v32"), {}, 1, 1);
+  sparse.workload.inference->kv_dtype = DType::Fp8;
+  check_refused([&] { program_to_run(sparse, {}, {}, {}); }, {"fp8 for sparse attention"});
 }
 
 TEST_CASE("presets are listed with their sizes") {

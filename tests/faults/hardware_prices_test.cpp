@@ -12,28 +12,47 @@ double predicted(const std::string& words, const char* key) {
   return json_of(split("plan " + words, ' '))["prediction"][key];
 }
 
-TEST_CASE("experts that decode without tensor cores are priced so") {
+TEST_CASE("experts decode on tensor cores, but not as fast as a library's") {
   const std::string job = "mixtral-8x7b --cluster h200:1 --task infer --input-len 16 --batch ";
   // Two experts of three matrices in 32 layers, at the GPU's peak in fp32.
   const double scalar_s = 256 * 2 * 3 * 32 * 2.0 * 4096 * 14336 / 67e12;
-  CHECK(predicted(job + "256", "token_s") > scalar_s);
+  CHECK(predicted(job + "256", "token_s") < scalar_s);
   CHECK(predicted(job + "256 --target vllm", "token_s") < scalar_s);
   CHECK(predicted(job + "1", "token_s") < 12e-3);
+  const Cluster cluster = load_cluster("h100:1");
+  const Shape sizes = GemmSizes{{8, 4096, 4096, 4096}, false, true}.list();
+  const double grouped_s =
+      modelled_seconds({KernelKind::ExpertMatmul, DType::Bf16, sizes, 1 << 29}, cluster);
+  const double library_s =
+      library_seconds({KernelKind::Matmul, DType::Bf16, sizes, 1 << 29}, cluster);
+  CHECK(grouped_s > 1.5 * library_s);
+  CHECK(grouped_s < 3 * library_s);
 }
 
-TEST_CASE("the own backend pays for its further launches, its scans and its idle multiprocessors") {
+TEST_CASE("one long sequence reads its cache nearly as fast as many short ones") {
+  const Cluster cluster = load_cluster("h100:1");
+  const auto seconds = [&](std::int64_t batch, std::int64_t keys) {
+    return modelled_seconds(
+        {KernelKind::CachedAttention, DType::Bf16, {batch, keys, 8, 4, 128}, batch * keys * 4096},
+        cluster);
+  };
+  CHECK(seconds(1, 32768) == about(seconds(64, 512), 0.05));
+  CHECK(seconds(1, 32768) > (1 << 27) / cluster.device.memory_bandwidth);
+  // With few keys, a block's trips to memory come one after the other.
+  CHECK(seconds(1, 64) > cluster.device.default_rates.latency_s + 2e-6);
+}
+
+TEST_CASE("the own backend pays for its further launches and its scans") {
   const Cluster cluster = load_cluster("h100:1");
   const auto over_library = [&](KernelKind kind, const Shape& sizes, std::int64_t bytes) {
     const Signature signature{kind, DType::Bf16, sizes, bytes};
     return modelled_seconds(signature, cluster) - kernel_seconds(kind, signature, cluster.device);
   };
-  CHECK(over_library(KernelKind::Route, {3, 65536}, 1 << 20) == about(0.42e-3, 0.02));
+  CHECK(over_library(KernelKind::Route, {3, 65536}, 1 << 20) == about(21e-6, 0.02));
+  CHECK(over_library(KernelKind::EmbeddingBackward, {1, 65536}, 1 << 20) == about(0.41e-3, 0.02));
   CHECK(over_library(KernelKind::Matmul, {1, 8192, 4096, 1024, 1}, 1 << 27) == 0);
   CHECK(over_library(KernelKind::Matmul, GemmSizes{{1, 8192, 4096, 1024}, false, true, true}.list(),
                      1 << 27) > 2.0 * 8192 * 4096 / cluster.device.memory_bandwidth);
-  CHECK(over_library(KernelKind::CachedAttention, {64, 512, 8, 4, 128}, 1 << 27) == 0);
-  CHECK(over_library(KernelKind::CachedAttention, {1, 32768, 8, 4, 128}, 1 << 27) >
-        0.5 * (1 << 27) / cluster.device.memory_bandwidth);
 }
 
 TEST_CASE("a faster GPU on the same bus is not slower") {

@@ -47,10 +47,13 @@ void route(const Queue& queue, const KernelCall& call);
 void route_backward(const Queue& queue, const KernelCall& call);
 void dispatch(const Queue& queue, const KernelCall& call);
 void combine(const Queue& queue, const KernelCall& call);
+void expert_matmul(const Queue& queue, const KernelCall& call);
+void expert_sum(const Queue& queue, const KernelCall& call);
+void count_choices(const Queue& queue, const KernelCall& call);
+void balance(const Queue& queue, const KernelCall& call);
 
 void cache_write(const Queue& queue, const KernelCall& call);
 void cached_attention(const Queue& queue, const KernelCall& call);
-void expert_matmul(const Queue& queue, const KernelCall& call);
 void last_token(const Queue& queue, const KernelCall& call);
 void row_best(const Queue& queue, const KernelCall& call);
 void sample(const Queue& queue, const KernelCall& call);

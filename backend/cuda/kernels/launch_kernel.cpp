@@ -43,6 +43,9 @@ void launch_kernel(const Queue& queue, const KernelCall& call) {
     case KernelKind::CacheWrite: cache_write(queue, call); break;
     case KernelKind::CachedAttention: cached_attention(queue, call); break;
     case KernelKind::ExpertMatmul: expert_matmul(queue, call); break;
+    case KernelKind::ExpertSum: expert_sum(queue, call); break;
+    case KernelKind::CountChoices: count_choices(queue, call); break;
+    case KernelKind::Balance: balance(queue, call); break;
     case KernelKind::LastToken: last_token(queue, call); break;
     case KernelKind::RowBest: row_best(queue, call); break;
     case KernelKind::Sample: sample(queue, call); break;

@@ -44,21 +44,33 @@ __global__ void __launch_bounds__(kWarp)
   });
 }
 
-/// Each warp takes one of the rank's experts, and numbers the tokens that chose it, in order.
-__global__ void __launch_bounds__(kWarp)
+/// Each block takes one of the rank's experts, and numbers the tokens that chose it, in order. Each
+/// thread has a run of the choices, and starts from the count of the threads before it.
+__global__ void __launch_bounds__(kBlock)
     number_kernel(std::int64_t capacity, int first, int end, Integers experts,
                   Span<std::int32_t> rows, Span<std::int32_t> counts) {
+  static_assert(kBlock * kRun == kChoicesAtOnce);
   rows_across_blocks(counts.size, [&](std::int64_t expert) {
     int earlier = 0;
-    for (std::int64_t choice = lane(); choice - lane() < experts.size; choice += kWarp) {
-      const bool chosen =
-          choice < experts.size && experts[choice] == first + expert && first + expert < end;
-      const unsigned choosers = __ballot_sync(kAllLanes, chosen);
-      const int number = earlier + __popc(choosers & ((1U << lane()) - 1));
-      if (chosen) rows[choice] = number < capacity ? number : -1;
-      earlier += __popc(choosers);
+    for (std::int64_t start = 0; start < experts.size && first + expert < end;
+         start += std::int64_t{blockDim.x} * kRun) {
+      const std::int64_t choice = start + (std::int64_t{threadIdx.x} * kRun);
+      const int count = choice < experts.size ? run_length(experts.size - choice) : 0;
+      const Run<std::int32_t> run = count > 0 ? load(experts, choice, count) : Run<std::int32_t>{};
+      const auto is_chosen = [&](int i) { return i < count && run.stored(i) == first + expert; };
+      int own = 0;
+      for_each_place([&](int i) { own += is_chosen(i) ? 1 : 0; });
+      const Prefix chosen = block_prefix(own);
+      int number = earlier + chosen.before;
+      for_each_place([&](int i) {
+        if (!is_chosen(i)) return;
+        rows[choice + i] = number < capacity ? number : -1;
+        ++number;
+      });
+      earlier += chosen.total;
     }
-    if (lane() == 0) counts[expert] = earlier < capacity ? earlier : static_cast<int>(capacity);
+    if (threadIdx.x == 0)
+      counts[expert] = static_cast<int>(std::min<std::int64_t>(earlier, capacity));
   });
 }
 
@@ -165,8 +177,8 @@ void route(const Queue& queue, const KernelCall& call) {
            floats(call.outputs[1]));
   });
   const auto [first, end] = own_experts(call);
-  launch(queue, grid_of_rows(counts.size, 1), number_kernel, options.capacity, first, end,
-         experts.read_only(), rows, counts);
+  launch(queue, grid_of_rows(counts.size, experts.size), number_kernel, options.capacity, first,
+         end, experts.read_only(), rows, counts);
   launch(queue, grid_of_runs(queue, rows.size), place_kernel, first, end, experts.read_only(),
          counts.read_only(), rows);
 }

@@ -83,6 +83,49 @@ __device__ __forceinline__ float block_reduce(float value) {
   return value;
 }
 
+/// The sum of the values of the earlier threads, and that of all.
+struct Prefix {
+  int before;
+  int total;
+};
+
+__device__ __forceinline__ Prefix warp_prefix(int value) {
+  Prefix prefix{0, value};
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int other = __shfl_xor_sync(kAllLanes, prefix.total, distance);
+    if ((lane() & distance) != 0) prefix.before += other;
+    prefix.total += other;
+  }
+  return prefix;
+}
+
+__device__ __forceinline__ Prefix block_prefix(int value) {
+  __shared__ std::array<int, kBlock / kWarp> of_warp;
+  Prefix prefix = warp_prefix(value);
+  if (warps() == 1) return prefix;
+  if (lane() == 0) of_warp[warp()] = prefix.total;
+  __syncthreads();
+  prefix.total = 0;
+  for (int other = 0; other < warps(); ++other) {
+    if (other < warp()) prefix.before += of_warp[other];
+    prefix.total += of_warp[other];
+  }
+  __syncthreads();
+  return prefix;
+}
+
+/// Adds up the values that the same lane has in each warp. Only the first warp gets the result.
+__device__ __forceinline__ Values sum_over_warps(Values values) {
+  __shared__ std::array<std::array<float, kBlock>, kRun> of_thread;
+  for_each_place([&](int i) { of_thread[i][threadIdx.x] = values[i]; });
+  __syncthreads();
+  for (int other = 1; warp() == 0 && other < warps(); ++other)
+    for_each_place([&](int i) { values[i] += of_thread[i][(other * kWarp) + lane()]; });
+  __syncthreads();
+  return values;
+}
+
 /// Combines `term(value)` over the `width` values of `from` that begin at `start`.
 template <class Combine, class T, class Term>
 __device__ __forceinline__ float reduce_row(Span<const T> from, std::int64_t start,

@@ -54,8 +54,8 @@ Operand ExpertMlp::backward(const Operand& incoming) {
   inputs.insert(inputs.end(), branches_.begin(), branches_.end());
   of_branches_.resize(branches_.size());
   std::ranges::generate(of_branches_, [&] { return rows_.allocate_inner(inner_); });
-  rows_.kernel(KernelKind::ActivationBackward, inputs, of_branches_,
-               op_.as<ExpertsAttributes>().activation);
+  rows_.elementwise(KernelKind::ActivationBackward, inputs, of_branches_,
+                    op_.as<ExpertsAttributes>().activation);
 
   const Operand of_rows = rows_.allocate(outer_);
   for (int branch = 0; branch < length(branches_); ++branch) {
@@ -102,12 +102,8 @@ MatmulOptions ExpertMlp::scaled(MatmulOptions options) const {
 
 Operand ExpertMlp::activate() {
   const Operand activated = rows_.allocate_inner(inner_);
-  // If the host does not know the row counts, the activation runs over the unused rows too.
-  emitter_.emit(Kernel{KernelKind::Activation,
-                       branches_,
-                       {activated},
-                       op_.as<ExpertsAttributes>().activation,
-                       rows_.routing->on_device ? nullptr : rows_.routing});
+  rows_.elementwise(KernelKind::Activation, branches_, {activated},
+                    op_.as<ExpertsAttributes>().activation);
   return activated;
 }
 
@@ -176,7 +172,7 @@ void ExpertMlp::add_bias_gradient(int matrix, const Operand& incoming) {
   const Operand& gradient = call_.input_gradients[bias_of(matrix)];
   const Operand sums = is_padded(matrix) ? padded_like(gradient) : gradient;
   if (is_padded(matrix)) emitter_.kernel(KernelKind::Zero, {}, {sums});
-  rows_.kernel(KernelKind::Sum, {incoming}, {accumulating(sums)}, DimensionMap{1});
+  rows_.sum(incoming, accumulating(sums));
   if (is_padded(matrix)) emitter_.kernel(KernelKind::Copy, {sums}, {gradient});
 }
 

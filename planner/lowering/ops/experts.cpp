@@ -34,6 +34,7 @@ class ExpertLowering {
     } else {
       size_gathered_rows(tokens, mesh.stride_of(kExpertAxis));
     }
+    choose_products(call.inputs[kFirstExpertMatrix]);
   }
 
   /// In inference, each rank gathers the tokens of all replicas that share the experts, and sums
@@ -95,7 +96,7 @@ class ExpertLowering {
     routing_->counts = kept[kCounts].ref;
 
     const Operand rows = dispatch(with_choices(call.inputs[0], kept, kInputs));
-    ExpertMlp mlp(call, {emitter_, routing_, x_.dtype});
+    ExpertMlp mlp(call, held_rows());
     kept.push_back(add_parts(send_back(mlp.forward(rows))));
     emitter_.kernel(KernelKind::Combine, with_choices(kept[kResults], kept, kResultRows),
                     {call.output});
@@ -111,9 +112,9 @@ class ExpertLowering {
   void backward(const OperatorCall& call) {
     const std::vector<Operand>& kept = call.stash;
     const std::vector<Operand>& gradients = call.input_gradients;
-    ExpertMlp mlp(call, {emitter_, routing_, x_.dtype});
-    mlp.restore(std::span(kept).subspan(kOfExperts));
     routing_->counts = kept[kCounts].ref;
+    ExpertMlp mlp(call, held_rows());
+    mlp.restore(std::span(kept).subspan(kOfExperts));
     const auto route_backward = [&](const Operand& of_rows, const Operand& of_tokens) {
       const Operand of_weights = per_choice(DType::Fp32);
       const bool is_scaled = places_.scales >= 0;
@@ -142,6 +143,22 @@ class ExpertLowering {
  private:
   enum Side : std::uint8_t { kInputs, kResultRows };
 
+  /// A decode step is replayed as a graph, so it must not need the host. The grouped kernel has no
+  /// quantised form.
+  void choose_products(const Operand& matrices) {
+    const bool decodes = emitter_.options.pass == Pass::Decode;
+    const bool has_choice = emitter_.traits.own_backend && !emitter_.gemm_dtype(op_) &&
+                            emitter_.plan.cluster.device.kind == DeviceKind::Gpu;
+    is_grouped_ =
+        decodes || (has_choice && is_faster_grouped(*routing_, matrices, x_.dtype, emitter_));
+    // NCCL takes the sizes of an exchange on the host. And where ranks divide the experts, most
+    // rows go unused, which only the host can keep the activation from.
+    routing_->on_device = decodes || (is_grouped_ && !travels() && options_.holders.size == 1);
+  }
+
+  /// The counts must have their buffer by now.
+  ExpertRows held_rows() { return {emitter_, routing_, x_.dtype, is_grouped_}; }
+
   /// An engine quantises the tokens for the experts' GEMMs before it sends them.
   [[nodiscard]] DType sent_dtype() const {
     return emitter_.traits.own_backend ? x_.dtype : emitter_.gemm_dtype(op_).value_or(x_.dtype);
@@ -169,8 +186,7 @@ class ExpertLowering {
     const ExpectedRows expected{routing_->expected_rows};
     const Operand rows = outer_rows(routing_->held_rows);
     emitter_.kernel(KernelKind::Dispatch, with_choices(x, kept, kInputs), {rows}, expected);
-    const Operand results =
-        ExpertMlp(call, {emitter_, routing_, x_.dtype, kept[kCounts]}).forward(rows);
+    const Operand results = ExpertMlp(call, held_rows()).forward(rows);
     emitter_.kernel(KernelKind::Combine, with_choices(results, kept, kResultRows), {sums},
                     expected);
   }
@@ -256,7 +272,6 @@ class ExpertLowering {
     routing = {.counts = {},
                .group = {},
                .experts = static_cast<int>(ceil_div(routing.experts, holders.size)),
-               .on_device = emitter_.options.pass == Pass::Decode,
                .concentration = concentration};
     routing.held_rows = std::min(tokens * options_.top_k, routing.experts * options_.capacity);
     // Among few rows, chance alone makes the busiest rank busier than the imbalance says.
@@ -337,6 +352,7 @@ class ExpertLowering {
   ExpertInputs places_;
   std::shared_ptr<Routing> routing_;
   RouteOptions options_;
+  bool is_grouped_ = false;
   Group replicas_;  // used only in inference
 };
 

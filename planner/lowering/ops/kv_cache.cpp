@@ -43,9 +43,10 @@ void lower_cached_attention(OperatorCall& call, AttentionOptions options, Emitte
       cached_attention_size(largest_shard(query, emitter.mesh),
                             largest_shard(call.state[1].layout, emitter.mesh), options);
   options.expected_keys = expected_keys(emitter.plan, size.seq);
-  std::int64_t floats = emitter.plan.cluster.device.kind == DeviceKind::Gpu
-                            ? ceil_div(CachedWorkspace(size, query.dtype).bytes, sizeof(float))
-                            : size.group * size.seq;
+  // CPU ranks hold the scores of one KV head there, also when they run a GPU's Program.
+  std::int64_t floats = size.group * size.seq;
+  if (emitter.plan.cluster.device.kind == DeviceKind::Gpu)
+    floats = std::max(floats, CacheSplits::workspace(size));
   if (!emitter.traits.own_backend) floats = 1;
   call.stash = {emitter.allocate(row_statistics(call.output.layout, 1))};
   emitter.kernel(

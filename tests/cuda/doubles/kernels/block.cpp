@@ -30,9 +30,12 @@ Block::Block(int threads, std::function<void()> run_thread, std::mt19937_64& ran
       run_thread_(std::move(run_thread)),
       random_(random),
       warps_((threads + kLanes - 1) / kLanes),
-      paused_(threads) {}
+      paused_(threads),
+      copies_(threads) {}
 
 Block& Block::running() { return *running_block; }
+
+std::vector<PendingCopy>& Block::pending_copies() { return copies_[threadIdx.x]; }
 
 void Block::shuffle_order() {
   std::vector<int> warps(warps_.size());
@@ -83,6 +86,7 @@ void Block::start_threads() {
       const int thread = pop_thread(unstarted_);
       threadIdx.x = thread;
       run_thread_();
+      if (!copies_[thread].empty()) fail("a thread has ended without waiting for its copies");
       ++finished_;
       Warp& warp = warps_[thread / kLanes];
       warp.alive &= ~lane_bit(thread % kLanes);

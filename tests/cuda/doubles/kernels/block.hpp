@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <random>
@@ -21,6 +22,14 @@ struct WarpRequest {
   int source_lane = -1;  // none for a vote
 };
 
+/// An asynchronous copy that has not arrived.
+struct PendingCopy {
+  void* into = nullptr;
+  const void* from = nullptr;
+  std::size_t bytes = 0;
+  std::size_t commits = 0;  // that its thread has made since
+};
+
 /// Runs the blocks of one launch. Threads follow each other on one fiber, and only one that has to
 /// wait keeps a fiber to itself. Each warp runs as far ahead as it can, which is the order in which
 /// a missing barrier shows best.
@@ -35,6 +44,7 @@ class Block {
   static Block& running();
   void wait_at_barrier(std::source_location where);
   std::uint32_t meet_in_warp(const WarpRequest& request);
+  std::vector<PendingCopy>& pending_copies();
   [[noreturn]] void fail(const std::string& problem);
 
  private:
@@ -56,7 +66,8 @@ class Block {
   std::function<void()> run_thread_;
   std::mt19937_64& random_;
   std::vector<Warp> warps_;
-  std::vector<Fiber*> paused_;  // by thread
+  std::vector<Fiber*> paused_;                    // by thread
+  std::vector<std::vector<PendingCopy>> copies_;  // by thread
   std::vector<int> order_;
   std::vector<int> unstarted_;
   std::vector<int> ready_;

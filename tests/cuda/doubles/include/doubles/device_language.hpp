@@ -60,6 +60,8 @@ inline unsigned __ballot_sync(unsigned mask, bool predicate) {
   return tp_plan::doubles::vote_in_warp(mask, predicate);
 }
 
+inline void __syncwarp(unsigned mask = 0xFFFFFFFFU) { tp_plan::doubles::vote_in_warp(mask, true); }
+
 inline void __stwb(uint4* place, uint4 value) { *place = value; }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
