@@ -105,7 +105,8 @@ def test_a_plan_in_nvfp4_asks_for_its_checkpoint(export):
 
 
 def test_servers_on_amd_take_their_own_gpus(export):
-    job = "mixtral-8x7b --cluster mi300x:8 --task infer --dp 4 --tp 2 --ep 1 --batch 8"
+    job = "mixtral-8x7b --cluster mi300x:8 --task infer --dp 4 --tp 2 --ep 1 --expert-tp 2"
+    job += " --batch 8"
     _, environment = export("vllm", job, "serve.sh").run_script(
         "vllm", SERVER="2", CUDA_VISIBLE_DEVICES="0,1,2,3,4,5,6,7"
     )

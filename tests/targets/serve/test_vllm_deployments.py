@@ -157,7 +157,8 @@ def test_wide_experts_have_a_kernel_for_their_exchange(
     export, isolated, capability, job, exchanges
 ):
     exported = export("vllm", f"{job} {LOAD} --dp 16 --tp 1 --ep 16", "serve.sh")
-    (server,) = exported.started(NODES="a,b", NODE_RANK="0")
+    nodes = "a,b,c,d" if "gb200" in job else "a,b"
+    (server,) = exported.started(NODES=nodes, NODE_RANK="0")
     words, environment = server.words, server.environment
     own = {name: value for name, value in environment.items() if name.startswith("VLLM")}
     setup = (vllm_core.prepare, (capability, 0))
