@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_build import ROOT, build, rehearse_build
+from gpu_goals import bandwidth_share, decoding_row, steady_step_s, training_table
 from kernel_ceilings import ceiling_table
 from tool import CommandError, Tool, run
 
@@ -58,7 +59,7 @@ class Checks:
     def size(self, full: int) -> int:
         return max(1, full // 64) if self.rehearsal else full
 
-    def model(self, family: str, hidden: int, layers: int, vocabulary: int) -> Path:
+    def model(self, family: str, hidden: int, layers: int, vocabulary: int, **further: int) -> Path:
         heads = max(2, self.size(hidden) // 128)
         config = {
             "model_type": family,
@@ -66,12 +67,13 @@ class Checks:
             "intermediate_size": self.size(hidden) * 7 // 2,
             "num_attention_heads": heads,
             "num_key_value_heads": max(1, heads // 4),
+            "head_dim": self.size(hidden) // heads,
             "num_hidden_layers": layers,
             "vocab_size": self.size(vocabulary),
             "max_position_embeddings": 2048,
         }
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(config | further))
         return folder
 
     def plan(self, model: Path, seq_len: int, batch: int, all_gpus: bool = False) -> Any:
@@ -90,7 +92,8 @@ class Checks:
         )
 
     def parity_tests(self, wrapper: list[str], cases: str, most_s: float) -> str:
-        words = [*self.one_gpu(), *wrapper, self.tests, "--source-file=*parity_test.cpp"]
+        files = "--source-file=*/parity_test.cpp,*/fused_kernels_test.cpp"
+        words = [*self.one_gpu(), *wrapper, self.tests, files]
         cases = "a step repeats*" if self.rehearsal else cases
         lines = run([*words, f"--test-case={cases}"], self.folder, self.left_s(most_s)).splitlines()
         return "\n".join(f"    {line}" for line in lines if "passed" in line or "SUMMARY" in line)
@@ -166,30 +169,61 @@ class Checks:
             rows.append(f"| {family} | {' | '.join(cells)} |")
         return "\n".join(rows)
 
+    def bandwidth(self) -> str:
+        experts = {"num_experts": 8 if self.rehearsal else 64, "num_experts_per_tok": 4}
+        experts |= {"moe_intermediate_size": self.size(1024)}
+        llama = self.model("llama", 4096, 1 if self.rehearsal else 6, 32000)
+        input_len, output_len = self.size(256), max(3, self.size(64))
+        rows = [
+            "| decoding | batch | a token | predicted | of the bandwidth | goal |",
+            "|---" * 6 + "|",
+        ]
+        for name, model, batch in (
+            ("Llama", llama, 1),
+            ("experts", self.model("qwen3_moe", 2048, 2, 32000, **experts), self.size(512)),
+        ):
+            workload = ["--task", "infer", "--batch", batch, "--input-len", input_len]
+            workload += ["--output-len", output_len, "--cluster", "local"]
+            predicted = self.tool("plan", model, *workload, "-o", "plan.json")["prediction"]
+            stats = self.tool("run", "plan.json", "--profile", "off")
+            device = json.loads((self.folder / "plan.json").read_text())["cluster"]["device"]
+            config = json.loads((model / "config.json").read_text())
+            cached = batch * (input_len + output_len // 2)
+            share = bandwidth_share(config, cached, stats["token_s"], device)
+            rows.append(decoding_row(name, batch, stats["token_s"], predicted["token_s"], share))
+        return "\n".join(rows)
+
     def pytorch(self) -> str:
         if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
             raise SkippedError(f"{sys.executable} lacks PyTorch or transformers")
         model, seq_len, batch = self.model("llama", 2048, 4, 32000), self.size(2048), 2
-        training = ["--steps", 2 if self.rehearsal else 8, "--lr", 1e-5]
-        words = [
-            *self.one_gpu(),
-            sys.executable,
-            Path(__file__).with_name("pytorch_step.py"),
-            model,
-        ]
+        training = ["--steps", 3 if self.rehearsal else 10, "--lr", 1e-5]
+        script = Path(__file__).with_name("pytorch_step.py")
+        words = [*self.one_gpu(), sys.executable, script, model]
         words += ["--seq-len", seq_len, "--global-batch", batch, *training]
         words += ["--device", "cpu" if self.rehearsal else "cuda"]
-        theirs = json.loads(run(words, self.folder, self.left_s(120)).splitlines()[-1])
+
+        def in_pytorch(*further: str) -> Any:
+            said = run([*words, *further], self.folder, self.left_s(150))
+            return json.loads(said.splitlines()[-1])
+
+        eager = in_pytorch()
         self.plan(model, seq_len, batch)
-        ours = self.tool(
-            "run", "plan.json", "--weights", model, "--tokens", model / "tokens.json", *training
-        )
-        return (
-            f"A Llama's step in bf16 takes {1e3 * ours['step_time_s']:.1f} ms, and "
-            f"{theirs['step_time_s'] / ours['step_time_s']:.2f} times that in eager PyTorch "
-            f"{theirs['version']}. "
-            f"The losses agree to {drift(ours, theirs, BF16_LOSS_TOLERANCE):.1e}."
-        )
+        inputs = ["--weights", model, "--tokens", model / "tokens.json"]
+        ours = self.tool("run", "plan.json", *inputs, *training, "--profile", "off")
+        text = f"The losses agree to {drift(ours, eager, BF16_LOSS_TOLERANCE):.1e}."
+        compiled_s = None
+        try:
+            # The rehearsal only traces the model, as generating its code for CPUs takes minutes.
+            compiled = in_pytorch("--compile", "eager" if self.rehearsal else "inductor")
+            compiled_s = steady_step_s(compiled)
+        except subprocess.TimeoutExpired:
+            text += " torch.compile ran out of time: `SECTIONS=pytorch` gives it all the time."
+        except CommandError as error:
+            text += f" torch.compile failed: {str(error).strip().splitlines()[-1]}"
+        table = training_table(steady_step_s(ours), steady_step_s(eager), compiled_s)
+        title = f"A Llama's training step in bf16, against PyTorch {eager['version']}:"
+        return f"{title}\n\n{table}\n\n{text}"
 
     def sanitizer(self, tool: str, cases: str) -> str:
         if self.rehearsal or shutil.which("compute-sanitizer") is None:
@@ -220,6 +254,7 @@ SECTIONS: dict[str, tuple[str, Callable[[Checks], str] | None]] = {
     "checkpoint": ("Checkpoint", Checks.checkpoint),
     "kernels": ("Kernels", Checks.kernels),
     "decoding": ("Decoding", Checks.decoding),
+    "bandwidth": ("Decoding against the bandwidth", Checks.bandwidth),
     "pytorch": ("PyTorch", Checks.pytorch),
     "nccl": ("Several GPUs", Checks.several_gpus),
     "memcheck": ("compute-sanitizer's memcheck", Checks.memcheck),

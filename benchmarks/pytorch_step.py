@@ -1,14 +1,13 @@
 """Trains the model of FOLDER/config.json in PyTorch, and prints its losses and step time as JSON.
 
-It leaves the first weights and the tokens in FOLDER, so that tp-plan can do the same. As there,
-weights and optimizer state are fp32, and products are bf16.
+An eager run leaves the first weights and the tokens in FOLDER, so that tp-plan can do the same. As
+there, weights and optimizer state are fp32, and products are bf16.
 """
 
 import argparse
 import json
 import time
 from pathlib import Path
-from statistics import median
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -21,6 +20,7 @@ def main() -> None:
         parser.add_argument(flag, type=int, required=True)
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--compile", metavar="BACKEND", help="of torch.compile; eager without it")
     options = parser.parse_args()
 
     torch.manual_seed(0)
@@ -28,8 +28,11 @@ def main() -> None:
     with torch.device(options.device):
         model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
         ids = torch.randint(config.vocab_size, (options.global_batch, options.seq_len))
-    model.save_pretrained(options.folder)
-    (options.folder / "tokens.json").write_text(json.dumps(ids.tolist()))
+    if options.compile:
+        model.compile(backend=options.compile)
+    else:
+        model.save_pretrained(options.folder)
+        (options.folder / "tokens.json").write_text(json.dumps(ids.tolist()))
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
     losses, seconds = [], []
@@ -42,8 +45,8 @@ def main() -> None:
         optimizer.step()
         losses.append(loss.item())  # which waits for the GPU
         seconds.append(time.perf_counter() - start)
-    result = {"version": torch.__version__, "losses": losses, "step_time_s": median(seconds[1:])}
-    print(json.dumps(result))
+    steps = [{"time_s": time_s} for time_s in seconds]
+    print(json.dumps({"version": torch.__version__, "losses": losses, "steps": steps}))
 
 
 if __name__ == "__main__":

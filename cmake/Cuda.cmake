@@ -10,10 +10,16 @@ if(NOT NCCL_FOUND)
   return()
 endif()
 tp_plan_import_nvidia_library(CUBLAS::CUBLAS cublas ${CUDAToolkit_VERSION_MAJOR})
+if(TARGET CUBLAS::CUBLAS) # cuBLASLt ships with it, and must be of the same release
+  get_filename_component(cublas_folder ${CUBLAS_LIBRARY} DIRECTORY)
+  find_library(CUBLASLT_LIBRARY libcublasLt.so.${CUDAToolkit_VERSION_MAJOR}
+    HINTS ${cublas_folder} NO_DEFAULT_PATH)
+  tp_plan_import_nvidia_library(CUBLAS::LT cublasLt ${CUDAToolkit_VERSION_MAJOR})
+endif()
 tp_plan_nvidia_wheel(nvtx_wheels nvtx)
 find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h
   HINTS ${CUDAToolkit_INCLUDE_DIRS} PATHS ${nvtx_wheels} PATH_SUFFIXES include)
-if(NOT TARGET CUBLAS::CUBLAS OR NOT NVTX_INCLUDE_DIR)
+if(NOT TARGET CUBLAS::CUBLAS OR NOT TARGET CUBLAS::LT OR NOT NVTX_INCLUDE_DIR)
   message(STATUS "No CUDA module: cuBLAS or NVTX is not in the CUDA toolkit, the system or python3's packages")
   return()
 endif()
@@ -44,7 +50,7 @@ set_target_properties(tp_plan_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Shared)
 # The toolkit's headers come first, as a wheel's folder may hold those of another release.
 target_include_directories(tp_plan_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NVTX_INCLUDE_DIR})
 target_link_libraries(tp_plan_cuda PRIVATE
-  tp_plan_fused_attention NCCL::NCCL CUBLAS::CUBLAS CUDA::cudart)
+  tp_plan_fused_attention NCCL::NCCL CUBLAS::CUBLAS CUBLAS::LT CUDA::cudart)
 #  NDEBUG leaves Span's bounds checks to the host build.
 set(nvcc_options --expt-relaxed-constexpr -DNDEBUG -lineinfo -Xptxas=--warn-on-spills)
 target_compile_options(tp_plan_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")

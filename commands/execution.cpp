@@ -95,6 +95,7 @@ void read_standard_input(const OptionTable& table) {
 Answer execute_and_write(Command& command, const Environment& environment) {
   // Under a launcher, only the first process writes files.
   if (environment.world.index() == 0) {
+    command.make_folders();
     check_outputs(command);
   } else {
     command.output.reset();

@@ -121,7 +121,8 @@ void add_gemm_losses(const Signature& signature, const DeviceSpec& device, doubl
   time.compute_s *=
       slowdown * std::max(least_waste, gemm_waste(sizes, bytes / whole_bytes, device));
   time.memory_s *= slowdown * (1 + (kStoreBytes * sizes.results() / bytes));
-  if (!is_quantised(signature.dtype)) return;
+  // The native backend's casts are priced apart.
+  if (!is_quantised(signature.dtype) || sizes.fp8_casts > 0) return;
   time.launches += 1;
   time.exposed_share = std::max(time.exposed_share, kCastExposure);
 }

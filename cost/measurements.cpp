@@ -26,6 +26,7 @@ Json step_json(const StepStatistics& step, bool generates) {
   Json row = {{"time_s", step.time_s}};
   row.update(generates ? Json{{"first_token_s", step.first_token_s}}
                        : Json{{"loss", step.loss}, {"gradient_norm", step.gradient_norm}});
+  if (step.is_skipped) row["skipped"] = true;
   row.update({{"parallel_efficiency", step.parallel_efficiency()}, {"ranks", ranks}});
   return row;
 }
@@ -40,6 +41,7 @@ StepStatistics read_step(const JsonNode& node, bool generates) {
   } else {
     step.loss = node["loss"].number(-kAny, kAny);
     step.gradient_norm = node["gradient_norm"].number(0, kAny);
+    step.is_skipped = node.has("skipped") && node["skipped"].boolean();
   }
   for (const JsonNode& rank : node["ranks"].items()) {
     rank.refuse_slips({"compute_s", "communication_s", "wait_s", "bytes_moved", "peak_memory_bytes",
@@ -53,6 +55,27 @@ StepStatistics read_step(const JsonNode& node, bool generates) {
   }
   if (step.ranks.empty()) node["ranks"].fail("is empty", "write the file again with `run -o`");
   return step;
+}
+
+/// What the run computed, beside what it measured.
+void read_results(const JsonNode& document, Measurements& measurements) {
+  constexpr double kAny = std::numeric_limits<double>::max();
+  const auto items = [&](const char* key) {
+    return document.has(key) ? document[key].items() : std::vector<JsonNode>();
+  };
+  if (const auto first = document.find("first_step"))
+    measurements.first_step = first->count(1, INT32_MAX);
+  const std::vector<JsonNode> losses = items("losses");
+  for (int i = 0; i < length(losses) - length(measurements.steps); ++i)
+    measurements.earlier_losses.push_back(losses[i].number(-kAny, kAny));
+  for (const JsonNode& row : items("evaluations"))
+    measurements.evaluations.push_back({row["step"].count(1, INT32_MAX),
+                                        row["loss"].number(-kAny, kAny),
+                                        row["labels"].integer(0, kLargest)});
+  for (const JsonNode& row : items("generated")) {
+    auto& ids = measurements.generated.emplace_back();
+    for (const JsonNode& id : row.items()) ids.push_back(id.count(0, INT32_MAX));
+  }
 }
 
 }  // namespace
@@ -80,7 +103,7 @@ std::int64_t Measurements::peak_memory_bytes() const {
 }
 
 Json measurements_json(const Measurements& measurements) {
-  Json losses = Json::array();
+  Json losses = measurements.earlier_losses;
   Json steps = Json::array();
   for (const StepStatistics& step : measurements.steps) {
     losses.push_back(step.loss);
@@ -108,6 +131,10 @@ Json measurements_json(const Measurements& measurements) {
   if (measurements.dtype) document["dtype"] = name_of(*measurements.dtype);
   if (measurements.attention) document["attention"] = name_of(*measurements.attention);
   if (measurements.replayed_s) document["replayed_s"] = *measurements.replayed_s;
+  if (measurements.first_step > 1) document["first_step"] = measurements.first_step;
+  for (const auto& [step, loss, labels] : measurements.evaluations)
+    document["evaluations"].push_back({{"step", step}, {"loss", loss}, {"labels", labels}});
+  if (!measurements.generated.empty()) document["generated"] = measurements.generated;
   document["steps"] = steps;
   document["timings"] = timings;
   return document;
@@ -143,11 +170,12 @@ Measurements read_measurements(const JsonNode& document) {
     measurements.timings.push_back({read_signature(row), row["calls"].integer(1, kLargest),
                                     row["seconds"].number(1e-12, kLongest)});
   }
-  for (const char* key : {"steps", "timings"}) {
-    if (document[key].value().empty()) {
-      document[key].fail("is empty", "write the file again with `run -o`");
-    }
-  }
+  if (measurements.steps.empty())
+    document["steps"].fail("is empty", "write the file again with `run -o`");
+  // Only a GPU can run without timing its kernels.
+  if (measurements.timings.empty() && measurements.device_kind == DeviceKind::Cpu)
+    document["timings"].fail("is empty", "write the file again with `run -o`");
+  read_results(document, measurements);
   return measurements;
 }
 

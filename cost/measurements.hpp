@@ -17,6 +17,12 @@ struct SignatureTiming {
   double seconds = 0;      // busy, for one call on the slowest rank
 };
 
+struct Evaluation {
+  int step = 0;
+  double loss = 0;
+  std::int64_t labels = 0;
+};
+
 /// What a run measured: the content of a stats file.
 struct Measurements {
   std::string plan_fingerprint;
@@ -30,7 +36,11 @@ struct Measurements {
   std::optional<AttentionMethod> attention{};
   /// Where streams or stages overlap: the step time that the simulator makes of these timings.
   std::optional<double> replayed_s{};
-  std::int64_t output_len = 0;  // if each step is a generation
+  std::int64_t output_len = 0;           // if each step is a generation
+  int first_step = 1;                    // of a run that was resumed
+  std::vector<double> earlier_losses{};  // of the steps before those in `steps`
+  std::vector<Evaluation> evaluations{};
+  std::vector<std::vector<std::int32_t>> generated{};
 
   [[nodiscard]] int ranks() const { return static_cast<int>(steps.front().ranks.size()); }
   /// The times of the steps that count. The first of several steps is warm-up, and is left out.

@@ -79,8 +79,12 @@ std::optional<Adapters> read_adapters(const Graph& graph) {
     add_once(adapters->operators, adapted);
     for (const Operator& other : graph.ops) {
       if (other.block != op.block || graph.tensors[other.output].name != adapted) continue;
-      add_module(graph.checkpoint_view(other.inputs.back()).name, *adapters);
-      adapters->adapts_head |= graph.blocks[op.block].name == "head";
+      const bool is_head = graph.blocks[op.block].name == "head";
+      // A tied head has the embedding's weight, but is a module of its own.
+      const bool is_tied = is_head && graph.tensors[other.inputs[1]].block < 0;
+      add_module(is_tied ? "lm_head.weight" : graph.checkpoint_view(other.inputs.back()).name,
+                 *adapters);
+      adapters->adapts_head |= is_head;
     }
   }
   return adapters;

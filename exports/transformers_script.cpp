@@ -13,11 +13,6 @@
 namespace tp_plan {
 namespace {
 
-std::string torch_dtype_name(DType dtype) {
-  if (dtype == DType::Fp32) return "float32";
-  return dtype == DType::Fp16 ? "float16" : "bfloat16";
-}
-
 std::string trainer_optimizer(const Plan& plan) {
   const bool is_paged = plan.target->is_on("paged_optimizer");
   switch (plan.workload.optimizer) {
@@ -85,18 +80,6 @@ std::string loaded_module_path(const std::string& path) {
   return is_forget_gate ? "forget_gate" + path.substr(dot) : path;
 }
 
-Json lora_arguments(const ModelFacts& model) {
-  const Adapters& adapters = *model.adapters;
-  Json arguments = {
-      {"r", adapters.rank}, {"lora_alpha", adapters.alpha}, {"target_modules", Json::array()}};
-  for (const std::string& path : adapters.module_paths)
-    arguments["target_modules"].push_back(loaded_module_path(path));
-  if (!adapters.expert_parameters.empty())
-    arguments["target_parameters"] = adapters.expert_parameters;
-  if (model.is_multimodal) arguments["exclude_modules"] = ".*(vision|visual|audio|projector).*";
-  return arguments;
-}
-
 std::map<std::string, std::string> script_constants(const Export& request,
                                                     const TrainerChoices& choices) {
   const Workload& workload = request.plan.workload;
@@ -149,6 +132,23 @@ std::map<std::string, bool> script_conditions(const Export& request,
 }
 
 }  // namespace
+
+std::string torch_dtype_name(DType dtype) {
+  if (dtype == DType::Fp32) return "float32";
+  return dtype == DType::Fp16 ? "float16" : "bfloat16";
+}
+
+Json lora_arguments(const ModelFacts& model) {
+  const Adapters& adapters = *model.adapters;
+  Json arguments = {
+      {"r", adapters.rank}, {"lora_alpha", adapters.alpha}, {"target_modules", Json::array()}};
+  for (const std::string& path : adapters.module_paths)
+    arguments["target_modules"].push_back(loaded_module_path(path));
+  if (!adapters.expert_parameters.empty())
+    arguments["target_parameters"] = adapters.expert_parameters;
+  if (model.is_multimodal) arguments["exclude_modules"] = ".*(vision|visual|audio|projector).*";
+  return arguments;
+}
 
 std::optional<std::string> default_checkpoint(const Export& request,
                                               const TrainerChoices& choices) {

@@ -37,7 +37,7 @@ struct Chunk {
 /// The choices of the outer search.
 struct Layout {
   int dp = 1;
-  std::vector<int> tp_axes;  // sizes above 1, outer first; their product is tp
+  std::vector<int> tp_axes{};  // sizes above 1, outer first; their product is tp
   int micro_batches = 1;
 
   int pp = 1;

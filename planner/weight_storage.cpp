@@ -43,6 +43,10 @@ bool widens_indexers(const Graph& graph, const Workload& workload, const Target&
 
 }  // namespace
 
+bool runs_own_gpu_kernels(const Plan& plan) {
+  return plan.target->traits.own_backend && plan.cluster.device.kind == DeviceKind::Gpu;
+}
+
 bool is_hidden_matrix(const Graph& graph, const Tensor& tensor) {
   if (tensor.role != TensorRole::Parameter || tensor.dims.size() < (tensor.of_experts ? 3 : 2))
     return false;
@@ -80,11 +84,9 @@ WeightStorage weight_storage(const Graph& graph, const Workload& workload, Platf
     return {static_cast<float>(weight.quantised->bits),
             if_computed(imposed ? imposed : weight.quantised->products)};
   if (!imposed || !is_layer_matrix(graph, weight)) return {};
-  // Other trainers keep weights in 16 bits, and cast them for each GEMM. So must any trainer with a
-  // block-scaled type, whose blocks run along one side forward and along the other backward.
-  const bool stays_packed =
-      workload.inference || (platform.target.traits.own_backend && !is_block_scaled(*imposed));
-  return {stays_packed ? info_of(*imposed).stored_bits() : 0.0F, if_computed(imposed)};
+  // Trainers keep weights in 16 bits, and cast them for each GEMM, since the backward pass reads
+  // them along their other side.
+  return {workload.inference ? info_of(*imposed).stored_bits() : 0.0F, if_computed(imposed)};
 }
 
 std::int64_t tower_bytes(const Plan& plan) {

@@ -14,6 +14,9 @@ struct WeightStorage {
   }
 };
 
+/// Whether the plan is for the native backend on GPUs.
+bool runs_own_gpu_kernels(const Plan& plan);
+
 /// Whether a layer multiplies by this parameter. Routers and the head do not count, and adapters
 /// do.
 bool is_hidden_matrix(const Graph& graph, const Tensor& tensor);

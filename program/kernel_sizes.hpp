@@ -16,22 +16,26 @@ constexpr std::int64_t kLargestSize = std::int64_t{1} << 60U;
 struct GemmSizes : MatmulSize {
   bool transpose_a = false;
   bool transpose_b = false;
-  /// A separate kernel first writes the bias into the result, as in the native CUDA backend.
-  bool bias_comes_first = false;
   /// The batch runs over experts. Their row counts differ, so each needs a launch of its own.
   bool launches_each = false;
+  // Only the native CUDA backend's GEMMs have these.
+  bool has_tail = false;  // a second product takes the unaligned end of a padded side
+  int fp8_casts = 0;      // 1 if a is cast to fp8 first, and 2 if b is too
 
+  /// In the flags, earlier releases used the value 4 for a bias that a kernel of its own wrote.
   static GemmSizes of(const Shape& list) {
     const std::int64_t flags = list.size() > 4 ? list[4] : 0;
     return {{list[0], list[1], list[2], list[3]},
             flags % 4 >= 2,
             flags % 2 == 1,
-            flags >= 4,
-            list.size() > 5};
+            list.size() > 5,
+            flags % 16 >= 8,
+            static_cast<int>(flags / 16 % 3)};
   }
   [[nodiscard]] Shape list() const {
     const Shape sizes = {
-        batch, m, n, k, (bias_comes_first ? 4 : 0) + (transpose_a ? 2 : 0) + (transpose_b ? 1 : 0)};
+        batch, m, n, k,
+        (16 * fp8_casts) + (has_tail ? 8 : 0) + (transpose_a ? 2 : 0) + (transpose_b ? 1 : 0)};
     return launches_each ? sizes + Shape{1} : sizes;
   }
   [[nodiscard]] std::int64_t launches() const { return launches_each ? batch : 1; }

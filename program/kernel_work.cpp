@@ -8,6 +8,7 @@
 #include "program/attention.hpp"
 #include "program/instruction.hpp"
 #include "program/kernel_sizes.hpp"
+#include "program/matmul_inputs.hpp"
 
 namespace tp_plan {
 namespace {
@@ -113,13 +114,18 @@ double gemm_flops(const Shape& list) {
 }
 
 /// A quantised GEMM first converts the inputs that are not stored in its type, which moves them
-/// once more.
+/// once more. Their copies pass through the native backend's workspace, which so counts no further.
 std::int64_t gemm_bytes(const Kernel& kernel, const Mesh& mesh) {
-  const bool converts = std::get<MatmulOptions>(kernel.options).quantised.has_value();
-  std::int64_t total = output_bytes(kernel, mesh);
-  for (const Operand& input : kernel.inputs)
-    total +=
-        operand_bytes(kernel, input, mesh) * (converts && input.layout.packed_bits == 0 ? 2 : 1);
+  const auto& options = std::get<MatmulOptions>(kernel.options);
+  std::int64_t total = streamed_bytes(kernel, mesh);
+  if (!options.quantised) return total;
+  if (kernel.outputs.size() > 1) total -= operand_bytes(kernel, kernel.outputs[1], mesh);
+  const MatmulInputs optional(kernel);
+  for (int index = 0; index < length(kernel.inputs); ++index) {
+    const Operand& input = kernel.inputs[index];
+    if (input.layout.packed_bits == 0 && index != optional.addend && index != optional.scale)
+      total += operand_bytes(kernel, input, mesh);
+  }
   return total;
 }
 

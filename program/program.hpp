@@ -159,7 +159,8 @@ struct BucketEntry {
   Operand master;  // fp32; the weight itself unless the model computes in fewer bits
   std::optional<Operand> gradient;  // the reduced gradient; frozen parameters have none
   RankStride zero_group{};
-  bool is_duplicate = false;  // it holds tied weights that an earlier stage also has
+  bool is_duplicate = false;       // it holds tied weights that an earlier stage also has
+  std::vector<Operand> moments{};  // the optimizer's, each laid out as `master` is
 };
 
 struct InputEntry {
@@ -204,6 +205,7 @@ struct StageProgram {
   std::vector<InputEntry> inputs;
   std::optional<OutputEntry> output;
   std::optional<BufferRef> loss;
+  std::optional<BufferRef> balancing_loss;  // with its weight; `loss` does not include it
   std::optional<BufferRef> squared_gradient_norm;
   std::optional<Operand> lengths;         // [slots, kLengthFields]
   std::optional<Operand> sampled_tokens;  // [depths, slots, output_len, kSampleFields]

@@ -21,6 +21,11 @@ struct StepStatistics {
   double gradient_norm = 0;
   std::vector<RankStatistics> ranks;
   double first_token_s = 0;  // the TTFT, if the step is a whole generation
+  double balancing_loss = 0;
+  double learning_rate = 0;
+  double loss_scale = 1;
+  std::int64_t labels = 0;
+  bool is_skipped = false;  // its fp16 gradients overflowed, so it changed nothing
 
   /// The share of all ranks' time that went into computing.
   [[nodiscard]] double parallel_efficiency() const {

@@ -30,6 +30,7 @@ std::string layout_text(const TensorLayout& layout) {
       rest += fmt::format(" {}({})", name_of(placement.kind), axis);
     }
   }
+  if (layout.token_stride > 0) rest += fmt::format(" stride({})", layout.token_stride);
   return fmt::format("{}[{}]{}", name_of(layout.dtype), join(dims), rest);
 }
 

@@ -48,6 +48,10 @@ std::vector<fs::path> tensor_files(const fs::path& folder) {
   if (fs::exists(single, ignored)) return {single};
   const fs::path index = folder / kIndexName;
   if (!fs::exists(index, ignored)) {
+    if (fs::exists(folder / "adapter_model.safetensors", ignored))
+      throw InputError(folder.string() + ": holds only adapters",
+                       "to train them on, give it as --resume; to generate, first merge them into "
+                       "their model with PEFT's merge_and_unload, and save that");
     throw InputError(
         fmt::format("{}: holds neither model.safetensors nor model.safetensors.index.json",
                     folder.string()),
@@ -122,7 +126,10 @@ void Checkpoint::add_file(const std::string& path) {
   const std::string_view data = file.substr(kLengthBytes + header_bytes);
   for (const auto& [name, entry] :
        JsonNode::parse(file.substr(kLengthBytes, header_bytes), path).members()) {
-    if (name == "__metadata__") continue;
+    if (name == "__metadata__") {
+      metadata_ = entry;
+      continue;
+    }
     const std::vector<JsonNode> offsets = entry["data_offsets"].items();
     if (offsets.size() != 2) entry["data_offsets"].fail("must be a start and an end", kFetchAgain);
     const std::int64_t start = offsets[0].integer(0, kLargest);
@@ -145,9 +152,16 @@ void Checkpoint::add_file(const std::string& path) {
   }
 }
 
+std::string safetensors_header(const Json& entries) {
+  std::string text = entries.dump();
+  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
+  const auto bytes = std::bit_cast<std::array<char, kLengthBytes>>(std::uint64_t{text.size()});
+  return std::string(bytes.data(), bytes.size()) + text;
+}
+
 void write_safetensors(const std::string& path, const HostTensors& tensors) {
   Json header = Json::object();
-  std::vector<std::string_view> parts(2);
+  std::vector<std::string_view> parts(1);
   std::size_t offset = 0;
   std::deque<std::vector<std::int64_t>> ids;
   const auto add_part = [&](const auto& values) {
@@ -165,12 +179,8 @@ void write_safetensors(const std::string& path, const HostTensors& tensors) {
                     {"data_offsets", {offset, offset + parts.back().size()}}};
     offset += parts.back().size();
   }
-  std::string text = header.dump();
-  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
-  const auto header_bytes =
-      std::bit_cast<std::array<char, kLengthBytes>>(std::uint64_t{text.size()});
-  parts[0] = {header_bytes.data(), header_bytes.size()};
-  parts[1] = text;
+  const std::string start = safetensors_header(header);
+  parts[0] = start;
   write_atomically(path, parts);
 }
 

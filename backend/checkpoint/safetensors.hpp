@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -31,6 +32,8 @@ class Checkpoint {
   explicit Checkpoint(const std::string& folder);
 
   [[nodiscard]] const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
+  /// The `__metadata__` of a file, if it has any.
+  [[nodiscard]] const std::optional<JsonNode>& metadata() const { return metadata_; }
   [[nodiscard]] const std::string& source() const { return source_; }
 
  private:
@@ -39,6 +42,7 @@ class Checkpoint {
   std::string source_;
   std::vector<std::unique_ptr<MappedFile>> files_;
   std::map<std::string, StoredTensor> tensors_;
+  std::optional<JsonNode> metadata_;
 };
 
 /// The files that a Checkpoint of the folder would read. The folder need not hold one.
@@ -50,6 +54,9 @@ struct HostTensor {
   bool holds_ids = false;  // Token ids are written as int64.
 };
 using HostTensors = std::map<std::string, HostTensor>;
+
+/// The bytes of a file before its tensors.
+std::string safetensors_header(const Json& entries);
 
 void write_safetensors(const std::string& path, const HostTensors& tensors);
 

@@ -9,4 +9,10 @@ namespace tp_plan {
 /// memory beside the arena.
 void load_weights(const Weights& weights, const Mesh& mesh, Executor& executor);
 
+/// The same for some of one bucket's arrays. The first must hold all that the others do.
+void load_bucket(const BucketEntry& bucket, const std::vector<Operand>& operands,
+                 const Weights& weights, const Mesh& mesh, Executor& executor);
+/// The weights, and the master weights if they are apart.
+std::vector<Operand> weight_operands(const BucketEntry& bucket);
+
 }  // namespace tp_plan

@@ -11,8 +11,28 @@
 
 namespace tp_plan {
 
-Weights::Weights(const std::string& folder, std::string optional_prefix)
-    : checkpoint_(std::make_shared<const Checkpoint>(folder)),
+std::vector<Box> pieces_of(const Box& box) {
+  constexpr std::int64_t kPieceElements = 1 << 20;
+  if (box.size() <= kPieceElements) return {box};
+  const std::int64_t rows = std::max<std::int64_t>(1, kPieceElements * box.extent[0] / box.size());
+  std::vector<Box> pieces;
+  for (std::int64_t row = 0; row < box.extent[0]; row += rows) {
+    Box& piece = pieces.emplace_back(box);
+    piece.offset[0] += row;
+    piece.extent[0] = std::min(rows, box.extent[0] - row);
+  }
+  return pieces;
+}
+
+Box reported_box(const TensorLayout& layout, const Mesh& mesh, int rank) {
+  Box box = local_box(layout, mesh, rank);
+  box.present = box.present && holds_first_copy(layout, mesh, rank);
+  return box;
+}
+
+Weights::Weights(const std::string& folder, std::string optional_prefix, std::uint64_t seed)
+    : seed_(seed),
+      checkpoint_(std::make_shared<const Checkpoint>(folder)),
       optional_prefix_(std::move(optional_prefix)) {}
 
 bool Weights::holds(const CheckpointView& view, int layer) const {
@@ -34,28 +54,32 @@ std::string Weights::as_spelled(std::string name) const {
   return checkpoint_->tensors().contains(bare) ? bare : name;
 }
 
+bool Weights::check(const ParameterEntry& parameter, int layer, std::int64_t expert) const {
+  const char* const remedy = "plan from this checkpoint's own config.json";
+  const std::string name = stored_name(parameter, layer, expert);
+  const auto found = checkpoint_->tensors().find(name);
+  if (found == checkpoint_->tensors().end()) {
+    if (parameter.is_optional) return false;
+    throw InputError(fmt::format("{}: {}: is missing", checkpoint_->source(), name), remedy);
+  }
+  const StoredTensor& tensor = found->second;
+  if (!std::ranges::equal(tensor.shape, parameter.view.stored_shape)) {
+    tensor.entry["shape"].fail(
+        fmt::format("is [{}], but the plan's model needs [{}]", fmt::join(tensor.shape, ", "),
+                    fmt::join(parameter.view.stored_shape, ", ")),
+        remedy);
+  }
+  tensor.check_readable(parameter.view.in_digits);
+  return true;
+}
+
 std::vector<std::string> Weights::check(const Program& program) const {
   if (!checkpoint_) return {};
-  const char* const remedy = "plan from this checkpoint's own config.json";
   std::set<std::string> used;
   for (const StageProgram& stage_program : program.stage_programs) {
     for_each_stored(stage_program, [&](const BucketEntry&, const ParameterEntry& parameter,
                                        int layer, std::int64_t expert) {
-      const std::string name = stored_name(parameter, layer, expert);
-      const auto found = checkpoint_->tensors().find(name);
-      if (found == checkpoint_->tensors().end()) {
-        if (parameter.is_optional) return;
-        throw InputError(fmt::format("{}: {}: is missing", checkpoint_->source(), name), remedy);
-      }
-      const StoredTensor& tensor = found->second;
-      if (!std::ranges::equal(tensor.shape, parameter.view.stored_shape)) {
-        tensor.entry["shape"].fail(
-            fmt::format("is [{}], but the plan's model needs [{}]", fmt::join(tensor.shape, ", "),
-                        fmt::join(parameter.view.stored_shape, ", ")),
-            remedy);
-      }
-      tensor.check_readable(parameter.view.in_digits);
-      used.insert(name);
+      if (check(parameter, layer, expert)) used.insert(stored_name(parameter, layer, expert));
     });
   }
   std::vector<std::string> unused;

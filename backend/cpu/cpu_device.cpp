@@ -123,7 +123,7 @@ std::int64_t CpuDevice::widening_bytes(const StageProgram& stage_program, const 
 std::byte* CpuDevice::prepare(const Program& program, int rank) {
   const StageProgram& stage_program = program.stage_program_of(rank);
   arena_.reset();
-  timers_.clear();
+  timers_.assign(counted_instructions(stage_program).size(), 0);
   finished_ = 0;
   widened_.resize(widening_bytes(stage_program, program.mesh) / sizeof(float));
   const std::int64_t bytes = stage_program.arena_bytes() + stage_program.host_bytes;
@@ -152,8 +152,7 @@ void CpuDevice::download(std::span<std::byte> host, const std::byte* data) {
 }
 
 void CpuDevice::end_instruction(int timer) {
-  if (timer >= length(timers_)) timers_.resize(timer + 1);
-  timers_[timer] += clock_.seconds() - instruction_start_s_;
+  timers_.at(timer) += clock_.seconds() - instruction_start_s_;
   ++finished_;
 }
 

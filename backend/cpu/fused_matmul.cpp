@@ -49,7 +49,7 @@ void fused_matmul(const KernelCall& call, ThreadPool& pool) {
   std::array<std::vector<float>, 2> factors;
   for (int input = 0; options.quantised && input < 2; ++input) {
     const Shard& own = call.inputs[input];
-    factors[input] = own.dtype() == DType::Fp8
+    factors[input] = own.dtype() == DType::Byte
                          ? widened_from_fp8(own, *floats(call.inputs[optional.scale]))
                          : rounded_to_fp8(own, input == options.gradient_input ? kE5m2 : kE4m3);
     plain.inputs[input].data = reinterpret_cast<std::byte*>(factors[input].data());

@@ -5,6 +5,19 @@
 #include "core/arithmetic.hpp"
 
 namespace tp_plan::cpu {
+namespace {
+
+/// A 16-bit copy of the weights is written even then, as the device narrows it from its scratch.
+bool skips_update(const KernelCall& call, std::size_t master) {
+  if (!AdamWStep::is_skipped(*floats(call.inputs[0]))) return false;
+  const std::int64_t count = call.outputs[0].box.size();
+  std::fill_n(floats(call.outputs[0]), count, 0.0F);
+  if (call.outputs.size() > master + 1)
+    std::copy_n(floats(call.outputs[master]), count, floats(call.outputs[master + 1]));
+  return true;
+}
+
+}  // namespace
 
 void square_sum(const KernelCall& call, ThreadPool& pool) {
   float* const out = start_sum(call.outputs[0]);
@@ -24,7 +37,8 @@ void square_sum(const KernelCall& call, ThreadPool& pool) {
 }
 
 void adamw(const KernelCall& call, ThreadPool& pool) {
-  const AdamWStep step(*call.context);
+  if (skips_update(call, 3)) return;
+  const AdamWStep step(call);
   const float factor = step.gradient_factor(std::sqrt(*floats(call.inputs[0])));
   pool.share(call.outputs[0].box.size(), 4, [&](std::int64_t start, std::int64_t end) {
     float* const gradients = floats(call.outputs[0]) + start;
@@ -44,7 +58,8 @@ void adamw(const KernelCall& call, ThreadPool& pool) {
 }
 
 void sgd(const KernelCall& call) {
-  const AdamWStep step(*call.context);
+  if (skips_update(call, 1)) return;
+  const AdamWStep step(call);
   const float rate = step.learning_rate * step.gradient_factor(std::sqrt(*floats(call.inputs[0])));
   float* const gradients = floats(call.outputs[0]);
   const std::int64_t count = call.outputs[0].box.size();

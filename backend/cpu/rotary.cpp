@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "backend/cpu/kernels.hpp"
 
@@ -57,14 +59,20 @@ void rotary(const KernelCall& call) {
   const Shape& extent = out.box.extent;
   const Shape strides = dense_strides(extent);
   Angles angles(options);
+  // A GPU's Program rotates in place, but `turn_head` reads features after it has written others.
+  std::vector<float> copy(call.inputs[0].data == out.data ? extent.back() : 0);
+  const auto head_at = [&](std::int64_t at) -> const float* {
+    if (copy.empty()) return floats(call.inputs[0]) + at;
+    std::copy_n(floats(out) + at, copy.size(), copy.begin());
+    return copy.data();
+  };
   for (std::int64_t position = 0; position < extent[options.seq_dim]; ++position) {
     angles.move_to(ids(call.inputs[1])[position]);
     for (std::int64_t sample = 0; sample < extent[1 - options.seq_dim]; ++sample) {
       const std::int64_t token =
           (position * strides[options.seq_dim]) + (sample * strides[1 - options.seq_dim]);
       for (std::int64_t at = token; at < token + strides[1]; at += extent.back())
-        angles.turn_head(floats(call.inputs[0]) + at, floats(out) + at, extent.back(),
-                         out.accumulate);
+        angles.turn_head(head_at(at), floats(out) + at, extent.back(), out.accumulate);
     }
   }
 }

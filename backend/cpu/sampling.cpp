@@ -2,10 +2,35 @@
 
 #include "backend/cpu/kernels.hpp"
 #include "backend/kernel_math/slots.hpp"
+#include "backend/kernel_math/token_draw.hpp"
 
 // The kernels that sample a token and prepare the next decode step.
 
 namespace tp_plan::cpu {
+namespace {
+
+const float* drawn_logit(const KernelCall& call, std::int64_t row, const float* logits,
+                         std::int64_t width) {
+  const TokenDraw draw(call);
+  const std::uint64_t key = draw.key_of(row, ids(call.inputs[1]));
+  const float most = maximum(logits, width);
+  const float floor =
+      draw.floor(*std::min_element(logits, logits + width), most, [&](const auto& term) {
+        return static_cast<float>(total(width, [&](std::int64_t i) { return term(logits[i]); }));
+      });
+  float best = -INFINITY;
+  const float* drawn = logits;
+  for (std::int64_t id = 0; id < width; ++id) {
+    if (logits[id] < floor) continue;
+    if (const float score = draw.score(key, id, logits[id], most); score > best) {
+      best = score;
+      drawn = logits + id;
+    }
+  }
+  return drawn;
+}
+
+}  // namespace
 
 void last_token(const KernelCall& call) {
   const Shard& out = call.outputs[0];
@@ -23,8 +48,9 @@ void row_best(const KernelCall& call) {
   for (std::int64_t row = 0; row < rows.count; ++row) {
     const float* const logits = floats(call.inputs[0]) + (row * rows.width);
     // If all logits are NaN, none equals the maximum, and the search ends at the last one.
-    const float* const best =
-        std::find(logits, logits + rows.width - 1, maximum(logits, rows.width));
+    const float* const best = call.inputs.size() > 1 ? drawn_logit(call, row, logits, rows.width)
+                                                     : std::find(logits, logits + rows.width - 1,
+                                                                 maximum(logits, rows.width));
     float* const out = floats(call.outputs[0]) + (row * kSampleFields);
     out[kSampledLogit] = *best;
     out[kSampledId] = static_cast<float>(call.inputs[0].box.offset.back() + (best - logits));

@@ -62,9 +62,13 @@ void CudaDevice::open() {
 }
 
 void CudaDevice::begin_step(const StepContext& context) {
+  timeline_->set_timed(context.is_timed);
   const std::array<float, kLossScales> scales = {context.label_scale, context.gradient_scale};
-  if (std::exchange(loss_scales_, scales) != scales)
-    upload(scratch_.get() + kLossScalesStart, std::as_bytes(std::span(scales)));
+  if (std::exchange(loss_scales_, scales) == scales) return;
+  // The host need not wait, as the source stays as it is until the step has ended.
+  check(cudaMemcpyAsync(scratch_.get() + kLossScalesStart, loss_scales_.data(), sizeof loss_scales_,
+                        cudaMemcpyHostToDevice, queue_.stream),
+        "cudaMemcpyAsync");
 }
 
 bool CudaDevice::is_on_host(const std::byte* data) const {

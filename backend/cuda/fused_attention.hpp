@@ -11,7 +11,7 @@
 
 namespace tp_plan::cuda {
 
-/// Queries, outputs and their gradients are dense [tokens, heads, head size]; keys, values and
+/// Queries, outputs and their gradients are [tokens, heads, head size]; keys, values and
 /// theirs have `kv_heads`. Tokens are [seq, batch] or [batch, seq]. Query head h reads KV head
 /// h / (heads / kv_heads). The natural log-sum-exp of the scaled scores is fp32 [batch, heads,
 /// seq].
@@ -27,6 +27,13 @@ struct FusedShape {
   float scale = 1;
   std::int64_t value_size = head_size;  // Also the head size of the outputs.
   std::int64_t window = 0;              // How many keys a query sees, or 0 for all.
+  // The elements from one token to the next, or 0 for a dense tensor. Outputs are always dense.
+  std::int64_t query_stride = 0;
+  std::int64_t key_stride = 0;
+  std::int64_t value_stride = 0;
+  std::int64_t query_gradient_stride = 0;
+  std::int64_t key_gradient_stride = 0;
+  std::int64_t value_gradient_stride = 0;
 
   friend auto operator<=>(const FusedShape&, const FusedShape&) = default;
 };

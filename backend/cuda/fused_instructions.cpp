@@ -12,6 +12,9 @@ FusedShape fused_shape(const Kernel& kernel, const Shape& query) {
   const AttentionSize size = attention_size(query, options);
   const DType dtype = kernel.inputs[0].layout.dtype;
   ensure(can_fuse(size, dtype, options), "attention was not lowered for a GPU");
+  const auto gradient_stride = [&](int output) {
+    return is_attention_backward(kernel.kind) ? kernel.outputs[output].layout.token_stride : 0;
+  };
   return {dtype,
           size.batch,
           size.seq,
@@ -22,7 +25,13 @@ FusedShape fused_shape(const Kernel& kernel, const Shape& query) {
           options.causal,
           static_cast<float>(options.scale),
           size.value_size,
-          options.rules.window};
+          options.rules.window,
+          kernel.inputs[0].layout.token_stride,
+          kernel.inputs[1].layout.token_stride,
+          kernel.inputs[2].layout.token_stride,
+          gradient_stride(1),
+          gradient_stride(2),
+          gradient_stride(3)};
 }
 
 Direction direction_of(const Kernel& kernel) {

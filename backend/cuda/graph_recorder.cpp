@@ -12,8 +12,12 @@ int GraphRecorder::record(const std::function<void()>& issue) {
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "cudaStreamBeginCapture");
   cudaGraph_t graph = nullptr;
   try {
+    timeline_.begin_capture();
     issue();
+    timeline_.join_captured();
+    timeline_.end_capture();
   } catch (...) {
+    timeline_.end_capture();
     if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) Release()(graph);
     throw;
   }
@@ -28,7 +32,7 @@ int GraphRecorder::record(const std::function<void()>& issue) {
 void GraphRecorder::replay(int recording, int instructions, int timer) {
   // The replay poses as communication, so that it gets a start event of its own. Its time then
   // excludes the time that recording took.
-  timeline_.begin_instruction({Transfer{}, "a decode step"});
+  timeline_.begin_instruction({Transfer{}, "a graph"});
   check(cudaGraphLaunch(graphs_.at(recording).get(), timeline_.current_stream()),
         "cudaGraphLaunch");
   timeline_.end_instruction(timer, instructions);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #include "backend/cuda/checks.hpp"
 #include "backend/runtime/device.hpp"
@@ -32,66 +33,110 @@ void Timeline::serve(const StageProgram& stage_program) {
       streams_.push_back(make_stream(/*urgent=*/true));
     instructions += counted.task->decodes() ? 0 : counted.calls;
   }
+  awaited_.clear();
+  for (const Task& task : stage_program.tasks) {
+    for (const Loop& loop : task.loops) {
+      for (const Instruction& instruction : loop.instructions) {
+        for (const int earlier : instruction.waits) awaited_.insert(&loop.instructions[earlier]);
+      }
+    }
+  }
   while (std::ssize(events_) < 2 * instructions) events_.push_back(make_event());
   const std::scoped_lock lock(mutex_);
   intervals_.reserve(instructions);
   issued_instructions_ = earlier_instructions_ = 0;
 }
 
-cudaEvent_t Timeline::record() {
-  if (used_events_ == events_.size()) events_.push_back(make_event());
-  cudaEvent_t event = events_.at(used_events_++).get();
-  check(cudaEventRecord(event, current_stream()), "cudaEventRecord");
+cudaEvent_t Timeline::record(int index) {
+  if (order_.used_events == events_.size()) events_.push_back(make_event());
+  cudaEvent_t event = events_.at(order_.used_events++).get();
+  check(cudaEventRecord(event, stream(index)), "cudaEventRecord");
   return event;
+}
+
+void Timeline::follow(cudaEvent_t event) const {
+  check(cudaStreamWaitEvent(current_stream(), event, 0), "cudaStreamWaitEvent");
+}
+
+bool Timeline::follow_join() {
+  bool waits = false;
+  for (int other = 0; other < length(streams_); ++other) {
+    cudaEvent_t& joined = order_.joined[current_][other];
+    if (other == current_ || joined == order_.latest_at_join[other]) continue;
+    joined = order_.latest_at_join[other];
+    follow(joined);
+    waits = true;
+  }
+  return waits;
 }
 
 void Timeline::begin_instruction(const Instruction& instruction) {
   if (abandoned_) throw RankAbandoned();
   nvtxRangePushA(instruction.label.c_str());
   current_ = instruction.stream;
-  bool waited = false;
-  const auto follow = [&](cudaEvent_t event) {
-    check(cudaStreamWaitEvent(current_stream(), event, 0), "cudaStreamWaitEvent");
-    waited = true;
-  };
-  for (int other = 0; other < length(streams_); ++other) {
-    cudaEvent_t& joined = joined_[current_][other];
-    if (other == current_ || joined == latest_at_join_[other]) continue;
-    joined = latest_at_join_[other];
-    follow(joined);
-  }
-  for (const int earlier : instruction.waits) follow(intervals_[round_start_ + earlier].end);
+  is_awaited_ = awaited_.contains(&instruction);
+  const bool waits = follow_join() || !instruction.waits.empty();
+  for (const int earlier : instruction.waits) follow(order_.ends[earlier]);
+  if (!times()) return;
   // An event costs the GPU about as much as a small kernel, so one kernel's end event is also the
   // next one's start event.
-  const bool continues = !waited && !instruction.communicates() && latest_[current_] != nullptr;
-  start_ = continues ? latest_[current_] : record();
+  cudaEvent_t latest = order_.latest[current_];
+  start_ = !waits && !instruction.communicates() && latest != nullptr ? latest : record(current_);
 }
 
 void Timeline::end_instruction(int timer, int instructions) {
-  latest_[current_] = record();
+  cudaEvent_t end = order_.ends.emplace_back(times() || is_awaited_ ? record(current_) : nullptr);
+  order_.has_work_since_latest[current_] = end == nullptr;
+  if (end != nullptr) order_.latest[current_] = end;
   nvtxRangePop();
+  if (outside_capture_) return;
   const std::scoped_lock lock(mutex_);
-  intervals_.push_back({start_, latest_[current_], timer, issued_instructions_ += instructions});
+  issued_instructions_ += instructions;
+  if (times()) intervals_.push_back({start_, end, timer, issued_instructions_});
 }
 
 /// The join is lazy: each stream waits for the others only when it next has work.
 void Timeline::join_streams() {
-  latest_at_join_ = latest_;
-  round_start_ = intervals_.size();
+  if (order_.ends.empty()) return;
+  order_.ends.clear();
+  for (int index = 0; index < length(streams_); ++index) {
+    if (std::exchange(order_.has_work_since_latest[index], false))
+      order_.latest[index] = record(index);
+  }
+  order_.latest_at_join = order_.latest;
+  if (is_timed_ || outside_capture_) return;
+  const std::scoped_lock lock(mutex_);
+  intervals_.push_back({nullptr, order_.latest[current_], 0, issued_instructions_});
+}
+
+void Timeline::begin_capture() {
+  outside_capture_ = std::exchange(order_, {.used_events = order_.used_events});
+  order_.latest[kComputeStream] = record(kComputeStream);
+  order_.latest_at_join = order_.latest;
+}
+
+void Timeline::join_captured() {
+  return_to_compute();
+  follow_join();
+}
+
+/// A captured event has become an edge of the graph, and is free to be recorded again.
+void Timeline::end_capture() {
+  if (outside_capture_) order_ = std::move(*outside_capture_);
+  outside_capture_.reset();
 }
 
 std::vector<double> Timeline::take_timers() {
   wait_for_all();
   std::vector<double> seconds(timers_);
   for (const Interval& interval : intervals_) {
+    if (interval.start == nullptr) continue;
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, interval.start, interval.end),
           "cudaEventElapsedTime");
     seconds[interval.timer] += 1e-3 * milliseconds;
   }
-  used_events_ = round_start_ = 0;
-  latest_ = latest_at_join_ = {};
-  joined_ = {};
+  order_ = {};
   const std::scoped_lock lock(mutex_);
   earlier_instructions_ = issued_instructions_;
   intervals_.clear();

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <functional>
 #include <mutex>
+#include <optional>
+#include <unordered_set>
 #include <vector>
 
 #include "backend/cuda/handles.hpp"
@@ -21,10 +23,19 @@ class Timeline {
   /// needs them. All earlier work must have ended.
   void serve(const StageProgram& stage_program);
 
+  /// Without timing, the only events are those that order the streams, and one for each layer or
+  /// graph, which shows progress.
+  void set_timed(bool is_timed) { is_timed_ = is_timed; }
   void begin_instruction(const Instruction& instruction);
   void end_instruction(int timer, int instructions = 1);
   void join_streams();
   std::vector<double> take_timers();
+
+  /// Call these just inside a capture of the compute stream. The other streams branch off it, and
+  /// `join_captured` leads them back.
+  void begin_capture();
+  void join_captured();
+  void end_capture();
 
   [[nodiscard]] cudaStream_t stream(int index) const { return streams_.at(index).get(); }
   [[nodiscard]] cudaStream_t current_stream() const { return stream(current_); }
@@ -45,27 +56,41 @@ class Timeline {
 
  private:
   struct Interval {
-    cudaEvent_t start;
+    cudaEvent_t start;  // null if it is not timed
     cudaEvent_t end;
     int timer;
     std::int64_t instructions_so_far;  // Counted over all training steps, including this interval.
   };
   using EventPerStream = std::array<cudaEvent_t, kMaxStreams>;
 
-  cudaEvent_t record();
+  /// What later instructions must wait for.
+  struct Order {
+    std::size_t used_events = 0;
+    EventPerStream latest{};
+    EventPerStream latest_at_join{};
+    /// For each stream, the last event of each other stream that it has joined.
+    std::array<EventPerStream, kMaxStreams> joined{};
+    std::array<bool, kMaxStreams> has_work_since_latest{};
+    std::vector<cudaEvent_t> ends{};  // of this round's instructions; null if nothing needs it
+  };
+
+  cudaEvent_t record(int index);
+  void follow(cudaEvent_t event) const;
+  /// Makes the current stream wait for the others' work up to the last join. False if it has.
+  bool follow_join();
+  [[nodiscard]] bool times() const { return is_timed_ && !outside_capture_; }
 
   std::vector<Stream> streams_;
   std::vector<Event> events_;
-  std::size_t used_events_ = 0;
+  std::unordered_set<const Instruction*> awaited_;  // by an instruction of another stream
   std::size_t timers_ = 0;
 
   int current_ = kComputeStream;
   cudaEvent_t start_ = nullptr;
-  std::size_t round_start_ = 0;
-  EventPerStream latest_{};
-  EventPerStream latest_at_join_{};
-  /// For each stream, the last event of each other stream that it has joined.
-  std::array<EventPerStream, kMaxStreams> joined_{};
+  bool is_awaited_ = false;
+  bool is_timed_ = true;
+  Order order_;
+  std::optional<Order> outside_capture_;
 
   std::function<void()> check_health_;
   std::atomic<bool> abandoned_ = false;

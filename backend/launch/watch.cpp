@@ -10,6 +10,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <numeric>
+#include <utility>
 
 #include <unistd.h>
 #include "core/arithmetic.hpp"
@@ -27,18 +28,24 @@ constexpr std::chrono::milliseconds kRollCall{500};
 /// need time to report where they were.
 constexpr std::chrono::milliseconds kLinger{400};
 
-constexpr std::array kSignals = {SIGINT, SIGTERM};
+constexpr std::array kSignals = {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGPIPE};
 std::array<struct sigaction, kSignals.size()> earlier_actions;
 std::atomic<int> caught_signal = 0;
 
-void catch_signals() {
-  struct sigaction action{};
-  action.sa_handler = [](int signal) { caught_signal = signal; };
-  // With SA_RESETHAND, a second Ctrl-C kills the process at once.
-  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
+void catch_signals(bool defers) {
   for (std::size_t i = 0; i < kSignals.size(); ++i) {
-    sigaction(kSignals[i], nullptr, &earlier_actions[i]);
-    if (earlier_actions[i].sa_handler != SIG_IGN) sigaction(kSignals[i], &action, nullptr);
+    const bool is_wanted = defers || kSignals[i] == SIGINT || kSignals[i] == SIGTERM;
+    // With SA_RESETHAND, a second Ctrl-C kills the process at once. A scheduler and its launcher
+    // may both send their signal, and that must not cut a save short.
+    const bool is_caught_once = !defers || kSignals[i] == SIGINT;
+    struct sigaction action{};
+    action.sa_handler = [](int signal) { caught_signal = signal; };
+    // Ctrl-C also ends a reader such as tee, and the next line of progress must not end the run.
+    if (kSignals[i] == SIGPIPE) action.sa_handler = SIG_IGN;
+    action.sa_flags = static_cast<int>(SA_RESTART | (is_caught_once ? SA_RESETHAND : 0));
+    sigaction(kSignals[i],
+              is_wanted && earlier_actions[i].sa_handler != SIG_IGN ? &action : &earlier_actions[i],
+              nullptr);
   }
 }
 
@@ -83,7 +90,9 @@ std::string rank_list(const std::vector<int>& ranks) {
 
 Watch::Watch(WatchSettings settings)
     : settings_(std::move(settings)), thread_([this] { keep_watch(); }) {
-  catch_signals();
+  for (std::size_t i = 0; i < kSignals.size(); ++i)
+    sigaction(kSignals[i], nullptr, &earlier_actions[i]);
+  catch_signals(false);
 }
 
 Watch::~Watch() {
@@ -96,6 +105,15 @@ Watch::~Watch() {
   wakeup_.notify_one();
   thread_.join();
 }
+
+void Watch::defer_signals(bool defers) {
+  const std::scoped_lock lock(mutex_);
+  // A signal that came during the last save has nothing left to stop.
+  if (std::exchange(defers_signals_, defers)) caught_signal = 0;
+  catch_signals(defers);
+}
+
+bool Watch::has_signal() { return caught_signal != 0; }
 
 void Watch::set_timeout(double timeout_s) {
   const std::scoped_lock lock(mutex_);
@@ -126,8 +144,9 @@ void Watch::expect_end(const std::string& cause) {
 
 void Watch::keep_watch() {
   std::unique_lock lock(mutex_);
+  const auto must_end = [&] { return caught_signal != 0 && !defers_signals_; };
   try {
-    while (!wakeup_.wait_for(lock, kTick, [&] { return stopping_ || caught_signal != 0; })) {
+    while (!wakeup_.wait_for(lock, kTick, [&] { return stopping_ || must_end(); })) {
       if (const auto notice = processes_ != nullptr ? processes_->receive() : std::nullopt)
         end_locked(notice->text, notice->sender);
       if (failure_ && ++ticks_since_failure_ > kGraceTicks) end_locked(*failure_);
@@ -137,7 +156,7 @@ void Watch::keep_watch() {
   } catch (const std::exception& error) {
     end_locked(error.what());
   }
-  if (caught_signal != 0) end_locked(caught_signal == SIGINT ? "interrupted" : "terminated");
+  if (must_end()) end_locked(caught_signal == SIGINT ? "interrupted" : "terminated");
 }
 
 bool Watch::has_stalled() {
@@ -172,7 +191,10 @@ void Watch::end_locked(const std::string& cause, std::optional<int> heard_from) 
   if (processes_ != nullptr) std::this_thread::sleep_for(kLinger);
   // The signal is raised again, because a shell continues its loop or script unless the process
   // died of the signal.
-  if (caught_signal != 0 && processes_ == nullptr) std::raise(caught_signal);
+  if (caught_signal != 0 && processes_ == nullptr) {
+    static_cast<void>(std::signal(caught_signal, SIG_DFL));
+    std::raise(caught_signal);
+  }
   std::_Exit(1);
 }
 

@@ -41,6 +41,11 @@ class Watch {
   /// Sets the work to watch. Pass null when it is over.
   void set_activity(const Activity* activity);
 
+  /// While this is on, SIGINT, SIGTERM and a scheduler's SIGUSR1 or SIGUSR2 only ask the work to
+  /// stop. A second SIGINT still kills the process at once.
+  void defer_signals(bool defers);
+  [[nodiscard]] static bool has_signal();
+
   [[noreturn]] void end_process(const std::string& cause);
   /// Ends the process shortly with this cause, unless the watch is destroyed first.
   void expect_end(const std::string& cause);
@@ -54,6 +59,7 @@ class Watch {
   std::mutex mutex_;
   std::condition_variable wakeup_;
   bool stopping_ = false;
+  bool defers_signals_ = false;
   Processes* processes_ = nullptr;
   const Activity* activity_ = nullptr;
   std::int64_t progress_ = 0;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <concepts>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -38,6 +40,18 @@ class ProcessWorld {
   /// message "waiting for the others ...".
   std::vector<std::string> exchange(const std::string& bytes, const std::string& purpose);
   void add_up(std::span<float> values);
+  /// The sum over all processes, modulo 2^64.
+  template <std::integral Number>
+  Number sum(Number own, const std::string& purpose) {
+    std::uint64_t total = 0;
+    for (const std::string& each :
+         exchange(std::to_string(static_cast<std::uint64_t>(own)), purpose))
+      total += std::stoull(each);
+    return static_cast<Number>(total);
+  }
+
+  /// Null if this process's signals are not tp-plan's to handle.
+  [[nodiscard]] Watch* watch() const { return watch_.get(); }
 
   void set_timeout(double timeout_s) {
     if (watch_) watch_->set_timeout(timeout_s);

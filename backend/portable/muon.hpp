@@ -32,6 +32,13 @@ struct MuonMomentumWork {
     const std::int64_t count = stretches.length(item);
     float* const gradients = team.floats(kGradient, first, count);
     float* const averages = team.floats(kMomentum, first, count);
+    if (AdamWStep::is_skipped(team.in(0)[0])) {
+      team.finish(count, [&](std::int64_t i) {
+        gradients[i] = 0;
+        team.out(kDirection).put(first + i, 0);
+      });
+      return;
+    }
     team.finish(count, [&](std::int64_t i) {
       const float gradient = gradients[i] * factor;
       const float average = averages[i] + ((1 - momentum) * (gradient - averages[i]));
@@ -46,7 +53,7 @@ template <class Device>
 void muon_momentum(const Device& device, const KernelCall& call) {
   const Stretches stretches{call.outputs[0].box.size()};
   run_call(device, call,
-           MuonMomentumWork{stretches, AdamWStep(*call.context),
+           MuonMomentumWork{stretches, AdamWStep(call),
                             static_cast<float>(call.context->optimizer.muon_momentum)},
            stretches.count(), stretches.length(0));
 }
@@ -102,9 +109,12 @@ struct MuonUpdateWork {
   TP_PLAN_ON_ANY_DEVICE void operator()(const Team& team, std::int64_t item) const {
     const std::int64_t first = item * Stretches::kEach;
     const std::int64_t count = stretches.length(item);
+    const bool skips = AdamWStep::is_skipped(team.in(1)[0]);
     float* const masters = team.floats(0, first, count);
     team.finish(count, [&](std::int64_t i) {
-      const float master = (masters[i] * step.decay) - (step.learning_rate * team.in(0)[first + i]);
+      const float master =
+          skips ? masters[i]
+                : (masters[i] * step.decay) - (step.learning_rate * team.in(0)[first + i]);
       masters[i] = master;
       if (has_copy) team.out(1).put(first + i, master);
     });
@@ -114,8 +124,7 @@ struct MuonUpdateWork {
 template <class Device>
 void muon_update(const Device& device, const KernelCall& call) {
   const Stretches stretches{call.outputs[0].box.size()};
-  run_call(device, call,
-           MuonUpdateWork{stretches, AdamWStep(*call.context), call.outputs.size() > 1},
+  run_call(device, call, MuonUpdateWork{stretches, AdamWStep(call), call.outputs.size() > 1},
            stretches.count(), stretches.length(0));
 }
 

@@ -23,58 +23,79 @@ Zigzag zigzag_of(const Shape& shape, int batch_dim, int seq_dim, int ranks) {
   return {ranks, shape[seq_dim], global_indexing(shape, batch_dim, 0).strides[seq_dim]};
 }
 
-Batch::Batch(const Program& program, std::uint64_t seed, const std::optional<JsonNode>& tokens)
-    : seed_(seed), zigzag_ranks_(program.attention_ring.size) {
-  std::int64_t samples = 0;
-  const InputEntry* labels = nullptr;
+TokenInput::TokenInput(const Program& program) {
   for (const StageProgram& stage_program : program.stage_programs) {
     for (const InputEntry& input : stage_program.inputs) {
-      if (stage_program.output && stage_program.output->labels == input.operand.ref)
-        labels = &input;
       if (input.kind != InputKind::Tokens && input.kind != InputKind::NextTokens) continue;
-      vocabulary_ = vocabulary_ == 0 ? input.range : std::min(vocabulary_, input.range);
-      seq_len_ = input.operand.layout.shape[input.seq_dim];
+      vocabulary = vocabulary == 0 ? input.range : std::min(vocabulary, input.range);
+      seq_len = input.operand.layout.shape[input.seq_dim];
       samples = input.operand.layout.shape[input.batch_dim] * program.micro_batches;
+      predicts_next |= input.kind == InputKind::NextTokens;
     }
   }
-  if (tokens) read_tokens(*tokens, samples);
-  if (labels == nullptr) return;
-  label_count_ = element_count(labels->operand.layout.shape) * program.micro_batches;
-  if (labels->kind != InputKind::NextTokens) return;
-  label_count_ = sequences_.empty() ? label_count_ - samples : 0;
-  for (const auto& sequence : sequences_) label_count_ += std::ssize(sequence) - 1;
-  if (tokens && label_count_ == 0)
-    tokens->fail("has no token with a successor", "give a sequence of two or more");
 }
 
-void Batch::read_tokens(const JsonNode& tokens, std::int64_t samples) {
-  if (samples == 0)
+Batch::Batch(const Program& program, std::uint64_t seed, const std::optional<JsonNode>& tokens)
+    : seed_(seed), zigzag_ranks_(program.attention_ring.size), input_(program) {
+  if (tokens) read_tokens(*tokens);
+}
+
+Batch::Batch(const Program& program, std::uint64_t seed, const Dataset& data, std::int64_t first,
+             std::int64_t end)
+    : seed_(seed),
+      zigzag_ranks_(program.attention_ring.size),
+      input_(program),
+      data_(&data),
+      first_(first),
+      end_(end),
+      sequences_(input_.samples) {}
+
+void Batch::read_tokens(const JsonNode& tokens) {
+  if (input_.samples == 0)
     tokens.fail("cannot be used, as the model has no input of tokens", "leave out --tokens");
+  bool has_label = false;
   // The extra token is the last position's label.
-  sequences_ = read_token_lists(tokens, {.noun = "sequences",
-                                         .count = {samples, "global batch", "--global-batch"},
-                                         .length = {seq_len_, "sequence length", "--seq-len"},
-                                         .vocabulary = vocabulary_,
-                                         .spare_tokens = 1});
-  padded_ = std::ranges::any_of(sequences_, [&](auto& ids) { return std::ssize(ids) < seq_len_; });
+  for (auto& ids :
+       read_token_lists(tokens, {.noun = "sequences",
+                                 .count = {input_.samples, "global batch", "--global-batch"},
+                                 .length = {input_.seq_len, "sequence length", "--seq-len"},
+                                 .vocabulary = input_.vocabulary,
+                                 .spare_tokens = 1})) {
+    has_label |= ids.size() > 1;
+    sequences_.emplace_back(TokenSequence{std::move(ids)});
+  }
+  if (input_.predicts_next && !has_label)
+    tokens.fail("has no token with a successor", "give a sequence of two or more");
 }
 
-std::int32_t Batch::token(std::int64_t sample, std::int64_t position) const {
-  if (!sequences_.empty())
-    return position < std::ssize(sequences_[sample]) ? sequences_[sample][position] : kNoLabel;
-  if (position >= seq_len_) return kNoLabel;
-  return random_id(named_key(seed_, "tokens"), (sample * seq_len_) + position, vocabulary_);
+bool Batch::is_padded() const {
+  return std::ranges::any_of(sequences_, [&](const std::optional<TokenSequence>& sequence) {
+    return sequence && std::ssize(sequence->ids) < input_.seq_len;
+  });
 }
 
-std::vector<std::byte> Batch::shard(const InputEntry& input, int micro_batch,
-                                    const Box& box) const {
+std::int32_t Batch::token(std::int64_t sample, std::int64_t position, bool is_label) {
+  if (sequences_.empty()) {
+    if (position >= input_.seq_len) return kNoLabel;
+    return random_id(named_key(seed_, "tokens"), (sample * input_.seq_len) + position,
+                     input_.vocabulary);
+  }
+  std::optional<TokenSequence>& sequence = sequences_[sample];
+  if (!sequence)
+    sequence = first_ + sample < end_ ? data_->sample(first_ + sample) : TokenSequence{};
+  if (position >= std::ssize(sequence->ids)) return kNoLabel;
+  return is_label ? sequence->label(position) : sequence->ids[position];
+}
+
+std::vector<std::byte> Batch::shard(const InputEntry& input, int micro_batch, const Box& box) {
   const std::uint64_t key = named_key(seed_, input.name);
+  const std::int64_t seq_len = input_.seq_len;
   const auto id = [&](std::int64_t index) -> std::int32_t {
     switch (input.kind) {
       case InputKind::Tokens:
-        return std::max(0, token(index / seq_len_, (index % seq_len_) + input.ahead));
+        return std::max(0, token(index / seq_len, (index % seq_len) + input.ahead, false));
       case InputKind::NextTokens:
-        return token(index / seq_len_, (index % seq_len_) + 1 + input.ahead);
+        return token(index / seq_len, (index % seq_len) + 1 + input.ahead, true);
       case InputKind::Labels: return random_id(key, index, input.range);
       case InputKind::Positions: return static_cast<std::int32_t>(index);
       case InputKind::Features: break;

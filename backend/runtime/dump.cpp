@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backend/runtime/batch.hpp"
+#include "backend/runtime/token_places.hpp"
 
 namespace tp_plan {
 namespace {
@@ -14,13 +15,6 @@ std::string output_name(const OutputEntry& output) {
 
 HostTensor zeros(const Shape& shape) {
   return {{shape.begin(), shape.end()}, std::vector<float>(element_count(shape))};
-}
-
-/// Of the ranks that hold the same shard, only the first reports it.
-Box reported_box(const TensorLayout& layout, const Mesh& mesh, int rank) {
-  Box box = local_box(layout, mesh, rank);
-  box.present = box.present && holds_first_copy(layout, mesh, rank);
-  return box;
 }
 
 /// Copies `held` to its places in `whole`. It starts at the box's element `first`, which may be
@@ -44,26 +38,22 @@ void gather_parameters(const Program& program, const Executor& executor, const W
   for (const BucketEntry& bucket : executor.stage_program().buckets) {
     if (!bucket.gradient || bucket.is_duplicate) continue;
     const Operand& held = prefix == kGradientPrefix ? *bucket.gradient : bucket.master;
-    // The first ZeRO group holds every value exactly once.
-    const int first_of_group =
-        rank - (bucket.zero_group.coordinate(rank) * bucket.zero_group.stride);
     for (int copy = 0; copy < layer_count(executor.stage_program(), bucket); ++copy) {
       std::vector<float> values =
           executor.read(held.ref, copy, 0, DType::Fp32, held.layout.shape[0]);
       for (float& value : values) value /= scale;
       for (const ParameterEntry& parameter : bucket.parameters) {
         std::int64_t first = first_held(bucket, held, rank) - parameter.start;
-        for_each_stored_part(
-            parameter, reported_box(parameter.layout, program.mesh, first_of_group),
-            [&](std::int64_t expert, const Box& part) {
-              const std::string name =
-                  weights.stored_name(parameter, parameter.first_layer + copy, expert);
-              scatter(
-                  values, first, part,
-                  {parameter.view.offset_at(parameter.first_layer + copy), parameter.view.strides},
-                  dump.at(std::string(prefix) + name));
-              first -= part.size();
-            });
+        for_each_stored_part(parameter, reported_box(bucket, parameter, program.mesh, rank),
+                             [&](std::int64_t expert, const Box& part) {
+                               const std::string name = weights.stored_name(
+                                   parameter, parameter.first_layer + copy, expert);
+                               scatter(values, first, part,
+                                       {parameter.view.offset_at(parameter.first_layer + copy),
+                                        parameter.view.strides},
+                                       dump.at(std::string(prefix) + name));
+                               first -= part.size();
+                             });
       }
     }
   }
@@ -74,8 +64,13 @@ void gather_output(const Program& program, const Executor& executor, const Instr
                    const Operand& held, std::int64_t first, HostTensors& dump) {
   const OutputEntry& output = executor.stage_program().output.value();
   const Box box = reported_box(held.layout, program.mesh, executor.rank());
-  const std::vector<float> values =
-      executor.read(held.ref, at.layer, at.entry.micro_batch, held.layout.dtype, box.size());
+  const Shard shard{nullptr, &held.layout, box};
+  std::vector<float> values =
+      executor.read(held.ref, at.layer, at.entry.micro_batch, shard.dtype(),
+                    spanned_bytes(shard) / bytes_per_element(shard.dtype()));
+  const TokenPlaces places(shard);
+  for (std::int64_t i = 0; i < box.size(); ++i) values[i] = values[places(i)];
+  values.resize(box.size());
   const Shape& shape = output.operand.layout.shape;
   const auto place = [&](std::span<const float> part, const Box& where) {
     scatter(part, 0, where, global_indexing(shape, output.batch_dim, at.entry.micro_batch),

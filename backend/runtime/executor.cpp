@@ -10,6 +10,9 @@
 namespace tp_plan {
 namespace {
 
+/// A graph takes the device's memory for each launch that it holds, and no plan has room for many.
+constexpr std::int64_t kMostRecordedInstructions = 20'000;
+
 std::vector<Shard> shards_of(const std::vector<Operand>& operands, const Mesh& mesh, int rank) {
   std::vector<Shard> shards;
   shards.reserve(operands.size());
@@ -26,7 +29,7 @@ Executor::Executor(const Program& program, int rank, Device& device)
     : rank_(rank),
       ring_place_(program.attention_ring.coordinate(rank)),
       stage_program_(program.stage_program_of(rank)),
-      generation_(program.generation),
+      program_(program),
       device_(device),
       arena_(device.prepare(program, rank)),
       host_(device.host_region()) {
@@ -47,29 +50,62 @@ Executor::Executor(const Program& program, int rank, Device& device)
   }
 }
 
-Executor::Outcome Executor::run(const StepContext& context, const Observer& observer, Pass pass) {
+void Executor::connect(Communicator& communicator) {
+  communicator_ = &communicator;
+  suits_graph_.clear();
+  for (const Task& task : stage_program_.tasks)
+    suits_graph_.push_back(suits_graph(task, program_, communicator.can_be_recorded()));
+}
+
+Executor::Outcome Executor::run(const StepContext& context, const Observer& observer,
+                                const SchedulePart& part) {
   context_ = context;
   device_.begin_step(context);
+  {
+    const std::scoped_lock lock(mutex_);
+    selected_ = select_entries(program_, stage_program_, part, context.evaluates);
+    issued_before_ = issued_;
+    step_ = context.step;
+  }
+  const std::int64_t instructions = instructions_of(selected_);
+  issued_ += instructions;
+  // The first training step is never recorded, as it loads the kernels and connects NCCL.
+  const bool records =
+      device_.recorder() != nullptr &&
+      (part.pass == Pass::Decode || (!context.is_timed && !observer && issued_before_ > 0 &&
+                                     instructions <= kMostRecordedInstructions));
   Outcome outcome;
-  std::int64_t tokens = generation_ ? generation_->input_len : 0;
-  for (const ScheduleEntry& entry : stage_program_.schedule) {
-    const Task& task = stage_program_.tasks[entry.task];
-    if (task.pass != pass) continue;
-    context_.micro_batch = entry.micro_batch;
-    if (task.decodes() && entry.micro_batch == 0)
-      context_.cached_keys = round_up(++tokens, kCachedKeysMultiple);
-    outcome.bytes_moved += can_record(task) ? replay_task(entry, *device_.recorder())
-                                            : run_task(entry, observer, false);
+  for (std::span<const SelectedEntry> left = selected_; !left.empty();) {
+    const std::size_t recorded = records ? graph_length(left) : 0;
+    outcome.bytes_moved += recorded > 0 ? replay(left.first(recorded), *device_.recorder())
+                                        : run_task(left.front(), observer, false);
+    left = left.subspan(std::max<std::size_t>(1, recorded));
   }
   outcome.seconds = device_.take_timers();
   return outcome;
 }
 
-std::int64_t Executor::run_task(const ScheduleEntry& entry, const Observer& observer,
+std::span<const Loop> Executor::loops_of(const SelectedEntry& selected) const {
+  return std::span(stage_program_.tasks[selected.entry->task].loops).subspan(selected.first_loop);
+}
+
+std::int64_t Executor::instructions_of(std::span<const SelectedEntry> entries) const {
+  std::int64_t instructions = 0;
+  for (const SelectedEntry& selected : entries) {
+    for (const Loop& loop : loops_of(selected))
+      instructions += loop.count * std::ssize(loop.instructions);
+  }
+  return instructions;
+}
+
+std::int64_t Executor::run_task(const SelectedEntry& selected, const Observer& observer,
                                 bool is_recorded) {
+  const ScheduleEntry& entry = *selected.entry;
+  context_.micro_batch = entry.micro_batch;
+  context_.cached_keys = selected.cached_keys;
   std::int64_t bytes_moved = 0;
   const std::vector<Loop>& loops = stage_program_.tasks[entry.task].loops;
-  for (int index = 0; index < length(loops); ++index) {
+  for (int index = selected.first_loop; index < length(loops); ++index) {
     const Loop& loop = loops[index];
     for (int round = 0; round < loop.count; ++round) {
       context_.layer = loop.first_layer + loop.layer_at(round);
@@ -79,9 +115,9 @@ std::int64_t Executor::run_task(const ScheduleEntry& entry, const Observer& obse
         if (observer) observer(position);
         BoundInstruction& bound = bound_[entry.task][index][instruction];
         read_counts(loop.instructions[instruction], position);
-        if (!is_recorded) device_.begin_instruction(loop.instructions[instruction]);
+        device_.begin_instruction(loop.instructions[instruction]);
         bytes_moved += issue(loop.instructions[instruction], bound.call, position);
-        if (!is_recorded) device_.end_instruction(bound.timer);
+        device_.end_instruction(bound.timer);
       }
       device_.join_streams();
       routed_.clear();
@@ -90,32 +126,28 @@ std::int64_t Executor::run_task(const ScheduleEntry& entry, const Observer& obse
   return bytes_moved;
 }
 
-/// A task cannot be recorded if it needs the host. Ranks that share a GPU wait for each other
-/// there, and custom kernels run there.
-bool Executor::can_record(const Task& task) const {
-  const auto communicates = [](const Loop& loop) {
-    return std::ranges::any_of(loop.instructions, &Instruction::communicates);
-  };
-  const auto is_custom = [](const Loop& loop) {
-    return std::ranges::any_of(loop.instructions, [](const Instruction& instruction) {
-      return custom_options(instruction) != nullptr;
-    });
-  };
-  return task.decodes() && device_.recorder() != nullptr &&
-         std::ranges::none_of(task.loops, is_custom) &&
-         (communicator_->can_be_recorded() || std::ranges::none_of(task.loops, communicates));
+/// Each decode step is a graph of its own, which later steps use again.
+std::size_t Executor::graph_length(std::span<const SelectedEntry> entries) const {
+  if (stage_program_.tasks[entries.front().entry->task].decodes()) entries = entries.first(1);
+  const auto suits = [&](const SelectedEntry& each) { return suits_graph_[each.entry->task]; };
+  return std::ranges::find_if_not(entries, suits) - entries.begin();
 }
 
-std::int64_t Executor::replay_task(const ScheduleEntry& entry, Recorder& recorder) {
-  const auto [known, is_new] = recordings_.try_emplace({entry.micro_batch, context_.cached_keys});
+std::int64_t Executor::replay(std::span<const SelectedEntry> entries, Recorder& recorder) {
+  check_interrupt();
+  const ScheduleEntry& first = *entries.front().entry;
+  const auto [known, is_new] = recordings_.try_emplace(
+      {first.task, first.micro_batch, entries.front().cached_keys, context_.evaluates});
   Recording& recording = known->second;
   if (is_new) {
-    recording.number = recorder.record([&] { recording.bytes_moved = run_task(entry, {}, true); });
-    for (const Loop& loop : stage_program_.tasks[entry.task].loops)
-      recording.instructions += loop.count * length(loop.instructions);
+    recording.number = recorder.record([&] {
+      for (const SelectedEntry& each : entries) recording.bytes_moved += run_task(each, {}, true);
+    });
   }
+  // Only a decode step's graph is ever timed.
+  const int timer = stage_program_.tasks[first.task].decodes() ? bound_[first.task][0][0].timer : 0;
   communicator_->replay([&] {
-    recorder.replay(recording.number, recording.instructions, bound_[entry.task][0][0].timer);
+    recorder.replay(recording.number, static_cast<int>(instructions_of(entries)), timer);
   });
   return recording.bytes_moved;
 }
@@ -192,7 +224,7 @@ std::byte* Executor::locate(BufferRef ref, std::int64_t bytes,
 void Executor::write(BufferRef ref, int copy, std::span<const std::byte> host) {
   check_interrupt();
   if (!host.empty()) device_.upload(base_of(ref) + address(ref, copy, copy), host);
-  ++writes_;
+  ++host_copies_;
 }
 
 void Executor::write(const Operand& operand, int copy, std::span<const float> values) {
@@ -210,27 +242,28 @@ std::vector<float> Executor::read(BufferRef ref, int layer, int micro_batch, DTy
                                   std::int64_t elements) const {
   std::vector<std::byte> stored(elements * bytes_per_element(dtype));
   if (elements > 0) device_.download(stored, base_of(ref) + address(ref, layer, micro_batch));
+  ++host_copies_;
   std::vector<float> values(elements);
   widen(dtype, stored.data(), values);
   return values;
 }
 
-std::pair<std::int64_t, InstructionPosition> Executor::position_after(
+std::pair<int, std::optional<InstructionPosition>> Executor::position_after(
     std::int64_t instructions) const {
-  const std::int64_t in_training_step = issued_instructions(stage_program_);
-  std::int64_t left = instructions % in_training_step;
-  for (const ScheduleEntry& entry : stage_program_.schedule) {
-    for (const Loop& loop : stage_program_.tasks[entry.task].loops) {
+  const std::scoped_lock lock(mutex_);
+  std::int64_t left = std::max<std::int64_t>(0, instructions - issued_before_);
+  for (const SelectedEntry& selected : selected_) {
+    for (const Loop& loop : loops_of(selected)) {
       const std::int64_t size = length(loop.instructions);
       if (left < loop.count * size) {
-        return {1 + (instructions / in_training_step),
-                {entry, loop, loop.layer_at(static_cast<int>(left / size)),
-                 static_cast<int>(left % size)}};
+        return {step_, InstructionPosition{*selected.entry, loop,
+                                           loop.layer_at(static_cast<int>(left / size)),
+                                           static_cast<int>(left % size)}};
       }
       left -= loop.count * size;
     }
   }
-  fail_invariant("a step outside the schedule");
+  return {step_, std::nullopt};
 }
 
 }  // namespace tp_plan

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <mutex>
+#include <span>
+#include <tuple>
 #include <vector>
 
-#include <atomic>
-#include <map>
 #include "backend/kernel_math/routed_rows.hpp"
 #include "backend/runtime/device.hpp"
+#include "backend/runtime/schedule_part.hpp"
 #include "program/program.hpp"
 
 namespace tp_plan {
@@ -27,7 +31,7 @@ class Executor {
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
-  void connect(Communicator& communicator) { communicator_ = &communicator; }
+  void connect(Communicator& communicator);
 
   struct Outcome {
     // The busy time of all calls of each of the stage's `counted_instructions`.
@@ -36,8 +40,8 @@ class Executor {
   };
   using Observer = std::function<void(const InstructionPosition&)>;
 
-  /// One training step, or one pass of a generation.
-  Outcome run(const StepContext& context, const Observer& observer, Pass pass = Pass::Training);
+  /// One training step or evaluation, or a part of a generation.
+  Outcome run(const StepContext& context, const Observer& observer, const SchedulePart& part = {});
 
   /// A persistent buffer has a copy for each layer or for each micro-batch, and `copy` selects one.
   void write(BufferRef ref, int copy, std::span<const std::byte> host);
@@ -51,13 +55,13 @@ class Executor {
   [[nodiscard]] std::int64_t high_water_bytes() const { return high_water_; }
   /// The same for its memory on the host.
   [[nodiscard]] std::int64_t host_high_water_bytes() const { return host_high_water_; }
-  /// Where the rank is after this many instructions: the training step, counted from 1, and the
-  /// position in it. Any thread may call this.
-  [[nodiscard]] std::pair<std::int64_t, InstructionPosition> position_after(
+  /// Where the rank is after this many instructions: the step, counted from 1, and the
+  /// position in it. Between steps there is no position. Any thread may call this.
+  [[nodiscard]] std::pair<int, std::optional<InstructionPosition>> position_after(
       std::int64_t instructions) const;
 
-  /// How many buffers have been written. Any thread may ask.
-  [[nodiscard]] std::int64_t writes() const { return writes_; }
+  /// How many buffers have been written or read. Any thread may ask.
+  [[nodiscard]] std::int64_t host_copies() const { return host_copies_; }
 
  private:
   struct BoundInstruction {
@@ -67,15 +71,17 @@ class Executor {
 
   struct Recording {
     int number = 0;
-    int instructions = 0;
     std::int64_t bytes_moved = 0;
   };
 
   // These return the bytes moved.
-  std::int64_t run_task(const ScheduleEntry& entry, const Observer& observer, bool is_recorded);
-  std::int64_t replay_task(const ScheduleEntry& entry, Recorder& recorder);
+  std::int64_t run_task(const SelectedEntry& selected, const Observer& observer, bool is_recorded);
+  std::int64_t replay(std::span<const SelectedEntry> entries, Recorder& recorder);
 
-  [[nodiscard]] bool can_record(const Task& task) const;
+  /// How many of these entries, from the first on, run as one graph.
+  [[nodiscard]] std::size_t graph_length(std::span<const SelectedEntry> entries) const;
+  [[nodiscard]] std::span<const Loop> loops_of(const SelectedEntry& selected) const;
+  [[nodiscard]] std::int64_t instructions_of(std::span<const SelectedEntry> entries) const;
   void read_counts(const Instruction& instruction, const InstructionPosition& position);
   std::int64_t issue(const Instruction& instruction, KernelCall& call,
                      const InstructionPosition& position);
@@ -87,7 +93,7 @@ class Executor {
   int rank_;
   int ring_place_;
   const StageProgram& stage_program_;
-  const std::optional<Generation>& generation_;
+  const Program& program_;
   Device& device_;
   Communicator* communicator_ = nullptr;
   std::byte* arena_;
@@ -96,11 +102,18 @@ class Executor {
   std::vector<std::vector<std::vector<BoundInstruction>>> bound_;
   StepContext context_;
   std::map<const Routing*, RoutedRows> routed_;  // Valid for the current iteration of the loop.
-  /// Keyed by the micro-batch and the number of cached keys.
-  std::map<std::pair<int, std::int64_t>, Recording> recordings_;
+  std::vector<bool> suits_graph_;                // by task
+  /// Keyed by the first task, its micro-batch, the cached keys, and whether it only evaluates.
+  std::map<std::tuple<int, int, std::int64_t, bool>, Recording> recordings_;
   std::int64_t high_water_ = 0;
   std::int64_t host_high_water_ = 0;
-  std::atomic<std::int64_t> writes_ = 0;
+  mutable std::atomic<std::int64_t> host_copies_ = 0;
+  std::int64_t issued_ = 0;
+
+  mutable std::mutex mutex_;  // Guards changes to the members below.
+  std::vector<SelectedEntry> selected_;
+  std::int64_t issued_before_ = 0;  // the instructions of earlier runs
+  int step_ = 1;
 };
 
 }  // namespace tp_plan

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "backend/checkpoint/weight_loading.hpp"
 #include "backend/runtime/token_lists.hpp"
@@ -51,6 +52,21 @@ HostTensor take_first(HostTensor& all) {
       {all.shape.begin() + 1, all.shape.end()}, {all.values.begin(), end}, all.holds_ids};
   all.values.erase(all.values.begin(), end);
   return first;
+}
+
+void add_later_steps(const StepResult& later, StepResult& total) {
+  total.statistics.time_s += later.statistics.time_s;
+  for (int rank = 0; rank < length(later.statistics.ranks); ++rank) {
+    RankStatistics& sum = total.statistics.ranks[rank];
+    const RankStatistics& own = later.statistics.ranks[rank];
+    sum.compute_s += own.compute_s;
+    sum.communication_s += own.communication_s;
+    sum.wait_s += own.wait_s;
+    sum.bytes_moved += own.bytes_moved;
+  }
+  for (int stage = 0; stage < length(later.seconds); ++stage)
+    std::ranges::transform(total.seconds[stage], later.seconds[stage], total.seconds[stage].begin(),
+                           std::plus<>());
 }
 
 }  // namespace
@@ -126,19 +142,29 @@ void Generator::gather_sampled_tokens(const Executor& executor, HostTensor& ids,
   }
 }
 
-StepResult Generator::step(HostTensors* dump) {
-  ranks_.separately([this](Executor& executor) { reset_lengths(executor); });
-  StepResult result =
-      measure(ranks_, ++steps_, [&](Executor& executor, const auto& has_first_token) {
-        Executor::Outcome outcome = executor.run({}, {}, Pass::Prefill);
-        has_first_token();
-        const Executor::Outcome later = executor.run({}, {}, Pass::Decode);
-        outcome.seconds.resize(counted_instructions(executor.stage_program()).size());
-        for (int i = 0; i < length(later.seconds); ++i) outcome.seconds[i] += later.seconds[i];
-        outcome.bytes_moved += later.bytes_moved;
-        return outcome;
-      });
+StepResult Generator::run_steps(std::int64_t first, std::int64_t end) {
+  return measure(ranks_, steps_, [&](Executor& executor, const auto& has_first_token) {
+    const StepContext context{
+        .seed = settings().seed,
+        .step = steps_,
+        .is_timed = settings().is_timed,
+        .sampling = settings().sampling,
+        .first_sequence = std::int64_t{generation_.replicas.coordinate(executor.rank())} *
+                          generation_.replica_batch};
+    Executor::Outcome outcome;
+    if (first == 0) {
+      outcome = executor.run(context, {}, {Pass::Prefill});
+      has_first_token();
+    }
+    const Executor::Outcome later = executor.run(context, {}, {Pass::Decode, first, end});
+    outcome.seconds.resize(counted_instructions(executor.stage_program()).size());
+    for (int i = 0; i < length(later.seconds); ++i) outcome.seconds[i] += later.seconds[i];
+    outcome.bytes_moved += later.bytes_moved;
+    return outcome;
+  });
+}
 
+Generator::Picks Generator::gather_picks() {
   const std::int64_t depths =
       program().stage_programs.back().sampled_tokens.value().layout.shape[0];
   HostTensor logits{{depths, generation_.batch, generation_.output_len},
@@ -149,9 +175,51 @@ StepResult Generator::step(HostTensors* dump) {
   world().add_up(logits.values);
   if (!std::ranges::all_of(logits.values, [](float logit) { return std::isfinite(logit); }))
     throw RunError("the logits are not finite\n  check the weights; bf16 overflows less than fp16");
+  return {std::move(ids), std::move(logits)};
+}
+
+bool Generator::cut_at_stop_tokens(const HostTensor& ids, std::int64_t count) {
+  bool have_stopped = true;
+  generated_.assign(generation_.batch, {});
+  for (int sequence = 0; sequence < generation_.batch; ++sequence) {
+    Prompt& tokens = generated_[sequence];
+    bool has_stopped = false;
+    for (std::int64_t i = 0; i < count && !has_stopped; ++i) {
+      tokens.push_back(
+          static_cast<std::int32_t>(ids.values[(sequence * generation_.output_len) + i]));
+      has_stopped = std::ranges::count(settings().stop_tokens, tokens.back()) > 0;
+    }
+    have_stopped &= has_stopped;
+  }
+  return have_stopped;
+}
+
+StepResult Generator::step(HostTensors* dump) {
+  // Each look at the tokens makes the host wait for the devices, and drains a pipeline.
+  constexpr std::int64_t kStepsBetweenLooks = 16;
+  const std::int64_t stride =
+      settings().stop_tokens.empty() ? generation_.decode_steps : kStepsBetweenLooks;
+  ++steps_;
+  ranks_.separately([this](Executor& executor) { reset_lengths(executor); });
+  std::int64_t done = std::min(stride, generation_.decode_steps);
+  StepResult result = run_steps(0, done);
+  Picks picks = gather_picks();
+  while (!cut_at_stop_tokens(picks.ids, done + 1) && done < generation_.decode_steps) {
+    const std::int64_t first =
+        std::exchange(done, std::min(done + stride, generation_.decode_steps));
+    add_later_steps(run_steps(first, done), result);
+    picks = gather_picks();
+  }
+  tokens_made_ = done + 1;
   if (dump == nullptr) return result;
+  auto& [ids, logits] = picks;
+  for (int sequence = 0; sequence < generation_.batch; ++sequence) {
+    const auto row = ids.values.begin() + (sequence * generation_.output_len);
+    std::fill(row + length(generated_[sequence]), row + generation_.output_len,
+              static_cast<float>(generated_[sequence].back()));
+  }
   *dump = {{kSampledTokensTensor, take_first(ids)}, {kSampledLogitsTensor, take_first(logits)}};
-  if (depths > 1) dump->insert({{kDraftTokensTensor, ids}, {kDraftLogitsTensor, logits}});
+  if (ids.shape[0] > 0) dump->insert({{kDraftTokensTensor, ids}, {kDraftLogitsTensor, logits}});
   return result;
 }
 

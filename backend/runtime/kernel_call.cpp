@@ -104,16 +104,19 @@ std::pair<int, int> own_experts(const KernelCall& call) {
   return {place * experts / holders.size, (place + 1) * experts / holders.size};
 }
 
-AdamWStep::AdamWStep(const StepContext& context) : unscale(1 / context.gradient_scale) {
+AdamWStep::AdamWStep(const KernelCall& call) : unscale(1 / call.context->gradient_scale) {
+  const StepContext& context = *call.context;
+  const auto* const decayed = std::get_if<ScaleOptions>(&call.kernel->options);
   const OptimizerSettings& settings = context.optimizer;
   const auto single = [](double value) { return static_cast<float>(value); };
   max_norm = single(settings.max_gradient_norm.value_or(INFINITY));
   learning_rate = single(settings.learning_rate);
   first_share = single(1 - settings.beta1);
   second_share = single(1 - settings.beta2);
-  decay = single(1 - (settings.learning_rate * settings.weight_decay));
-  rate = single(settings.learning_rate / (1 - std::pow(settings.beta1, context.step)));
-  unbias = single(1 / std::sqrt(1 - std::pow(settings.beta2, context.step)));
+  decay = single(1 - (settings.learning_rate * settings.weight_decay *
+                      (decayed != nullptr ? decayed->scale : 1)));
+  rate = single(settings.learning_rate / (1 - std::pow(settings.beta1, context.update)));
+  unbias = single(1 / std::sqrt(1 - std::pow(settings.beta2, context.update)));
   epsilon = single(settings.epsilon);
 }
 

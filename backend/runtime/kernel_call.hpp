@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfloat>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -26,6 +27,13 @@ struct OptimizerSettings {
   double muon_epsilon = 1e-7;  // the least norm that a matrix is divided by
 };
 
+/// How a generation draws its tokens, if its Program does.
+struct Sampling {
+  double temperature = 1;
+  int top_k = 0;  // 0 for all tokens
+  double top_p = 1;
+};
+
 /// What kernels need to know that is decided only at run time, and so is not in the Program.
 struct StepContext {
   std::uint64_t seed = 0;
@@ -37,6 +45,11 @@ struct StepContext {
   int micro_batch = 0;
   int layer = 0;
   std::int64_t cached_keys = 0;  // In decoding, an upper bound on the cached keys of any sequence.
+  int update = 1;  // The optimizer's own count, which leaves out the steps that it has skipped.
+  bool is_timed = true;    // Whether a GPU times each instruction.
+  bool evaluates = false;  // Only the loss is wanted, without dropout.
+  Sampling sampling{};
+  std::int64_t first_sequence = 0;  // Of the generation's batch, in the first slot of this rank.
 };
 
 /// One rank's part of an operand.
@@ -96,7 +109,7 @@ class DropoutMask {
   DropoutMask(const DropoutOptions& options, const StepContext& context, Zigzag order = {})
       : key_(random_bits(random_bits(random_bits(context.seed, context.step), context.layer),
                          options.salt)),
-        probability_(static_cast<float>(options.probability)),
+        probability_(context.evaluates ? 0 : static_cast<float>(options.probability)),
         kept_(1 / (1 - probability_)),
         order_(order) {}
 
@@ -144,7 +157,11 @@ std::pair<int, int> own_experts(const KernelCall& call);
 
 /// The constants of one step of an optimizer.
 struct AdamWStep {
-  explicit AdamWStep(const StepContext& context);
+  /// The kernel's ScaleOptions, if it has them, multiply the weight decay.
+  explicit AdamWStep(const KernelCall& call);
+
+  /// After an overflow, a step only clears the gradients. NaN fails the comparison too.
+  static constexpr bool is_skipped(float squared_norm) { return !(squared_norm <= FLT_MAX); }
 
   /// The factor that removes the loss scale from the gradients and clips them, given their norm as
   /// they are stored.

@@ -85,14 +85,14 @@ void Ranks::close() noexcept {
   }
 }
 
-void Ranks::separately(const Work& work) {
+void Ranks::separately(const Work& work, std::string_view activity) {
   const auto progress = [&] {
-    std::int64_t writes = 0;
-    for (const Rank& rank : ranks_) writes += rank.executor->writes();
-    return writes;
+    std::int64_t copies = 0;
+    for (const Rank& rank : ranks_) copies += rank.executor->host_copies();
+    return copies;
   };
-  execution_.world->together("to load their data", [&] {
-    execution_.world->watched({[&] { return doing("loading weights and inputs"); }, progress}, [&] {
+  execution_.world->together(fmt::format("to finish {}", activity), [&] {
+    execution_.world->watched({[&] { return doing(activity); }, progress}, [&] {
       in_threads([&](int i) { work(*ranks_[i].executor); }, false);
     });
   });
@@ -170,7 +170,13 @@ std::string Ranks::whereabouts() const {
   std::vector<std::string> lines;
   for (const auto& [finished, i] : positions) {
     const Executor& executor = *ranks_[i].executor;
-    const auto [training_step, position] = executor.position_after(finished);
+    const auto [training_step, inside] = executor.position_after(finished);
+    if (!inside) {
+      lines.push_back(fmt::format("rank {} was in step {}, with no instruction under way",
+                                  executor.rank(), training_step));
+      continue;
+    }
+    const InstructionPosition& position = *inside;
     const Instruction& instruction = position.loop.instructions[position.instruction];
     std::string& line = lines.emplace_back(
         fmt::format("rank {} was in step {}, at {} of {}", executor.rank(), training_step,

@@ -27,10 +27,15 @@ class Ranks {
   using Work = std::function<void(Executor&)>;
   /// Runs `work` on all ranks at once. No rank may wait for another in it. A failure is thrown in
   /// every process, so that all close their communicators together.
-  void separately(const Work& work);
+  void separately(const Work& work, std::string_view activity = "loading weights and inputs");
   /// Runs work that communicates, under the ProcessWorld's Watch. If a rank throws, the others are
   /// released and the exception is rethrown.
   void together(const Work& work);
+
+  /// The first of this process's ranks, and the one after its last.
+  [[nodiscard]] std::pair<int, int> own() const {
+    return {first_rank_, first_rank_ + static_cast<int>(ranks_.size())};
+  }
 
  private:
   struct Rank {

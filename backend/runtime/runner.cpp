@@ -17,6 +17,7 @@ struct RankReport {
   double time_s = 0;
   double first_token_s = 0;
   double loss = 0;
+  double balancing_loss = 0;
   double squared_gradient_norm = 0;
   std::int64_t bytes_moved = 0;
   std::int64_t peak_memory_bytes = 0;
@@ -31,6 +32,7 @@ std::string report_of(const Executor& executor, const Executor::Outcome& outcome
   const RankReport report{time_s,
                           first_token_s,
                           total(executor.stage_program().loss),
+                          total(executor.stage_program().balancing_loss),
                           total(executor.stage_program().squared_gradient_norm),
                           outcome.bytes_moved,
                           executor.high_water_bytes(),
@@ -65,7 +67,10 @@ StepResult combine(std::string_view reports, const Program& program, bool on_gpu
     RankStatistics& own = statistics.ranks.emplace_back(
         0, 0, 0, report.bytes_moved, report.peak_memory_bytes, report.offloaded_bytes);
     std::vector<double>& of_stage = result.seconds[program.stage_of(rank)];
-    if (of_stage.empty()) of_stage = seconds;
+    if (of_stage.empty()) {
+      of_stage = seconds;
+      statistics.balancing_loss += report.balancing_loss;  // each stage has its own layers'
+    }
     for (int i = 0; i < length(instructions); ++i) {
       const bool communicates = instructions[i].instruction->communicates();
       (communicates ? own.communication_s : own.compute_s) += seconds[i];

@@ -2,9 +2,12 @@
 
 #include "backend/checkpoint/weights.hpp"
 #include "backend/runtime/ranks.hpp"
+#include "backend/runtime/training_progress.hpp"
 #include "program/statistics.hpp"
 
 namespace tp_plan {
+
+class Dataset;
 
 struct RunSettings {
   std::uint64_t seed = 0;
@@ -14,6 +17,14 @@ struct RunSettings {
   /// In training: for each depth from 1 on, the rows to give an input of tokens that is so far
   /// `ahead`, in place of the later ones of `tokens`.
   std::vector<JsonNode> later_tokens{};
+  bool is_timed = true;  // as in StepContext
+
+  std::shared_ptr<const Dataset> data{};  // Without it, every step has the same batch.
+  LearningRateSchedule schedule{};
+  TrainingProgress start{};
+
+  Sampling sampling{};
+  std::vector<std::int32_t> stop_tokens{};
 };
 
 struct StepResult {

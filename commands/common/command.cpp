@@ -45,7 +45,9 @@ OptionEntry backend_option(std::optional<std::string>& backend) {
 }
 
 OptionEntry compute_dtype_option(std::optional<DType>& dtype) {
-  return {"--dtype", takes::one_of(dtype, runnable_dtype_names()), "Compute in this type"};
+  std::vector<std::string> names = runnable_dtype_names();
+  names.emplace_back(name_of(DType::Fp8));
+  return {"--dtype", takes::one_of(dtype, names), "Compute in this type"};
 }
 
 Plan on_other_cluster(Plan plan, const Input& cluster, const Environment& environment) {

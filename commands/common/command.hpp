@@ -43,6 +43,8 @@ class TP_PLAN_API Command {
 
   /// Whether it starts ranks or looks for them. Under mpirun it must then join the other processes.
   [[nodiscard]] virtual bool uses_ranks() const { return false; }
+  /// Makes any folder of its own that its output files may lie in.
+  virtual void make_folders() const {}
   /// Whether an output may replace this input.
   [[nodiscard]] virtual bool may_overwrite(const Input& /*input*/) const { return false; }
 

@@ -12,6 +12,7 @@
 #include "commands/common/local_cluster.hpp"
 #include "commands/common/plans.hpp"
 #include "cost/hardware/cluster_file.hpp"
+#include "planner/lowering/fp8_products.hpp"
 #include "planner/lowering/lower.hpp"
 #include "planner/plan_file.hpp"
 #include "planner/weight_storage.hpp"
@@ -106,7 +107,7 @@ Program program_to_run(Plan& plan, LoweringOptions options, const ExecutionConte
         "plan the config without quantization_config; `verify` checks this plan's sharding in "
         "fp32");
   }
-  if (plan.workload.quantised) {
+  if (is_block_scaled(plan.workload.precision())) {
     throw InputError(fmt::format("workload.dtype: {} is priced, but no backend runs it",
                                  name_of(plan.workload.precision())),
                      "add --dtype bf16 to run the same sharding; `verify` checks it in fp32");
@@ -128,6 +129,7 @@ Program program_to_run(Plan& plan, LoweringOptions options, const ExecutionConte
   options.whole_generation = true;
   Program program = lower(plan, options);
   check_custom_kernels(program);
+  check_fp8_products(plan, program);
   if (context.gpus != nullptr) {
     // This throws if GPUs or memory are lacking, which should be reported before the attention
     // check runs.

@@ -10,11 +10,13 @@ namespace {
 
 /// The tolerance in a 16-bit type, as a number of its rounding errors.
 constexpr double kRoundings = 16;
+/// The same for products in fp8, whose gradients are rounded to e5m2.
+constexpr double kFp8Roundings = 4;
 
 /// Errors are relative, but a gradient that is zero in exact arithmetic, such as that of a key
 /// bias, holds only rounding noise. So each gradient's error is divided by at least this share of
 /// the largest gradient. In 16 bits, that allows an error of one rounding of the largest.
-double gradient_floor(DType dtype) { return is_half(dtype) ? 1 / kRoundings : 1e-2; }
+double gradient_floor(DType dtype) { return dtype != DType::Fp32 ? 1 / kRoundings : 1e-2; }
 
 double largest_magnitude(const HostTensor& tensor) {
   double largest = 0;
@@ -36,6 +38,8 @@ double largest_difference(const HostTensor& reference, const HostTensor& actual)
 }  // namespace
 
 double verify_tolerance(DType dtype) {
+  // Both runs round to the same values of fp8, except where bf16's errors tip one over.
+  if (dtype == DType::Fp8) return kFp8Roundings * 0x1p-3;
   if (!is_half(dtype)) return 1e-4;
   return kRoundings * (dtype == DType::Bf16 ? 0x1p-8 : 0x1p-11);
 }

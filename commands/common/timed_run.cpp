@@ -19,6 +19,9 @@
 namespace tp_plan {
 namespace {
 
+constexpr std::size_t kStepsKept = 100;
+constexpr std::size_t kLossesKept = 10'000;
+
 std::unique_ptr<Runner> runner_for(Program program, RunSettings settings,
                                    const ExecutionContext& context) {
   if (program.generation)
@@ -69,33 +72,49 @@ TimedRun::TimedRun(Plan plan, Program program, RunSettings settings,
                    const ExecutionContext& context)
     : plan_(std::move(plan)),
       cores_(context.gpus == nullptr ? context.world->cores() : 0),
+      keeps_all_steps_(!settings.data),
+      has_timings_(settings.is_timed || context.gpus == nullptr),
+      first_step_(settings.start.steps + 1),
       runner_(runner_for(std::move(program), std::move(settings), context)) {}
 
 const StepStatistics& TimedRun::step(HostTensors* dump) {
-  const StepStatistics& statistics = results_.emplace_back(runner_->step(dump)).statistics;
+  StepResult result = runner_->step(dump);
   if (plan_.cluster.device.kind == DeviceKind::Gpu)
-    leave_out_stage_waits(runner_->program(), results_.back());
+    leave_out_stage_waits(runner_->program(), result);
+  if (steps_.size() == 1 || seconds_.size() == kStepsKept) seconds_.pop_front();
+  seconds_.push_back(std::move(result.seconds));
+  if (!keeps_all_steps_ && steps_.size() == kStepsKept) {
+    earlier_losses_.push_back(steps_.front().loss);
+    steps_.pop_front();
+  }
+  if (earlier_losses_.size() > kLossesKept - kStepsKept) {
+    earlier_losses_.pop_front();
+    ++first_step_;
+  }
+  const StepStatistics& statistics = steps_.emplace_back(std::move(result.statistics));
   if (!std::isfinite(statistics.loss) || !std::isfinite(statistics.gradient_norm)) {
     throw RunError(fmt::format(
         "step {} has loss {} and gradient norm {}\n  lower --lr, or check the weights{}",
-        results_.size(), statistics.loss, statistics.gradient_norm,
+        first_step_ - 1 + length(earlier_losses_) + length(steps_), statistics.loss,
+        statistics.gradient_norm,
         plan_.workload.dtype == DType::Fp16 ? "; bf16 overflows less than fp16" : ""));
   }
   return statistics;
 }
 
-bool TimedRun::trains_on_padding() const {
-  const auto* trainer = dynamic_cast<const Trainer*>(runner_.get());
-  return trainer != nullptr && trainer->batch().is_padded();
-}
-
 Measurements TimedRun::measurements() const {
   const DeviceSpec& device = plan_.cluster.device;
-  Measurements measured{plan_fingerprint(plan_), device.kind, cores_, false, {}, timings(),
-                        plan_.workload.dtype};
-  for (const StepResult& result : results_) measured.steps.push_back(result.statistics);
-  if (const auto& inference = plan_.workload.inference) measured.output_len = inference->output_len;
+  Measurements measured{
+      plan_fingerprint(plan_), device.kind, cores_, false, {steps_.begin(), steps_.end()}, {},
+      plan_.workload.dtype};
+  measured.first_step = first_step_;
+  measured.earlier_losses.assign(earlier_losses_.begin(), earlier_losses_.end());
+  if (const auto* generator = dynamic_cast<const Generator*>(runner_.get()))
+    measured.output_len = generator->tokens_made();
   const bool on_cpus = device.kind == DeviceKind::Cpu;
+  if (!on_cpus) measured.attention = device.attention;
+  if (!has_timings_) return measured;
+  measured.timings = timings();
   if (on_cpus && plan_.layout.pp == 1) return measured;
   Cluster timed = plan_.cluster;
   timed.jitter = 1;
@@ -103,7 +122,6 @@ Measurements TimedRun::measurements() const {
   for (const SignatureTiming& timing : measured.timings)
     timed.timings[timing.signature] = timing.seconds;
   measured.replayed_s = predict(runner_->program(), natively(timed)).step_time_s;
-  if (!on_cpus) measured.attention = device.attention;
   return measured;
 }
 
@@ -113,7 +131,6 @@ std::vector<SignatureTiming> TimedRun::timings() const {
     std::vector<double> seconds;  // For each step after the warm-up.
   };
   const Program& program = runner_->program();
-  const std::span settled = std::span(results_).subspan(results_.size() > 1 ? 1 : 0);
   std::map<Signature, Totals> totals;
   for (int stage_program = 0; stage_program < length(program.stage_programs); ++stage_program) {
     const std::vector<CountedInstruction> instructions =
@@ -126,9 +143,9 @@ std::vector<SignatureTiming> TimedRun::timings() const {
       Totals& total = totals[signature_of(instructions[index].instruction->action, program.mesh,
                                           plan_.platform())];
       total.calls += instructions[index].calls;
-      total.seconds.resize(settled.size());
-      for (int i = 0; i < length(settled); ++i)
-        total.seconds[i] += settled[i].seconds[stage_program][index];
+      total.seconds.resize(seconds_.size());
+      for (int i = 0; i < length(seconds_); ++i)
+        total.seconds[i] += seconds_[i][stage_program][index];
     }
   }
   constexpr double kClockTick = 1e-9;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -10,14 +11,16 @@
 
 namespace tp_plan {
 
-/// Executes a plan one step at a time, and keeps the timings of every step.
+/// Executes a plan one step at a time, and keeps what it measures. A run on data may be
+/// long, so of its earlier steps only the losses are kept, and of the earliest nothing.
 class TimedRun {
  public:
   TimedRun(Plan plan, Program program, RunSettings settings, const ExecutionContext& context);
 
   /// Throws a RunError if the loss or the gradient norm is not finite.
   const StepStatistics& step(HostTensors* dump = nullptr);
-  [[nodiscard]] bool trains_on_padding() const;
+  [[nodiscard]] Runner& runner() { return *runner_; }
+  [[nodiscard]] const Plan& plan() const { return plan_; }
   [[nodiscard]] Measurements measurements() const;
 
  private:
@@ -25,8 +28,14 @@ class TimedRun {
 
   Plan plan_;
   int cores_;
+  bool keeps_all_steps_;
+  bool has_timings_;
+  int first_step_;
   std::unique_ptr<Runner> runner_;
-  std::vector<StepResult> results_;
+  std::deque<double> earlier_losses_;
+  std::deque<StepStatistics> steps_;
+  /// StepResult::seconds of the latest steps. The warm-up is among them only while it is alone.
+  std::deque<std::vector<std::vector<double>>> seconds_;
 };
 
 /// Measures several plans for one cluster, with seeded weights. As many as fit in memory take

@@ -35,6 +35,12 @@ Comparison compare(const Plan& plan, const Measurements& measurements, const std
                           plan.cluster.devices)
             : "add --cluster with the GPUs that it ran on");
   }
+  if (const auto& planned = plan.workload.inference;
+      planned && measurements.output_len < planned->output_len) {
+    throw InputError(fmt::format("{}: output_len: the run stopped after {} of the plan's {} tokens",
+                                 source, measurements.output_len, planned->output_len),
+                     "run it without --stop-token");
+  }
   Plan as_run = plan;
   // The run's KV cache was in the compute dtype unless it ran on CPU ranks, and no backend has one
   // in fp8.
@@ -60,6 +66,7 @@ Comparison compare(const Plan& plan, const Measurements& measurements, const std
     if (measurements.output_len > 1)
       comparison.tokens.push_back({"token", times->token_s, measurements.token_s()});
   }
+  if (measurements.timings.empty()) return comparison;
   std::vector<ComparedTime>& parts = comparison.parts;
   for (const auto& [signature, calls, seconds] : measurements.timings) {
     const auto known = std::ranges::find(parts, share_name(signature), &ComparedTime::name);

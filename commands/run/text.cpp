@@ -1,6 +1,8 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "commands/common/metrics.hpp"
 #include "commands/common/table.hpp"
@@ -10,11 +12,12 @@
 namespace tp_plan {
 namespace {
 
-std::string ranks_text(const StepStatistics& step) {
+std::string ranks_text(const StepStatistics& step, bool is_timed) {
   const bool offloads = std::ranges::any_of(step.ranks, &RankStatistics::offloaded_bytes);
-  Table table(offloads ? ">>>>>>>" : ">>>>>>");
+  Table table(std::string((is_timed ? 6 : 3) + (offloads ? 1 : 0), '>'));
   const auto add = [&](std::vector<std::string> cells) {
     if (!offloads) cells.pop_back();
+    if (!is_timed) cells.erase(cells.begin() + 1, cells.begin() + 4);
     table.add(std::move(cells));
   };
   add({"rank", "compute", "communication", "waiting", "moved", "peak memory", "offloaded"});
@@ -28,27 +31,63 @@ std::string ranks_text(const StepStatistics& step) {
   return table.text();
 }
 
+std::string steps_text(const Measurements& measurements) {
+  constexpr int kShownAtEachEnd = 10;
+  const bool generates = measurements.output_len > 0;
+  const bool is_timed = !measurements.timings.empty();
+  Table table(is_timed ? ">>>>>" : ">>>>");
+  const auto add = [&](std::vector<std::string> cells) {
+    if (!is_timed) cells.pop_back();
+    table.add(std::move(cells));
+  };
+  add({"step", generates ? "first token" : "loss", generates ? "later tokens" : "gradient norm",
+       "time", "parallel efficiency"});
+  const int earlier = length(measurements.earlier_losses);
+  const int count = earlier + length(measurements.steps);
+  for (int index = 0; index < count; ++index) {
+    const std::string number = std::to_string(measurements.first_step + index);
+    if (index >= kShownAtEachEnd && index < count - kShownAtEachEnd) {
+      if (index == kShownAtEachEnd) table.add_line(" ...");
+    } else if (index < earlier) {
+      add({number, fmt::format("{:.4f}", measurements.earlier_losses[index]), "", "", ""});
+    } else if (const StepStatistics& step = measurements.steps[index - earlier]; generates) {
+      add({number, format_seconds(step.first_token_s),
+           format_seconds(step.time_s - step.first_token_s), format_seconds(step.time_s),
+           percent(step.parallel_efficiency())});
+    } else {
+      add({number, fmt::format("{:.4f}", step.loss),
+           step.is_skipped ? "overflowed" : fmt::format("{:#.4g}", step.gradient_norm),
+           format_seconds(step.time_s), percent(step.parallel_efficiency())});
+    }
+  }
+  return table.text();
+}
+
+/// The held-out losses, or the start of each generated sequence.
+std::string results_text(const Measurements& measurements) {
+  constexpr int kMostRows = 10;
+  constexpr int kMostIds = 12;
+  const bool generates = !measurements.generated.empty();
+  if (!generates && measurements.evaluations.empty()) return "";
+  Table table(generates ? ">><" : ">>>");
+  table.add({generates ? "prompt" : "step", generates ? "tokens" : "held-out loss",
+             generates ? "ids" : "labels"});
+  for (const auto& [step, loss, labels] :
+       measurements.evaluations |
+           std::views::drop(std::max(0, length(measurements.evaluations) - kMostRows)))
+    table.add({std::to_string(step), fmt::format("{:.4f}", loss), std::to_string(labels)});
+  int prompt = 0;
+  for (const std::vector<std::int32_t>& ids : measurements.generated | std::views::take(kMostRows))
+    table.add({std::to_string(++prompt), std::to_string(ids.size()),
+               fmt::format("{}{}", fmt::join(ids | std::views::take(kMostIds), " "),
+                           length(ids) > kMostIds ? " ..." : "")});
+  return table.text() + "\n";
+}
+
 }  // namespace
 
 std::string run_text(const Plan& plan, const Measurements& measurements, int processes) {
-  constexpr int kShownAtEachEnd = 10;
-  Table steps(">>>>>");
   const bool generates = measurements.output_len > 0;
-  steps.add({"step", generates ? "first token" : "loss",
-             generates ? "later tokens" : "gradient norm", "time", "parallel efficiency"});
-  const int count = length(measurements.steps);
-  for (int index = 0; index < count; ++index) {
-    if (index >= kShownAtEachEnd && index < count - kShownAtEachEnd) {
-      if (index == kShownAtEachEnd) steps.add_line(" ...");
-      continue;
-    }
-    const StepStatistics& step = measurements.steps[index];
-    steps.add({std::to_string(index + 1),
-               generates ? format_seconds(step.first_token_s) : fmt::format("{:.4f}", step.loss),
-               generates ? format_seconds(step.time_s - step.first_token_s)
-                         : fmt::format("{:#.4g}", step.gradient_norm),
-               format_seconds(step.time_s), percent(step.parallel_efficiency())});
-  }
   const std::string where =
       measurements.device_kind == DeviceKind::Gpu
           ? "on " + counted(measurements.ranks(), "GPU")
@@ -56,15 +95,20 @@ std::string run_text(const Plan& plan, const Measurements& measurements, int pro
                         processes > 1 ? fmt::format("{} processes", processes)
                                       : counted(measurements.ranks(), "thread"),
                         counted(measurements.host_cores, "core"));
+  const auto& inference = plan.workload.inference;
+  const double share_made = inference ? static_cast<double>(measurements.output_len) /
+                                            static_cast<double>(inference->output_len)
+                                      : 1;
   const std::string times = generates ? fmt::format("First tokens after {}, then {} a token",
                                                     format_seconds(measurements.first_token_s()),
                                                     format_seconds(measurements.token_s()))
                                       : "Median step " + format_seconds(measurements.step_time_s());
-  return fmt::format("{}, {}, in {} {}\n\n{}\nThe last step\n{}\n{}, {} {}/s\n", plan.graph.name,
+  return fmt::format("{}, {}, in {} {}\n\n{}\n{}The last step\n{}\n{}, {} {}/s\n", plan.graph.name,
                      describe_layout(plan),
-                     name_of(measurements.dtype.value_or(plan.workload.dtype)), where, steps.text(),
-                     ranks_text(measurements.steps.back()), times,
-                     format_count(throughput(plan, measurements.step_time_s())),
+                     name_of(measurements.dtype.value_or(plan.workload.dtype)), where,
+                     steps_text(measurements), results_text(measurements),
+                     ranks_text(measurements.steps.back(), !measurements.timings.empty()), times,
+                     format_count(throughput(plan, measurements.step_time_s()) * share_made),
                      plan.graph.uses_dim(kSeqDim) ? "tokens" : "samples");
 }
 

@@ -85,7 +85,7 @@ HostTensor logits_without_cache(Plan plan, int depth, const RunSettings& setting
   head.output = graph.loss().output;
   Plan whole = unsharded(plan);
   HostTensors results;
-  Trainer(program_to_run(whole, {}, {}, {}), settings).step(&results);
+  Trainer(program_to_run(whole, {.fuses_kernels = false}, {}, {}), settings).step(&results);
   return results.at("logits");
 }
 
@@ -147,7 +147,7 @@ Verification verify_generation(Plan plan, const LoweringOptions& options,
       expected[best_name].values[index] = std::ranges::max(row);
     }
   }
-  return compare_tensors(expected, actual, plan.workload.dtype);
+  return compare_tensors(expected, actual, plan.workload.precision());
 }
 
 }  // namespace tp_plan

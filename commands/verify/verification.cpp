@@ -79,12 +79,14 @@ Verification verify_against_unsharded(Plan plan, const LoweringOptions& options,
   if (plan.workload.inference)
     return verify_generation(std::move(plan), options, context, reporter);
   const HostTensors actual = results_of(program_to_run(plan, options, context, reporter), context);
-  // The reference saves no memory either, or a fault in those savings would be in both runs.
+  // The reference saves no memory and fuses no kernels, or a fault there would be in both runs.
+  LoweringOptions plain = options;
+  plain.fuses_kernels = false;
   Plan whole = unsharded(plan);
   whole.workload.offload = Offload::None;
   whole.workload.offload_activations = whole.workload.chunked_loss = false;
-  return compare_tensors(results_of(program_to_run(whole, options, {}, {})), actual,
-                         plan.workload.dtype);
+  return compare_tensors(results_of(program_to_run(whole, plain, {}, {})), actual,
+                         plan.workload.precision());
 }
 
 VerifiedPlan verify_plan(const Plan& plan, DType dtype, ExecutionContext context,
@@ -105,7 +107,7 @@ VerifiedPlan verify_plan(const Plan& plan, DType dtype, ExecutionContext context
   if (on_gpus && plan.cluster.device.kind == DeviceKind::Cpu)
     shrunken = for_context(shrunken, context, std::nullopt, {});
   shrunken.workload.set_precision(dtype);
-  if (is_half(dtype)) smooth_out(shrunken);
+  if (is_half(shrunken.workload.dtype)) smooth_out(shrunken);
   context.may_share_gpu = true;
   // The shrunken tensors are so small that lowering would choose a flat all-reduce and no overlap.
   // Both are forced, so that the instructions of the real plan are the ones tested.

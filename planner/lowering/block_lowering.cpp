@@ -12,7 +12,9 @@
 #include "planner/lowering/framework_memory.hpp"
 #include "planner/lowering/gradient_flow.hpp"
 #include "planner/lowering/layer_variables.hpp"
+#include "planner/lowering/ops/balancing_loss.hpp"
 #include "planner/lowering/ops/operator_lowering.hpp"
+#include "planner/lowering/passes/fuse_kernels.hpp"
 #include "planner/lowering/reshard.hpp"
 #include "planner/target_rules.hpp"
 
@@ -136,6 +138,7 @@ class BlockLowering {
       lower_forward(call, emitter_);
     }
     lower_input_gradients(call, emitter_);
+    if (op.kind == OpKind::Experts) lower_balancing_loss(call, emitter_);
     deliver(call, false);
     // The gradient of the previous operator's output is now complete. Resharding it at once lets
     // the parameter gradients overlap with that communication.
@@ -423,9 +426,11 @@ void lower_block(const Block& block, const FixedTensors& fixed, const OperatorSt
                  Loop& loop, ProgramRecorder& emitter) {
   const BlockLoops loops{loop, loop, loop};
   BlockLowering lowering(fixed, loops, emitter);
+  const int first_buffer = length(emitter.stage_program.buffers);
   emitter.record_into(loop);
   for (const int op : block.ops)
     lowering.forward(op, states.contains(op) ? states.at(op) : std::vector<Operand>{});
+  fuse_kernels({&loop}, first_buffer, block, emitter);
 }
 
 std::string use_label(const Graph& graph, Use use) {

@@ -7,6 +7,7 @@
 #include "core/arithmetic.hpp"
 #include "planner/fast_settings.hpp"
 #include "planner/lowering/mixed_precision.hpp"
+#include "planner/lowering/sibling_parameters.hpp"
 #include "planner/lowering/trained_state.hpp"
 #include "planner/weight_storage.hpp"
 
@@ -50,6 +51,29 @@ void wait_for_lists(const ParameterBucket& bucket, Emitter& emitter) {
     return emitter.graph.tensors[member.tensor].dims.size() > 1;
   });
   emitter.stall(StallCause::List, matrices * bucket.zero_group.size);
+}
+
+void lay_out_members(ParameterBucket& bucket, const BucketKind& kind, const Emitter& emitter) {
+  constexpr std::int64_t kSiblingAlignment = 16;  // bytes, which the fast GEMM kernels need
+  const bool is_own = runs_own_gpu_kernels(emitter.plan);
+  if (is_own) group_siblings(bucket.members, emitter.graph);
+  // Matrices in fp8 share one scale, with which their bucket starts.
+  if (is_own && kind.packed && emitter.plan.workload.quantised == DType::Fp8)
+    bucket.elements = sizeof(float);
+  int previous = -1;
+  for (BucketMember& member : bucket.members) {
+    const bool joins =
+        is_own && previous >= 0 && are_siblings(emitter.graph, previous, member.tensor);
+    previous = member.tensor;
+    member.start = round_up(bucket.elements,
+                            joins ? kSiblingAlignment / (kind.packed ? 1 : 2) : kAlignedElements);
+    const TensorLayout own = emitter.value_layout(member.tensor, member.sharding);
+    Shape shard = largest_shard(own, emitter.mesh);
+    if (kind.of_experts && emitter.traits.shards_whole_experts && shard[0] > bucket.zero_group.size)
+      shard[0] = round_up(shard[0], std::int64_t{bucket.zero_group.size});
+    const std::int64_t elements = element_count(shard);
+    bucket.elements = member.start + (kind.packed ? own.bytes_of(elements) : elements);
+  }
 }
 
 /// Gives a bucket that has been laid out its buffers.
@@ -229,15 +253,7 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
   if (on_host.weight) bucket.zero = 3;
   bucket.summed_axes = axes_with(kind.sharding, {PlacementKind::Replicated}) &
                        ~(axis_bit(layout.first_tp_axis()) - 1);
-  for (BucketMember& member : bucket.members) {
-    member.start = bucket.elements;
-    const TensorLayout own = emitter.value_layout(member.tensor, member.sharding);
-    Shape shard = largest_shard(own, emitter.mesh);
-    if (kind.of_experts && emitter.traits.shards_whole_experts && shard[0] > bucket.zero_group.size)
-      shard[0] = round_up(shard[0], std::int64_t{bucket.zero_group.size});
-    const std::int64_t elements = element_count(shard);
-    bucket.elements += round_up(kind.packed ? own.bytes_of(elements) : elements, kAlignedElements);
-  }
+  lay_out_members(bucket, kind, emitter);
   bucket.elements = round_up(bucket.elements, kAlignedElements * bucket.zero_group.size);
   const BucketAllocation allocation{bucket, kind, emitter, allocate, on_host};
   allocation.add_tied_shard();

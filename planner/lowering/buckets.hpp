@@ -34,6 +34,7 @@ struct ParameterBucket {
   std::vector<Operand> moments{};
   /// The FLOPs of a forward pass, which another framework can overlap the bucket's traffic with.
   float pass_flops = 0;
+  bool decays = true;
 
   /// This rank's shard of an operand that is the whole bucket, or is that shard already.
   [[nodiscard]] Operand own_part(Operand operand) const;

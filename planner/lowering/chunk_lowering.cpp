@@ -12,6 +12,7 @@
 #include "planner/lowering/optimizer_step.hpp"
 #include "planner/lowering/passes/cover_tp_collectives.hpp"
 #include "planner/lowering/passes/delay_gradients.hpp"
+#include "planner/lowering/passes/fuse_kernels.hpp"
 #include "planner/lowering/passes/prefetch.hpp"
 #include "planner/lowering/passes/tp_rings.hpp"
 #include "planner/lowering/shared_activations.hpp"
@@ -289,10 +290,13 @@ class ChunkLowering {
     }
     if (offloads_input(index)) offload_input(block, buffers, loops);
     const std::optional<Operand> embedding = reserve_embedding(index, buffers, loops.backward.loop);
+    const int first_buffer = length(emitter_.stage_program.buffers);
     lower_block(block, buffers, segments_[index].recompute,
                 {loops.forward.loop, loops.backward.loop,
                  (splits_backward_ ? loops.weights : loops.backward).loop},
                 emitter_);
+    fuse_kernels({&loops.forward.loop, &loops.backward.loop, &loops.weights.loop}, first_buffer,
+                 block, emitter_);
     if (splits_backward_ && emitter_.traits.retains_graph) retain_graph(loops);
     if (embedding) loops.backward.loop.instructions.push_back({Reservation{.keeps = {*embedding}}});
     if (emitter_.plan.workload.has_reference)

@@ -22,6 +22,10 @@ struct LoweringOptions {
   bool whole_generation = false;  // lower every decode step, not only the few that pricing needs
   Pass pass = Pass::Training;     // the pass that an emitter lowers
   const PassObserver* observer = nullptr;
+  bool fuses_kernels = true;   // off, each operator runs as the inner search prices it
+  double balancing_loss = 0;   // the weight of the experts' balancing loss
+  bool decays_vectors = true;  // if off, norms and biases get buckets without weight decay
+  bool samples = false;        // generation draws its tokens, and does not take the best
 };
 
 /// Receives the instructions that the lowering produces. The search's emitter sums their prices and

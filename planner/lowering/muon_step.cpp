@@ -119,7 +119,7 @@ void lower_muon_update(const ParameterBucket& bucket, const Operand& squared_nor
   std::vector outputs = {accumulating(bucket.master)};
   if (bucket.weight.ref.buffer != bucket.master.ref.buffer)
     outputs.push_back(bucket.own_part(bucket.weight));
-  emitter.kernel(KernelKind::MuonUpdate, {own}, std::move(outputs));
+  emitter.kernel(KernelKind::MuonUpdate, {own, squared_norm}, std::move(outputs));
 }
 
 }  // namespace tp_plan

@@ -24,7 +24,8 @@ void lower_elementwise_update(const ParameterBucket& bucket, const Operand& squa
   outputs.push_back(accumulating(bucket.master));
   if (bucket.weight.ref.buffer != bucket.master.ref.buffer)
     outputs.push_back(bucket.own_part(bucket.weight));
-  emitter.kernel(info_of(bucket.optimizer).kernel, {squared_norm}, std::move(outputs));
+  emitter.kernel(info_of(bucket.optimizer).kernel, {squared_norm}, std::move(outputs),
+                 bucket.decays ? KernelOptions{} : ScaleOptions{0});
 }
 
 }  // namespace

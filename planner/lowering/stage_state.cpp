@@ -4,9 +4,11 @@
 #include <map>
 #include <numeric>
 #include <set>
+#include <tuple>
 
 #include "core/arithmetic.hpp"
 #include "planner/lowering/framework_memory.hpp"
+#include "planner/lowering/ops/balancing_loss.hpp"
 #include "planner/lowering/optimizer_step.hpp"
 
 namespace tp_plan {
@@ -50,6 +52,11 @@ void add_unsplit_table(const ParameterBucket& bucket, std::size_t first_buffer,
   }
 }
 
+/// Norms' weights and biases are the parameters that start out constant. So does an adapter's B.
+bool decays(const Tensor& parameter, const LoweringOptions& options) {
+  return options.decays_vectors || parameter.initial == Initial::Normal || parameter.is_adapter;
+}
+
 }  // namespace
 
 StageState::StageState(ProgramRecorder& emitter, int stage,
@@ -75,6 +82,9 @@ void StageState::add_totals() {
         add_total("loss", emitter_.value_layout(loss.output, output_sharding(loss.rule, strategy)));
     emitter_.stage_program.loss = loss_.ref;
   }
+  if (emitter_.options.balancing_loss > 0)
+    emitter_.stage_program.balancing_loss =
+        add_total("balancing loss", balancing_total_layout(emitter_)).ref;
   squared_norm_ = add_total("gradient norm", squared_norm_layout(emitter_));
   emitter_.stage_program.squared_gradient_norm = squared_norm_.ref;
 }
@@ -109,6 +119,7 @@ ParameterBucket StageState::add_bucket(std::vector<BucketMember> members, const 
   const std::size_t first_buffer = emitter_.stage_program.buffers.size();
   const int zero = run.block < 0 ? std::min(1, plan_.layout.zero) : plan_.layout.zero;
   ParameterBucket bucket = allocate_bucket(std::move(members), zero, emitter_, allocate);
+  bucket.decays = decays(graph.tensors[bucket.members.front().tensor], emitter_.options);
   add_unsplit_table(bucket, first_buffer, emitter_);
   if (emitter_.traits.foreach_optimizer && bucket.trained && bucket.optimizer == Optimizer::AdamW &&
       !bucket.moments.back().ref.on_host)
@@ -125,7 +136,7 @@ ParameterBucket StageState::add_bucket(std::vector<BucketMember> members, const 
   if (run.block < 0 && emitter_.traits.gathers_tied_twice)
     allocate(bucket.weight.layout, MemoryKind::Weights, Region::Persistent);
   BucketEntry entry{{}, bucket.elements,   bucket.weight, bucket.master,
-                    {}, bucket.zero_group, is_duplicate};
+                    {}, bucket.zero_group, is_duplicate,  bucket.moments};
   if (bucket.trained) entry.gradient = bucket.own_part(bucket.gradient);
   entry.parameters.reserve(bucket.members.size());
   for (const auto& [index, sharding, start] : bucket.members) {
@@ -167,13 +178,14 @@ bool StageState::reduces_in_backward() const {
 
 std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
   const Graph& graph = plan_.graph;
-  std::map<std::pair<BucketKind, int>, std::vector<BucketMember>> kinds;
+  std::map<std::tuple<BucketKind, int, bool>, std::vector<BucketMember>> kinds;
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
     if (tensor.role != TensorRole::Parameter || tensor.block != run.block) continue;
     const Sharding& sharding = plan_.tensor_shardings[index].sharding;
     kinds[{bucket_kind(plan_, index, sharding),
-           emitter_.options.bucket_for_each_parameter ? index : 0}]
+           emitter_.options.bucket_for_each_parameter ? index : 0,
+           decays(tensor, emitter_.options)}]
         .push_back({index, sharding});
   }
   std::vector<ParameterBucket> buckets;
@@ -207,6 +219,10 @@ StageState::Tasks StageState::finish() && {
   if (emitter_.stage_program.loss) {
     emitter_.set_label("loss");
     lower_sum_in_place(loss_, emitter_);
+  }
+  if (const std::optional<BufferRef> total = emitter_.stage_program.balancing_loss) {
+    emitter_.set_label("balancing loss");
+    lower_sum_in_place({*total, balancing_total_layout(emitter_)}, emitter_);
   }
   emitter_.set_label("gradient norm");
   lower_norm_sum(squared_norm_, emitter_);

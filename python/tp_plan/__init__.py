@@ -7,6 +7,7 @@ from tp_plan import _core
 from tp_plan._core import InputError, RunError
 from tp_plan._dtensor import parallelize
 from tp_plan._result import Result
+from tp_plan._tokenize import tokenize
 from tp_plan._workflows import (
     calibrate,
     compare,
@@ -40,6 +41,7 @@ __all__ = [
     "report",
     "run",
     "simulate",
+    "tokenize",
     "tune",
     "verify",
 ]

@@ -131,11 +131,42 @@ class VerifyOptions(LaunchOptions, total=False):
 class RunOptions(VerifyOptions, total=False):
     weights: Path | None
     steps: int | None
-    lr: float | None
-    clip_grad_norm: float | None
-    seed: int | None
-    dropout: bool | None
+    profile: bool | None
     dump: Path | None
+    seed: int | None
+    data: Path | None
+    pack: bool | None
+    truncate: bool | None
+    shuffle: bool | None
+    token_dtype: Literal["uint16", "uint32"] | None
+    lr: float | None
+    warmup_steps: int | None
+    lr_decay: Literal["constant", "linear", "cosine"] | None
+    min_lr: float | None
+    total_steps: int | None
+    adam_beta1: float | None
+    adam_beta2: float | None
+    adam_eps: float | None
+    weight_decay: float | None
+    decay_vectors: bool | None
+    clip_grad_norm: float | None
+    dropout: bool | None
+    balancing_loss: float | None
+    epochs: float | None
+    loss_scale: float | None
+    eval_data: Path | None
+    eval_every: int | None
+    eval_batches: int | None
+    metrics: Path | None
+    save: Path | None
+    save_every: int | None
+    overwrite: bool | None
+    resume: Path | None
+    restart_data: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    stop_token: int | str | Sequence[int | str] | None
 
 
 _KEYWORDS = {"cluster", "tokens", "to"}.union(
@@ -178,4 +209,4 @@ def in_keywords(error: InputError) -> InputError:
         name = flag[1].replace("-", "_")
         return name if name in _KEYWORDS else flag[0]
 
-    return InputError(re.sub(r"(?<![\w-])--([a-z][a-z-]*)", keyword, str(error)))
+    return InputError(re.sub(r"(?<![\w-])--([a-z][a-z0-9-]*)", keyword, str(error)))

@@ -1,7 +1,7 @@
 add_subdirectory(cudnn)
 
 # For `make gpu-check`, whose rehearsal builds it. It loads the real module, which lies beside it.
-add_executable(tp-plan-gpu-tests parity_test.cpp on_gpus.cpp)
+add_executable(tp-plan-gpu-tests parity_test.cpp fused_kernels_test.cpp on_gpus.cpp)
 target_link_libraries(tp-plan-gpu-tests PRIVATE tp_plan_test_support tp_plan_cli tp_plan_commands)
 add_dependencies(tp-plan-gpu-tests tp_plan_cuda)
 add_dependencies(tp-plan-all-tests tp_plan_cuda)

@@ -116,7 +116,7 @@ std::int64_t attention_launches(int input_len) {
   }
   doubles::reset({});
   Ranks(program, {.gpus = &open_cuda_module()}).together([](Executor& executor) {
-    executor.run({}, {}, Pass::Decode);
+    executor.run({}, {}, {Pass::Decode});
   });
   check_machine();
   const doubles::Counts counts = doubles::counts();

@@ -1,4 +1,8 @@
+#include <algorithm>
+#include <array>
 #include <set>
+#include <string>
+#include <vector>
 
 #include "commands/verify/verification.hpp"
 #include "cost/hardware/cluster_file.hpp"

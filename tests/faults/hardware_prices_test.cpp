@@ -48,11 +48,14 @@ TEST_CASE("the own backend pays for its further launches and its scans") {
     const Signature signature{kind, DType::Bf16, sizes, bytes};
     return modelled_seconds(signature, cluster) - kernel_seconds(kind, signature, cluster.device);
   };
-  CHECK(over_library(KernelKind::Route, {3, 65536}, 1 << 20) == about(21e-6, 0.02));
+  CHECK(over_library(KernelKind::Route, {3, 65536}, 1 << 20) ==
+        about((2 * cluster.device.rates(KernelKind::Route).latency_s) + (64 * 0.2e-6)));
   CHECK(over_library(KernelKind::EmbeddingBackward, {1, 65536}, 1 << 20) == about(0.41e-3, 0.02));
   CHECK(over_library(KernelKind::Matmul, {1, 8192, 4096, 1024, 1}, 1 << 27) == 0);
-  CHECK(over_library(KernelKind::Matmul, GemmSizes{{1, 8192, 4096, 1024}, false, true, true}.list(),
-                     1 << 27) > 2.0 * 8192 * 4096 / cluster.device.memory_bandwidth);
+  GemmSizes padded{{1, 8192, 50304, 1024}, false, true};
+  padded.has_tail = true;
+  CHECK(over_library(KernelKind::Matmul, padded.list(), 1 << 27) ==
+        about(cluster.device.rates(KernelKind::Matmul).latency_s));
 }
 
 TEST_CASE("a faster GPU on the same bus is not slower") {

@@ -143,6 +143,21 @@ TEST_CASE("a version 4 plan, for serving with separate pools, opens whole, and m
   CHECK(plan.limits.percentile == 99);
 }
 
+TEST_CASE("version 1 checkpoints go on as the runs did that were never stopped") {
+  const std::string folder = source_path("tests/formats/v9/");
+  const auto check_goes_on = [&](const Words& run, const std::vector<double>& expected) {
+    const Json losses = json_of(run + Words{"--data", folder + "train.jsonl"})["losses"];
+    REQUIRE(losses.size() == expected.size());
+    for (std::size_t step = 0; step < expected.size(); ++step)
+      CHECK(losses[step].get<double>() == about(expected[step], 1e-5));
+  };
+  check_goes_on({"run", sample("plan", "v9"), "--resume", folder + "checkpoint"},
+                {2.7237988, 2.5939724, 2.3596878});
+  check_goes_on({"run", sample("plan-with-adapters", "v9"), "--resume", folder + "adapters",
+                 "--weights", folder + "checkpoint"},
+                {2.7214475, 2.5969648, 2.5367253});
+}
+
 TEST_CASE("version 1 files still mean the same") {
   CHECK(json_of({"inspect", sample("graph")}).at("parameters") == 1720);
   CHECK(json_of({"verify", sample("plan")}).at("passed") == true);

@@ -3,9 +3,11 @@
 #include <bit>
 #include <cmath>
 #include <fstream>
+#include <functional>
 #include <nlohmann/json.hpp>
 
 #include "backend/checkpoint/safetensors.hpp"
+#include "backend/launch/world.hpp"
 #include "backend/runtime/batch.hpp"
 #include "calibration/fit/topology_links.hpp"
 #include "calibration/readers/megatron_run.hpp"
@@ -90,7 +92,7 @@ int fuzz_text(std::string_view bytes, const fs::path& /*scratch*/) {
                "a document reads back");
       },
       [](const JsonNode& tokens) {
-        const Batch batch(program, 0, tokens);
+        Batch batch(program, 0, tokens);
         for (const InputEntry& input : program.stage_programs[0].inputs)
           std::ignore = batch.shard(input, 0, whole_box(input.operand.layout.shape));
       });
@@ -152,6 +154,31 @@ int fuzz_plan(std::string_view bytes, const fs::path& /*scratch*/) {
   });
 }
 
+fs::path saved_in(const fs::path& scratch, const char* name, std::string_view content) {
+  fs::remove(scratch / name);  // overwriting would wait for the disk
+  std::ofstream(scratch / name, std::ios::binary) << content;
+  return scratch / name;
+}
+
+/// The bytes are tried as JSON Lines, as a file of tokens, and as Megatron's index of ten tokens.
+int fuzz_data(std::string_view bytes, const fs::path& scratch) {
+  const auto saved = std::bind_front(saved_in, scratch);
+  saved("indexed.bin", std::string(20, '\0'));
+  int count = 0;
+  for (const fs::path& path :
+       {saved("lines.jsonl", bytes), saved("bare.bin", bytes), saved("indexed.idx", bytes)}) {
+    for (const bool packs : {false, true}) {
+      count += takes([&] {
+        const Dataset data(path, {.packs = packs, .truncates = true, .shuffles = true}, 4, 100, 0,
+                           lone_process());
+        for (std::int64_t place = 0; place < std::min<std::int64_t>(data.size(), 16); ++place)
+          ensure(data.sample(place).ids.size() <= 5, "a sample fits the sequence");
+      });
+    }
+  }
+  return count;
+}
+
 void read_every_tensor(const fs::path& path) {
   const Checkpoint checkpoint(path);
   for (const auto& [name, tensor] : checkpoint.tensors()) {
@@ -168,11 +195,7 @@ int fuzz_checkpoint(std::string_view bytes, const fs::path& scratch) {
     const auto size = std::bit_cast<std::array<char, 8>>(std::uint64_t{header.size()});
     return std::string(size.begin(), size.end()) + std::string(header) + std::string(64, '\x3C');
   };
-  const auto saved = [&](const char* name, std::string_view content) {
-    fs::remove(scratch / name);  // overwriting would wait for the disk
-    std::ofstream(scratch / name, std::ios::binary) << content;
-    return scratch / name;
-  };
+  const auto saved = std::bind_front(saved_in, scratch);
   return takers(
       [&] { read_every_tensor(saved("whole", bytes)); },
       [&] { read_every_tensor(saved("headed", file_with(bytes))); },
@@ -265,6 +288,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
       {"config", fuzz_config},
       {"plan", fuzz_plan, {"tests/formats/*/plan*.json", "tests/formats/*/inference-plan.json"}},
       {"checkpoint", fuzz_checkpoint},
+      {"data", fuzz_data},
       {"logs", fuzz_logs},
       {"training", fuzz_training},
       {"requests", fuzz_requests, {"examples/requests.csv"}},

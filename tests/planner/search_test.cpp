@@ -150,7 +150,8 @@ TEST_CASE("the search's total for a plan is the sum over its Program") {
       const Solution solution =
           inner.solver(candidate.plan.sequence_parallel()).fastest_within(INFINITY).value();
       const Plan plan = inner.plan_for(solution);
-      const Program program = lower(plan, {.bucket_for_each_parameter = true});
+      const Program program =
+          lower(plan, {.bucket_for_each_parameter = true, .fuses_kernels = false});
       const StageProgram& stage_program = program.stage_programs[0];
       double seconds = 0;
       for (const auto& [step, calls, task] : counted_instructions(stage_program)) {

@@ -95,6 +95,8 @@ def readers_files(tmp_path_factory):
     (measured_run,) = blocks(ROOT / "docs/guides/calibrating.md", "json")
     texts = {
         "tokens.json": json.dumps([[1, 2, 3], [4, 5, 6]]),
+        "train.jsonl": "".join(f'{{"input_ids": [1, 2, {last}]}}\n' for last in range(8)),
+        "held-out.jsonl": '{"input_ids": [1, 2, 3]}\n',
         "prompts.json": json.dumps([[1, 2, 3, 4, 5]]),
         "runs.jsonl": measured_run,
         "other-runs.jsonl": measured_run,

@@ -46,7 +46,7 @@ def test_a_function_gives_what_its_command_prints_and_writes(tmp_path):
     ],
 )
 def test_the_typed_options_are_the_commands_flags(name, kind):
-    flags = re.findall(r"^  (?:-\w,)?--([a-z-]+)", command(name, "--help").stdout, re.MULTILINE)
+    flags = re.findall(r"^  (?:-\w,)?--([a-z0-9-]+)", command(name, "--help").stdout, re.MULTILINE)
     others = {"help", "json", "output", "cluster", "tokens"}
     assert {flag.replace("-", "_") for flag in flags} - others == set(kind.__annotations__)
 

@@ -29,7 +29,8 @@ TOLERANCE = 1e-4
 STEPS = 5
 # A multimodal checkpoint also holds towers, which a run does not read.
 EXPECTED_NOTE = re.compile(
-    r"was trained on|is multimodal|add --mtp|has one KV head|such as \S*(vision|visual|projector)"
+    r"was trained on|is multimodal|add --mtp|has one KV head|"
+    r"without --save|such as \S*(vision|visual|projector)"
 )
 SIZES = {
     "hidden_size": 32,

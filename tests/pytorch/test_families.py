@@ -9,11 +9,13 @@ from reference import (
     check,
     decode,
     decode_in_pytorch,
+    load,
     random_tokens,
     save_random,
     tp_plan,
     train_in_pytorch,
 )
+from saved_runs import ROWS, loss_of, trained_and_saved
 from transformers import AutoConfig
 
 FAMILIES = json.loads((Path(__file__).parents[2] / "models/data/families.json").read_text())
@@ -33,6 +35,11 @@ def checkpoint(request, tmp_path_factory):
 def test_logits_and_gradients(checkpoint, tmp_path):
     reference = train_in_pytorch(checkpoint, random_tokens(131, 70, 70, 70, 70), lr=1e-3, steps=2)
     assert check(reference, tmp_path, 4, "--tp", 2, "--pp", 2)["tp"] == 2
+
+
+def test_transformers_loads_what_is_saved(checkpoint, tmp_path):
+    held_out = trained_and_saved(checkpoint, tmp_path, flags=["--weights", checkpoint])
+    assert loss_of(load(tmp_path / "saved"), ROWS).item() == held_out
 
 
 def test_greedy_tokens(checkpoint, tmp_path):

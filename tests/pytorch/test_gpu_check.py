@@ -29,13 +29,16 @@ def rehearse(folder, *options, doubles=DOUBLES, **machine):
 def test_every_check_runs(tmp_path):
     weights = save_random(small_llama(), tmp_path / "llama")
     # `make gpu-rehearsal` adds the build from a bundle, which compiles the whole project again.
-    sections = "catalogue,models,checkpoint,kernels,decoding,pytorch,nccl,memcheck,racecheck"
+    sections = "catalogue,models,checkpoint,kernels,decoding,bandwidth,pytorch,nccl"
+    sections += ",memcheck,racecheck"
     options = ["--weights", weights, "--sections", sections]
     status, report = rehearse(tmp_path, *options, DOUBLES_GPUS="2")
     assert status == 0, report
     titles = "Operator catalogue,Whole models,Checkpoint,Kernels,Decoding,PyTorch,Several GPUs"
     for title in titles.split(","):
         assert f"## {title}: passed" in report
+    for row in ("| Llama | 1 |", "| experts | 8 |", "| eager PyTorch |", "| torch.compile |"):
+        assert row in report
     for kernel in ("attention", "tiled_attention", "norm_backward", "rotary", "permute", "adamw"):
         assert f"| {kernel} |" in report
 

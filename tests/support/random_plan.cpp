@@ -72,6 +72,22 @@ class CombinedDraw {
     return seed_ % 3 == 0 ? plan : for_gpus(plan);
   }
 
+  /// Nothing if the layout does not suit the other plan's model and batch.
+  std::optional<Plan> like(const Plan& other, int most_ranks) {
+    Layout layout = grid(most_ranks);
+    const int batch = other.workload.global_batch;
+    if (cut_into_chunks(layout) != total_layers(other.graph) || batch % layout.micro_batches != 0 ||
+        batch / layout.micro_batches < layout.dp)
+      return std::nullopt;
+    if (other.graph.has_experts()) layout.ep = pick(divisors(layout.stage_size()));
+    Plan plan = randomly_sharded(
+        {other.graph, layout, batch, static_cast<int>(other.workload.seq_len)}, random_());
+    if (!plan_obstacle(plan).empty()) return std::nullopt;
+    draw_savings(plan);
+    plan.workload.optimizer = other.workload.optimizer;
+    return plan;
+  }
+
  private:
   int pick(const std::vector<int>& items) { return items[random_() % items.size()]; }
   int up_to(int most) { return static_cast<int>(random_() % (most + 1)); }
@@ -163,6 +179,12 @@ Plan random_combined_plan(unsigned seed, int most_ranks) {
 
 Plan random_hybrid_plan(unsigned seed, int most_ranks) {
   return first_suitable({seed, true}, most_ranks);
+}
+
+Plan randomly_laid_out(const Plan& plan, unsigned seed, int most_ranks) {
+  for (CombinedDraw draw(seed, false);;) {
+    if (std::optional<Plan> other = draw.like(plan, most_ranks)) return *std::move(other);
+  }
 }
 
 Plan random_serving_plan(const Graph& graph, Layout layout, int batch, unsigned seed,

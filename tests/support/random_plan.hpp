@@ -16,6 +16,9 @@ Plan random_combined_plan(unsigned seed, int most_ranks = 16);
 /// The same for the layers of `small_hybrid`.
 Plan random_hybrid_plan(unsigned seed, int most_ranks = 12);
 
+/// The same model and workload in another such layout.
+Plan randomly_laid_out(const Plan& plan, unsigned seed, int most_ranks);
+
 /// A plan for inference with any strategies and homes. The layout needs its chunks.
 Plan random_serving_plan(const Graph& graph, Layout layout, int batch, unsigned seed,
                          const Inference& inference = {7, 9});

@@ -31,20 +31,49 @@ struct Port {
   Extent extent;
   std::byte* FusedOperands::* data;
   std::int64_t FusedShape::* width = &FusedShape::head_size;
+  std::int64_t FusedShape::* token_stride = nullptr;
 };
 
-constexpr Port kQuery{1, "query", Extent::QueryHeads, &FusedOperands::query};
-constexpr Port kKey{2, "key", Extent::KvHeads, &FusedOperands::key};
-constexpr Port kValue{3, "value", Extent::KvHeads, &FusedOperands::value, &FusedShape::value_size};
+constexpr Port kQuery{1,
+                      "query",
+                      Extent::QueryHeads,
+                      &FusedOperands::query,
+                      &FusedShape::head_size,
+                      &FusedShape::query_stride};
+constexpr Port kKey{2,
+                    "key",
+                    Extent::KvHeads,
+                    &FusedOperands::key,
+                    &FusedShape::head_size,
+                    &FusedShape::key_stride};
+constexpr Port kValue{3,
+                      "value",
+                      Extent::KvHeads,
+                      &FusedOperands::value,
+                      &FusedShape::value_size,
+                      &FusedShape::value_stride};
 constexpr Port kOut{4, "out", Extent::QueryHeads, &FusedOperands::out, &FusedShape::value_size};
 constexpr Port kLogSums{5, "log_sums", Extent::OnePerQuery, &FusedOperands::log_sums};
 constexpr Port kOutGradient{6, "out_gradient", Extent::QueryHeads, &FusedOperands::out_gradient,
                             &FusedShape::value_size};
-constexpr Port kQueryGradient{7, "query_gradient", Extent::QueryHeads,
-                              &FusedOperands::query_gradient};
-constexpr Port kKeyGradient{8, "key_gradient", Extent::KvHeads, &FusedOperands::key_gradient};
-constexpr Port kValueGradient{9, "value_gradient", Extent::KvHeads, &FusedOperands::value_gradient,
-                              &FusedShape::value_size};
+constexpr Port kQueryGradient{7,
+                              "query_gradient",
+                              Extent::QueryHeads,
+                              &FusedOperands::query_gradient,
+                              &FusedShape::head_size,
+                              &FusedShape::query_gradient_stride};
+constexpr Port kKeyGradient{8,
+                            "key_gradient",
+                            Extent::KvHeads,
+                            &FusedOperands::key_gradient,
+                            &FusedShape::head_size,
+                            &FusedShape::key_gradient_stride};
+constexpr Port kValueGradient{9,
+                              "value_gradient",
+                              Extent::KvHeads,
+                              &FusedOperands::value_gradient,
+                              &FusedShape::value_size,
+                              &FusedShape::value_gradient_stride};
 
 std::span<const Port> ports(Direction direction) {
   static constexpr std::array kForward{kQuery, kKey, kValue, kOut, kLogSums};
@@ -183,7 +212,8 @@ class AttentionGraph {
       return;
     }
     const std::int64_t width = shape_.*port.width;
-    const std::int64_t token = heads * width;
+    const std::int64_t stated = port.token_stride == nullptr ? 0 : shape_.*port.token_stride;
+    const std::int64_t token = stated > 0 ? stated : heads * width;
     const std::int64_t batch_stride = shape_.seq_first ? token : shape_.seq * token;
     const std::int64_t seq_stride = shape_.seq_first ? shape_.batch * token : token;
     tensor.set_data_type(to_cudnn(shape_.dtype))

@@ -67,7 +67,7 @@ template <class Side, class T, bool kTransposed>
 struct Factor {
   template <class From>
   __device__ __forceinline__ void take(From& panel, int row, int column) {
-    const T* const corner = kTransposed ? panel.at(column, row) : panel.at(row, column);
+    const T* const corner = panel.at(kTransposed ? column : row, kTransposed ? row : column);
 #ifdef __CUDA_ARCH__
     if constexpr (std::is_same_v<T, __nv_bfloat16>)
       load_shared_bf16<Side, kTransposed>(fragment, corner, From::kStride);
@@ -86,7 +86,7 @@ template <class Side, bool kTransposed>
 struct Factor<Side, float, kTransposed> {
   template <class From>
   __device__ __forceinline__ void take(From& panel, int row, int column) {
-    corner = kTransposed ? panel.at(column, row) : panel.at(row, column);
+    corner = panel.at(kTransposed ? column : row, kTransposed ? row : column);
     stride = From::kStride;
   }
   __device__ __forceinline__ float operator()(int row, int column) const {

@@ -15,6 +15,8 @@ int as_blas_size(std::int64_t size) {
       "a matrix side of {} is beyond cuBLAS's 32-bit sizes\n  use a smaller --micro-batch", size));
 }
 
+}  // namespace
+
 cudaDataType_t blas_type(const Matrices& matrices) {
   if (matrices.dtype == DType::Fp32) return CUDA_R_32F;
   return matrices.dtype == DType::Bf16 ? CUDA_R_16BF : CUDA_R_16F;
@@ -23,8 +25,6 @@ cudaDataType_t blas_type(const Matrices& matrices) {
 cublasOperation_t blas_operation(const Matrices& matrices) {
   return matrices.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
 }
-
-}  // namespace
 
 /// cuBLAS is column-major, and so sees every matrix transposed: it is asked for cᵀ = bᵀ·aᵀ.
 void gemm(const Queue& queue, const MatmulSize& size, float scale, const Matrices& a,
@@ -49,21 +49,6 @@ void gemm(const Queue& queue, const MatmulSize& size, float scale, const Matrice
                                    blas_type(c), c_stride, c.item_stride, as_blas_size(size.batch),
                                    CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
         "cublasGemmStridedBatchedEx");
-}
-
-void matmul(const Queue& queue, const KernelCall& call) {
-  const auto& options = options_of<MatmulOptions>(call);
-  const Shard& a = call.inputs[0];
-  const Shard& b = call.inputs[1];
-  const Shard& out = call.outputs[0];
-  const MatmulSize size = matmul_size(a.box.extent, out.box.extent, options);
-  const auto [batch, m, n, k] = size;
-  const bool has_bias = call.inputs.size() > 2;
-  if (has_bias) move(queue, {batch * m, n}, input(call, 2), {0, 1}, output(out), {n, 1});
-  gemm(queue, size, static_cast<float>(options.scale),
-       {a.data, a.dtype(), options.transpose_a ? m : k, m * k, options.transpose_a},
-       {b.data, b.dtype(), options.transpose_b ? k : n, k * n, options.transpose_b},
-       {out.data, out.dtype(), n, m * n}, out.accumulate || has_bias);
 }
 
 }  // namespace tp_plan::cuda

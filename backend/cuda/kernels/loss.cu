@@ -8,17 +8,22 @@ namespace {
 
 struct Classes {
   explicit Classes(const Shard& logits)
-      : first(logits.box.offset.back()), count(logits.box.extent.back()) {}
+      : first(logits.box.offset.back()), count(logits.box.extent.back()), places(logits) {}
+  [[nodiscard]] __device__ std::int64_t start_of(std::int64_t row) const {
+    return places(row * count);
+  }
+
   std::int64_t first;
   std::int64_t count;
+  TokenPlaces places;
 };
 
 template <class T>
 __global__ void __launch_bounds__(kBlock)
     row_max_kernel(Classes classes, Span<const T> logits, Span<float> maxima) {
   rows_across_blocks(maxima.size, [&](std::int64_t row) {
-    const float most =
-        reduce_row<Greater>(logits, row * classes.count, classes.count, [](float x) { return x; });
+    const float most = reduce_row<Greater>(logits, classes.start_of(row), classes.count,
+                                           [](float x) { return x; });
     if (threadIdx.x == 0) maxima[row] = most;
   });
 }
@@ -28,7 +33,7 @@ __global__ void __launch_bounds__(kBlock)
     row_sums_kernel(Classes classes, Span<const T> logits, Span<const std::int32_t> labels,
                     Span<const float> maxima, Span<float> sums) {
   rows_across_blocks(maxima.size, [&](std::int64_t row) {
-    const std::int64_t start = row * classes.count;
+    const std::int64_t start = classes.start_of(row);
     const float most = maxima[row];
     const float total =
         reduce_row<Plus>(logits, start, classes.count, [=](float x) { return __expf(x - most); });
@@ -59,16 +64,17 @@ template <class T>
 __global__ void __launch_bounds__(kBlock)
     cross_entropy_backward_kernel(Classes classes, Span<const float> scales, Span<const T> logits,
                                   Span<const std::int32_t> labels, Span<const float> normalisers,
-                                  Output gradient) {
+                                  TokenPlaces gradient_places, Output gradient) {
   rows_across_blocks(labels.size, [&](std::int64_t row) {
-    const std::int64_t start = row * classes.count;
+    const std::int64_t start = classes.start_of(row);
+    const std::int64_t written = gradient_places(row * classes.count);
     const std::int64_t target = labels[row] - classes.first;
     const float weight = labels[row] == kNoLabel ? 0 : scales[kLabelScale] * scales[kGradientScale];
     const float most = normalisers[2 * row];
     const float share = weight / normalisers[(2 * row) + 1];
     runs_across_block(classes.count, start, [&](std::int64_t column, int count) {
       const Run<T> x = load(logits, start + column, count);
-      store(gradient, start + column, count, values_of([&](int i) {
+      store(gradient, written + column, count, values_of([&](int i) {
               return (share * __expf(x[i] - most)) - (column + i == target ? weight : 0);
             }));
     });
@@ -107,7 +113,7 @@ void cross_entropy_backward(const Queue& queue, const KernelCall& call) {
   with_type(call.inputs[0].dtype(), [&]<class T>(T) {
     launch(queue, grid_of_logits(call), cross_entropy_backward_kernel<T>, Classes(call.inputs[0]),
            queue.loss_scales, read<T>(call, 0), read<std::int32_t>(call, 1), read<float>(call, 2),
-           output(call, 0));
+           TokenPlaces(call.outputs[0]), output(call, 0));
   });
 }
 

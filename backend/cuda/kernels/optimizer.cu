@@ -24,10 +24,19 @@ __global__ void __launch_bounds__(kBlock) total_kernel(Span<const float> terms, 
   if (threadIdx.x == 0) store(out, 0, 1, {total});
 }
 
+__device__ __forceinline__ bool skips_update(Span<const float> squared_norm,
+                                             Span<float> gradients) {
+  if (!AdamWStep::is_skipped(squared_norm[0])) return false;
+  runs_across_grid(gradients.size,
+                   [&](std::int64_t at, int count) { store(gradients, at, count, Values{}); });
+  return true;
+}
+
 __global__ void __launch_bounds__(kBlock)
     adamw_kernel(AdamWStep step, Span<const float> squared_norm, Span<float> gradients,
                  Span<float> first_moments, Span<float> second_moments, Span<float> masters,
                  Output weights) {
+  if (skips_update(squared_norm, gradients)) return;
   const float factor = step.gradient_factor(sqrtf(squared_norm[0]));
   runs_across_grid(gradients.size, [&](std::int64_t at, int count) {
     const Run<float> stored = load(gradients, at, count);
@@ -52,6 +61,7 @@ __global__ void __launch_bounds__(kBlock)
 __global__ void __launch_bounds__(kBlock)
     sgd_kernel(AdamWStep step, Span<const float> squared_norm, Span<float> gradients,
                Span<float> masters, Output weights) {
+  if (skips_update(squared_norm, gradients)) return;
   const float rate = step.learning_rate * step.gradient_factor(sqrtf(squared_norm[0]));
   runs_across_grid(gradients.size, [&](std::int64_t at, int count) {
     const Run<float> gradient = load(gradients, at, count);
@@ -84,14 +94,14 @@ void square_sum(const Queue& queue, const KernelCall& call) {
 
 void adamw(const Queue& queue, const KernelCall& call) {
   const std::vector<Shard>& state = call.outputs;
-  launch(queue, grid_of_values(queue, state[0].box.size()), adamw_kernel, AdamWStep(*call.context),
+  launch(queue, grid_of_values(queue, state[0].box.size()), adamw_kernel, AdamWStep(call),
          read<float>(call, 0), floats(state[0]), floats(state[1]), floats(state[2]),
          floats(state[3]), output(call, 4));
 }
 
 void sgd(const Queue& queue, const KernelCall& call) {
   const std::vector<Shard>& state = call.outputs;
-  launch(queue, grid_of_values(queue, state[0].box.size()), sgd_kernel, AdamWStep(*call.context),
+  launch(queue, grid_of_values(queue, state[0].box.size()), sgd_kernel, AdamWStep(call),
          read<float>(call, 0), floats(state[0]), floats(state[1]), output(call, 2));
 }
 

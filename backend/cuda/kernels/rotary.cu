@@ -10,6 +10,8 @@ constexpr int kMostPairs = 128;
 struct Rotation {
   std::int64_t tokens;
   std::int64_t tokens_per_position;  // This many consecutive tokens share a position.
+  std::int64_t in_stride;            // from token to token
+  std::int64_t out_stride;
   std::int64_t heads;
   std::int64_t head_size;
   std::int64_t first_feature;
@@ -39,17 +41,18 @@ __global__ void __launch_bounds__(kBlock)
       cosines[pair] *= rotation.amplitude;
     }
     __syncthreads();
+    const std::int64_t from = token * rotation.in_stride;
+    const std::int64_t to = token * rotation.out_stride;
     for (std::int64_t run = threadIdx.x; run < rotation.heads * head_runs; run += blockDim.x) {
-      const std::int64_t head = (token * rotation.heads) + (run / head_runs);
       const int pair = static_cast<int>(run % head_runs) * kRun;
       const int count = run_length(rotation.pairs - pair);
-      const std::int64_t start = (head * rotation.head_size) + rotation.first_feature;
+      const std::int64_t start = (run / head_runs * rotation.head_size) + rotation.first_feature;
       if (rotation.interleaved) {
         for (int done = 0; done < count; done += kRun / 2) {
           const std::int64_t at = start + (2 * (rotation.first_pair + pair + done));
           const int features = run_length(std::int64_t{2} * (count - done));
-          const Run<T> x = load(in, at, features);
-          store(out, at, features, values_of([&](int i) {
+          const Run<T> x = load(in, from + at, features);
+          store(out, to + at, features, values_of([&](int i) {
                   const int own = pair + done + (i / 2);
                   return (x[i] * cosines[own]) +
                          ((i % 2 == 0 ? -1.0F : 1.0F) * x[i ^ 1] * sines[own]);
@@ -58,12 +61,12 @@ __global__ void __launch_bounds__(kBlock)
         continue;
       }
       const std::int64_t at = start + rotation.first_pair + pair;
-      const Run<T> x = load(in, at, count);
-      const Run<T> y = load(in, at + rotation.half, count);
-      store(out, at, count, values_of([&](int i) {
+      const Run<T> x = load(in, from + at, count);
+      const Run<T> y = load(in, from + at + rotation.half, count);
+      store(out, to + at, count, values_of([&](int i) {
               return (x[i] * cosines[pair + i]) - (y[i] * sines[pair + i]);
             }));
-      store(out, at + rotation.half, count, values_of([&](int i) {
+      store(out, to + at + rotation.half, count, values_of([&](int i) {
               return (y[i] * cosines[pair + i]) + (x[i] * sines[pair + i]);
             }));
     }
@@ -80,10 +83,12 @@ void rotary(const Queue& queue, const KernelCall& call) {
   const std::int64_t half = std::ssize(options.frequencies);
   const std::int64_t size = box.extent.back();
   const std::int64_t heads = box.size() / tokens / size;
+  const std::int64_t in_stride = TokenPlaces(call.inputs[0]).stride;
+  const std::int64_t out_stride = TokenPlaces(call.outputs[0]).stride;
   const auto pass = [&](std::int64_t first, std::int64_t end) {
-    if (first < end)
-      move(queue, {tokens * heads, end - first}, from_element(input(call, 0), first), {size, 1},
-           from_element(output(call, 0), first), {size, 1});
+    if (first < end && call.inputs[0].data != call.outputs[0].data)
+      move(queue, {tokens, heads, end - first}, from_element(input(call, 0), first),
+           {in_stride, size, 1}, from_element(output(call, 0), first), {out_stride, size, 1});
   };
   pass(0, options.first_feature);
   pass(options.first_feature + (2 * half), size);
@@ -91,6 +96,8 @@ void rotary(const Queue& queue, const KernelCall& call) {
     const auto pairs = static_cast<int>(std::min<std::int64_t>(kMostPairs, half - first));
     Rotation rotation{tokens,
                       options.seq_dim == 0 ? box.extent[1] : 1,
+                      in_stride,
+                      out_stride,
                       heads,
                       size,
                       options.first_feature,

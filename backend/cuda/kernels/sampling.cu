@@ -1,5 +1,7 @@
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/kernel_math/slots.hpp"
+#include "backend/kernel_math/token_draw.hpp"
+#include "backend/runtime/token_places.hpp"
 
 // The kernels that sample a token and prepare the next decode step.
 
@@ -21,27 +23,63 @@ __global__ void __launch_bounds__(kBlock)
   });
 }
 
-/// A tie goes to the lowest id.
-template <class T>
-__global__ void __launch_bounds__(kBlock) row_best_kernel(std::int64_t width, std::int64_t first_id,
-                                                          Span<const T> logits, Span<float> out) {
-  rows_across_blocks(logits.size / width, [&](std::int64_t row) {
-    float own = -INFINITY;
-    std::int64_t place = 0;
-    runs_across_block(width, row * width, [&](std::int64_t column, int count) {
-      const Run<T> run = load(logits, (row * width) + column, count);
-      for_each_place([&](int i) {
-        if (i >= count || !(run[i] > own)) return;
-        own = run[i];
+struct Winner {
+  float score;
+  float column;
+};
+
+/// The column of a row with the highest `score(column, logit)`. A tie goes to the lowest.
+template <class T, class Score>
+__device__ __forceinline__ Winner winner_of(Span<const T> logits, std::int64_t start,
+                                            std::int64_t width, const Score& score) {
+  float own = -INFINITY;
+  std::int64_t place = 0;
+  runs_across_block(width, start, [&](std::int64_t column, int count) {
+    const Run<T> run = load(logits, start + column, count);
+    for_each_place([&](int i) {
+      if (i >= count) return;
+      if (const float value = score(column + i, run[i]); value > own) {
+        own = value;
         place = column + i;
-      });
+      }
     });
-    const float best = block_reduce<Greater>(own);
-    const float id =
-        -block_reduce<Greater>(own == best ? -static_cast<float>(first_id + place) : -INFINITY);
+  });
+  const float best = block_reduce<Greater>(own);
+  return {best, -block_reduce<Greater>(own == best ? -static_cast<float>(place) : -INFINITY)};
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBlock)
+    row_best_kernel(TokenPlaces places, std::int64_t width, std::int64_t first_id,
+                    Span<const T> logits, Span<float> out) {
+  rows_across_blocks(out.size / kSampleFields, [&](std::int64_t row) {
+    const Winner best = winner_of(logits, places(row * width), width,
+                                  [](std::int64_t, float logit) { return logit; });
     if (threadIdx.x != 0) return;
-    out[(row * kSampleFields) + kSampledLogit] = best;
-    out[(row * kSampleFields) + kSampledId] = id;
+    out[(row * kSampleFields) + kSampledLogit] = best.score;
+    out[(row * kSampleFields) + kSampledId] = static_cast<float>(first_id) + best.column;
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBlock)
+    draw_kernel(TokenDraw draw, TokenPlaces places, std::int64_t width, Span<const T> logits,
+                Lengths lengths, Span<float> out) {
+  rows_across_blocks(out.size / kSampleFields, [&](std::int64_t row) {
+    const std::int64_t start = places(row * width);
+    const float most = reduce_row<Greater>(logits, start, width, [](float x) { return x; });
+    const float least = -reduce_row<Greater>(logits, start, width, [](float x) { return -x; });
+    const float floor = draw.floor(least, most, [&](const auto& term) {
+      return reduce_row<Plus>(logits, start, width, term);
+    });
+    const std::uint64_t key = draw.key_of(row, lengths);
+    const Winner drawn = winner_of(logits, start, width, [&](std::int64_t id, float logit) {
+      return logit < floor ? -INFINITY : draw.score(key, id, logit, most);
+    });
+    if (threadIdx.x != 0) return;
+    out[(row * kSampleFields) + kSampledLogit] =
+        static_cast<float>(logits[start + static_cast<std::int64_t>(drawn.column)]);
+    out[(row * kSampleFields) + kSampledId] = drawn.column;
   });
 }
 
@@ -87,8 +125,14 @@ void last_token(const Queue& queue, const KernelCall& call) {
 
 void row_best(const Queue& queue, const KernelCall& call) {
   const Rows rows(call.inputs[0]);
+  const TokenPlaces places(call.inputs[0]);
   with_type(call.inputs[0].dtype(), [&]<class T>(T) {
-    launch(queue, grid_of_rows(rows.count, rows.width), row_best_kernel<T>, rows.width,
+    if (call.inputs.size() > 1) {
+      launch(queue, grid_of_rows(rows.count, rows.width), draw_kernel<T>, TokenDraw(call), places,
+             rows.width, read<T>(call, 0), read<std::int32_t>(call, 1), floats(call.outputs[0]));
+      return;
+    }
+    launch(queue, grid_of_rows(rows.count, rows.width), row_best_kernel<T>, places, rows.width,
            call.inputs[0].box.offset.back(), read<T>(call, 0), floats(call.outputs[0]));
   });
 }

@@ -55,7 +55,11 @@ void sum_rows(const Queue& queue, Span<float> terms, const Output& out) {
 void sum(const Queue& queue, const KernelCall& call) {
   const Shape& extent = call.inputs[0].box.extent;
   const Shard& out = call.outputs[0];
-  const Shape strides = dense_strides(extent);
+  Shape strides = dense_strides(extent);
+  if (const std::int64_t stride = call.inputs[0].layout->token_stride; stride > 0) {
+    strides[0] = extent[1] * stride;
+    strides[1] = stride;
+  }
   Shape result_strides;
   Shape summed = extent;
   for (const int dim : options_of<DimensionMap>(call)) {

@@ -93,23 +93,24 @@ class TiledAttention {
   }
 
   /// The operand's strides in the plan's own layout, along the staged tensor's dimensions.
-  [[nodiscard]] Shape operand_strides(const Staged& staged) const {
+  [[nodiscard]] Shape operand_strides(const Staged& staged, const Shard& operand) const {
     const std::int64_t head = staged.members * staged.width;
-    const std::int64_t token = size_.kv_heads * head;
+    const std::int64_t token = TokenPlaces(operand).stride;
     const bool seq_first = options_.seq_dim == 0;
     return {token * (seq_first ? 1 : size_.seq), head, token * (seq_first ? size_.batch : 1),
             staged.width, 1};
   }
 
   [[nodiscard]] Staged stage(int operand, const Staged& staged) const {
-    move(queue_, extent(staged), input(call_, operand), operand_strides(staged), staged.memory,
+    move(queue_, extent(staged), input(call_, operand),
+         operand_strides(staged, call_.inputs[operand]), staged.memory,
          dense_strides(extent(staged)));
     return staged;
   }
 
   void unstage(const Staged& staged, int operand) const {
     move(queue_, extent(staged), input(staged.memory), dense_strides(extent(staged)),
-         output(call_, operand), operand_strides(staged));
+         output(call_, operand), operand_strides(staged, call_.outputs[operand]));
   }
 
   [[nodiscard]] Matrices matrices(const Staged& staged, std::int64_t first_token) const {

@@ -1,4 +1,5 @@
 #include "planner/lowering/ops/operator_lowering.hpp"
+#include "planner/lowering/ops/sampling.hpp"
 #include "planner/lowering/reshard.hpp"
 
 namespace tp_plan {
@@ -21,29 +22,6 @@ void lower_loss(OperatorCall& call, Emitter& emitter) {
   call.stash = {emitter.allocate(sums.layout)};
   emitter.kernel(KernelKind::CrossEntropy, {labels, maxima, sums},
                  {accumulating(call.output), call.stash[0]});
-}
-
-/// Over a split vocabulary, ranks exchange only their best token.
-void lower_sampling(const OperatorCall& call, Emitter& emitter) {
-  const Operand& logits = call.inputs[0];
-  const Group shards = emitter.mesh.group(
-      axes_with(logits.layout.sharding, split_on(logits.layout.shape.size() - 1)));
-  const auto candidates = [&](int count) {
-    return emitter.allocate(
-        emitter.on_each_rank(DType::Fp32, {count, logits.layout.shape[0], kSampleFields}));
-  };
-  Operand best = candidates(1);
-  emitter.kernel(KernelKind::RowBest, {logits}, {best});
-  if (shards.size() > 1) {
-    const Operand own = std::exchange(best, candidates(shards.size()));
-    emitter.emit(Collective{CommKind::AllGather, shards, DType::Fp32,
-                            element_count(own.layout.shape), own.ref, best.ref});
-  }
-  emitter.kernel(KernelKind::Sample, {best, call.state[0]}, {accumulating(call.state[1])});
-  if (&emitter.graph.ops[call.op] != &emitter.graph.loss()) return;  // a draft stays on the device
-  // An engine schedules the next step, and hands out each sequence's token.
-  emitter.stall(emitter.options.pass == Pass::Decode ? StallCause::Token : StallCause::Prompts);
-  emitter.stall(StallCause::Sequence, logits.layout.shape[0]);
 }
 
 /// In inference the loss is replaced by sampling a token.

@@ -49,7 +49,9 @@ void lower_gemm(Factored a, Factored b, const Factored& result, const GemmLoweri
   const Dims batch = common(result.factors, a.factors, b.factors, true);
   Dims m = common(result.factors, a.factors, b.factors, false);
   Dims n = common(result.factors, b.factors, a.factors, false);
-  if (result.factors != batch + m + n && result.factors == batch + n + m) {
+  const bool swaps = result.factors != batch + m + n && result.factors == batch + n + m;
+  const int place_of_a = swaps ? 1 : 0;
+  if (swaps) {
     std::swap(a, b);
     std::swap(m, n);
   }
@@ -66,7 +68,8 @@ void lower_gemm(Factored a, Factored b, const Factored& result, const GemmLoweri
   if (options.bias) inputs.push_back(*options.bias);
   emitter.kernel(KernelKind::Matmul, std::move(inputs), {written},
                  MatmulOptions{batch.size(), m.size(), transpose_a, transpose_b, options.scale,
-                               options.quantised, options.joint.share, joint_side});
+                               options.quantised, options.joint.share, joint_side,
+                               options.a_is_gradient ? place_of_a : -1});
   if (order != result.factors) {
     emitter.kernel(KernelKind::Permute, {written}, {result.operand},
                    positions_in(order, result.factors));

@@ -22,6 +22,7 @@ struct GemmLoweringOptions {
   std::optional<DType> quantised{};
   std::optional<Operand> bias{};
   JointGemm joint{};
+  bool a_is_gradient = false;
 };
 
 /// Lowers any einsum of two tensors to one batched GEMM. An operand whose order of dimensions BLAS

@@ -44,9 +44,11 @@ void gemm_gradients(const Operator& op, const OperatorCall& call, bool of_parame
       emitter.kernel(KernelKind::Sum, {call.output_gradient}, {gradient},
                      places_in_output(op.rule, input));
     } else {
+      GemmLoweringOptions options = gemm_options(op, emitter);
+      options.a_is_gradient = true;
       lower_gemm({call.output_gradient, op.rule.output},
                  {call.inputs[1 - input], op.rule.inputs[1 - input]},
-                 {gradient, op.rule.inputs[input]}, gemm_options(op, emitter), emitter);
+                 {gradient, op.rule.inputs[input]}, options, emitter);
     }
   }
 }

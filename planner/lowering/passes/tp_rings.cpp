@@ -28,6 +28,8 @@ class PieceRing {
     const Operand& rows = (kernel->*operand)[0];
     return rows.ref == buffer && !rows.accumulate && kernel->inputs[1].ref != buffer &&
            options.batch_dims == 0 && options.m_dims > 0 && !options.transpose_a &&
+           !options.has_addend && kernel->inputs[0].layout.token_stride == 0 &&
+           kernel->outputs[0].layout.token_stride == 0 &&
            divides_evenly(kernel->inputs[0].layout, emitter_.mesh) &&
            divides_evenly(kernel->outputs[0].layout, emitter_.mesh) &&
            largest_shard(rows.layout, emitter_.mesh)[0] % ring_.size == 0 &&

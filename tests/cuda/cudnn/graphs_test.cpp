@@ -63,6 +63,22 @@ TEST_CASE("cuDNN sees tokens in the order [batch, seq]") {
   check_tensors(shape, {2560, 64, 256, 1}, {1280, 64, 128, 1});
 }
 
+TEST_CASE("cuDNN sees the token stride of each operand that has one") {
+  FusedShape shape = kGrouped;
+  shape.query_stride = shape.key_gradient_stride = 512;
+  shape.value_stride = 640;
+  const auto tensors = validate_cudnn_attention(shape, Direction::Backward, operands(), 90);
+  const auto is = [&](const char* name, std::byte* data, std::int64_t heads, std::int64_t token) {
+    return tensors.at(name) ==
+           CudnnTensor{shape.dtype, {3, heads, 10, 64}, {token, 64, 3 * token, 1}, data};
+  };
+  CHECK(is("query", operands().query, 4, 512));
+  CHECK(is("key", operands().key, 2, 128));
+  CHECK(is("value", operands().value, 2, 640));
+  CHECK(is("query_gradient", operands().query_gradient, 4, 256));
+  CHECK(is("key_gradient", operands().key_gradient, 2, 512));
+}
+
 TEST_CASE("the frontend accepts every variant on Ampere, Hopper and Blackwell") {
   for (int variant = 0; variant < 16; ++variant) {
     const FusedShape shape{.dtype = (variant & 1) != 0 ? DType::Bf16 : DType::Fp16,

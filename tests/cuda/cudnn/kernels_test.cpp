@@ -74,6 +74,24 @@ TEST_CASE("cuDNN asks for no more workspace than is planned") {
   CHECK(kH100.workspace_bytes(kLlama, false) <= own_fused_workspace_bytes(kLlama, false));
 }
 
+TEST_CASE("cuDNN has kernels for queries, keys and values that are columns of one matrix") {
+  constexpr AttentionSize kLlama{2, 2048, 8, 4, 128};
+  constexpr std::int64_t kJoined = std::int64_t{32 + 8 + 8} * 128;
+  FusedShape shape{.batch = 2, .seq = 2048, .heads = 32, .kv_heads = 8, .head_size = 128};
+  shape.query_stride = shape.key_stride = shape.value_stride = kJoined;
+  const auto check = [&](const AbsentGpu& gpu, Direction direction) {
+    CAPTURE(gpu.capability);
+    CHECK(cudnn_workspace_bytes(shape, direction, gpu.capability, gpu.properties()) <=
+          own_fused_workspace_bytes(kLlama, direction == Direction::Backward));
+  };
+  check(kH100, Direction::Backward);  // with dense gradients
+  shape.query_gradient_stride = shape.key_gradient_stride = shape.value_gradient_stride = kJoined;
+  for (const AbsentGpu& gpu : {kA100, kH100, kB200}) {
+    check(gpu, Direction::Forward);
+    check(gpu, Direction::Backward);
+  }
+}
+
 TEST_CASE("cuDNN has a backward kernel for each wide head that a preset fuses") {
   int fused = 0;
   for (const AbsentGpu& gpu : {kA100, kL40s, kH100, kB200}) {

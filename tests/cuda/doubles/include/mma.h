@@ -16,8 +16,8 @@ using FragmentValues = std::array<float, std::size_t{kFragmentSide} * kFragmentS
 /// The lanes of a warp meet, and must name the same aligned matrix. True for the first lane.
 bool meet_at_matrix(const void* corner, std::size_t stride_bytes);
 void fill_in_warp(FragmentValues& sums, float value);
-void multiply_in_warp(FragmentValues& sums, const FragmentValues& left,
-                      const FragmentValues& right, const FragmentValues& earlier);
+void multiply_in_warp(FragmentValues& sums, const FragmentValues& left, const FragmentValues& right,
+                      const FragmentValues& earlier);
 
 }  // namespace tp_plan::doubles
 

@@ -12,21 +12,27 @@ namespace {
 /// A tensor of [tokens, heads, head size], as floats.
 class HeadVectors {
  public:
-  /// Zeros, without `data`.
-  HeadVectors(const cuda::FusedShape& shape, std::int64_t rows, std::int64_t size,
-              const std::byte* data = nullptr)
-      : dtype_(shape.dtype), size_(size), values_(rows * size) {
-    if (data != nullptr) load_floats(dtype_, data, values_);
+  /// Zeros, unless it `loads`.
+  HeadVectors(const TokenRows& stored, bool loads)
+      : stored_(stored), values_(stored.tokens * stored.width()) {
+    for (std::int64_t token = 0; loads && token < stored.tokens; ++token)
+      load_floats(stored.dtype, stored.start_of(token), of_token(token));
   }
 
   std::span<float> operator[](std::int64_t row) {
-    return std::span(values_).subspan(row * size_, size_);
+    return std::span(values_).subspan(row * stored_.size, stored_.size);
   }
-  void store(std::byte* data) const { store_floats(dtype_, values_, data); }
+  void store() {
+    for (std::int64_t token = 0; token < stored_.tokens; ++token)
+      store_floats(stored_.dtype, of_token(token), stored_.start_of(token));
+  }
 
  private:
-  DType dtype_;
-  std::int64_t size_;
+  std::span<float> of_token(std::int64_t token) {
+    return std::span(values_).subspan(token * stored_.width(), stored_.width());
+  }
+
+  TokenRows stored_;
   std::vector<float> values_;
 };
 
@@ -71,12 +77,33 @@ float log_sum_exp(const std::vector<float>& scores) {
 
 }  // namespace
 
+AttentionTensors::AttentionTensors(const cuda::FusedShape& shape,
+                                   const cuda::FusedOperands& operands) {
+  const auto rows = [&](std::byte* data, std::int64_t heads, std::int64_t size,
+                        std::int64_t stride) {
+    return TokenRows{data,  shape.dtype, shape.batch * shape.seq,
+                     heads, size,        stride > 0 ? stride : heads * size};
+  };
+  query = rows(operands.query, shape.heads, shape.head_size, shape.query_stride);
+  key = rows(operands.key, shape.kv_heads, shape.head_size, shape.key_stride);
+  value = rows(operands.value, shape.kv_heads, shape.value_size, shape.value_stride);
+  out = rows(operands.out, shape.heads, shape.value_size, 0);
+  out_gradient = rows(operands.out_gradient, shape.heads, shape.value_size, 0);
+  query_gradient =
+      rows(operands.query_gradient, shape.heads, shape.head_size, shape.query_gradient_stride);
+  key_gradient =
+      rows(operands.key_gradient, shape.kv_heads, shape.head_size, shape.key_gradient_stride);
+  value_gradient =
+      rows(operands.value_gradient, shape.kv_heads, shape.value_size, shape.value_gradient_stride);
+}
+
 void attention_forward(const cuda::FusedShape& shape, const cuda::FusedOperands& operands,
                        float result_factor) {
-  HeadVectors query(shape, query_rows(shape), shape.head_size, operands.query);
-  HeadVectors key(shape, key_rows(shape), shape.head_size, operands.key);
-  HeadVectors value(shape, key_rows(shape), shape.value_size, operands.value);
-  HeadVectors out(shape, query_rows(shape), shape.value_size);
+  const AttentionTensors tensors(shape, operands);
+  HeadVectors query(tensors.query, true);
+  HeadVectors key(tensors.key, true);
+  HeadVectors value(tensors.value, true);
+  HeadVectors out(tensors.out, false);
   std::vector<float> log_sums(query_rows(shape));
   for (std::int64_t index = 0; index < query_rows(shape); ++index) {
     const auto [row, keys] = view_of(shape, index);
@@ -89,21 +116,22 @@ void attention_forward(const cuda::FusedShape& shape, const cuda::FusedOperands&
       add_scaled(out[row], result_factor * std::exp(scores[i] - log_sums[index]), value[keys[i]]);
     }
   }
-  out.store(operands.out);
+  out.store();
   store_floats(DType::Fp32, log_sums, operands.log_sums);
 }
 
 void attention_backward(const cuda::FusedShape& shape, const cuda::FusedOperands& operands,
                         float result_factor) {
-  HeadVectors query(shape, query_rows(shape), shape.head_size, operands.query);
-  HeadVectors key(shape, key_rows(shape), shape.head_size, operands.key);
-  HeadVectors value(shape, key_rows(shape), shape.value_size, operands.value);
-  HeadVectors out(shape, query_rows(shape), shape.value_size, operands.out);
-  HeadVectors out_gradient(shape, query_rows(shape), shape.value_size, operands.out_gradient);
+  const AttentionTensors tensors(shape, operands);
+  HeadVectors query(tensors.query, true);
+  HeadVectors key(tensors.key, true);
+  HeadVectors value(tensors.value, true);
+  HeadVectors out(tensors.out, true);
+  HeadVectors out_gradient(tensors.out_gradient, true);
   const auto log_sums = load_floats(DType::Fp32, operands.log_sums, query_rows(shape));
-  HeadVectors query_gradient(shape, query_rows(shape), shape.head_size);
-  HeadVectors key_gradient(shape, key_rows(shape), shape.head_size);
-  HeadVectors value_gradient(shape, key_rows(shape), shape.value_size);
+  HeadVectors query_gradient(tensors.query_gradient, false);
+  HeadVectors key_gradient(tensors.key_gradient, false);
+  HeadVectors value_gradient(tensors.value_gradient, false);
   for (std::int64_t index = 0; index < query_rows(shape); ++index) {
     const auto [row, keys] = view_of(shape, index);
     const float mean_gradient = head_dot(out_gradient[row], out[row]);
@@ -117,9 +145,9 @@ void attention_backward(const cuda::FusedShape& shape, const cuda::FusedOperands
       add_scaled(key_gradient[seen], score_gradient, query[row]);
     }
   }
-  query_gradient.store(operands.query_gradient);
-  key_gradient.store(operands.key_gradient);
-  value_gradient.store(operands.value_gradient);
+  query_gradient.store();
+  key_gradient.store();
+  value_gradient.store();
 }
 
 }  // namespace tp_plan::doubles

@@ -1,21 +1,10 @@
 #include <cublas_v2.h>
 
+#include "tests/cuda/doubles/libraries/blas_handle.hpp"
 #include "tests/cuda/doubles/libraries/product.hpp"
-#include "tests/cuda/doubles/libraries/workspace.hpp"
 #include "tests/cuda/doubles/machine/world.hpp"
 
 namespace tp_plan::doubles {
-
-struct BlasHandle {
-  int gpu = 0;
-  cudaStream_t stream = nullptr;
-  Workspace workspace;
-  bool tf32 = false;
-};
-
-namespace {
-
-constexpr cublasStatus_t kStickyStatus = CUBLAS_STATUS_EXECUTION_FAILED;
 
 cublasStatus_t blas_call(const Origin& origin, cublasHandle_t handle,
                          const std::function<void(World&, BlasHandle&)>& body) {
@@ -32,9 +21,18 @@ DType dtype_of(cudaDataType type) {
     case CUDA_R_32F: return DType::Fp32;
     case CUDA_R_16BF: return DType::Bf16;
     case CUDA_R_16F: return DType::Fp16;
+    case CUDA_R_8F_E4M3:
+    case CUDA_R_8F_E5M2: return DType::Fp8;
     default: violate("the double lacks data type {}", static_cast<int>(type));
   }
 }
+
+float host_scalar(const World& world, const char* name, const void* pointer) {
+  require(pointer != nullptr && !world.memory.holds(pointer), "{} is not in host memory", name);
+  return *static_cast<const float*>(pointer);
+}
+
+namespace {
 
 struct BlasOperand {
   const void* data;
@@ -69,11 +67,6 @@ struct GemmCall {
   cublasGemmAlgo_t algorithm;
 };
 
-float host_scalar(const World& world, const char* name, const void* pointer) {
-  require(pointer != nullptr && !world.memory.holds(pointer), "{} is not in host memory", name);
-  return *static_cast<const float*>(pointer);
-}
-
 Product product_of(const World& world, const BlasHandle& handle, const GemmCall& call) {
   require(call.batches >= 0, "the batch count is negative");
   require(call.algorithm == CUBLAS_GEMM_DEFAULT || call.algorithm == CUBLAS_GEMM_DEFAULT_TENSOR_OP,
@@ -83,7 +76,8 @@ Product product_of(const World& world, const BlasHandle& handle, const GemmCall&
   const bool pedantic = call.compute == CUBLAS_COMPUTE_32F_PEDANTIC;
   require(call.compute == CUBLAS_COMPUTE_32F || pedantic || fast_tf32,
           "unsupported compute type {}", static_cast<int>(call.compute));
-  require(call.a.type == call.b.type && (call.c.type == call.a.type || call.c.type == CUDA_R_32F),
+  require(dtype_of(call.a.type) != DType::Fp8 && call.a.type == call.b.type &&
+              (call.c.type == call.a.type || call.c.type == CUDA_R_32F),
           "unsupported combination of types for A, B and C");
   require(call.a.type != CUDA_R_16BF || world.machine.major >= 8,
           "bf16 needs compute capability 8.0");

@@ -35,26 +35,29 @@ void refuse_unsupported(const Machine& machine, const FusedShape& shape) {
 
 std::vector<Access> attention_accesses(const FusedShape& shape, Direction direction,
                                        const FusedOperands& operands) {
-  const std::int64_t row_bytes = shape.head_size * bytes_per_element(shape.dtype);
-  const std::int64_t query_bytes = query_rows(shape) * row_bytes;
-  const std::int64_t key_bytes = key_rows(shape) * row_bytes;
-  const std::int64_t out_bytes = query_bytes / shape.head_size * shape.value_size;
-  const std::int64_t value_bytes = key_bytes / shape.head_size * shape.value_size;
+  const AttentionTensors tensors(shape, operands);
   std::vector<Access> accesses;
-  const auto add = [&](const char* name, Use use, const std::byte* data, std::int64_t bytes) {
-    accesses.push_back(dense_access(name, use, data, bytes, 16));
+  const auto add = [&](const char* name, Use use, const TokenRows& rows) {
+    const std::int64_t bytes = rows.width() * bytes_per_element(rows.dtype);
+    require(rows.stride >= rows.width(), "the tokens of {} overlap", name);
+    std::vector<ByteRange> ranges;
+    ranges.reserve(rows.tokens);
+    for (std::int64_t token = 0; token < rows.tokens; ++token)
+      ranges.push_back(dense_access(name, use, rows.start_of(token), bytes, 16).hull());
+    accesses.push_back(scattered_access(name, use, std::move(ranges)));
   };
   const Use forward_results = direction == Direction::Forward ? Use::Write : Use::Read;
-  add("the query", Use::Read, operands.query, query_bytes);
-  add("the key", Use::Read, operands.key, key_bytes);
-  add("the value", Use::Read, operands.value, value_bytes);
-  add("the output", forward_results, operands.out, out_bytes);
-  add("the log-sum", forward_results, operands.log_sums, query_rows(shape) * sizeof(float));
+  add("the query", Use::Read, tensors.query);
+  add("the key", Use::Read, tensors.key);
+  add("the value", Use::Read, tensors.value);
+  add("the output", forward_results, tensors.out);
+  accesses.push_back(dense_access("the log-sum", forward_results, operands.log_sums,
+                                  query_rows(shape) * sizeof(float), 16));
   if (direction == Direction::Backward) {
-    add("the output's gradient", Use::Read, operands.out_gradient, out_bytes);
-    add("the query's gradient", Use::Write, operands.query_gradient, query_bytes);
-    add("the key's gradient", Use::Write, operands.key_gradient, key_bytes);
-    add("the value's gradient", Use::Write, operands.value_gradient, value_bytes);
+    add("the output's gradient", Use::Read, tensors.out_gradient);
+    add("the query's gradient", Use::Write, tensors.query_gradient);
+    add("the key's gradient", Use::Write, tensors.key_gradient);
+    add("the value's gradient", Use::Write, tensors.value_gradient);
   }
   return accesses;
 }

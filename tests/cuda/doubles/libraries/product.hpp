@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "core/dtype.hpp"
 #include "tests/cuda/doubles/machine/access.hpp"
@@ -18,6 +20,7 @@ struct StoredMatrices {
   std::int64_t columns = 0;
   std::int64_t leading = 0;
   std::int64_t batch_stride = 0;
+  bool is_e5m2 = false;  // else fp8 is e4m3
 
   [[nodiscard]] std::int64_t column_offset_bytes(std::int64_t batch, std::int64_t column) const {
     return ((batch * batch_stride) + (column * leading)) * bytes_per_element(dtype);
@@ -26,7 +29,7 @@ struct StoredMatrices {
   [[nodiscard]] Access access(Use use, std::int64_t batches) const;
 };
 
-/// C = alpha op(A) op(B) + beta C, summed in fp32.
+/// C = alpha op(A) op(B) + beta C + bias, summed in fp32.
 struct Product {
   StoredMatrices a;
   StoredMatrices b;
@@ -35,6 +38,10 @@ struct Product {
   float alpha = 1;
   float beta = 0;
   bool tf32 = false;
+  // Only cuBLASLt has these.
+  std::optional<StoredMatrices> addend{};  // is read in C's place
+  const std::byte* bias = nullptr;         // one value for each row, in C's type
+  std::array<const float*, 2> scales{};    // of A and B, on the device
 
   [[nodiscard]] std::int64_t depth() const { return a.transposed ? a.rows : a.columns; }
   void run() const;

@@ -15,7 +15,7 @@ std::shared_ptr<Stream> Scheduler::create_stream(int gpu) {
 
 void Scheduler::enqueue(Stream& stream, const Origin& origin, std::vector<Access> accesses,
                         Work work) {
-  require(!stream.captured, "the double captures no events and no waits");
+  require(!stream.captured, "the host waits for a stream that is captured");
   Gpu& gpu = gpus_[stream.gpu];
   stream.clock.join(host_clock_);
   stream.clock.tick(stream.id);

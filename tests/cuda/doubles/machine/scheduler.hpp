@@ -4,7 +4,6 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <random>
 #include <vector>
 
@@ -18,6 +17,13 @@ enum class Progress : std::uint8_t { Blocked, Started, Finished };
 /// Tried until it finishes. It moves its stream's virtual time on.
 using Work = std::function<Progress(Nanoseconds& time)>;
 
+struct Stream;
+
+/// What will enqueue each captured call's work, whenever the graph is launched.
+struct Capture : std::vector<std::function<void()>> {
+  std::vector<std::shared_ptr<Stream>> streams;  // first the one that began the capture
+};
+
 struct Stream {
   struct Entry {
     Nanoseconds enqueued_at = 0;
@@ -30,8 +36,7 @@ struct Stream {
   VectorClock clock;  // of the last work enqueued
   Nanoseconds time = 0;
   std::deque<Entry> queue;
-  /// While it is captured: what will enqueue each call's work, whenever the graph is launched.
-  std::optional<std::vector<std::function<void()>>> captured;
+  std::shared_ptr<Capture> captured;
 };
 
 /// A place in a stream, which the host or another stream can wait for.

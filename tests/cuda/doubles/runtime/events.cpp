@@ -6,6 +6,9 @@ struct Event {
   int gpu = 0;
   bool timed = true;
   std::shared_ptr<Mark> last_record;  // a wait keeps the record that it found
+  // If it was last recorded in a capture: that capture, and the record of each launch.
+  std::weak_ptr<Capture> capture{};
+  std::shared_ptr<std::shared_ptr<Mark>> in_graph{};
 };
 
 }  // namespace tp_plan::doubles
@@ -36,7 +39,13 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     const auto queue = world.stream_of(stream);
     require(recorded->gpu == queue->gpu, "the event belongs to GPU {} and the stream to GPU {}",
             recorded->gpu, queue->gpu);
-    recorded->last_record = world.scheduler.mark(*queue);
+    recorded->capture = queue->captured;
+    recorded->in_graph = queue->captured ? std::make_shared<std::shared_ptr<Mark>>() : nullptr;
+    recorded->last_record = queue->captured ? nullptr : world.scheduler.mark(*queue);
+    if (queue->captured)
+      queue->captured->emplace_back([&world, &own = *queue, mark = recorded->in_graph] {
+        *mark = world.scheduler.mark(own);
+      });
     return cudaSuccess;
   });
 }
@@ -45,7 +54,19 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return runtime_call({__func__}, [&](World& world) {
     require(flags == cudaEventWaitDefault, "flags {} are for stream capture", flags);
     const auto queue = world.stream_of(stream);
-    const auto record = world.events.at(event)->last_record;
+    const auto awaited = world.events.at(event);
+    if (awaited->in_graph) {
+      const std::shared_ptr<Capture> capture = awaited->capture.lock();
+      if (!capture) violate("the event was recorded in a capture that has ended");
+      require(!queue->captured || queue->captured == capture, "two captures would merge");
+      if (!std::exchange(queue->captured, capture)) capture->streams.push_back(queue);
+      capture->emplace_back([&world, &own = *queue, mark = awaited->in_graph] {
+        world.scheduler.enqueue_wait(own, *mark);
+      });
+      return cudaSuccess;
+    }
+    const auto record = awaited->last_record;
+    require(!record || !queue->captured, "a capture waits for work outside it");
     // An event that was never recorded stands for no work.
     if (record && world.machine.fault != Fault::DroppedEventWait) {
       world.scheduler.enqueue_wait(*queue, record);
@@ -57,6 +78,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return runtime_call({__func__}, [&](World& world) {
     const auto record = world.events.at(event)->last_record;
+    require(!world.events.at(event)->in_graph, "the event was recorded in a capture");
     ++world.counts.host_waits;
     if (!record) return cudaSuccess;
     if (!world.poll([&] { return record->reached; })) return cudaErrorNotReady;

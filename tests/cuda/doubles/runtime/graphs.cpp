@@ -1,12 +1,11 @@
 #include "tests/cuda/doubles/runtime/call.hpp"
 
-// Graphs of one stream, which are launched where they were captured.
+// Graphs, which are launched where they were captured.
 
 namespace tp_plan::doubles {
 
 struct CapturedWork {
-  std::shared_ptr<Stream> stream;
-  std::vector<std::function<void()>> calls;
+  Capture calls;
 };
 
 }  // namespace tp_plan::doubles
@@ -18,7 +17,8 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
     const auto queue = world.stream_of(stream);
     require(!queue->captured, "the stream is captured already");
     require(mode != cudaStreamCaptureModeGlobal, "other threads' calls would break this capture");
-    queue->captured.emplace();
+    queue->captured = std::make_shared<Capture>();
+    queue->captured->streams = {queue};
     return cudaSuccess;
   });
 }
@@ -26,10 +26,10 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
   const auto body = [&](World& world) {
     const auto queue = world.stream_of(stream);
-    auto calls = std::exchange(queue->captured, std::nullopt);
-    if (!calls) violate("the stream is not captured");
-    answer(pGraph) =
-        world.graphs.add(std::make_shared<CapturedWork>(CapturedWork{queue, *std::move(calls)}));
+    const std::shared_ptr<Capture> calls = queue->captured;
+    if (!calls || calls->streams[0] != queue) violate("no capture began on this stream");
+    for (const auto& each : calls->streams) each->captured.reset();
+    answer(pGraph) = world.graphs.add(std::make_shared<CapturedWork>(CapturedWork{*calls}));
     return cudaSuccess;
   };
   return runtime_call({__func__}, body, AfterViolation::Run);
@@ -47,10 +47,14 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* pGraphExec, cudaGraph
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
   return runtime_call({__func__}, [&](World& world) {
     const auto graph = world.launchable_graphs.at(graphExec);
-    require(graph->stream == world.stream_of(stream),
+    const std::shared_ptr<Stream>& origin = graph->calls.streams[0];
+    require(origin == world.stream_of(stream),
             "the double launches a graph only on the stream that it came from");
-    world.require_current(graph->stream->gpu, "the stream");
+    world.require_current(origin->gpu, "the stream");
     for (const auto& call : graph->calls) call();
+    for (const auto& other : graph->calls.streams)
+      require(origin->clock.of(other->id) == other->clock.of(other->id),
+              "the capture ended before one of its streams had been joined");
     ++world.counts.graph_launches;
     return cudaSuccess;
   });
