@@ -15,6 +15,10 @@ target_link_libraries(tp_plan_cuda_doubles PRIVATE Boost::context fmt::fmt Threa
 target_compile_options(tp_plan_cuda_doubles
   PUBLIC ${sanitizers} -UNDEBUG INTERFACE -Wno-unknown-pragmas PRIVATE -O1 -fopenmp-simd)
 target_link_options(tp_plan_cuda_doubles PUBLIC ${sanitizers})
+# These only switch between a kernel's threads and touch none of its memory. With the sanitizers,
+# that takes longer than the kernels do.
+set_source_files_properties(kernels/block.cpp kernels/device_language.cpp kernels/fiber.cpp PROPERTIES
+  COMPILE_OPTIONS "-fno-sanitize=all;-O2;-fno-semantic-interposition")
 # As one unit it builds several times faster.
 set_target_properties(tp_plan_cuda_doubles PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <span>
 
 #include "doubles/device_language.hpp"
 #include "tests/cuda/doubles/machine/violation.hpp"
@@ -10,6 +11,7 @@
 namespace tp_plan::doubles {
 namespace {
 
+constexpr int kMostWarps = 1024 / kLanes;
 Block* running_block = nullptr;
 
 /// Unwinds a thread of a block that has failed, which frees its fiber.
@@ -38,7 +40,8 @@ Block& Block::running() { return *running_block; }
 std::vector<PendingCopy>& Block::pending_copies() { return copies_[threadIdx.x]; }
 
 void Block::shuffle_order() {
-  std::vector<int> warps(warps_.size());
+  std::array<int, kMostWarps> numbers{};
+  const std::span warps = std::span(numbers).first(warps_.size());
   std::iota(warps.begin(), warps.end(), 0);
   std::ranges::shuffle(warps, random_);
   order_.clear();
