@@ -1,10 +1,12 @@
 add_subdirectory(cudnn)
 
-# For `make gpu-check`, whose rehearsal builds it. It loads the real module, which lies beside it.
+# For `make gpu-check`. It loads the real module, which lies beside it. `make test` only builds it,
+# so that it does not first fail to link on a GPU's host.
 add_executable(tp-plan-gpu-tests parity_test.cpp fused_kernels_test.cpp on_gpus.cpp)
-target_link_libraries(tp-plan-gpu-tests PRIVATE tp_plan_test_support tp_plan_cli tp_plan_commands)
+target_link_libraries(tp-plan-gpu-tests PRIVATE
+  tp_plan_test_support tp_plan_cli tp_plan_commands tp_plan_coordinator)
 add_dependencies(tp-plan-gpu-tests tp_plan_cuda)
-add_dependencies(tp-plan-all-tests tp_plan_cuda)
+add_dependencies(tp-plan-all-tests tp-plan-gpu-tests)
 
 # The doubles need Boost.Context, which no bundle has, and AddressSanitizer, which excludes others.
 if(TP_PLAN_BUNDLE OR CMAKE_CXX_FLAGS_RELEASE MATCHES "sanitize=thread")
