@@ -37,7 +37,7 @@ struct Measurements {
   /// Where streams or stages overlap: the step time that the simulator makes of these timings.
   std::optional<double> replayed_s{};
   std::int64_t output_len = 0;           // if each step is a generation
-  int first_step = 1;                    // of a run that was resumed
+  int first_step = 1;                    // the one whose loss comes first
   std::vector<double> earlier_losses{};  // of the steps before those in `steps`
   std::vector<Evaluation> evaluations{};
   std::vector<std::vector<std::int32_t>> generated{};

@@ -41,8 +41,8 @@ class Watch {
   /// Sets the work to watch. Pass null when it is over.
   void set_activity(const Activity* activity);
 
-  /// While this is on, SIGINT, SIGTERM and a scheduler's SIGUSR1 or SIGUSR2 only ask the work to
-  /// stop. A second SIGINT still kills the process at once.
+  /// While this is on, SIGINT, SIGTERM, SIGHUP, SIGUSR1 and SIGUSR2 only ask the work to stop, and
+  /// SIGPIPE is ignored. A second SIGINT still kills the process at once.
   void defer_signals(bool defers);
   [[nodiscard]] static bool has_signal();
 

@@ -23,7 +23,7 @@ struct PeerReduction {
   std::vector<std::byte*> destinations{};
 };
 
-/// Records instructions, to issue it again in one call.
+/// Records instructions, to issue them again in one call.
 class Recorder {
  public:
   Recorder() = default;

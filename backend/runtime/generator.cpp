@@ -157,7 +157,7 @@ StepResult Generator::run_steps(std::int64_t first, std::int64_t end) {
       has_first_token();
     }
     const Executor::Outcome later = executor.run(context, {}, {Pass::Decode, first, end});
-    outcome.seconds.resize(counted_instructions(executor.stage_program()).size());
+    outcome.seconds.resize(later.seconds.size());
     for (int i = 0; i < length(later.seconds); ++i) outcome.seconds[i] += later.seconds[i];
     outcome.bytes_moved += later.bytes_moved;
     return outcome;

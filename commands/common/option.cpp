@@ -10,6 +10,11 @@ OptionEntry required(OptionEntry entry) {
   return entry;
 }
 
+OptionTable in_section(const char* section, OptionTable entries) {
+  for (OptionEntry& entry : entries) entry.section = section;
+  return entries;
+}
+
 void refuse_unknown_flag(const std::string& flag, const std::string& command,
                          const std::vector<std::string>& known) {
   const auto nearest = nearest_word(replace_all(flag, "_", "-"), known);

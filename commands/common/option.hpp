@@ -72,6 +72,8 @@ struct OptionEntry {
 using OptionTable = std::vector<OptionEntry>;
 
 OptionEntry required(OptionEntry entry);
+/// Puts the entries under one heading of --help.
+OptionTable in_section(const char* section, OptionTable entries);
 
 /// Throws an InputError that suggests the nearest of `known`.
 [[noreturn]] TP_PLAN_API void refuse_unknown_flag(const std::string& flag,

@@ -76,9 +76,8 @@ Json progress_json(const TrainingProgress& progress) {
 }
 
 TrainingProgress read_progress(const JsonNode& node) {
-  constexpr int kMostSteps = 1'000'000'000;
-  return {node["steps"].count(0, kMostSteps),
-          node["updates"].count(0, kMostSteps),
+  return {node["steps"].count(0, kMostRunSteps),
+          node["updates"].count(0, kMostRunSteps),
           node["samples"].integer(0, INT64_MAX / 2),
           {node["loss_scale"].number(0, 1e30),
            node["clean_steps"].count(0, LossScaler::kGrowthInterval - 1)}};

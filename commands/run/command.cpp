@@ -25,13 +25,6 @@ std::string scope_of_run(const ServingPlan& plan) {
       plan.prefill ? ", the prefill pool" : "");
 }
 
-constexpr int kMostRunSteps = 1'000'000'000;
-
-OptionTable in_section(const char* section, OptionTable entries) {
-  for (OptionEntry& entry : entries) entry.section = section;
-  return entries;
-}
-
 /// Those that are no part of the recipe.
 OptionTable training_options(RunOptions& run) {
   const auto steps = [](std::optional<int>& count) {

@@ -12,8 +12,7 @@ namespace tp_plan {
 namespace {
 
 int checked_step(double step) {
-  constexpr double kMostSteps = 1e9;
-  if (step > kMostSteps)
+  if (step > kMostRunSteps)
     throw InputError("the job would take over a billion steps",
                      "ask for fewer --steps or --epochs");
   return static_cast<int>(step);

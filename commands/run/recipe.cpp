@@ -1,5 +1,7 @@
 #include "commands/run/recipe.hpp"
 
+#include <algorithm>
+#include <iterator>
 #include <nlohmann/json.hpp>
 
 #include "commands/common/option_values.hpp"
@@ -7,17 +9,13 @@
 namespace tp_plan {
 
 OptionTable recipe_options(Recipe& recipe) {
-  constexpr int kMostSteps = 1'000'000'000;
   constexpr double kNearlyOne = 0.999999;
   DataOptions& data = recipe.data_options;
   OptimizerSettings& optimizer = recipe.optimizer;
   OptionTable table = {{"--seed", takes::seed(recipe.seed),
                         "For weights, tokens, shuffling, dropout and sampling (0)"}};
   const auto add = [&](const char* section, OptionTable entries) {
-    for (OptionEntry& entry : entries) {
-      entry.section = section;
-      table.push_back(std::move(entry));
-    }
+    std::ranges::move(in_section(section, std::move(entries)), std::back_inserter(table));
   };
   add("Data",
       {{"--data", takes::input(recipe.data, "FILE"),
@@ -33,11 +31,11 @@ OptionTable recipe_options(Recipe& recipe) {
   add("Training",
       {{"--lr", takes::real_number(optimizer.learning_rate, 0, 1e30),
         "The learning rate, or its peak (0.001)"},
-       {"--warmup-steps", takes::whole_number(recipe.warmup_steps, 0, kMostSteps),
+       {"--warmup-steps", takes::whole_number(recipe.warmup_steps, 0, kMostRunSteps),
         "Raise it from 0 over so many steps (0)"},
        {"--lr-decay", takes::one_of(recipe.decay), "How it falls after that (constant)"},
        {"--min-lr", takes::real_number(recipe.least_rate, 0, 1e30), "Where the decay ends (0)"},
-       {"--total-steps", takes::whole_number(recipe.total_steps, 1, kMostSteps),
+       {"--total-steps", takes::whole_number(recipe.total_steps, 1, kMostRunSteps),
         "The length of the whole job, if this call is only a part of it"},
        {"--epochs", takes::real_number(recipe.epochs, 1e-9, 1e9),
         "Go through the data so many times in all (1)"},

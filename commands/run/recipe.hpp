@@ -11,6 +11,8 @@
 
 namespace tp_plan {
 
+constexpr int kMostRunSteps = 1'000'000'000;
+
 /// The flags that decide what training computes. A checkpoint keeps them, and a resumed run takes
 /// from it those that it is not given.
 struct Recipe {

@@ -79,8 +79,7 @@ OptionTable question_options(Questions& questions) {
        "Show why the pinned layout loses to the best, term by term"},
       {"--operators", takes::nothing(questions.operators),
        "List each operator's sharding, also where no pin could change it"}};
-  for (OptionEntry& entry : table) entry.section = "Questions";
-  return table;
+  return in_section("Questions", std::move(table));
 }
 
 Answers answer_questions(PlanOptions options, SearchRequest request, const Questions& questions,
