@@ -32,17 +32,24 @@ std::string pool_obstacle(const Pool& pool, PoolRole role, const Speculation& sp
   return obstacle.empty() ? exchange_obstacle(pool, role, speculation) : obstacle;
 }
 
+/// The GPUs of an NVLink domain that spans several nodes, such as a rack. Otherwise, all of them.
+int domain_size(const Cluster& cluster) {
+  const int size = cluster.links.empty() ? 0 : cluster.links[node_level(cluster)].devices;
+  return size > host_size(cluster) ? size : kMaxDevices;
+}
+
 /// The free GPUs at the end of each node, as servers are placed.
 class NodeFiller {
  public:
-  explicit NodeFiller(int host) : host_(host) {}
+  explicit NodeFiller(const Cluster& cluster)
+      : host_(host_size(cluster)), domain_(domain_size(cluster)) {}
 
   void place(const Pool& pool, bool of_prefill_pool) {
     const int size = pool.server.layout.devices();
     int node = 0;
     for (int replica = 0; replica < pool.replicas; ++replica) {
-      while (node < length(used_) && used_[node] + size > host_) ++node;
-      if (node == length(used_)) used_.insert(used_.end(), ceil_div(size, host_), 0);
+      while (!has_room(node, size)) ++node;
+      used_.resize(std::max<std::size_t>(used_.size(), node + ceil_div(size, host_)));
       places.push_back({of_prefill_pool, node, used_[node]});
       for (int left = size, own = node; left > 0; left -= host_)
         used_[own++] += std::min(left, host_);
@@ -54,7 +61,18 @@ class NodeFiller {
   std::vector<ServerPlace> places;
 
  private:
+  /// A server is priced on the links of one domain if that can hold it, so it must lie in one.
+  [[nodiscard]] bool has_room(int node, int size) const {
+    if (size > host_ && size <= domain_ && (node * host_ % domain_) + size > domain_) return false;
+    for (int own = node; own < std::min<std::int64_t>(length(used_), node + ceil_div(size, host_));
+         ++own) {
+      if (used_[own] + std::min(size, host_) > host_) return false;
+    }
+    return true;
+  }
+
   int host_;
+  int domain_;
   std::vector<int> used_;
 };
 
@@ -98,7 +116,7 @@ std::string transfer_obstacle(const Plan& prefill, const Plan& decode) {
 }
 
 std::vector<ServerPlace> server_places(const ServingPlan& plan) {
-  NodeFiller nodes(host_size(plan.cluster));
+  NodeFiller nodes(plan.cluster);
   if (plan.prefill) {
     const Plan& server = plan.prefill->server;
     const bool is_first = server.layout.devices() >= plan.decode.server.layout.devices();
@@ -112,6 +130,21 @@ std::vector<ServerPlace> server_places(const ServingPlan& plan) {
     return std::pair(place.node, place.first_gpu);
   });
   return std::move(nodes.places);
+}
+
+bool fit_in_domains(const Cluster& cluster, int devices, ServerCount larger, ServerCount smaller) {
+  if (larger.size < smaller.size) std::swap(larger, smaller);
+  const int domain = domain_size(cluster);
+  if (devices <= domain || larger.size > domain) return true;
+  for (int left = devices; left > 0; left -= domain) {
+    int room = std::min(left, domain);
+    for (ServerCount* servers : {&larger, &smaller}) {
+      const int placed = std::min(servers->count, room / servers->size);
+      servers->count -= placed;
+      room -= placed * servers->size;
+    }
+  }
+  return larger.count == 0 && smaller.count == 0;
 }
 
 int nodes_used(const ServingPlan& plan) {
@@ -128,7 +161,7 @@ std::string deployment_obstacle(const ServingPlan& plan) {
   if (!obstacle.empty() || gpus_spanned(plan) <= plan.cluster.devices) return obstacle;
   return fmt::format(
       "the servers do not fit in the cluster's nodes of {} GPUs without sharing one "
-      "server out over parts of two",
+      "server out over parts of two, or over two NVLink domains",
       host_size(plan.cluster));
 }
 

@@ -28,7 +28,17 @@ struct ServerPlace {
 /// The servers in the order of their nodes. The larger ones are placed first.
 std::vector<ServerPlace> server_places(const ServingPlan& plan);
 
-/// The nodes that those places take.
+struct ServerCount {
+  int size = 1;
+  int count = 0;
+};
+
+/// Whether the first `devices` GPUs hold those servers with none divided between two NVLink
+/// domains. The search asks this of counts, before it has a plan to place.
+bool fit_in_domains(const Cluster& cluster, int devices, ServerCount larger,
+                    ServerCount smaller = {});
+
+/// The nodes that the servers' places take.
 int nodes_used(const ServingPlan& plan);
 
 /// All of the above, and whether the servers' places lie within the cluster.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "cost/hardware/cluster_file.hpp"
 #include "io/files.hpp"
 #include "planner/serving/pool_rules.hpp"
 #include "support/advice.hpp"
@@ -196,6 +197,25 @@ TEST_CASE("engines refuse pools that their connectors cannot join") {
   plan.prefill->server = server("trtllm", 2);
   CHECK(deployment_obstacle(plan).empty());
   CHECK(nodes_used(plan) == 2);
+}
+
+TEST_CASE("a server that is priced within one NVLink domain is placed within one") {
+  const auto server = [](int tp) {
+    return server_of("llama-3.1-70b", "gb200", "trtllm", {.tp = tp});
+  };
+  ServingPlan plan{.decode = {server(16), 9}, .cluster = load_cluster("gb200:144")};
+  check_holds(deployment_obstacle(plan), {"NVLink domains"});
+  plan.decode.replicas = 8;
+  plan.prefill = Pool{server(8), 2};
+  CHECK(deployment_obstacle(plan).empty());
+  std::vector<int> nodes;
+  for (const ServerPlace& place : server_places(plan)) nodes.push_back(place.node);
+  CHECK(nodes == std::vector{0, 4, 8, 12, 16, 18, 22, 26, 30, 34});
+  CHECK(fit_in_domains(plan.cluster, 144, {8, 2}, {16, 8}));
+  CHECK_FALSE(fit_in_domains(plan.cluster, 144, {16, 6}, {16, 3}));
+  const Json found = json_of(typed(
+      "plan llama-3.1-70b --cluster gb200:144 --task serve --tp 16 --pp 1 --disaggregate off"));
+  CHECK(found["prediction"]["devices"] == 128);
 }
 
 }  // namespace

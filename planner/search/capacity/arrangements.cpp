@@ -10,6 +10,7 @@
 
 #include "core/arithmetic.hpp"
 #include "planner/search/capacity/server_shapes.hpp"
+#include "planner/serving/pool_rules.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -77,6 +78,9 @@ std::vector<Arrangement> aggregated_arrangements(ServerCatalog& catalog, const Q
                                                      useful_replicas(question.load)))};
     if (!pinned && !tiles_nodes(own, request.search))
       own.replicas = host_size(request.search.cluster) / server->devices();
+    while (!pinned &&
+           !fit_in_domains(request.search.cluster, devices, {server->devices(), own.replicas}))
+      --own.replicas;
     if (server->curve && own.replicas > 0 && own.devices() <= devices &&
         tiles_nodes(own, request.search))
       all.push_back(own);
@@ -130,7 +134,11 @@ std::set<std::pair<int, int>> pool_splits(const ServingRequest& request, const T
                                           const TunedServer& decode, int devices, int useful) {
   const auto most_beside = [&](const TunedServer& own, const TunedServer& other, int others) {
     const std::int64_t left = devices - (std::int64_t{others} * other.devices());
-    return static_cast<int>(std::min<std::int64_t>(left / own.devices(), useful));
+    auto count = static_cast<int>(std::min<std::int64_t>(left / own.devices(), useful));
+    while (count > 0 && !fit_in_domains(request.search.cluster, devices, {own.devices(), count},
+                                        {other.devices(), others}))
+      --count;
+    return count;
   };
   const std::optional<int> readers = request.prefill.replicas;
   const std::optional<int> decoders = request.decode.replicas;
@@ -139,9 +147,12 @@ std::set<std::pair<int, int>> pool_splits(const ServingRequest& request, const T
   std::set<std::pair<int, int>> splits;
   for (int first = 1; first < kMostServersInCell; ++first) {
     for (int second = 1; first + second <= kMostServersInCell; ++second) {
-      const int cells =
-          std::min(devices / ((first * prefill.devices()) + (second * decode.devices())),
-                   useful / std::max(first, second));
+      int cells = std::min(devices / ((first * prefill.devices()) + (second * decode.devices())),
+                           useful / std::max(first, second));
+      while (cells > 0 &&
+             !fit_in_domains(request.search.cluster, devices, {prefill.devices(), cells * first},
+                             {decode.devices(), cells * second}))
+        --cells;
       if (cells > 0) splits.emplace(cells * first, cells * second);
     }
   }
