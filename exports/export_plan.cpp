@@ -21,6 +21,10 @@ std::optional<Exporter> find_exporter(const std::string& name) {
   return found == all.end() ? std::nullopt : std::optional(*found);
 }
 
+ModelFacts facts_for(const Graph& graph, const Exporter& exporter) {
+  return exporter.adopt != nullptr ? ModelFacts{} : model_facts(graph);
+}
+
 void check_task(const Workload& workload, const std::string& target) {
   if (!is_planning_target(target)) return;
   const std::vector<std::string> tasks = prior_target({.name = target}).rules.tasks;
@@ -83,6 +87,7 @@ Plan as_launched(const Plan& plan, const ModelFacts& model, const Exporter& expo
   const std::vector<SharedTarget> able =
       able_programs(plan.graph, model, plan.workload, plan.cluster, current, exporter);
   if (!is_planning_target(name)) return plan;
+  if (exporter.adopt != nullptr) return exporter.adopt(plan, current);
   const std::string wanted =
       program_for_layout(current, plan.cluster, plan.layout.pp > 1 || plan.sequence_parallel())
           ->program;
@@ -151,7 +156,7 @@ std::optional<Obstacle> workload_obstacle(const Graph& graph, const Workload& wo
     check_task(workload, target->name);
     if (target->name == "trtllm" && !has_load) return std::nullopt;
     if (const auto exporter = find_exporter(target->name))
-      able_programs(graph, model_facts(graph), workload, cluster,
+      able_programs(graph, facts_for(graph, *exporter), workload, cluster,
                     current_target(target, target->name, cluster), *exporter);
   } catch (const Obstacle& obstacle) {
     return obstacle;
@@ -183,7 +188,7 @@ std::optional<Obstacle> launch_obstacle(const Plan& plan, const std::string& tar
   const std::optional<Exporter> exporter = find_exporter(target);
   if (!exporter) return std::nullopt;
   try {
-    const ModelFacts model = model_facts(plan.graph);
+    const ModelFacts model = facts_for(plan.graph, *exporter);
     const Plan launched = as_launched(plan, model, *exporter);
     exporter->write({launched, model, {}, std::string(exporter->usual_file)});
   } catch (const Obstacle& obstacle) {
@@ -193,7 +198,8 @@ std::optional<Obstacle> launch_obstacle(const Plan& plan, const std::string& tar
 }
 
 Plan launched_plan(const Plan& plan, const std::string& target) {
-  return as_launched(plan, model_facts(plan.graph), find_exporter(target).value());
+  const Exporter exporter = find_exporter(target).value();
+  return as_launched(plan, facts_for(plan.graph, exporter), exporter);
 }
 
 Launch export_plan(const Plan& plan, const std::string& target,
@@ -201,7 +207,7 @@ Launch export_plan(const Plan& plan, const std::string& target,
   const std::optional<Exporter> exporter = find_exporter(target);
   if (!exporter) fail_invariant("a target without an export");
   check_task(plan.workload, target);
-  const ModelFacts model = model_facts(plan.graph);
+  const ModelFacts model = facts_for(plan.graph, *exporter);
   const bool has_rules = is_planning_target(target);
   const Plan moved = as_launched(plan, model, *exporter);
   Export request{moved,
@@ -212,7 +218,13 @@ Launch export_plan(const Plan& plan, const std::string& target,
   const bool is_on_gpus = plan.cluster.device.kind == DeviceKind::Gpu;
   if (has_rules && is_on_gpus) add_prediction(request, reporter);
   Launch launch = exporter->write(request);
-  if (has_rules && !is_on_gpus) {
+  if (exporter->adopt != nullptr) {
+    if (plan.target->name != target)
+      reporter.note(fmt::format(
+          "this plan is for {}, so its operators have been split anew, as PyTorch can: {}. A search "
+          "with --target {} may find a faster layout",
+          plan.target->label(), describe_layout(moved), target));
+  } else if (has_rules && !is_on_gpus) {
     reporter.note(
         "this plan is for CPU ranks: each becomes a GPU, where its time and memory are unknown");
   } else if (has_rules && moved.target->label() != plan.target->label()) {

@@ -37,6 +37,9 @@ struct Exporter {
   /// Accepts every plan that a search for its target finds. For other plans it may throw an
   /// Obstacle.
   Launch (*write)(const Export& request);
+  /// Set by an export of traced modules, which have no ModelFacts. It gives the target's own plan
+  /// with the layout of the one given, or throws an Obstacle.
+  Plan (*adopt)(const Plan& plan, const SharedTarget& target) = nullptr;
 };
 
 Exporter megatron_exporter();
@@ -47,10 +50,11 @@ Exporter vllm_exporter();
 Exporter sglang_exporter();
 Exporter trtllm_exporter();
 Exporter dtensor_exporter();
+Exporter pytorch_exporter();
 
 inline std::vector<Exporter> exporters() {
   return {megatron_exporter(), torchtitan_exporter(), deepspeed_exporter(), transformers_exporter(),
-          vllm_exporter(),     sglang_exporter(),     trtllm_exporter(),    dtensor_exporter()};
+          vllm_exporter(),     sglang_exporter(),     trtllm_exporter(),    dtensor_exporter(), pytorch_exporter()};
 }
 
 }  // namespace tp_plan

@@ -12,16 +12,15 @@
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
-namespace {
 
-/// The target's own strategies on the plan's mesh.
-Plan usual_splits(const Plan& plan) {
+Plan usual_splits(const Plan& plan, bool sequence_parallel) {
   // Read the graph again, to undo the previous target's padding of the vocabulary.
   Graph graph = read_graph({*plan.graph.document, plan.graph.name});
   if (plan.workload.inference) graph = for_inference(std::move(graph), "the plan");
-  const SearchRequest request =
+  SearchRequest request =
       pinned_to(measured_layout_of(plan).launch,
                 {std::move(graph), plan.cluster, plan.target, plan.workload});
+  if (request.pins.sequence_parallel) request.pins.sequence_parallel = sequence_parallel;
   try {
     SearchResult found = search(request);
     return found.ranked.empty() ? smallest_plan(request).plan : std::move(found.ranked[0].plan);
@@ -29,8 +28,6 @@ Plan usual_splits(const Plan& plan) {
     throw Obstacle(problem_of(error));
   }
 }
-
-}  // namespace
 
 void require_target_rules(const Plan& plan) {
   if (const std::string fault = target_refusal(plan); !fault.empty()) throw Obstacle(fault);
@@ -44,7 +41,7 @@ Plan retargeted(const Plan& plan, const SharedTarget& target) {
     moved.layout.pipelines_inside = orders_pipelines_inside(target, plan.layout);
   require_target_rules(moved);
   if (plan.cluster.device.kind == DeviceKind::Cpu) return moved;
-  Plan usual = usual_splits(moved);
+  Plan usual = usual_splits(moved, plan.sequence_parallel());
   Layout layout = plan.layout;
   layout.tp_axes = usual.layout.tp_axes;
   moved = with_layout(std::move(usual), moved.cluster, plan.workload, std::move(layout));

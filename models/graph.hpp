@@ -93,6 +93,8 @@ struct Operator {
   Attributes attributes{};
   double dropout = 0;  // of its output, or of attention's probabilities
   Rule rule{};
+  /// Whether a traced module computes it step by step, rather than with one kernel of PyTorch.
+  std::optional<bool> is_written_out{};
 
   /// Its attributes, whose type the caller knows from its kind.
   template <class Own>
@@ -120,6 +122,7 @@ struct Block {
   std::vector<int> ops{};  // producers before consumers
   int input = -1;
   int output = -1;  // the output of its last operator that is not a `share`
+  std::string module{};  // the path of each layer in a traced module; "{layer}" is its number
 };
 
 struct LayerRun {
@@ -136,6 +139,8 @@ struct Graph {
   std::vector<Block> blocks;
   std::vector<LayerRun> layers;
   std::int64_t trained_seq_len = 0;  // 0: not stated
+  std::int64_t usual_seq_len = 0;    // likewise
+  std::string module;                // the class of the PyTorch module that it was traced from
   /// Weights outside the graph, such as a vision encoder's, that only take memory.
   std::int64_t tower_parameters = 0;
   std::string checkpoint_prefix;  // a prefix that some checkpoints omit from their tensors' names
@@ -187,6 +192,17 @@ struct Graph {
   [[nodiscard]] bool shares_cache(const Operator& op) const {
     return op.kind == OpKind::Attention && tensors[op.inputs[1]].is_shared &&
            tensors[op.inputs[2]].is_shared;
+  }
+  /// Whether the backward pass always makes the operator's output again. Windows are many times
+  /// the size of what they are read from.
+  [[nodiscard]] bool is_remade(const Operator& op) const {
+    return op.kind == OpKind::Unfold && !leaves_layer(op.output);
+  }
+  /// The dimension along which an attention's keys lie.
+  [[nodiscard]] int key_dim(const Operator& op) const {
+    if (op.kind != OpKind::Attention) return kSeqDim;
+    const Dims& dims = tensors[op.inputs[1]].dims;
+    return dims[1 - dims.index_of(kBatchDim)];
   }
   /// Whether the backward pass gets a gradient for the tensor from this use of it.
   [[nodiscard]] bool returns_gradient(Use use) const {

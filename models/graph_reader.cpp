@@ -12,6 +12,7 @@
 #include <set>
 
 #include "core/arithmetic.hpp"
+#include "io/plain_text.hpp"
 #include "models/ops/operator_type.hpp"
 #include "models/tensor_reader.hpp"
 
@@ -22,6 +23,7 @@ constexpr int kFormatVersion = 1;
 constexpr std::size_t kMaxOperators = 2000;
 constexpr std::size_t kMaxBlocks = 1000;
 constexpr std::size_t kMaxTensors = 20'000;
+constexpr std::int64_t kMaxUsualSeqLen = std::int64_t{1} << 24U;
 constexpr std::string_view kCarriedName = "input";
 
 /// The tensors that a block can name.
@@ -89,11 +91,17 @@ class GraphReader {
     document_.check_format("graph", kFormatVersion);
     document_.allow_keys({"format", "format_version", "name", "dims", "inputs", "parameters", "ops",
                           "blocks", "layers", "trained_seq_len", "tower_parameters",
-                          "checkpoint_prefix", "config"});
+                          "checkpoint_prefix", "config", "seq_len", "module", "notes"});
     const auto name = document_.find("name");
     graph_.name = name ? name->text() : std::filesystem::path(document_.source()).stem().string();
     if (const auto trained = document_.find("trained_seq_len")) {
       graph_.trained_seq_len = trained->integer(1, kMaxDimensionSize, Kilo::Binary);
+    }
+    if (const auto usual = document_.find("seq_len"))
+      graph_.usual_seq_len = usual->integer(1, kMaxUsualSeqLen, Kilo::Binary);
+    if (const auto module = document_.find("module")) graph_.module = module->text();
+    if (const auto notes = document_.find("notes")) {
+      for (const JsonNode& note : notes->items()) graph_.notes.push_back(shortened(note.text(), 500));
     }
     if (const auto towers = document_.find("tower_parameters")) {
       graph_.tower_parameters = towers->integer(0, 2 * kMaxTowerParameters);
@@ -137,9 +145,10 @@ class GraphReader {
       document_["blocks"].fail("has too many entries", fmt::format("give at most {}", kMaxBlocks));
     for (const auto& [name, node] : document_["blocks"].members()) {
       check_name(name, node);
-      node.allow_keys({"parameters", "ops"});
+      node.allow_keys({"parameters", "ops", "module"});
       block_nodes_.push_back(node);
       graph_.blocks.push_back({name});
+      if (const auto module = node.find("module")) graph_.blocks.back().module = module->text();
     }
     if (graph_.blocks.empty()) document_["blocks"].fail("is empty", "add a block");
   }
@@ -287,7 +296,8 @@ class GraphReader {
     const auto inputs = op.inputs | std::views::transform([&](int tensor) -> const Tensor& {
                           return graph_.tensors[tensor];
                         });
-    return std::ranges::any_of(inputs, &Tensor::frozen) &&
+    // The windows of an image are data, as the image is.
+    return (op.kind == OpKind::Unfold || std::ranges::any_of(inputs, &Tensor::frozen)) &&
            std::ranges::none_of(inputs, &Tensor::has_gradient);
   }
 
@@ -345,13 +355,12 @@ class GraphReader {
     for (const Operator& op : graph_.ops) {
       if (!op.is_loss()) continue;
       const bool is_main = &op == &graph_.loss();
-      const auto* own = std::get_if<LossAttributes>(&op.attributes);
-      if (is_main && own != nullptr && own->weight != 1)
+      if (is_main && op.as<LossAttributes>().weight != 1)
         declarations_[op.output].fail("is the last loss, but has a weight",
                                       "weigh the others against it");
-      if (!is_main && (own == nullptr || graph_.loss().kind != op.kind))
+      if (!is_main && (op.kind == OpKind::CrossEntropy) != (graph_.loss().kind == OpKind::CrossEntropy))
         declarations_[op.output].fail("is a loss that is not the last operator",
-                                      "only a cross_entropy can be added to another");
+                                      "a cross_entropy can be added only to another, and a mean only to a mean");
     }
   }
 

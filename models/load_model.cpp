@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <filesystem>
 #include <functional>
 #include <nlohmann/json.hpp>
@@ -24,6 +25,8 @@ const JsonNode& presets() {
   return all;
 }
 
+/// Where a pipeline of diffusers keeps the network that is trained.
+constexpr std::array kDenoiserConfigs = {"transformer/config.json", "unet/config.json"};
 constexpr const char* kModelOptFile = "hf_quant_config.json";
 
 /// Gives the file of this name that lies beside a config, if there is one.
@@ -64,7 +67,7 @@ std::string add_quantisation_beside(const FileBeside& beside, Json& config) {
 /// the folder holds.
 fs::path file_in(const fs::path& folder) {
   for (const char* name :
-       {"config.json", "adapter_config.json", "params.json", "model_index.json"}) {
+       {"config.json", kDenoiserConfigs[0], kDenoiserConfigs[1], "adapter_config.json", "params.json", "model_index.json"}) {
     if (std::error_code ignored; fs::exists(folder / name, ignored)) return folder / name;
   }
   return folder / "config.json";
@@ -153,7 +156,10 @@ Graph load_preset_for(const std::string& id, const HubUnreachable& outage) {
 Graph load_from_hub(const std::string& id) {
   if (const auto snapshot = cached_snapshot(id)) return load_cached(id, *snapshot);
   try {
-    const std::optional<JsonNode> config = fetch_from_hub(id, "config.json");
+    std::optional<JsonNode> config = fetch_from_hub(id, "config.json");
+    for (const char* const file : kDenoiserConfigs) {
+      if (!config) config = fetch_from_hub(id, file);
+    }
     if (!config)
       throw InputError(fmt::format("model {}: has no config.json on the Hub", id),
                        "for adapters or a GGUF file, name the model that they were made from");

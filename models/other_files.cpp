@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "io/plain_text.hpp"
+#include "models/unknown_architecture.hpp"
 
 namespace tp_plan {
 namespace {
@@ -44,6 +45,9 @@ void refuse_other_file(const JsonNode& document) {
         "name the config.json of the same model. Its repository on Hugging Face has one, or the "
         "one that is converted for transformers does");
   }
+  if (document.has("_diffusers_version") && document.has("_class_name"))
+    throw UnknownArchitecture(document.place() + ": is a config of diffusers",
+                              "describe the network as a graph (docs/graph-format.md)", document);
   static const std::vector<OtherFile> others = {
       {{"weight_map"}, "the index of a checkpoint's tensors"},
       {{"tokenizer_class", "added_tokens", "added_tokens_decoder", "bos_token", "eos_token"},
@@ -53,9 +57,6 @@ void refuse_other_file(const JsonNode& document) {
       {{"quantization", "quant_method", "desc_act", "w_bit"}, "a checkpoint's quantisation"},
       {{"_from_model_config", "do_sample", "top_p"}, "a generation_config.json"},
       {{"log_history"}, "a trainer's state"},
-      {{"_diffusers_version"},
-       "a config of diffusers",
-       "describe the network as a graph (docs/graph-format.md)"},
       {{"zero_optimization"}, "a config of DeepSpeed", "name the model's config.json"},
       {{"devices", "groups"}, "a cluster file", "give it to --cluster, and name a model here"}};
   for (const OtherFile& other : others) {

@@ -83,7 +83,9 @@ int total_layers(const Graph& graph) {
 }
 
 bool can_recompute(const Graph& graph, int block) {
-  return graph.blocks[block].input >= 0 && block != graph.loss().block;
+  // A traced module can be checkpointed only where it has a submodule.
+  return graph.blocks[block].input >= 0 && block != graph.loss().block &&
+         (graph.module.empty() || !graph.blocks[block].module.empty());
 }
 
 bool continues_chain(const Graph& graph, const std::vector<Segment>& chunk, int index) {

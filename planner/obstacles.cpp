@@ -6,6 +6,7 @@
 #include "cost/frameworks/target.hpp"
 #include "models/drafting.hpp"
 #include "planner/chunked_operators.hpp"
+#include "planner/module_rules.hpp"
 
 namespace tp_plan {
 
@@ -17,6 +18,8 @@ std::string context_obstacle(const Graph& graph, std::int64_t seq_len, const Lay
     const int seq = dims.index_of(kSeqDim);
     const bool exchanges = op.reads_other_tokens() || op.is_loss();
     if (seq < 0 && op.is_loss()) return "the loss has no sequence to split";
+    if (op.attends() && (graph.key_dim(op) != kSeqDim || !graph.tensors[op.output].dims.contains(kSeqDim)))
+      return graph.full_name(op.output) + " attends over other tokens than those of seq";
     if (std::ranges::count(dims, kSeqDim) > 1 ||
         (seq >= 0 && !exchanges && op.rule.factors[seq].kind != FactorKind::Free))
       return graph.full_name(op.output) +
@@ -92,6 +95,7 @@ std::string plan_obstacle(const Plan& plan) {
   std::string obstacle = expert_obstacle(graph, layout);
   if (obstacle.empty() && plan.workload.chunked_loss && plan.target->traits.own_backend)
     obstacle = chunked_loss_obstacle(graph);
+  if (obstacle.empty() && plan.target->traits.wraps_module) obstacle = fsdp_obstacle(plan);
   if (obstacle.empty()) obstacle = context_obstacle(graph, plan.workload.seq_len, layout);
   if (!obstacle.empty() || layout.cp == 1) return obstacle;
   const Mesh mesh = layout.mesh();

@@ -224,6 +224,8 @@ std::string target_obstacle(const Graph& graph, const Target& target, const Work
   if (serves && layout.ep > 1 && layout.ep * layout.expert_tp != layout.stage_size() &&
       layout.ep * layout.expert_tp != layout.tp())
     return "experts lie over the ranks of tp, or over all of a stage";
+  // A module whose widths tp does not divide is left whole there.
+  if (target.traits.wraps_module) return "";
   const bool is_plain = layout.pp == 1 && layout.tp() == 1;
   return first_of({heads_obstacle(graph, rules, layout), width_obstacle(graph, rules, layout.tp()),
                    pipeline_obstacle(graph, rules, layout),
@@ -392,8 +394,9 @@ bool target_takes_chunks(const Graph& graph, const Target& target, int chunks) {
   return (total_layers(graph) - (target.traits.ends_take_layer_slot ? 0 : 2)) % chunks == 0;
 }
 
-std::vector<int> conventional_mesh(const Graph& graph, int tp) {
+std::vector<int> conventional_mesh(const Graph& graph, const Target& target, int tp) {
   if (tp == 1) return {};
+  if (target.traits.wraps_module) return {tp};
   const std::int64_t kv_heads = fewest_kv_heads(graph);
   const auto common = static_cast<int>(std::gcd(kv_heads, tp));
   const bool needs_two = common > 1 && common < tp && kv_heads < tp;

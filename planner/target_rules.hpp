@@ -63,7 +63,7 @@ std::vector<int> decoder_layers(const Layout& layout);
 bool target_takes_chunks(const Graph& graph, const Target& target, int chunks);
 
 /// One tp axis, or where tp does not divide the KV heads a second that splits their groups.
-std::vector<int> conventional_mesh(const Graph& graph, int tp);
+std::vector<int> conventional_mesh(const Graph& graph, const Target& target, int tp);
 
 /// The layers of each chunk, as the target deals them out.
 std::vector<int> conventional_chunks(const Graph& graph, int chunks, const Traits& traits);

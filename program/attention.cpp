@@ -28,7 +28,7 @@ bool can_fuse(const AttentionSize& size, DType dtype, const AttentionOptions& op
   // part's positions, which a sliding window needs.
   const bool plain_mask = rules.chunk == 0 && (rules.window == 0 || options.part.ring.size == 1);
   return dtype != DType::Fp32 && suits(size.head_size) && suits(size.value_size) && has_kernel &&
-         size.seq > 1 && options.dropout.probability == 0 && plain_mask && !rules.changes_scores();
+         std::min(size.seq, size.key_len) > 1 && options.dropout.probability == 0 && plain_mask && !rules.changes_scores();
 }
 
 std::int64_t fused_workspace_bytes(const AttentionSize& size, bool backward) {
@@ -48,12 +48,13 @@ TiledWorkspace::TiledWorkspace(const AttentionSize& size, DType dtype, bool back
     bytes += round_up(part.bytes, kBufferAlignment);
     return part;
   };
-  const std::int64_t per_key = size.batch * size.kv_heads * size.seq * size.head_size;
-  const std::int64_t per_query = per_key * size.group;
-  const std::int64_t per_value = size.batch * size.kv_heads * size.seq * size.value_size;
-  const std::int64_t per_out = per_value * size.group;
+  const std::int64_t per_key = size.batch * size.kv_heads * size.key_len * size.head_size;
+  const std::int64_t queries = size.batch * size.kv_heads * size.group * size.seq;
+  const std::int64_t per_query = queries * size.head_size;
+  const std::int64_t per_value = size.batch * size.kv_heads * size.key_len * size.value_size;
+  const std::int64_t per_out = queries * size.value_size;
   const std::int64_t per_tile = size.batch * size.kv_heads * size.group * tile_queries(size.seq) *
-                                round_up(size.seq, kScoreRowMultiple);
+                                round_up(size.key_len, kScoreRowMultiple);
   query = take(per_query, dtype);
   key = take(per_key, dtype);
   value = take(per_value, dtype);
@@ -88,7 +89,7 @@ std::int64_t CacheSplits::workspace(const AttentionSize& size) {
 
 double visible_keys(std::int64_t seq, bool causal, std::int64_t reach) {
   const auto all = static_cast<double>(seq);
-  if (!causal) return all;
+  if (!causal) return reach > 0 ? static_cast<double>(reach) : all;
   const auto most = static_cast<double>(reach > 0 ? std::min(reach, seq) : seq);
   return most - (most * most / all / 2);
 }
@@ -108,7 +109,7 @@ double tiled_traffic_bytes(const AttentionSize& size, DType dtype, const Attenti
   const auto width = static_cast<double>(bytes_per_element(dtype));
   const auto real = [](std::int64_t count) { return static_cast<double>(count); };
   const double key_rows = real(size.batch * size.kv_heads) * real(size.seq);
-  const double keys = tiled_keys(size.seq, options.causal, options.rules.reach());
+  const double keys = tiled_keys(size.seq, options.causal, options.reach());
   const double features = real(size.head_size + size.value_size) / 2;
   const double scores = key_rows * real(size.group) * keys;
   const double key_visits = key_rows / real(tile_queries(size.seq)) * keys * features;

@@ -74,7 +74,7 @@ struct CacheSplits {
 /// Rows of scores are padded to this, so that each is aligned for tensor cores.
 constexpr std::int64_t kScoreRowMultiple = 8;
 
-/// The keys that a query sees, on average. `reach` is that of ScoreRules.
+/// The keys that a query sees, on average. `reach` is that of AttentionOptions.
 double visible_keys(std::int64_t seq, bool causal, std::int64_t reach);
 /// The keys that tiled attention multiplies a query with, on average. This includes the masked keys
 /// that share a tile with visible ones.

@@ -17,7 +17,8 @@ AttentionSize attention_size(const Shape& query, const AttentionOptions& options
           query[2],
           element_count(query.slice(3, query.size() - 1)),
           query.back(),
-          options.value_size > 0 ? options.value_size : query.back()};
+          options.value_size > 0 ? options.value_size : query.back(),
+ options.key_len > 0 ? options.key_len : query[options.seq_dim]};
 }
 
 ScoreRules ScoreRules::within(std::int64_t length) const {

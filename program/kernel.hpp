@@ -12,6 +12,7 @@
 #include "program/kernel_kind.hpp"
 #include "program/routing_options.hpp"
 #include "program/sequence_kernels.hpp"
+#include "program/tensor_kernels.hpp"
 
 namespace tp_plan {
 
@@ -118,6 +119,10 @@ struct AttentionOptions {
   ScoreRules rules{};
   std::int64_t value_size = 0;     // 0 means the same as the head size
   std::int64_t expected_keys = 0;  // cached keys in the average decode step, which prices use
+  std::int64_t key_len = 0;        // 0 means the same as the queries'
+
+  /// The keys that a query sees, on average; 0 if nothing but a causal mask limits them.
+  [[nodiscard]] std::int64_t reach() const { return key_len > 0 ? key_len : rules.reach(); }
 };
 
 /// Query rows that a CPU holds scores for at a time, which keeps its memory linear.
@@ -140,9 +145,6 @@ struct RotaryOptions {
 
   friend bool operator==(const RotaryOptions&, const RotaryOptions&) = default;
 };
-
-/// For each dimension of the smaller or the permuted operand, its place in the first input.
-using DimensionMap = InlineVector<int, kMaxRank>;
 
 /// An einsum of up to three inputs. Each map gives the factor behind each dimension of an operand,
 /// and the factors that the output lacks are summed.
@@ -234,7 +236,7 @@ using KernelOptions =
                  ScaleOptions, RouteOptions, SliceOptions, CacheOptions, ExpectedRows, StallOptions,
                  CustomOptions, ProductOptions, InverseRootOptions, StreamOptions, FillOptions,
                  NeighbourOptions, RecurrenceOptions, IndexerOptions, SparseOptions,
-                 PositionOptions>;
+                 PositionOptions, ElementwiseOptions, RowOptions, WindowOptions, ConcatOptions, TableRotaryOptions>;
 
 struct MatmulSize {
   std::int64_t batch, m, n, k;
@@ -244,6 +246,7 @@ MatmulSize matmul_size(const Shape& a, const Shape& result, const MatmulOptions&
 struct AttentionSize {
   std::int64_t batch, seq, kv_heads, group, head_size;
   std::int64_t value_size = head_size;
+  std::int64_t key_len = seq;
 };
 AttentionSize attention_size(const Shape& query, const AttentionOptions& options);
 

@@ -55,7 +55,7 @@ struct AttentionSizes {
   // Attention to a KV cache does not use the fields from here on.
   bool causal = false;
   bool dropout = false;
-  std::int64_t reach = 0;  // as in ScoreRules
+  std::int64_t reach = 0;  // as in AttentionOptions
 
   static AttentionSizes of(const Shape& list) {
     const auto optional = [&](int index) { return list.size() > index ? list[index] : 0; };

@@ -131,7 +131,7 @@ std::int64_t gemm_bytes(const Kernel& kernel, const Mesh& mesh) {
 
 Shape attention_sizes(const Kernel& kernel, const Mesh& mesh) {
   const auto& options = std::get<AttentionOptions>(kernel.options);
-  const auto [batch, seq, kv_heads, group, head_size, value_size] =
+  const auto [batch, seq, kv_heads, group, head_size, value_size, key_len] =
       attention_size(largest_shard(kernel.inputs[0].layout, mesh), options);
   return AttentionSizes{batch,
                         seq,
@@ -140,7 +140,7 @@ Shape attention_sizes(const Kernel& kernel, const Mesh& mesh) {
                         (head_size + value_size) / 2,
                         options.causal,
                         options.dropout.probability > 0,
-                        options.rules.reach()}
+                        options.reach()}
       .list();
 }
 

@@ -171,6 +171,7 @@ struct InputEntry {
   int seq_dim = -1;
   std::int64_t range = 0;  // ids are below this
   int ahead = 0;           // each token or label is that of so many positions later
+  bool is_label = false;   // only losses read it
 };
 
 /// The tensor that the loss reads. Its buffer is complete when `instruction` of the last loop of

@@ -22,9 +22,9 @@ class Tile {
         sample_(sample),
         head_(head),
         first_(first),
-        first_key_(std::min(first_seen(0), size_.seq - 1)),
+        first_key_(std::min(first_seen(0), size_.key_len - 1)),
         rows(std::min(kAttentionTile, size_.seq - first)),
-        keys((options_.causal ? first + rows : size_.seq) - first_key_),
+        keys((options_.causal ? first + rows : size_.key_len) - first_key_),
         head_size(size_.head_size),
         value_size(size_.value_size),
         scale(static_cast<float>(options_.scale)) {}
@@ -91,7 +91,7 @@ class Tile {
     const std::int64_t width = shard.box.extent.back();
     const std::int64_t token = heads * width;
     const bool seq_first = options_.seq_dim == 0;
-    return {floats(shard) + (sample_ * token * (seq_first ? 1 : size_.seq)) + (head * width),
+    return {floats(shard) + (sample_ * token * (seq_first ? 1 : shard.box.extent[1])) + (head * width),
             token * (seq_first ? size_.batch : 1)};
   }
 
@@ -119,8 +119,8 @@ void for_each_tile(const KernelCall& call, ThreadPool& pool, const Shard& worksp
                    int score_tiles, const Visit& visit) {
   const AttentionSize size =
       attention_size(call.inputs[0].box.extent, options_of<AttentionOptions>(call));
-  const std::int64_t scores = score_tiles * std::min(size.seq, kAttentionTile) * size.seq;
-  pool.share(size.batch * size.kv_heads, size.group * size.seq * size.seq,
+  const std::int64_t scores = score_tiles * std::min(size.seq, kAttentionTile) * size.key_len;
+  pool.share(size.batch * size.kv_heads, size.group * size.seq * size.key_len,
              [&](std::int64_t first_item, std::int64_t end) {
                float* const room = first_item == 0 ? floats(workspace) : helper_scratch(scores);
                const std::int64_t heads = size.kv_heads * size.group;

@@ -92,6 +92,13 @@ void compute(const KernelCall& call, cpu::ThreadPool& pool) {
     case KernelKind::ScaleChoicesBackward:
     case KernelKind::TakePositions:
     case KernelKind::PutPositions:
+    case KernelKind::Elementwise:
+    case KernelKind::Rowwise:
+    case KernelKind::RowwiseBackward:
+    case KernelKind::Unfold:
+    case KernelKind::Fold:
+    case KernelKind::Concat:
+    case KernelKind::TableRotary:
     case KernelKind::MuonMomentum:
     case KernelKind::MuonNormalise:
     case KernelKind::MuonUpdate: cpu::portable_kernel(call, pool); break;

@@ -39,7 +39,7 @@ Matrix cached_rows(const Shard& cache, std::int64_t first, std::int64_t rows,
 /// sequences.
 void attend_to_cache(const KernelCall& call, std::int64_t first, std::int64_t end) {
   const auto& options = options_of<AttentionOptions>(call);
-  const auto [sequences, capacity, kv_heads, group, head_size, value_size] =
+  const auto [sequences, capacity, kv_heads, group, head_size, value_size, key_len] =
       cached_attention_size(call.inputs[0].box.extent, call.inputs[1].box.extent, options);
   const AttentionOrigin origin = attention_origin(call);
   const Slots slots(call, sequences);

@@ -34,6 +34,9 @@ struct FusedShape {
   std::int64_t query_gradient_stride = 0;
   std::int64_t key_gradient_stride = 0;
   std::int64_t value_gradient_stride = 0;
+  std::int64_t key_len = 0;  // 0 means the same as `seq`.
+
+  [[nodiscard]] std::int64_t keys() const { return key_len > 0 ? key_len : seq; }
 
   friend auto operator<=>(const FusedShape&, const FusedShape&) = default;
 };

@@ -13,6 +13,9 @@
 #include "backend/portable/routing.hpp"
 #include "backend/portable/sparse_attention.hpp"
 #include "backend/portable/stream_weights.hpp"
+#include "backend/portable/elementwise.hpp"
+#include "backend/portable/rowwise.hpp"
+#include "backend/portable/windows.hpp"
 #include "core/error.hpp"
 
 namespace tp_plan::portable {
@@ -44,6 +47,13 @@ void compute(const Device& device, const KernelCall& call) {
     case KernelKind::ScaleChoicesBackward: scale_choices_backward(device, call); break;
     case KernelKind::TakePositions: take_positions(device, call); break;
     case KernelKind::PutPositions: put_positions(device, call); break;
+    case KernelKind::Elementwise: elementwise(device, call); break;
+    case KernelKind::Rowwise:
+    case KernelKind::RowwiseBackward: rowwise(device, call); break;
+    case KernelKind::Unfold: unfold(device, call); break;
+    case KernelKind::Fold: fold(device, call); break;
+    case KernelKind::Concat: concat(device, call); break;
+    case KernelKind::TableRotary: table_rotary(device, call); break;
     case KernelKind::MuonMomentum: muon_momentum(device, call); break;
     case KernelKind::MuonNormalise: muon_normalise(device, call); break;
     case KernelKind::MuonUpdate: muon_update(device, call); break;

@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <vector>
 
+#include "backend/checkpoint/safetensors.hpp"
 #include "backend/datasets/dataset.hpp"
 #include "io/json.hpp"
 #include "program/program.hpp"
@@ -23,11 +25,12 @@ struct TokenInput {
   bool predicts_next = false;  // whether its loss is that of a language model
 };
 
-/// A global batch: samples of a data set, the user's tokens, or else seeded values.
+/// A global batch: samples of a data set, the user's tokens or inputs, or else seeded values.
 class Batch {
  public:
-  /// `tokens` is an array of token-id arrays.
-  Batch(const Program& program, std::uint64_t seed, const std::optional<JsonNode>& tokens);
+  /// `tokens` is an array of token-id arrays. `inputs` has a tensor for each input, batch first.
+  Batch(const Program& program, std::uint64_t seed, const std::optional<JsonNode>& tokens,
+        std::shared_ptr<const Checkpoint> inputs = {});
   /// The samples from the place `first` on. Those from `end` on are empty. Each is read only when a
   /// shard needs it.
   Batch(const Program& program, std::uint64_t seed, const Dataset& data, std::int64_t first,
@@ -46,6 +49,7 @@ class Batch {
   std::uint64_t seed_;
   int zigzag_ranks_;
   TokenInput input_;
+  std::shared_ptr<const Checkpoint> inputs_;
   const Dataset* data_ = nullptr;
   std::int64_t first_ = 0;
   std::int64_t end_ = 0;

@@ -65,7 +65,7 @@ AttentionOrigin attention_origin(const KernelCall& call) {
     const std::int64_t shard = offset[exchanged_dim] / extent;
     offset[exchanged_dim] = ((shard % tp_shards * exchanging) + (shard / tp_shards)) * extent;
   }
-  if (ring.size > 1) whole.seq *= 2;
+  if (ring.size > 1) whole.key_len = whole.seq *= 2;
   const int place = ring.coordinate(call.rank);
   const auto first_position = [&](int input, int holder) {
     const int half = call.kernel->inputs[input].later_half_below > place ? 1 : 0;
@@ -92,7 +92,7 @@ SinkIndexing sink_indexing(const KernelCall& call) {
 
 WeightIndexing weight_indexing(const AttentionOrigin& origin) {
   const AttentionSize& whole = origin.whole;
-  const Shape strides = dense_strides({1, whole.kv_heads, whole.group, whole.seq, whole.seq});
+  const Shape strides = dense_strides({1, whole.kv_heads, whole.group, whole.seq, whole.key_len});
   const Shape first = {origin.sample, origin.kv_head, origin.member, origin.query, origin.key};
   return {dot(first, strides), strides[0], strides[1], strides[2], strides[3]};
 }

@@ -17,6 +17,7 @@ struct RunSettings {
   /// In training: for each depth from 1 on, the rows to give an input of tokens that is so far
   /// `ahead`, in place of the later ones of `tokens`.
   std::vector<JsonNode> later_tokens{};
+  std::shared_ptr<const Checkpoint> inputs{};  // in training: a batch of every input
   bool is_timed = true;  // as in StepContext
 
   std::shared_ptr<const Dataset> data{};  // Without it, every step has the same batch.

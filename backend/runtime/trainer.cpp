@@ -41,7 +41,7 @@ int copies_of(const InputEntry& input, const StageProgram& stage_program) {
 
 Trainer::Trainer(Program whole, RunSettings given, const ExecutionContext& execution)
     : Runner(std::move(whole), std::move(given), execution),
-      batch_(program(), settings().seed, settings().tokens),
+      batch_(program(), settings().seed, settings().tokens, settings().inputs),
       progress_(settings().start),
       ranks_(program(), execution) {
   ranks_.separately(

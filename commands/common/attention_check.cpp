@@ -19,20 +19,21 @@ namespace {
 /// A model of one attention operator of exactly this shape, with its Q, K and V projections and a
 /// loss.
 Plan lone_attention(const AttentionSize& size, DType dtype, const AttentionOptions& options) {
-  const Json tokens =
-      options.seq_dim == 0 ? Json{"seq", "batch", "in"} : Json{"batch", "seq", "in"};
+  const auto tokens = [&](const char* length) {
+    return Json{{"dims", options.seq_dim == 0 ? Json{length, "batch", "in"} : Json{"batch", length, "in"}}};
+  };
   const auto weight = [](const Json& dims) { return Json{{"dims", dims}, {"std", 0.25}}; };
   const auto projection = [](const std::string& name) {
-    return Json{{"name", name}, {"op", "linear"}, {"inputs", Json::array({"x", name + ".weight"})}};
+    return Json{{"name", name}, {"op", "linear"}, {"inputs", Json::array({name == "q" ? "x" : "memory", name + ".weight"})}};
   };
   const Json graph = {
       {"dims",
-       {{"in", 16},
+       {{"in", 16}, {"keys", size.key_len},
         {"heads", size.kv_heads},
         {"group", size.group},
         {"size", size.head_size},
         {"value_size", size.value_size}}},
-      {"inputs", {{"x", {{"dims", tokens}}}}},
+      {"inputs", {{"x", tokens("seq")}, {"memory", tokens(options.key_len > 0 ? "keys" : "seq")}}},
       {"parameters",
        {{"q.weight", weight({"heads", "group", "size", "in"})},
         {"k.weight", weight({"heads", "size", "in"})},

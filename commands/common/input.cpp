@@ -1,5 +1,6 @@
 #include "commands/common/input.hpp"
 
+#include "commands/common/traced_model.hpp"
 #include "cost/hardware/cluster_file.hpp"
 #include "io/files.hpp"
 #include "io/text_decoding.hpp"
@@ -27,7 +28,13 @@ std::string Input::unpacked_text() const { return contents_ ? text() : read_unpa
 
 JsonNode Input::json() const { return JsonNode::parse(text(), name_); }
 
-Graph Input::model() const { return contents_ ? read_model(json(), title_) : load_model(name_); }
+Graph Input::model() const {
+  try {
+    return contents_ ? read_model(json(), title_) : load_model(name_);
+  } catch (const UnknownArchitecture& refusal) {
+    return traced_model(refusal);
+  }
+}
 
 Cluster Input::cluster() const {
   return contents_ ? read_cluster_or_plan(json()) : load_cluster(name_);

@@ -23,6 +23,7 @@ ModelSummary summarise(Graph graph) {
   if (graph.uses_dim(kSeqDim)) {
     summary.seq_len =
         graph.trained_seq_len > 0 ? std::min(kUsualSeqLen, graph.trained_seq_len) : kUsualSeqLen;
+    if (graph.usual_seq_len > 0) summary.seq_len = graph.usual_seq_len;
   }
   graph.dims[kBatchDim].size = 1;
   graph.dims[kSeqDim].size = summary.seq_len;

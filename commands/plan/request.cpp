@@ -29,8 +29,9 @@ namespace {
 /// The defaults are large enough to keep a GPU busy, and small enough to keep a step on CPUs short.
 Workload choose_workload(const PlanOptions& options, const Graph& graph, const Cluster& cluster) {
   const bool is_cpu = cluster.device.kind == DeviceKind::Cpu;
+  const std::int64_t common_len = is_cpu ? 128 : 4096;
   const std::int64_t usual_len =
-      std::min<std::int64_t>(is_cpu ? 128 : 4096, usable_positions(graph));
+      std::min(graph.usual_seq_len > 0 ? graph.usual_seq_len : common_len, usable_positions(graph));
   const std::int64_t seq_len = graph.uses_dim(kSeqDim) ? options.seq_len.value_or(usual_len) : 1;
   Workload workload{seq_len,
                     options.global_batch.value_or(usual_batch(cluster, seq_len, options.pins))};
@@ -303,6 +304,8 @@ SearchRequest make_request(const PlanOptions& options, Cluster cluster, const Re
       needs_engine ? options.target.value_or("vllm") : options.target;
   plan_for_target(request, target ? *target : usual_target(request, reporter),
                   target_settings_of(options));
+  if (request.target->traits.wraps_module && request.cluster.device.kind == DeviceKind::Cpu)
+    reporter.note("PyTorch can run this plan on CPUs, but its times there are not modelled");
   if (!serves && (pins.dp || !request.may_idle)) warn_of_awkward_batch(request, reporter);
   return request;
 }

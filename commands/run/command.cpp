@@ -71,6 +71,7 @@ void check_task(const Plan& plan, RunOptions run, const Reporter& reporter) {
   const bool generates = plan.workload.inference.has_value();
   std::set<std::string> idle = generates ? run.recipe.given : std::set<std::string>();
   idle.erase("--seed");
+  if (generates && run.inputs) idle.insert("--inputs");
   if (idle.erase("--lr") + idle.erase("--clip-grad-norm") + idle.erase("--dropout") > 0 &&
       (run.recipe.dropout || run.recipe.optimizer.max_gradient_norm ||
        run.recipe.optimizer.learning_rate != OptimizerSettings{}.learning_rate))
@@ -98,6 +99,8 @@ class RunCommand final : public Command {
          "A Hugging Face folder of safetensors; else seeded weights"},
         {"--tokens", takes::input(run_.tokens, "FILE"),
          "A JSON array of token-id arrays: the prompts, or one batch to repeat"},
+        {"--inputs", takes::input(run_.inputs, "FILE"),
+         "Safetensors with one batch to repeat, of each of a graph's inputs"},
         {"--steps", takes::whole_number(run_.steps, 1, kMostRunSteps),
          "Training steps of this call (5, or an epoch of --data), or whole generations (2)"},
         {"--profile", takes::on_or_off(run_.profiles),

@@ -31,6 +31,7 @@ std::string settings_digest(const RunOptions& options, const Weights& weights) {
       options.restarts_data};
   return Json{named_key(0, options.tokens ? options.tokens->json().value().dump() : ""),
               weights_digest(weights),
+              options.inputs ? weights_digest({options.inputs->name(), ""}) : "",
               options.backend.value_or(""),
               recipe,
               numbers,
@@ -98,6 +99,7 @@ RunSettings run_settings(const Plan& plan, const Program& program, Weights weigh
                        options.recipe.optimizer};
   settings.is_timed = options.profiles.value_or(!options.recipe.data);
   if (options.tokens) settings.tokens = options.tokens->json();
+  if (options.inputs) settings.inputs = std::make_shared<const Checkpoint>(options.inputs->name());
   if (!options.weights) return settings;
   if (const auto unused = settings.weights.check(program); !unused.empty()) {
     site.reporter.note(

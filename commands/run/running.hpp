@@ -19,6 +19,7 @@ struct RunOptions {
   std::optional<DType> dtype{};
   std::optional<Input> weights{};  // a folder
   std::optional<Input> tokens{};
+  std::optional<Input> inputs{};
   std::optional<std::string> dump{};
   std::optional<int> steps{};
   std::optional<bool> profiles{};  // by default, unless there is data

@@ -71,6 +71,9 @@ struct Traits {
   bool regathers = true;
   bool gathers_keys = false;   // cp all-gathers keys and values, and keeps them
   bool eager_modules = false;  // it runs transformers' modules eagerly, operator by operator
+  /// It runs a traced module's own code under `parallelize`, as planner/module_rules.hpp describes.
+  /// FSDP2 has a unit for each layer and one for the rest, and exchanges each in every micro-batch.
+  bool wraps_module = false;
   /// The loss splits the tokens into this many chunks, and holds the logits of one at a time.
   int loss_chunks = 1;
   bool keeps_activated_gate = false;

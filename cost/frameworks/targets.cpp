@@ -87,6 +87,7 @@ void read_traits(const JsonNode& node, Traits& traits) {
   read("regathers", traits.regathers);
   read("gathers_keys", traits.gathers_keys);
   read("eager_modules", traits.eager_modules);
+  read("wraps_module", traits.wraps_module);
   read("loss_chunks", traits.loss_chunks);
   read("pipelines_inside", traits.pipelines_inside);
   read("reads_in_chunks", traits.reads_in_chunks);

@@ -8,6 +8,7 @@
 #include "core/error.hpp"
 #include "io/plain_text.hpp"
 #include "models/data.hpp"
+#include "models/unknown_architecture.hpp"
 
 namespace tp_plan {
 namespace {
@@ -37,14 +38,14 @@ bool is_set(const std::optional<JsonNode>& node) {
   return node && node->value() != false && node->value() != 0 && node->value() != Json::array();
 }
 
-[[noreturn]] void refuse_type(const JsonNode& type, const JsonNode& data) {
-  const auto known = data["others"].find(type.word());
+[[noreturn]] void refuse_type(const JsonNode& type, const JsonNode& file, const JsonNode& data) {
+  const std::string problem = fmt::format("'{}' models are not supported", shortened(type.text(), 60));
   // No similar spelling is suggested: programs write this name, so it is no typo, and a similar
   // name is a different network.
-  type.fail(fmt::format("'{}' models are not supported{}", type.text(),
-                        known ? ": " + known->text() : ""),
-            "describe the network as a graph (docs/graph-format.md). Configs are read for " +
-                join(data["families"].keys()));
+  const std::string remedy = "describe the network as a graph (docs/graph-format.md). Configs are read for " +
+                join(data["families"].keys());
+  if (const auto known = data["others"].find(type.word())) type.fail(problem + ": " + known->text(), remedy);
+  throw UnknownArchitecture(type.place() + ": " + problem, remedy, file);
 }
 
 }  // namespace
@@ -58,7 +59,7 @@ Json entry_called(const std::string& name, const JsonNode& table) {
 }
 
 Settings::Settings(const JsonNode& file) : data_(all_families()), config_(file), family_(data_) {
-  if (data_["others"].has(file["model_type"].word())) refuse_type(file["model_type"], data_);
+  if (data_["others"].has(file["model_type"].word())) refuse_type(file["model_type"], file, data_);
   const bool is_wrapper =
       data_["multimodal"].has(file["model_type"].word()) || file.has("text_config");
   const std::string type = is_wrapper ? file["model_type"].word() : family_of(file);
@@ -109,7 +110,7 @@ void Settings::open_text_model(const JsonNode& file) {
   if (wrapper && (!stated_type || type.starts_with(file["model_type"].word())))
     type = (*wrapper)["text"].text();
   if (!data_["families"].has(type))
-    refuse_type(wrapper && stated_type ? *stated_type : file["model_type"], data_);
+    refuse_type(wrapper && stated_type ? *stated_type : file["model_type"], file, data_);
   if (text) {
     config_ = *text;
   } else if (wrapper->has("needs_text_config")) {

@@ -5,7 +5,7 @@ namespace {
 
 void define_activation(const Definition& def) {
   def.takes(1, 2, "x and optionally a tensor that f(x) multiplies",
-            {"function", "limit", "up_limit", "dropout"});
+            {"function", "limit", "up_limit", "dropout", "written_out"});
   def.require_ids_at(-1);
   if (def.has_input(1)) def.require_dims(1, def.input(0).dims);
   def.map_first_input();

@@ -25,8 +25,8 @@ std::vector<std::string> attention_keys() {
           "scale_by_layer"};
 }
 
-AttentionAttributes read_attention(const Definition& def) {
-  AttentionAttributes attention;
+AttentionAttributes read_attention(const Definition& def, bool usually_causal) {
+  AttentionAttributes attention{usually_causal};
   ScoreRules& rules = attention.scores;
   def.read_flag("causal", attention.causal);
   attention.scale = def.read_scale();
@@ -56,12 +56,12 @@ AttentionAttributes read_sparse_attention(const Definition& def, int choices) {
   return {.scale = def.read_scale(), .selection = selection};
 }
 
-Dims add_query_factors(const Definition& def) {
+Dims add_query_factors(const Definition& def, bool any_length) {
   def.require_ids_at(-1);
-  def.require_heads(0);
+  def.require_heads(0, false, any_length);
   const Dims& query = def.input(0).dims;
   const Dims all = def.add_factors(query, FactorKind::Free);
-  def.rule.factors[query.index_of(kSeqDim)].kind = FactorKind::Unsplittable;
+  def.rule.factors[1 - query.index_of(kBatchDim)].kind = FactorKind::Unsplittable;
   def.rule.factors.back().kind = FactorKind::Unsplittable;
   def.rule.keeps_input.assign(def.op.inputs.size(), true);
   def.rule.keeps_output = true;
@@ -73,7 +73,7 @@ double attention_training_flops(const Graph& graph, const Operator& op) {
     return static_cast<double>(element_count(graph.shape_of(graph.tensors[tensor].dims)));
   };
   const auto& attention = op.as<AttentionAttributes>();
-  const std::int64_t seq = graph.dims[kSeqDim].size;
+  const std::int64_t seq = graph.dims[graph.key_dim(op)].size;
   double keys = visible_keys(seq, attention.causal, attention.scores.within(seq).reach());
   if (attention.selection)
     keys = (attention.scores.window > 0 ? keys : 0) + seen_entries(graph, op);

@@ -11,13 +11,13 @@ namespace tp_plan {
 
 /// The keys of a graph file that `read_attention` reads.
 std::vector<std::string> attention_keys();
-AttentionAttributes read_attention(const Definition& def);
+AttentionAttributes read_attention(const Definition& def, bool usually_causal = true);
 
 /// The attributes of attention whose input `choices`, unless that is -1, comes from an indexer.
 AttentionAttributes read_sparse_attention(const Definition& def, int choices);
 
 /// Adds a factor for each dimension of the queries, and returns them.
-Dims add_query_factors(const Definition& def);
+Dims add_query_factors(const Definition& def, bool any_length = false);
 
 /// The training FLOPs of the scores and the weighted sum, without any projection.
 double attention_training_flops(const Graph& graph, const Operator& op);

@@ -5,9 +5,7 @@ namespace {
 
 void define_cross_entropy(const Definition& def) {
   def.takes(2, 2, "logits and labels", {"weight"});
-  LossAttributes loss;
-  def.read_number("weight", loss.weight, 1e-9, 1e3);
-  def.op.attributes = loss;
+  def.read_weight();
   def.require_ids_at(1);
   const Dims& logits = def.input(0).dims;
   def.require(logits.back() != kBatchDim && logits.back() != kSeqDim, 0,

@@ -5,9 +5,9 @@ namespace tp_plan {
 namespace {
 
 void define_custom(const Definition& def) {
-  constexpr int kMostInputs = 16;
+  constexpr int kMostInputs = 64;
   def.takes(1, kMostInputs, fmt::format("from 1 to {} tensors", kMostInputs),
-            {"equation", "whole", "flops", "kernel", "dropout"});
+            {"equation", "dims", "whole", "flops", "kernel", "dropout"});
   define_by_equation(def);
   def.rule.keeps_input.assign(def.op.inputs.size(), true);
   CustomAttributes custom{def.node["kernel"].text()};

@@ -73,12 +73,12 @@ class Definition {
     }
   }
 
-  void require_heads(int index, bool optional = false) const {
+  void require_heads(int index, bool optional = false, bool any_length = false) const {
     const Dims& dims = input(index).dims;
     const Dims tokens = dims.slice(0, std::min(2, dims.size()));
     require(
         dims.size() >= (optional ? 3 : 4) && dims.size() <= 5 && tokens.contains(kBatchDim) &&
-            tokens.contains(kSeqDim),
+            (any_length || tokens.contains(kSeqDim)) && std::ranges::count(dims, kBatchDim) == 1,
         index,
         "it must be batch and seq in either order, heads, optionally a group, and the head size");
   }
@@ -121,6 +121,39 @@ class Definition {
       for (const int factor : rule.inputs[index]) dims.push_back(rule.factors[factor].dim);
       require_dims(index, dims);
     }
+  }
+
+  /// The graph's dimensions that a list names.
+  [[nodiscard]] Dims read_dims(std::string_view key) const {
+    std::vector<std::string> known;
+    known.reserve(graph.dims.size());
+    for (const Dimension& dim : graph.dims) known.push_back(dim.name);
+    return read_list(key, known);
+  }
+
+  /// The places among `dims` of the ones that a list names. Samples must not mix, so batch is none.
+  [[nodiscard]] Dims read_places(std::string_view key, const Dims& dims) const {
+    const Dims places = read_list(key, graph.labels(dims));
+    for (const int place : places) {
+      if (dims[place] == kBatchDim || std::ranges::count(places, place) > 1)
+        node[key].fail("names batch, or one dimension twice", "name other dimensions, each once");
+    }
+    return places;
+  }
+
+  /// The same for one or more neighbours in their order.
+  [[nodiscard]] Dims read_run(std::string_view key, const Dims& dims) const {
+    const Dims places = read_places(key, dims);
+    if (places.empty() || places != iota_dims(places[0], places[0] + places.size()))
+      node[key].fail("is no run of dimensions",
+                     "name neighbours among [" + join(graph.labels(dims)) + "], in order");
+    return places;
+  }
+
+  void read_weight() const {
+    LossAttributes loss;
+    read_number("weight", loss.weight, 1e-9, 1e3);
+    op.attributes = loss;
   }
 
   void keep_all_inputs() const { rule.keeps_input.assign(op.inputs.size(), true); }
@@ -178,6 +211,15 @@ class Definition {
   Rule& rule;
   const Graph& graph;
   const JsonNode& node;
+
+ private:
+  [[nodiscard]] Dims read_list(std::string_view key, const std::vector<std::string>& known) const {
+    const std::vector<JsonNode> items = node[key].items();
+    if (items.size() > kMaxRank) node[key].fail("is too long", fmt::format("give at most {}", kMaxRank));
+    Dims list;
+    for (const JsonNode& item : items) list.push_back(item.one_of(known));
+    return list;
+  }
 };
 
 /// The product of the sizes of the operator's factors.

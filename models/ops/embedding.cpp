@@ -6,7 +6,7 @@ namespace tp_plan {
 namespace {
 
 void define_embedding(const Definition& def) {
-  def.takes(2, 2, "ids and a table", {"padding_id", "offset", "scale", "dropout"});
+  def.takes(2, 2, "ids and a table", {"padding_id", "offset", "scale", "dropout", "written_out"});
   def.require_ids_at(0);
   def.require_parameter(1);
   const Dims& table = def.input(1).dims;

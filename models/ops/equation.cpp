@@ -19,7 +19,7 @@ std::vector<std::string> read_terms(const Definition& def) {
   std::erase(text, ' ');
   const std::vector<std::string> terms = split(replace_all(text, "->", ","), ',');
   const auto is_sound = [&](const std::string& term) {
-    const bool must_recur = is_matmul || &term == &terms.back();
+    const bool must_recur = is_matmul || (&term == &terms.back() && !def.node.has("dims"));
     return !term.empty() && term.size() <= kMaxRank && std::ranges::all_of(term, [&](char letter) {
       return std::isalpha(static_cast<unsigned char>(letter)) != 0 &&
              std::ranges::count(term, letter) == 1 &&
@@ -90,8 +90,21 @@ void define_by_equation(const Definition& def) {
                   fmt::format("'{}' must stand for the same dimension in all inputs", letter));
     }
   }
-  for (const char letter : terms.back())
-    def.rule.output.push_back(static_cast<int>(letters.find(letter)));
+  const std::string& result = terms.back();
+  const Dims stated = def.node.has("dims") ? def.read_dims("dims") : Dims{};
+  for (int i = 0; i < length(result); ++i) {
+    if (!has_letter(letters, result[i]) && i < stated.size()) {
+      letters += result[i];
+      std::ignore = def.add_factors({stated[i]}, kind_of(result[i]));
+    }
+    if (has_letter(letters, result[i]))
+      def.rule.output.push_back(static_cast<int>(letters.find(result[i])));
+  }
+  Dims dims;
+  for (const int factor : def.rule.output) dims.push_back(def.rule.factors[factor].dim);
+  if (def.node.has("dims") && (dims != stated || dims.size() != length(result)))
+    def.node["dims"].fail("does not match the equation",
+                          "name the dimension behind each letter of the output");
   check_batch(def);
 }
 

@@ -41,7 +41,17 @@
   OPERATOR(ReadStreams, "read_streams", Other)                     \
   OPERATOR(WriteStreams, "write_streams", Other)                   \
   OPERATOR(AttentionResidual, "attention_residual", Other)         \
-  OPERATOR(TokenRouting, "token_routing", Other)
+  OPERATOR(TokenRouting, "token_routing", Other) \
+  OPERATOR(Elementwise, "elementwise", Other) \
+  OPERATOR(Reduce, "reduce", Other) \
+  OPERATOR(Softmax, "softmax", Other) \
+  OPERATOR(Normalise, "normalise", Norm) \
+  OPERATOR(Slice, "slice", Other) \
+  OPERATOR(Unfold, "unfold", Other) \
+  OPERATOR(Fold, "fold", Other) \
+  OPERATOR(Concat, "concat", Other) \
+  OPERATOR(TableRotary, "table_rotary", Other) \
+  OPERATOR(Mean, "mean", Loss)
 
 namespace tp_plan {
 
@@ -85,6 +95,16 @@ struct AttentionAttributes {
   std::optional<double> scale{};  // by default, one over the square root of the head size
   ScoreRules scores{};
   std::optional<Selection> selection{};  // set for sparse attention
+  bool has_bias = false;
+};
+
+enum class ReduceFunction : std::uint8_t { Sum, Mean, Max };
+constexpr auto enum_names(ReduceFunction) { return name_list("sum", "mean", "max"); }
+
+struct WindowAttributes {
+  WindowOptions options{};
+  /// Without a grid there is one axis, whose sizes are those that the dimensions have at the time.
+  bool has_grid = false;
 };
 
 struct GroupNormAttributes {
@@ -125,12 +145,13 @@ using Attributes =
     std::variant<std::monostate, GemmAttributes, AttentionAttributes, EmbeddingOptions, NormOptions,
                  Rotation, ActivationOptions, ExpertsAttributes, CustomAttributes,
                  GroupNormAttributes, ConvolutionAttributes, LossAttributes, RecurrenceOptions,
-                 IndexerOptions, StreamOptions>;
+                 IndexerOptions, StreamOptions, ScalarCall, ReduceFunction, RowOptions, WindowAttributes, ConcatOptions, TableRotaryOptions>;
 
 /// The inputs of `experts` are x, the router's logits, and then its matrices.
 constexpr int kFirstExpertMatrix = 2;
-/// The optional fourth input of `attention`.
+/// The optional fourth input of `attention` is one of these.
 constexpr int kSinksInput = 3;
+constexpr int kBiasInput = 3;
 /// The inputs of `latent_attention`.
 enum LatentInput : std::uint8_t {
   kLatentQuery,

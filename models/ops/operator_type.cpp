@@ -37,6 +37,7 @@ void define_operator(Operator& op, const Graph& graph, const JsonNode& node) {
                 "it holds an indexer's choices, which only sparse attention reads");
   }
   def.read_number("dropout", op.dropout, 0, 0.999);
+  if (const auto stated = node.find("written_out")) op.is_written_out = stated->boolean();
   if (op.is_loss()) {
     def.require(def.input(0).role != TensorRole::Input && def.input(0).dims.contains(kBatchDim), 0,
                 "a loss reads what the model computed for each sample of the batch");

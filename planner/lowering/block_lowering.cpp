@@ -235,8 +235,30 @@ class BlockLowering {
     if (!described.has_gradient())
       return emitter_.allocate(layout);  // a fused kernel writes it anyway
     const Operand& total = total_gradient(tensor);
-    const GradientPath path = gradient_path(graph_, use);
-    return path.passed ? Operand{} : gradient_target(path, layout, total, emitter_);
+    GradientPath path = gradient_path(graph_, use);
+    if (pooled_uses(use).empty())
+      return path.passed ? Operand{} : gradient_target(path, layout, total, emitter_);
+    if (!pooled_.contains(tensor)) {
+      if (!path.accumulates) emitter_.kernel(KernelKind::Zero, {}, {total});
+      emitter_.kernel(KernelKind::Zero, {}, {pooled_[tensor] = emitter_.allocate(layout)});
+    }
+    path.accumulates = true;
+    return path.passed ? Operand{} : gradient_target(path, layout, pooled_[tensor], emitter_);
+  }
+
+  /// In a traced module, all uses in a layer that leave a whole tensor with a partial gradient
+  /// share one all-reduce. Empty unless this use is one of several such.
+  [[nodiscard]] std::vector<Use> pooled_uses(Use use) const {
+    const auto is_pooled = [&](Use each) {
+      return graph_.ops[each.op].block == graph_.ops[use.op].block &&
+             graph_.returns_gradient(each) && wanted(each).back().kind == PlacementKind::Replicated;
+    };
+    if (!emitter_.traits.wraps_module || plan_.layout.tp() == 1 || !is_pooled(use) ||
+        plan_.tensor_shardings[tensor_of(use)].sharding.back().kind != PlacementKind::Identical)
+      return {};
+    std::vector<Use> uses;
+    std::ranges::copy_if(graph_.tensors[tensor_of(use)].uses, std::back_inserter(uses), is_pooled);
+    return uses.size() > 1 ? uses : std::vector<Use>{};
   }
 
   Operand& total_gradient(int tensor) {
@@ -254,8 +276,17 @@ class BlockLowering {
       if (!tensor.has_gradient() || (tensor.role == TensorRole::Parameter) != parameters) continue;
       label(use);
       const GradientPath path = gradient_path(graph_, use);
-      deliver_gradient(path, path.passed ? call.output_gradient : call.input_gradients[input],
-                       gradients_.at(tensor_of(use)), emitter_);
+      const Operand& share = path.passed ? call.output_gradient : call.input_gradients[input];
+      Operand& total = gradients_.at(tensor_of(use));
+      const std::vector<Use> pool = pooled_uses(use);
+      if (pool.empty()) {
+        deliver_gradient(path, share, total, emitter_);
+        continue;
+      }
+      const GradientPath adding{.accumulates = true};
+      deliver_gradient(adding, share, pooled_.at(tensor_of(use)), emitter_);
+      if (pool[0].op == use.op && pool[0].input == input)
+        deliver_gradient(adding, pooled_.at(tensor_of(use)), total, emitter_);
     }
   }
 
@@ -314,6 +345,7 @@ class BlockLowering {
   std::vector<ChunkedInput> chunked_inputs_;
   std::map<int, Operand> values_;     // by tensor, in the tensor's own sharding
   std::map<int, Operand> gradients_;  // by tensor
+  std::map<int, Operand> pooled_;  // partial gradients that await their all-reduce
   std::map<int, Operand> to_regather_;
   std::map<int, int> forgotten_;  // maps each dropped tensor to the operator that produces it
   std::set<int> stashless_;
@@ -409,6 +441,9 @@ void lower_block(const Block& block, const BlockBuffers& buffers, Recompute reco
     loop->instructions.reserve(kInstructionsEach * block.ops.size());
   emitter.record_into(loops.forward);
   for (const int op : block.ops) lowering.forward(op);
+  for (const int op : block.ops) {
+    if (emitter.graph.is_remade(emitter.graph.ops[op])) lowering.forget(op);
+  }
   if (recompute == Recompute::Selective) forget_selectively(block, lowering, emitter);
   if (recompute == Recompute::Full) {
     for (const int op : block.ops) lowering.forget(op);

@@ -221,6 +221,9 @@ BucketKind bucket_kind(const Plan& plan, int index, const Sharding& sharding) {
         placement.kind == PlacementKind::Single)
       placement = {PlacementKind::Partial};
   }
+  // FSDP's unit holds all of a layer's parameters, split or whole.
+  if (plan.target->traits.wraps_module && plan.layout.tp() > 1)
+    kind[kind.size() - 1] = {PlacementKind::Partial};
   return {kind, tensor.of_experts, tensor.frozen, weight_storage(plan, index).packed_bits > 0,
           tensor.frozen ? Optimizer::AdamW : optimizer_of(plan.graph, plan.workload, tensor)};
 }
@@ -292,7 +295,7 @@ void lower_weight_gather(const ParameterBucket& bucket, const Operand& whole, Em
                     own.ref,
                     whole.ref};
   gather.usage =
-      bucket.zero == 3 ? Usage{Purpose::Layers} : Usage{Purpose::Gradients, bucket.pass_flops};
+      bucket.zero == 3 || emitter.traits.wraps_module ? Usage{Purpose::Layers} : Usage{Purpose::Gradients, bucket.pass_flops};
   emitter.emit(gather);
 }
 
@@ -304,7 +307,7 @@ void lower_gradient_scatter(const ParameterBucket& bucket, const Operand& whole,
                      own.layout.shape[0],
                      whole.ref,
                      own.ref};
-  scatter.usage = bucket.zero >= 2 ? Usage{Purpose::Layers} : bucket.reduction_usage();
+  scatter.usage = bucket.zero >= 2 || emitter.traits.wraps_module ? Usage{Purpose::Layers} : bucket.reduction_usage();
   if (bucket.zero == 3) wait_for_lists(bucket, emitter);
   if (bucket.zero_group.size > 1) emitter.emit(scatter);
   if (bucket.gradient.ref.on_host && !emitter.traits.own_backend) {

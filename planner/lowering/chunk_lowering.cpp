@@ -252,6 +252,19 @@ class ChunkLowering {
     return whole;
   }
 
+  /// FSDP gathers and reduces in every micro-batch what other stages of ZeRO leave to the step's
+  /// end. The first layer also stands for the unit of all that is in no layer.
+  void exchange_units(int index, std::vector<ParameterBucket> buckets, SegmentLoops& loops) {
+    if (index == 0) std::ranges::copy(state_.shared_buckets(), std::back_inserter(buckets));
+    const int count = loops.forward.loop.count;
+    for (const ParameterBucket& bucket : buckets) {
+      if (bucket.zero == 1 || bucket.zero == 2)
+        record(loops.forward.ahead, count, [&] { lower_weight_gather(bucket, bucket.weight, emitter_); });
+      if (bucket.trained)
+        record(loops.backward.behind, count, [&] { lower_gradient_reduction(bucket, emitter_); });
+    }
+  }
+
   SegmentLoops lower_segment(int index) {
     const LayerRun& run = segments_[index].run;
     const Block& block = graph_.blocks[run.block];
@@ -288,6 +301,7 @@ class ChunkLowering {
       if (bucket.trained && (bucket.zero >= 2 || is_transient(bucket.gradient)))
         gradient_buffers.push_back(whole.gradient.ref.buffer);
     }
+    if (emitter_.traits.wraps_module) exchange_units(index, buckets, loops);
     if (offloads_input(index)) offload_input(block, buffers, loops);
     const std::optional<Operand> embedding = reserve_embedding(index, buffers, loops.backward.loop);
     const int first_buffer = length(emitter_.stage_program.buffers);

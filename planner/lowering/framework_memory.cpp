@@ -56,7 +56,8 @@ double gathered_key_bytes(const OperatorCall& call, const Emitter& emitter) {
 double eager_bytes(const Operator& op, DType dtype, const Emitter& emitter) {
   const Graph& graph = emitter.graph;
   const auto own = static_cast<double>(bytes_per_element(dtype));
-  if (op.kind == OpKind::RmsNorm) {
+  if (op.is_written_out == false) return 0;
+  if (op.kind == OpKind::RmsNorm || (op.kind == OpKind::LayerNorm && op.is_written_out)) {
     // It keeps its input in fp32, and for the weight's gradient the normalised values too. Gemma
     // multiplies those in fp32.
     const bool learns = op.inputs.size() > 1 && graph.tensors[op.inputs[1]].has_gradient();

@@ -48,7 +48,7 @@ void lower_gradient_reduction(const ParameterBucket& bucket, Emitter& emitter) {
                        InlineVector<RankStride, kMaxAxes>{bucket.across_zero_groups};
   const Operand own = bucket.own_part(bucket.gradient);
   if (!own.ref.on_host || group_along(strides).size() == 1) {
-    sum_over(strides, own, emitter, bucket.reduction_usage());
+    sum_over(strides, own, emitter, emitter.traits.wraps_module ? Usage{Purpose::Layers} : bucket.reduction_usage());
     return;
   }
   // Collectives work on the device's memory.
@@ -94,6 +94,7 @@ void lower_update(const ParameterBucket& bucket, const Operand& squared_norm, Em
   } else {
     lower_elementwise_update(bucket, squared_norm, emitter);
   }
+  if (emitter.traits.wraps_module) return;
   if (bucket.zero == 1 || bucket.zero == 2) lower_weight_gather(bucket, bucket.weight, emitter);
   if (bucket.zero == 1)
     emitter.kernel(KernelKind::Zero, {}, {bucket.gradient});  // clears the other ranks' shards too

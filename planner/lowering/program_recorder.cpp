@@ -1,5 +1,7 @@
 #include "planner/lowering/program_recorder.hpp"
 
+#include <algorithm>
+
 #include "core/arithmetic.hpp"
 
 namespace tp_plan {
@@ -34,7 +36,7 @@ Operand ProgramRecorder::feed(int tensor, const Sharding& sharding) {
                            .copies = batch_dim < 0 ? 1 : plan.layout.micro_batches});
   stage_program.inputs.push_back({input.name, input.input_kind, entry->second, batch_dim,
                                   input.dims.index_of(kSeqDim), graph.id_range(tensor),
-                                  input.ahead});
+                                  input.ahead, std::ranges::all_of(input.uses, [&](Use use) { return graph.ops[use.op].is_loss(); })});
   return entry->second;
 }
 

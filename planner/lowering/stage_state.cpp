@@ -10,6 +10,7 @@
 #include "planner/lowering/framework_memory.hpp"
 #include "planner/lowering/ops/balancing_loss.hpp"
 #include "planner/lowering/optimizer_step.hpp"
+#include "planner/module_rules.hpp"
 
 namespace tp_plan {
 namespace {
@@ -64,6 +65,12 @@ StageState::StageState(ProgramRecorder& emitter, int stage,
     : emitter_(emitter), plan_(emitter.plan), stage_(stage) {
   const Graph& graph = plan_.graph;
   if (!plan_.workload.inference) add_totals();
+  if (emitter.traits.wraps_module) {
+    shared_buckets_ = add_parameters(kNoLayers);
+    for (const ParameterBucket& bucket : shared_buckets_)
+      add_views(bucket, {bucket.weight, bucket.gradient}, emitter_, shared_);
+    return;
+  }
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
     if (tensor.role != TensorRole::Parameter || tensor.block >= 0) continue;
@@ -181,7 +188,8 @@ std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
   std::map<std::tuple<BucketKind, int, bool>, std::vector<BucketMember>> kinds;
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
-    if (tensor.role != TensorRole::Parameter || tensor.block != run.block) continue;
+    const int block = emitter_.traits.wraps_module && is_of_root(graph, tensor) ? -1 : tensor.block;
+    if (tensor.role != TensorRole::Parameter || block != run.block) continue;
     const Sharding& sharding = plan_.tensor_shardings[index].sharding;
     kinds[{bucket_kind(plan_, index, sharding),
            emitter_.options.bucket_for_each_parameter ? index : 0,
@@ -196,7 +204,7 @@ std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
         buckets.emplace_back(add_bucket(std::move(members), run, false));
     if (!bucket.trained) continue;
     emitter_.record_into(tasks_.reduce.loops.back());
-    if (!reduces_in_backward()) lower_gradient_reduction(bucket, emitter_);
+    if (!reduces_in_backward() && !emitter_.traits.wraps_module) lower_gradient_reduction(bucket, emitter_);
     lower_square_sum(bucket, squared_norm_, emitter_);
     emitter_.record_into(tasks_.update.loops.back());
     lower_update(bucket, squared_norm_, emitter_);
@@ -216,6 +224,8 @@ StageState::Tasks StageState::finish() && {
   add_update_scratch();
   std::ranges::move(tied_.loops, std::back_inserter(tasks_.reduce.loops));
   record_into(tasks_.reduce, kNoLayers);
+  // Whether a module's loss and gradient norm are summed over the ranks is up to the user's loop.
+  if (emitter_.traits.wraps_module) return std::move(tasks_);
   if (emitter_.stage_program.loss) {
     emitter_.set_label("loss");
     lower_sum_in_place(loss_, emitter_);

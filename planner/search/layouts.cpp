@@ -83,7 +83,7 @@ std::string target_refusal_of(Layout layout, const SearchRequest& request) {
   const int batch = request.workload.global_batch;
   const Pins& pins = request.pins;
   Layout plainest = std::ranges::max(layouts, {}, &Layout::dp);
-  plainest.tp_axes = conventional_mesh(request.graph, pins.tp.value_or(1));
+  plainest.tp_axes = conventional_mesh(request.graph, request.target, pins.tp.value_or(1));
   plainest.pp = pins.pp.value_or(1);
   plainest.cp = pins.cp.value_or(1);
   // `layouts` lacks those with more replicas than sequences, so add the plainest one here.
@@ -260,7 +260,7 @@ void add_layouts_of(Layout grid, int tp, const SearchRequest& request, std::vect
       continue;
     if (meshes.empty())
       meshes = !request.target->rules.any_layout
-                   ? std::vector<std::vector<int>>{conventional_mesh(request.graph, tp)}
+                   ? std::vector<std::vector<int>>{conventional_mesh(request.graph, request.target, tp)}
                    : tp_meshes(tp);
     for (const std::vector<int>& axes : meshes) layouts.emplace_back(grid).tp_axes = axes;
   }

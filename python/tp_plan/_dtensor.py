@@ -1,27 +1,20 @@
-"""Applies a plan to a model of transformers, with PyTorch's DTensor."""
+"""Applies the `dtensor` export to a model of transformers, with PyTorch's parallel styles."""
 
 from __future__ import annotations
 
 import fnmatch
-import json
 import os
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tp_plan._core import InputError
-from tp_plan._result import Result, file_of
-from tp_plan._sources import Source
-from tp_plan._workflows import export
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor.parallel import ParallelStyle
 
-Module = TypeVar("Module", bound="nn.Module")
-
-_NEWEST_VERSION = 1
 _STYLES = (
     "ColwiseParallel",
     "RowwiseParallel",
@@ -29,37 +22,6 @@ _STYLES = (
     "PrepareModuleInput",
     "PrepareModuleOutput",
 )
-_EXPORT_AGAIN = "write it again with `tp-plan export PLAN --to dtensor`"
-
-
-def _contents(plan: Source) -> Any:
-    if isinstance(plan, Mapping) and not isinstance(plan, Result):
-        return plan
-    try:
-        if isinstance(plan, Result):
-            return json.loads(file_of(plan))
-        with open(plan, "rb") as file:
-            return json.load(file)
-    except (OSError, ValueError) as error:
-        name = "the result" if isinstance(plan, Result) else os.fspath(plan)
-        raise InputError(f"{name}: cannot be read: {error}\n  {_EXPORT_AGAIN}") from None
-
-
-def _exported(plan: Source) -> Mapping[str, Any]:
-    document = _contents(plan)
-    if not isinstance(document, Mapping) or document.get("format") != "dtensor":
-        launch = export(plan, "dtensor")
-        if not launch.ok:
-            raise InputError(launch.text)
-        document = launch["config"]
-    for key in ("format_version", "model_type", "tp", "modules"):
-        if key not in document:
-            raise InputError(f"the DTensor plan: {key}: is missing\n  {_EXPORT_AGAIN}")
-    if document["format_version"] > _NEWEST_VERSION:
-        raise InputError(
-            "the DTensor plan: format_version: is from a later release\n  upgrade tp-plan"
-        )
-    return dict(document)
 
 
 def _placements(value: Any) -> Any:
@@ -143,14 +105,9 @@ def _replicate_the_rest(model: nn.Module, mesh: DeviceMesh) -> None:
             distribute_module(module, mesh, input_fn=enter, output_fn=leave)
 
 
-def parallelize(model: Module, plan: Source, mesh: DeviceMesh | None = None) -> Module:
-    """Splits a loaded causal language model in place, as a plan or its DTensor export says.
-
-    Every process calls it. `mesh` is the one-dimensional mesh of tp; by default consecutive ranks.
-    """
+def apply_styles(model: nn.Module, document: Mapping[str, Any], mesh: DeviceMesh | None) -> None:
     from torch.distributed.tensor.parallel import parallelize_module
 
-    document = _exported(plan)
     _check_model(model, document)
     tp = document["tp"]
     if mesh is not None and (mesh.ndim != 1 or mesh.size() != tp):
@@ -158,7 +115,7 @@ def parallelize(model: Module, plan: Source, mesh: DeviceMesh | None = None) -> 
             f"the mesh has the shape {mesh.shape}\n  pass one axis of the plan's tp = {tp}"
         )
     if tp == 1:
-        return model
+        return
     styles = {pattern: _style(pattern, entry) for pattern, entry in document["modules"].items()}
     embedding, head = model.get_submodule("model.embed_tokens"), model.get_submodule("lm_head")
     is_tied = embedding.weight is head.weight
@@ -167,4 +124,3 @@ def parallelize(model: Module, plan: Source, mesh: DeviceMesh | None = None) -> 
     _replicate_the_rest(model, mesh)
     if is_tied:  # each style has made a parameter of its own
         head.weight = embedding.weight
-    return model

@@ -11,7 +11,7 @@ from tp_plan._core import InputError
 Path: TypeAlias = str | os.PathLike[str]
 Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "fp8", "mxfp8", "nvfp4", "mxfp4", "fp4"]
 ExportTarget: TypeAlias = Literal[
-    "megatron", "torchtitan", "deepspeed", "transformers", "vllm", "sglang", "trtllm", "dtensor"
+    "megatron", "torchtitan", "deepspeed", "transformers", "vllm", "sglang", "trtllm", "dtensor", "pytorch"
 ]
 Time: TypeAlias = str | float  # "30ms", or seconds
 
@@ -130,6 +130,7 @@ class VerifyOptions(LaunchOptions, total=False):
 
 class RunOptions(VerifyOptions, total=False):
     weights: Path | None
+    inputs: Path | None
     steps: int | None
     profile: bool | None
     dump: Path | None

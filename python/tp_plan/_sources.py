@@ -65,6 +65,8 @@ def source(value: object, what: str) -> _core.Source:
             raise TypeError(f"a list in {what} must hold runs as dicts; pass files one by one")
         return _core.Source.from_text("".join(_text(run) + "\n" for run in value), "runs")
     remedy = "pass its .config" if hasattr(value, "config") else "pass a name, a path or a dict"
+    if what == "model" and hasattr(value, "forward"):
+        remedy += ", or what tp_plan.trace makes of it"
     raise TypeError(f"{what} cannot be a {type(value).__name__}; {remedy}")
 
 

@@ -3,12 +3,12 @@
 import itertools
 import json
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from tp_plan._core import InputError
+from tp_plan._files import replacing
 
 Example: TypeAlias = str | Mapping[str, Any]
 Row: TypeAlias = dict[str, list[int]]
@@ -37,13 +37,11 @@ def tokenize(
         rows = _rows_of_file(Path(texts), tokenizer, target)
     else:
         rows = (_row(each, tokenizer, f"texts[{index}]") for index, each in enumerate(texts))
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
-        draft = Path(folder, target.name)
+    with replacing(target) as draft:
         with draft.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
         if draft.stat().st_size == 0:
             raise InputError("texts: is empty\n  give at least one example")
-        draft.replace(target)
     return target
 
 

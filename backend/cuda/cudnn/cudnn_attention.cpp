@@ -214,10 +214,11 @@ class AttentionGraph {
     const std::int64_t width = shape_.*port.width;
     const std::int64_t stated = port.token_stride == nullptr ? 0 : shape_.*port.token_stride;
     const std::int64_t token = stated > 0 ? stated : heads * width;
-    const std::int64_t batch_stride = shape_.seq_first ? token : shape_.seq * token;
+    const std::int64_t tokens = port.extent == Extent::KvHeads ? shape_.keys() : shape_.seq;
+    const std::int64_t batch_stride = shape_.seq_first ? token : tokens * token;
     const std::int64_t seq_stride = shape_.seq_first ? shape_.batch * token : token;
     tensor.set_data_type(to_cudnn(shape_.dtype))
-        .set_dim({shape_.batch, heads, shape_.seq, width})
+        .set_dim({shape_.batch, heads, tokens, width})
         .set_stride({batch_stride, width, seq_stride, 1});
   }
 

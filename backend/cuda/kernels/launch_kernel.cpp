@@ -75,6 +75,13 @@ void launch_kernel(const Queue& queue, const KernelCall& call) {
     case KernelKind::ScaleChoicesBackward:
     case KernelKind::TakePositions:
     case KernelKind::PutPositions:
+    case KernelKind::Elementwise:
+    case KernelKind::Rowwise:
+    case KernelKind::RowwiseBackward:
+    case KernelKind::Unfold:
+    case KernelKind::Fold:
+    case KernelKind::Concat:
+    case KernelKind::TableRotary:
     case KernelKind::MuonMomentum:
     case KernelKind::MuonNormalise:
     case KernelKind::MuonUpdate: portable_kernel(queue, call); break;

@@ -11,9 +11,10 @@
 namespace tp_plan::cuda {
 namespace {
 
-/// A tensor in the workspace, as [batch, KV heads, seq, members, width].
+/// A tensor in the workspace, as [batch, KV heads, tokens, members, width].
 struct Staged {
   Output memory;
+  std::int64_t tokens;
   std::int64_t members;  // The size of a group for queries, and 1 for keys.
   std::int64_t width;
 };
@@ -29,16 +30,16 @@ class TiledAttention {
         scale_(static_cast<float>(options_.scale)),
         workspace_(workspace.data),
         parts_(size_, dtype_, is_attention_backward(call.kernel->kind)),
-        query_(stage(0, {part(parts_.query, dtype_), size_.group, size_.head_size})),
-        key_(stage(1, {part(parts_.key, dtype_), 1, size_.head_size})),
-        value_(stage(2, {part(parts_.value, dtype_), 1, size_.value_size})),
+        query_(stage(0, {part(parts_.query, dtype_), size_.seq, size_.group, size_.head_size})),
+        key_(stage(1, {part(parts_.key, dtype_), size_.key_len, 1, size_.head_size})),
+        value_(stage(2, {part(parts_.value, dtype_), size_.key_len, 1, size_.value_size})),
         scores_(part(parts_.scores, DType::Fp32)),
         weights_(part(parts_.weights, dtype_)) {
     ensure(parts_.bytes <= workspace.bytes(), "the plan set attention's workspace aside");
   }
 
   void forward() const {
-    const Staged out{part(parts_.out, dtype_), size_.group, size_.value_size};
+    const Staged out{part(parts_.out, dtype_), size_.seq, size_.group, size_.value_size};
     for (std::int64_t index = 0; index < tile_count(); ++index) {
       const ScoreTile tile = score(index);
       softmax(queue_, tile, input(scores_), weights_, output(call_, 1));
@@ -49,12 +50,12 @@ class TiledAttention {
   }
 
   void backward() const {
-    const Staged out = stage(3, {part(parts_.out, dtype_), size_.group, size_.value_size});
+    const Staged out = stage(3, {part(parts_.out, dtype_), size_.seq, size_.group, size_.value_size});
     const Staged incoming =
-        stage(5, {part(parts_.out_gradient, dtype_), size_.group, size_.value_size});
-    const Staged query_gradient{part(parts_.query_gradient, dtype_), size_.group, size_.head_size};
-    const Staged key_gradient{part(parts_.key_gradient, DType::Fp32), 1, size_.head_size};
-    const Staged value_gradient{part(parts_.value_gradient, DType::Fp32), 1, size_.value_size};
+        stage(5, {part(parts_.out_gradient, dtype_), size_.seq, size_.group, size_.value_size});
+    const Staged query_gradient{part(parts_.query_gradient, dtype_), size_.seq, size_.group, size_.head_size};
+    const Staged key_gradient{part(parts_.key_gradient, DType::Fp32), size_.key_len, 1, size_.head_size};
+    const Staged value_gradient{part(parts_.value_gradient, DType::Fp32), size_.key_len, 1, size_.value_size};
     const Output weight_gradients = part(parts_.weight_gradients, DType::Fp32);
     const Output score_gradients = part(parts_.score_gradients, dtype_);
     // The last tile goes first. If it sees every key, it overwrites the sums, so they need not be
@@ -89,7 +90,7 @@ class TiledAttention {
   }
 
   [[nodiscard]] Shape extent(const Staged& staged) const {
-    return {size_.batch, size_.kv_heads, size_.seq, staged.members, staged.width};
+    return {size_.batch, size_.kv_heads, staged.tokens, staged.members, staged.width};
   }
 
   /// The operand's strides in the plan's own layout, along the staged tensor's dimensions.
@@ -97,7 +98,7 @@ class TiledAttention {
     const std::int64_t head = staged.members * staged.width;
     const std::int64_t token = TokenPlaces(operand).stride;
     const bool seq_first = options_.seq_dim == 0;
-    return {token * (seq_first ? 1 : size_.seq), head, token * (seq_first ? size_.batch : 1),
+    return {token * (seq_first ? 1 : staged.tokens), head, token * (seq_first ? size_.batch : 1),
             staged.width, 1};
   }
 
@@ -115,7 +116,7 @@ class TiledAttention {
 
   [[nodiscard]] Matrices matrices(const Staged& staged, std::int64_t first_token) const {
     const Matrices whole{staged.memory.data, staged.memory.dtype, staged.width,
-                         size_.seq * staged.members * staged.width};
+                         staged.tokens * staged.members * staged.width};
     return whole.from_row(first_token * staged.members);
   }
 
@@ -150,9 +151,9 @@ class TiledAttention {
     // Rounding down keeps the GEMMs' sizes aligned.
     const std::int64_t first_key =
         std::clamp<std::int64_t>(options_.rules.first_key(origin.query + first) - origin.key, 0,
-                                 size_.seq - 1) /
+                                 size_.key_len - 1) /
         kScoreRowMultiple * kScoreRowMultiple;
-    const std::int64_t keys = (options_.causal ? first + queries : size_.seq) - first_key;
+    const std::int64_t keys = (options_.causal ? first + queries : size_.key_len) - first_key;
     const ScoreTile tile{size_,
                          first,
                          queries,

@@ -13,6 +13,8 @@ CustomOptions custom_kernel_options(const OperatorCall& call, const Emitter& emi
     const Shape shard = largest_shard(call.inputs[input].layout, emitter.mesh);
     for (int dim = 0; dim < shard.size(); ++dim) points[op.rule.inputs[input][dim]] = shard[dim];
   }
+  const Shape result = largest_shard(call.output.layout, emitter.mesh);
+  for (int dim = 0; dim < result.size(); ++dim) points[op.rule.output[dim]] = result[dim];
   double flops = op.as<CustomAttributes>().flops * (backward ? 2 : 1);
   for (const std::int64_t size : points) flops *= static_cast<double>(size);
   return {op.as<CustomAttributes>().kernel, flops, backward};

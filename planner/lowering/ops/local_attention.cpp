@@ -22,7 +22,7 @@ AttentionKernel attention_kernel(const OperatorCall& call, const AttentionOption
   const AttentionSize size = attention_size(largest_shard(query, emitter.mesh), options);
   const DeviceSpec& device = emitter.plan.cluster.device;
   KernelKind kind = backward ? KernelKind::AttentionBackward : KernelKind::Attention;
-  std::int64_t floats = (backward ? 2 : 1) * std::min(size.seq, kAttentionTile) * size.seq;
+  std::int64_t floats = (backward ? 2 : 1) * std::min(size.seq, kAttentionTile) * size.key_len;
   if (!emitter.traits.own_backend) {
     floats = ceil_div(fused_workspace_bytes(size, backward), sizeof(float));
   } else if (device.kind == DeviceKind::Gpu) {
@@ -47,7 +47,9 @@ bool is_unfused(const OperatorCall& call, const Emitter& emitter) {
   // transformers has no fused kernel for ALiBi.
   const bool lacks_kernel = emitter.traits.eager_modules &&
                             emitter.graph.ops[call.op].as<AttentionAttributes>().scores.alibi != 0;
-  return (!emitter.traits.flash_attention || lacks_kernel) && emitter.plan.layout.cp == 1 &&
+  const bool is_written_out =
+      emitter.traits.eager_modules && emitter.graph.ops[call.op].is_written_out.value_or(false);
+  return (!emitter.traits.flash_attention || lacks_kernel || is_written_out) && emitter.plan.layout.cp == 1 &&
          length(call.inputs) <= kSinksInput;
 }
 

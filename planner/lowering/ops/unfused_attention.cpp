@@ -16,7 +16,7 @@ class UnfusedAttention {
 
   void forward(OperatorCall& call) const {
     Operand weights = scores(dtype_);
-    gemm(by_head(call.inputs[0], size_.group), by_head(call.inputs[1], 1), weights, false, true);
+    gemm(by_head(call.inputs[0], queries()), by_head(call.inputs[1], size_.key_len), weights, false, true);
     // The slow softmax converts to fp32, scales, masks and converts back in separate kernels.
     if (is_slow_) weights = pass({pass({weights}, DType::Fp32)}, DType::Fp32);
     weights = pass({weights}, is_slow_ ? DType::Fp32 : dtype_);
@@ -28,35 +28,37 @@ class UnfusedAttention {
       emitter_.kernel(KernelKind::Softmax, {whole}, {weights, mask});
     }
     call.stash.push_back(weights);
-    gemm(weights, by_head(call.inputs[2], 1), by_head(call.output, size_.group), false, false);
+    gemm(weights, by_head(call.inputs[2], size_.key_len), by_head(call.output, queries()), false, false);
     emitter_.emit(Reservation{.takes = {call.stash[0]}});
   }
 
   void backward(const OperatorCall& call) const {
     const std::vector<Operand>& gradients = call.input_gradients;
-    const Operand incoming = by_head(call.output_gradient, size_.group);
-    gemm(call.stash.back(), incoming, by_head(gradients[2], 1), true, false);
+    const Operand incoming = by_head(call.output_gradient, queries());
+    gemm(call.stash.back(), incoming, by_head(gradients[2], size_.key_len), true, false);
     Operand of_scores = scores(dtype_);
-    gemm(incoming, by_head(call.inputs[2], 1), of_scores, false, true);
+    gemm(incoming, by_head(call.inputs[2], size_.key_len), of_scores, false, true);
     if (drops_) of_scores = pass({of_scores, call.stash[2]}, dtype_);
     if (is_slow_) of_scores = pass({of_scores}, DType::Fp32);
     of_scores = pass({of_scores, call.stash[1]}, of_scores.layout.dtype);
     if (is_slow_) of_scores = pass({pass({of_scores}, DType::Fp32)}, dtype_);
-    gemm(of_scores, by_head(call.inputs[1], 1), by_head(gradients[0], size_.group), false, false);
-    gemm(of_scores, by_head(call.inputs[0], size_.group), by_head(gradients[1], 1), true, false);
+    gemm(of_scores, by_head(call.inputs[1], size_.key_len), by_head(gradients[0], queries()), false, false);
+    gemm(of_scores, by_head(call.inputs[0], queries()), by_head(gradients[1], size_.key_len), true, false);
   }
 
  private:
-  [[nodiscard]] TensorLayout matrices(DType dtype, std::int64_t group, std::int64_t width) const {
-    return emitter_.on_each_rank(dtype, {size_.batch * size_.kv_heads, size_.seq * group, width});
+  [[nodiscard]] std::int64_t queries() const { return size_.seq * size_.group; }
+
+  [[nodiscard]] TensorLayout matrices(DType dtype, std::int64_t rows, std::int64_t width) const {
+    return emitter_.on_each_rank(dtype, {size_.batch * size_.kv_heads, rows, width});
   }
 
   [[nodiscard]] Operand scores(DType dtype) const {
-    return emitter_.allocate(matrices(dtype, size_.group, size_.seq));
+    return emitter_.allocate(matrices(dtype, queries(), size_.key_len));
   }
 
-  [[nodiscard]] Operand by_head(Operand operand, std::int64_t group) const {
-    operand.layout = matrices(operand.layout.dtype, group, operand.layout.shape.back());
+  [[nodiscard]] Operand by_head(Operand operand, std::int64_t rows) const {
+    operand.layout = matrices(operand.layout.dtype, rows, operand.layout.shape.back());
     return operand;
   }
 

@@ -58,7 +58,7 @@ EngineLimits with_pins(EngineLimits limits, const EnginePins& pins) {
 }
 
 Layout ServerPlans::layout_of(const ServerShape& shape) const {
-  Layout layout{shape.dp, conventional_mesh(request_.graph, shape.tp)};
+  Layout layout{shape.dp, conventional_mesh(request_.graph, request_.target, shape.tp)};
   layout.pp = layout.micro_batches = shape.pp;
   layout.ep = shape.ep;
   layout.expert_tp = shape.expert_tp;

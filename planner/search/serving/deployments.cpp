@@ -76,7 +76,7 @@ class Lister {
     for (int tp = pins_.tp.value_or(1); tp <= pins_.tp.value_or(devices); ++tp) {
       if (devices % tp != 0 && (!request_.may_idle || !is_usual_tp(tp, request_))) continue;
       if (!request_.target->rules.any_layout) {
-        add_mesh(conventional_mesh(request_.graph, tp));
+        add_mesh(conventional_mesh(request_.graph, request_.target, tp));
         continue;
       }
       for (const std::vector<int>& axes : serving_meshes(request_.graph, tp)) add_mesh(axes);

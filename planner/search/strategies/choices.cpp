@@ -8,6 +8,8 @@
 
 #include "core/arithmetic.hpp"
 #include "planner/kv_cache.hpp"
+#include "planner/module_rules.hpp"
+#include "planner/search/strategies/module_terms.hpp"
 #include "planner/search/strategies/strategy_names.hpp"
 
 namespace tp_plan {
@@ -186,6 +188,31 @@ std::vector<int> tied_shardings(const Graph& graph, const Pins& pins) {
   return representatives;
 }
 
+/// All that a traced module allows of each operator and tensor by itself, and that meets the pins.
+void list_module_choices(const Plan& plan, const Pins& pins, Choices& choices) {
+  const Graph& graph = plan.graph;
+  const ModuleRules rules(graph, plan.layout.tp());
+  for (int index = 0; index < length(graph.ops); ++index) {
+    const Operator& op = graph.ops[index];
+    const auto pin = pins.strategies.find(index);
+    std::erase_if(choices.strategies.emplace_back(all_shardings(plan, factor_dims(op.rule), legal_placements(op.rule))),
+                  [&](const Strategy& strategy) {
+      return !rules.allows(op, strategy.back()) ||
+             (pin != pins.strategies.end() && !meets_pin(pin->second, plan, op, strategy));
+    });
+  }
+  for (int index = 0; index < length(graph.tensors); ++index) {
+    const Tensor& tensor = graph.tensors[index];
+    if (!tensor.has_sharding() || choices.representatives[index] != index) continue;
+    const auto pin = pins.shardings.find(index);
+    for (const Sharding& sharding : all_shardings(plan, tensor.dims, legal_tensor_placements(tensor))) {
+      if (rules.may_store(index, sharding.back()) &&
+          (pin == pins.shardings.end() || meets_pin(pin->second, plan, tensor, sharding)))
+        choices.tensor_shardings[index].push_back({sharding});
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Sharding> all_shardings(const Plan& plan, const Dims& dims,
@@ -229,16 +256,18 @@ Choices list_choices(const Plan& plan, const Pins& pins) {
         pinned ? "cannot be split as it is pinned" : "is too small to split that many ways");
     return choices;
   };
+  const bool is_module = follows_module_rules(plan);
+  if (is_module) list_module_choices(plan, pins, choices);
   for (int op = 0; op < length(graph.ops); ++op) {
-    choices.strategies.push_back(list_strategies(plan, pins, op));
-    if (choices.strategies.back().empty())
+    if (!is_module) choices.strategies.push_back(list_strategies(plan, pins, op));
+    if (choices.strategies[op].empty())
       return block(graph.ops[op].output, pins.strategies.contains(op));
   }
   const std::vector<std::set<Sharding>> neighbouring = neighbouring_shardings(plan, pins, choices);
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
     if (!tensor.has_sharding() || choices.representatives[index] != index) continue;
-    choices.tensor_shardings[index] =
+    if (!is_module) choices.tensor_shardings[index] =
         list_tensor_shardings(plan, pins, choices, index, neighbouring[index]);
     if (choices.tensor_shardings[index].empty()) return block(index, true);
   }

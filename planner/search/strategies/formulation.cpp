@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.hpp"
 #include "planner/lowering/generation_lowering.hpp"
+#include "planner/search/strategies/module_terms.hpp"
 #include "planner/search/strategies/term_prices.hpp"
 
 namespace tp_plan {
@@ -100,6 +101,7 @@ Formulation::Formulation(const Plan& plan, const Pins& pins, Choices choices)
 
   PassPrices prices(plan);
   std::vector<Term>& terms = problem_.terms;
+  if (follows_module_rules(plan)) terms = module_terms(plan, choices_);
   terms.push_back({{}, {prices.main().totals()}});
   for (int index = 0; index < length(graph.ops); ++index) {
     const Operator& op = graph.ops[index];
@@ -127,7 +129,7 @@ Formulation::Formulation(const Plan& plan, const Pins& pins, Choices choices)
             return prices.main().storage(index, stored.sharding);
           }));
     }
-    const bool tied_to_consumer = follows_consumer(graph, pins, index);
+    const bool tied_to_consumer = !follows_module_rules(plan) && follows_consumer(graph, pins, index);
     for (const Use use : tensor.uses) {
       terms.push_back(edge_term(
           use.op, choices_.strategies[use.op], variable_of(index),

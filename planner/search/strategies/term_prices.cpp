@@ -1,5 +1,6 @@
 #include "planner/search/strategies/term_prices.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/arithmetic.hpp"
@@ -118,7 +119,7 @@ std::vector<Cost> TermPrices::production(const Operator& op, const Sharding& pro
       gradient_layout(op.output, produced),
       tensor.dims,
       tensor.has_gradient(),
-      graph.is_kept(op.output) && !is_made_in_chunks(graph, plan.workload, traits, op.output),
+      graph.is_kept(op.output) && !graph.is_remade(op) && !is_made_in_chunks(graph, plan.workload, traits, op.output),
       op.is_norm(),
       op.rule.keeps_output};
   return row(output, stored, op.block, productions_);
@@ -154,7 +155,17 @@ std::vector<Cost> TermPrices::consumption(Use use, const Sharding& wanted,
   const Input input{value_layout(tensor, wanted), gradient_layout(tensor, wanted),
                     gradient_path(graph, use), graph.returns_gradient(use),
                     op.rule.keeps_input[use.input]};
-  return row(input, stored, op.block, consumptions_);
+  std::vector<Cost> costs = row(input, stored, op.block, consumptions_);
+  if (!traits.wraps_module || op.kind != OpKind::Linear) return costs;
+  // The projections of one tensor share the all-reduce of its gradient.
+  const auto sharers = std::ranges::count_if(graph.tensors[tensor].uses, [&](Use other) {
+    return graph.ops[other.op].block == op.block && graph.ops[other.op].kind == OpKind::Linear;
+  });
+  for (Cost& cost : costs) {
+    const double saved = cost.communication_s * (1 - (1.0 / static_cast<double>(sharers)));
+    cost += {-saved, 0, -saved};
+  }
+  return costs;
 }
 
 Cost TermPrices::price(const Input& input, const TensorSharding& stored) {

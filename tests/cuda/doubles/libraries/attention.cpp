@@ -47,15 +47,15 @@ QueryView view_of(const cuda::FusedShape& shape, std::int64_t index) {
   const std::int64_t position = index % shape.seq;
   const std::int64_t head = index / shape.seq % shape.heads;
   const std::int64_t sample = index / shape.seq / shape.heads;
-  const auto token = [&](std::int64_t at) {
-    return shape.seq_first ? (at * shape.batch) + sample : (sample * shape.seq) + at;
+  const auto token = [&](std::int64_t at, std::int64_t tokens) {
+    return shape.seq_first ? (at * shape.batch) + sample : (sample * tokens) + at;
   };
-  QueryView view{(token(position) * shape.heads) + head, {}};
+  QueryView view{(token(position, shape.seq) * shape.heads) + head, {}};
   const std::int64_t kv_head = head / (shape.heads / shape.kv_heads);
   const std::int64_t first =
       shape.window > 0 ? std::max<std::int64_t>(0, position + 1 - shape.window) : 0;
-  for (std::int64_t at = first; at < (shape.causal ? position + 1 : shape.seq); ++at) {
-    view.keys.push_back((token(at) * shape.kv_heads) + kv_head);
+  for (std::int64_t at = first; at < (shape.causal ? position + 1 : shape.keys()); ++at) {
+    view.keys.push_back((token(at, shape.keys()) * shape.kv_heads) + kv_head);
   }
   return view;
 }
@@ -95,6 +95,8 @@ AttentionTensors::AttentionTensors(const cuda::FusedShape& shape,
       rows(operands.key_gradient, shape.kv_heads, shape.head_size, shape.key_gradient_stride);
   value_gradient =
       rows(operands.value_gradient, shape.kv_heads, shape.value_size, shape.value_gradient_stride);
+  for (TokenRows* of_keys : {&key, &value, &key_gradient, &value_gradient})
+    of_keys->tokens = shape.batch * shape.keys();
 }
 
 void attention_forward(const cuda::FusedShape& shape, const cuda::FusedOperands& operands,

@@ -65,7 +65,7 @@ std::vector<Access> attention_accesses(const FusedShape& shape, Direction direct
 Nanoseconds attention_time(const FusedShape& shape, Direction direction) {
   const std::int64_t products = direction == Direction::Forward ? 2 : 5;
   const std::int64_t elements = query_rows(shape) * shape.head_size;
-  return arithmetic_time(products * elements * shape.seq * (shape.causal ? 1 : 2), true,
+  return arithmetic_time(products * elements * shape.keys() * (shape.causal ? 1 : 2), true,
                          2 * products * elements * bytes_per_element(shape.dtype));
 }
 

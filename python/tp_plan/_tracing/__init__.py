@@ -1,0 +1,1 @@
+"""Turns a PyTorch module into a graph. docs/architecture.md describes the steps."""
