@@ -14,7 +14,8 @@ namespace tp_plan {
 std::int64_t own_fused_workspace_bytes(const AttentionSize& size, bool backward) {
   const std::int64_t fixed = fused_workspace_bytes(size, /*backward=*/false);
   if (!backward) return fixed;
-  const std::int64_t rows = size.batch * size.kv_heads * size.group * round_up(std::max(size.seq, size.key_len), 8);
+  const std::int64_t rows =
+      size.batch * size.kv_heads * size.group * round_up(std::max(size.seq, size.key_len), 8);
   const std::int64_t of_group = size.group > 1 ? 2 * (size.head_size + size.value_size) : 0;
   return fixed + (rows * (4 + (8 * size.head_size) + of_group));
 }

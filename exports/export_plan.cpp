@@ -220,10 +220,11 @@ Launch export_plan(const Plan& plan, const std::string& target,
   Launch launch = exporter->write(request);
   if (exporter->adopt != nullptr) {
     if (plan.target->name != target)
-      reporter.note(fmt::format(
-          "this plan is for {}, so its operators have been split anew, as PyTorch can: {}. A search "
-          "with --target {} may find a faster layout",
-          plan.target->label(), describe_layout(moved), target));
+      reporter.note(
+          fmt::format("this plan is for {}, so its operators have been split anew, as PyTorch can: "
+                      "{}. A search "
+                      "with --target {} may find a faster layout",
+                      plan.target->label(), describe_layout(moved), target));
   } else if (has_rules && !is_on_gpus) {
     reporter.note(
         "this plan is for CPU ranks: each becomes a GPU, where its time and memory are unknown");

@@ -53,8 +53,9 @@ Exporter dtensor_exporter();
 Exporter pytorch_exporter();
 
 inline std::vector<Exporter> exporters() {
-  return {megatron_exporter(), torchtitan_exporter(), deepspeed_exporter(), transformers_exporter(),
-          vllm_exporter(),     sglang_exporter(),     trtllm_exporter(),    dtensor_exporter(), pytorch_exporter()};
+  return {megatron_exporter(),     torchtitan_exporter(), deepspeed_exporter(),
+          transformers_exporter(), vllm_exporter(),       sglang_exporter(),
+          trtllm_exporter(),       dtensor_exporter(),    pytorch_exporter()};
 }
 
 }  // namespace tp_plan

@@ -37,7 +37,8 @@ Plan adopt_for_pytorch(const Plan& plan, const SharedTarget& target) {
     // Each of these is replaced by the nearest choice of FSDP that needs no more memory.
     if (moved.layout.zero == 1) moved.layout.zero = 2;
     for (Chunk& chunk : moved.layout.chunks) chunk.full += std::exchange(chunk.selective, 0);
-    const std::string fault = layout_obstacle(plan.graph, moved.platform(), plan.workload, moved.layout, false);
+    const std::string fault =
+        layout_obstacle(plan.graph, moved.platform(), plan.workload, moved.layout, false);
     if (!fault.empty()) throw Obstacle(fault);
     Layout layout = moved.layout;
     Plan own = usual_splits(moved, /*sequence_parallel=*/false);
@@ -58,7 +59,8 @@ Json treatment_of(const std::vector<int>& pieces, const ModuleRules& rules, cons
     return wanted_placement(graph, use, plan.strategies[use.op].back());
   };
   if (wanted(pieces[0]).kind == PlacementKind::Identical) return {};
-  const bool is_split = plan.tensor_shardings[pieces[0]].sharding.back().kind == PlacementKind::Split;
+  const bool is_split =
+      plan.tensor_shardings[pieces[0]].sharding.back().kind == PlacementKind::Split;
   std::map<std::int64_t, Json> ranges;
   int dim = 0;
   bool gathers = false;
@@ -73,15 +75,21 @@ Json treatment_of(const std::vector<int>& pieces, const ModuleRules& rules, cons
     ranges[is_split ? 0 : range.start] = {is_split ? whole : range.size, split.period};
     for (const Use use : graph.tensors[piece].uses) {
       const Operator& op = graph.ops[use.op];
-      gathers = gathers || (output_sharding(op.rule, plan.strategies[use.op]).back().kind == PlacementKind::Split &&
-                            plan.tensor_shardings[op.output].sharding.back().kind == PlacementKind::Identical &&
-                            use.input == op.rule.weight);
+      gathers =
+          gathers ||
+          (output_sharding(op.rule, plan.strategies[use.op]).back().kind == PlacementKind::Split &&
+           plan.tensor_shardings[op.output].sharding.back().kind == PlacementKind::Identical &&
+           use.input == op.rule.weight);
     }
   }
   Json list = Json::array();
   for (const auto& [start, range] : ranges) list.push_back(range);
-  Json treatment = {{"shape", Json::array()}, {"stored", is_split ? "split" : "whole"}, {"dim", dim}, {"pieces", std::move(list)}};
-  for (const std::int64_t size : graph.checkpoint_view(pieces[0]).stored_shape) treatment["shape"].push_back(size);
+  Json treatment = {{"shape", Json::array()},
+                    {"stored", is_split ? "split" : "whole"},
+                    {"dim", dim},
+                    {"pieces", std::move(list)}};
+  for (const std::int64_t size : graph.checkpoint_view(pieces[0]).stored_shape)
+    treatment["shape"].push_back(size);
   // The result of each piece is gathered by itself.
   if (gathers) treatment["gathers"] = pieces.size();
   return treatment;
@@ -115,8 +123,10 @@ Json layers_json(const Plan& plan) {
       return tensor.role == TensorRole::Parameter && tensor.block == segment.run.block;
     });
     for (int i = 0; i < segment.run.count && !module.empty(); ++i)
-      layers.push_back({{"module", replace_all(module, "{layer}", std::to_string(segment.run.first_layer + i))},
-                        {"unit", is_unit}, {"recompute", segment.recompute == Recompute::Full}});
+      layers.push_back(
+          {{"module", replace_all(module, "{layer}", std::to_string(segment.run.first_layer + i))},
+           {"unit", is_unit},
+           {"recompute", segment.recompute == Recompute::Full}});
   }
   return layers;
 }
@@ -138,7 +148,7 @@ Launch pytorch_launch(const Export& request) {
   const Json config = {{"format", "pytorch"},
                        {"format_version", kPytorchFormatVersion},
                        {"module", plan.graph.module},
-                       {"parameter_count", parameter_count(plan.graph) + plan.graph.tower_parameters},
+                       {"parameter_count", parameter_count(plan.graph)},
                        {"dp", layout.dp},
                        {"tp", layout.tp()},
                        {"zero", layout.zero},

@@ -17,9 +17,8 @@ Plan usual_splits(const Plan& plan, bool sequence_parallel) {
   // Read the graph again, to undo the previous target's padding of the vocabulary.
   Graph graph = read_graph({*plan.graph.document, plan.graph.name});
   if (plan.workload.inference) graph = for_inference(std::move(graph), "the plan");
-  SearchRequest request =
-      pinned_to(measured_layout_of(plan).launch,
-                {std::move(graph), plan.cluster, plan.target, plan.workload});
+  SearchRequest request = pinned_to(measured_layout_of(plan).launch,
+                                    {std::move(graph), plan.cluster, plan.target, plan.workload});
   if (request.pins.sequence_parallel) request.pins.sequence_parallel = sequence_parallel;
   try {
     SearchResult found = search(request);

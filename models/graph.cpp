@@ -157,7 +157,8 @@ std::vector<int> boundary_representatives(const Graph& graph) {
 }
 
 std::int64_t parameter_count(const Graph& graph) {
-  return count_parameters(graph, [](const Tensor&, std::int64_t size) { return size; });
+  return count_parameters(graph, [](const Tensor&, std::int64_t size) { return size; }) +
+         (graph.module.empty() ? 0 : graph.tower_parameters);
 }
 
 std::int64_t trained_parameter_count(const Graph& graph) {

@@ -121,7 +121,7 @@ struct Block {
   std::string name;
   std::vector<int> ops{};  // producers before consumers
   int input = -1;
-  int output = -1;  // the output of its last operator that is not a `share`
+  int output = -1;       // the output of its last operator that is not a `share`
   std::string module{};  // the path of each layer in a traced module; "{layer}" is its number
 };
 
@@ -245,7 +245,7 @@ std::vector<Placement> legal_tensor_placements(const Tensor& tensor);
 /// output is the next layer's input. A tensor in no such set maps to itself.
 std::vector<int> boundary_representatives(const Graph& graph);
 
-/// The number of parameters. Tied weights count once.
+/// The number of parameters. Tied weights count once, and a traced module's unused ones count too.
 std::int64_t parameter_count(const Graph& graph);
 /// The number of parameters that are not frozen.
 std::int64_t trained_parameter_count(const Graph& graph);

@@ -101,7 +101,8 @@ class GraphReader {
       graph_.usual_seq_len = usual->integer(1, kMaxUsualSeqLen, Kilo::Binary);
     if (const auto module = document_.find("module")) graph_.module = module->text();
     if (const auto notes = document_.find("notes")) {
-      for (const JsonNode& note : notes->items()) graph_.notes.push_back(shortened(note.text(), 500));
+      for (const JsonNode& note : notes->items())
+        graph_.notes.push_back(shortened(note.text(), 500));
     }
     if (const auto towers = document_.find("tower_parameters")) {
       graph_.tower_parameters = towers->integer(0, 2 * kMaxTowerParameters);
@@ -358,9 +359,11 @@ class GraphReader {
       if (is_main && op.as<LossAttributes>().weight != 1)
         declarations_[op.output].fail("is the last loss, but has a weight",
                                       "weigh the others against it");
-      if (!is_main && (op.kind == OpKind::CrossEntropy) != (graph_.loss().kind == OpKind::CrossEntropy))
-        declarations_[op.output].fail("is a loss that is not the last operator",
-                                      "a cross_entropy can be added only to another, and a mean only to a mean");
+      if (!is_main &&
+          (op.kind == OpKind::CrossEntropy) != (graph_.loss().kind == OpKind::CrossEntropy))
+        declarations_[op.output].fail(
+            "is a loss that is not the last operator",
+            "a cross_entropy can be added only to another, and a mean only to a mean");
     }
   }
 

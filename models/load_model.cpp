@@ -66,8 +66,8 @@ std::string add_quantisation_beside(const FileBeside& beside, Json& config) {
 /// The file to read in a model's folder. Without a config.json, another file can still tell what
 /// the folder holds.
 fs::path file_in(const fs::path& folder) {
-  for (const char* name :
-       {"config.json", kDenoiserConfigs[0], kDenoiserConfigs[1], "adapter_config.json", "params.json", "model_index.json"}) {
+  for (const char* name : {"config.json", kDenoiserConfigs[0], kDenoiserConfigs[1],
+                           "adapter_config.json", "params.json", "model_index.json"}) {
     if (std::error_code ignored; fs::exists(folder / name, ignored)) return folder / name;
   }
   return folder / "config.json";

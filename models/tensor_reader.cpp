@@ -225,7 +225,8 @@ void read_input(const std::string& name, const JsonNode& node, Graph& graph) {
       node["dims"].fail("does not suit tokens", R"(give "batch" and "seq", in either order)");
     }
   } else if (std::ranges::count(dims, kBatchDim) > 1) {
-    node["dims"].fail("must hold \"batch\" once at most", "samples cannot be set against each other");
+    node["dims"].fail("must hold \"batch\" once at most",
+                      "samples cannot be set against each other");
   }
   graph.tensors.push_back(std::move(input));
 }

@@ -50,7 +50,9 @@ ModuleRules::ModuleRules(const Graph& graph, int tp)
   }
 }
 
-bool ModuleRules::is_fused(int parameter) const { return stored_[stored_of_[parameter]].size() > 1; }
+bool ModuleRules::is_fused(int parameter) const {
+  return stored_[stored_of_[parameter]].size() > 1;
+}
 
 std::optional<StoredSplit> ModuleRules::split_of(int parameter, int dim) const {
   const CheckpointView view = graph_.checkpoint_view(parameter);
@@ -76,7 +78,7 @@ std::optional<StoredRange> ModuleRules::range_of(int parameter) const {
   const auto [cut, whole] = std::ranges::mismatch(extents, view.stored_shape);
   const int dim = cut == extents.end() ? 0 : static_cast<int>(cut - extents.begin());
   if (element_count(shape) * view.stored_shape[dim] !=
-                           extents[dim] * element_count(view.stored_shape))
+      extents[dim] * element_count(view.stored_shape))
     return std::nullopt;
   return StoredRange{dim, view.offset / dense[dim], extents[dim]};
 }
@@ -122,17 +124,20 @@ bool ModuleRules::allows(const Operator& op, Placement strategy) const {
   if (!is_split(strategy)) return !is_term(op.output);
   const Factor& factor = op.rule.factors[strategy.dim];
   const bool is_reduced = factor.kind != FactorKind::Free;
-  if (factor.dim <= kSeqDim || graph_.dims[factor.dim].size % tp_ != 0 || (is_reduced && !can_end_part(op)))
+  if (factor.dim <= kSeqDim || graph_.dims[factor.dim].size % tp_ != 0 ||
+      (is_reduced && !can_end_part(op)))
     return false;
   // A fused weight is split along the dimension in which its pieces follow one another.
   if (can_end_part(op) && is_fused(op.inputs[1]) && is_reduced != is_term(op.output)) return false;
   // The module's convolution takes the tensor that the windows are read from, and whole kernels.
   const int maker = makers_[op.inputs[0]];
-  if (maker >= 0 && graph_.ops[maker].kind == OpKind::Unfold && strategy.dim == op.rule.inputs[0].back())
+  if (maker >= 0 && graph_.ops[maker].kind == OpKind::Unfold &&
+      strategy.dim == op.rule.inputs[0].back())
     return false;
   for (int input = 0; input < length(op.inputs); ++input) {
     const int dim = op.rule.inputs[input].index_of(strategy.dim);
-    if (dim >= 0 && is_parameter(op.inputs[input]) && !split_of(op.inputs[input], dim)) return false;
+    if (dim >= 0 && is_parameter(op.inputs[input]) && !split_of(op.inputs[input], dim))
+      return false;
   }
   // A transposed convolution's windows are added up within the same call.
   return std::ranges::none_of(graph_.tensors[op.output].uses,
@@ -151,7 +156,8 @@ bool ModuleRules::may_store(int tensor, Placement stored) const {
   }
   // FSDP's hooks find only whole tensors among a layer's inputs and outputs.
   if (own.role == TensorRole::Carried || graph_.blocks[own.block].output == tensor) return false;
-  return stored.kind == PlacementKind::Partial ? is_term(tensor) : stored.kind != PlacementKind::Single;
+  return stored.kind == PlacementKind::Partial ? is_term(tensor)
+                                               : stored.kind != PlacementKind::Single;
 }
 
 bool ModuleRules::may_produce(const Operator& op, Placement strategy, Placement stored) const {
@@ -192,9 +198,12 @@ std::vector<std::vector<Agreement>> ModuleRules::agreements() const {
     std::vector<Agreement> results;
     for (const int piece : pieces) {
       storage.push_back({true, piece, [this, piece](Placement stored) {
-        const StoredSplit split = is_split(stored) ? split_of(piece, stored.dim).value_or(StoredSplit{}) : StoredSplit{};
-        return (split.period * kMaxRank) + split.dim;
-      }});
+                           const StoredSplit split =
+                               is_split(stored)
+                                   ? split_of(piece, stored.dim).value_or(StoredSplit{})
+                                   : StoredSplit{};
+                           return (split.period * kMaxRank) + split.dim;
+                         }});
       std::vector<Agreement>& readings = all.emplace_back();
       for (const Use use : graph_.tensors[piece].uses) {
         const auto reading = [this, use](Placement strategy) {
@@ -202,8 +211,8 @@ std::vector<std::vector<Agreement>> ModuleRules::agreements() const {
         };
         readings.push_back({false, use.op, reading});
         as_parts.push_back({false, use.op, [reading](Placement strategy) {
-          return reading(strategy) == code_of(kWholePlacement) ? 0 : 1;
-        }});
+                              return reading(strategy) == code_of(kWholePlacement) ? 0 : 1;
+                            }});
         if (can_end_part(graph_.ops[use.op]))
           results.push_back({true, graph_.ops[use.op].output,
                              [](Placement stored) { return stored == kWholePlacement ? 0 : 1; }});

@@ -11,7 +11,8 @@
 // What `tp_plan.parallelize` can do to a module on its one axis of tp. It runs the module's own
 // code, so it acts only on parameters and on the products that they enter:
 //
-// - A split or replicated parameter makes its product a *part*, and so all that is computed from it.
+// - A split or replicated parameter makes its product a *part*, and so all that is computed from
+// it.
 // - A part becomes whole only in a linear or an embedding, by an all-gather or an all-reduce.
 // - A whole tensor that meets parts has its gradient summed over tp once in each layer.
 

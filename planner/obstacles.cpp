@@ -18,7 +18,8 @@ std::string context_obstacle(const Graph& graph, std::int64_t seq_len, const Lay
     const int seq = dims.index_of(kSeqDim);
     const bool exchanges = op.reads_other_tokens() || op.is_loss();
     if (seq < 0 && op.is_loss()) return "the loss has no sequence to split";
-    if (op.attends() && (graph.key_dim(op) != kSeqDim || !graph.tensors[op.output].dims.contains(kSeqDim)))
+    if (op.attends() &&
+        (graph.key_dim(op) != kSeqDim || !graph.tensors[op.output].dims.contains(kSeqDim)))
       return graph.full_name(op.output) + " attends over other tokens than those of seq";
     if (std::ranges::count(dims, kSeqDim) > 1 ||
         (seq >= 0 && !exchanges && op.rule.factors[seq].kind != FactorKind::Free))

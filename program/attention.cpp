@@ -28,7 +28,8 @@ bool can_fuse(const AttentionSize& size, DType dtype, const AttentionOptions& op
   // part's positions, which a sliding window needs.
   const bool plain_mask = rules.chunk == 0 && (rules.window == 0 || options.part.ring.size == 1);
   return dtype != DType::Fp32 && suits(size.head_size) && suits(size.value_size) && has_kernel &&
-         std::min(size.seq, size.key_len) > 1 && options.dropout.probability == 0 && plain_mask && !rules.changes_scores();
+         std::min(size.seq, size.key_len) > 1 && options.dropout.probability == 0 && plain_mask &&
+         !rules.changes_scores();
 }
 
 std::int64_t fused_workspace_bytes(const AttentionSize& size, bool backward) {

@@ -18,7 +18,7 @@ AttentionSize attention_size(const Shape& query, const AttentionOptions& options
           element_count(query.slice(3, query.size() - 1)),
           query.back(),
           options.value_size > 0 ? options.value_size : query.back(),
- options.key_len > 0 ? options.key_len : query[options.seq_dim]};
+          options.key_len > 0 ? options.key_len : query[options.seq_dim]};
 }
 
 ScoreRules ScoreRules::within(std::int64_t length) const {

@@ -236,7 +236,8 @@ using KernelOptions =
                  ScaleOptions, RouteOptions, SliceOptions, CacheOptions, ExpectedRows, StallOptions,
                  CustomOptions, ProductOptions, InverseRootOptions, StreamOptions, FillOptions,
                  NeighbourOptions, RecurrenceOptions, IndexerOptions, SparseOptions,
-                 PositionOptions, ElementwiseOptions, RowOptions, WindowOptions, ConcatOptions, TableRotaryOptions>;
+                 PositionOptions, ElementwiseOptions, RowOptions, WindowOptions, ConcatOptions,
+                 TableRotaryOptions>;
 
 struct MatmulSize {
   std::int64_t batch, m, n, k;

@@ -91,16 +91,16 @@ enum class KernelKind : std::uint8_t {
                          // scales, workspace
   TakePositions,         // x -> some positions of its sequence, and past the end zeros or no labels
   PutPositions,          // such positions -> x, to which they are added
-  Elementwise,  // up to three tensors, [d y] -> a function of them, or its derivative times d y
-  Rowwise,      // x -> its softmax, or x normalised
+  Elementwise,      // up to three tensors, [d y] -> a function of them, or its derivative times d y
+  Rowwise,          // x -> its softmax, or x normalised
   RowwiseBackward,  // the softmax or x, d y -> d x
-  Unfold,       // x -> its windows, or a slice of it
-  Fold,         // windows -> at each position, the sum of the taps that read it
-  Concat,       // pieces -> one after the other
-  TableRotary,  // x, cosines, sines -> y
-  MuonMomentum,   // squared gradient norm -> gradient (cleared), momentum, Nesterov's direction
-  MuonNormalise,  // matrices -> scale · each over its Frobenius norm, workspace
-  MuonUpdate,     // orthogonalised direction -> master, [weight]
+  Unfold,           // x -> its windows, or a slice of it
+  Fold,             // windows -> at each position, the sum of the taps that read it
+  Concat,           // pieces -> one after the other
+  TableRotary,      // x, cosines, sines -> y
+  MuonMomentum,     // squared gradient norm -> gradient (cleared), momentum, Nesterov's direction
+  MuonNormalise,    // matrices -> scale · each over its Frobenius norm, workspace
+  MuonUpdate,       // orthogonalised direction -> master, [weight]
   // A user-defined kernel, which the executor runs on the host.
   Custom,  // inputs -> output; or inputs, d output -> d inputs
   // Kernels that model other frameworks. They are priced but never run.
@@ -273,7 +273,8 @@ constexpr KernelInfo table_row(KernelKind kind) {
     case KernelKind::PutPositions: return {"put_positions", As::Loss, Rate::Copies, &kScatterWork};
     case KernelKind::Elementwise:
       return {"elementwise", As::Elementwise, Rate::Elementwise, &kStreamingWork};
-    case KernelKind::Rowwise: return {"rowwise", As::Elementwise, Rate::Elementwise, &kStreamingWork};
+    case KernelKind::Rowwise:
+      return {"rowwise", As::Elementwise, Rate::Elementwise, &kStreamingWork};
     case KernelKind::RowwiseBackward:
       return {"rowwise_backward", As::Elementwise, Rate::Elementwise, &kStreamingWork};
     case KernelKind::Unfold: return {"unfold", As::Copies, Rate::Hardware, &kPartialReadWork};

@@ -91,8 +91,9 @@ class Tile {
     const std::int64_t width = shard.box.extent.back();
     const std::int64_t token = heads * width;
     const bool seq_first = options_.seq_dim == 0;
-    return {floats(shard) + (sample_ * token * (seq_first ? 1 : shard.box.extent[1])) + (head * width),
-            token * (seq_first ? size_.batch : 1)};
+    return {
+        floats(shard) + (sample_ * token * (seq_first ? 1 : shard.box.extent[1])) + (head * width),
+        token * (seq_first ? size_.batch : 1)};
   }
 
   const AttentionOptions& options_;

@@ -31,7 +31,8 @@ FusedShape fused_shape(const Kernel& kernel, const Shape& query) {
           kernel.inputs[2].layout.token_stride,
           gradient_stride(1),
           gradient_stride(2),
-          gradient_stride(3), options.key_len};
+          gradient_stride(3),
+          options.key_len};
 }
 
 Direction direction_of(const Kernel& kernel) {

@@ -2,6 +2,7 @@
 
 #include "backend/portable/attention_residual.hpp"
 #include "backend/portable/convolution.hpp"
+#include "backend/portable/elementwise.hpp"
 #include "backend/portable/indexer.hpp"
 #include "backend/portable/mix_streams.hpp"
 #include "backend/portable/muon.hpp"
@@ -11,10 +12,9 @@
 #include "backend/portable/recurrence.hpp"
 #include "backend/portable/recurrence_backward.hpp"
 #include "backend/portable/routing.hpp"
+#include "backend/portable/rowwise.hpp"
 #include "backend/portable/sparse_attention.hpp"
 #include "backend/portable/stream_weights.hpp"
-#include "backend/portable/elementwise.hpp"
-#include "backend/portable/rowwise.hpp"
 #include "backend/portable/windows.hpp"
 #include "core/error.hpp"
 

@@ -19,14 +19,17 @@ constexpr std::int64_t kMostExactId = 1 << 24;  // as ids are read through fp32
 void check_given(const InputEntry& input, int micro_batches, const Checkpoint& file) {
   const auto found = file.tensors().find(input.name);
   if (found == file.tensors().end())
-    throw InputError(fmt::format("{}: {}: is missing", file.source(), input.name),
-                     "give a tensor for each input of the graph; a trace's save_inputs writes them");
+    throw InputError(
+        fmt::format("{}: {}: is missing", file.source(), input.name),
+        "give a tensor for each input of the graph; a trace's save_inputs writes them");
   const StoredTensor& tensor = found->second;
   Shape shape = input.operand.layout.shape;
   if (const int batch = input.batch_dim; batch >= 0)
-    shape = Shape{shape[batch] * micro_batches} + shape.slice(0, batch) + shape.slice(batch + 1, shape.size());
+    shape = Shape{shape[batch] * micro_batches} + shape.slice(0, batch) +
+            shape.slice(batch + 1, shape.size());
   if (!std::ranges::equal(tensor.shape, shape))
-    tensor.entry["shape"].fail(fmt::format("is [{}], but the plan needs [{}]", fmt::join(tensor.shape, ", "), fmt::join(shape, ", ")),
+    tensor.entry["shape"].fail(fmt::format("is [{}], but the plan needs [{}]",
+                                           fmt::join(tensor.shape, ", "), fmt::join(shape, ", ")),
                                "plan with the --global-batch and --seq-len of these inputs");
   tensor.check_readable(true);
   const bool is_label = input.kind == InputKind::NextTokens || input.is_label;
@@ -35,9 +38,12 @@ void check_given(const InputEntry& input, int micro_batches, const Checkpoint& f
   for (const float value : values) {
     if (std::isnan(value)) tensor.entry.fail("holds NaN", "mend the data");
     if (input.kind != InputKind::Features &&
-        (value != std::floor(value) || value >= static_cast<float>(std::min<std::int64_t>(input.range, kMostExactId)) || (value < 0 && !is_label)))
+        (value != std::floor(value) ||
+         value >= static_cast<float>(std::min<std::int64_t>(input.range, kMostExactId)) ||
+         (value < 0 && !is_label)))
       tensor.entry.fail(fmt::format("holds {}", value),
-                        fmt::format("ids are whole numbers from 0 to {}", std::min<std::int64_t>(input.range, kMostExactId) - 1));
+                        fmt::format("ids are whole numbers from 0 to {}",
+                                    std::min<std::int64_t>(input.range, kMostExactId) - 1));
   }
 }
 
@@ -71,11 +77,15 @@ TokenInput::TokenInput(const Program& program) {
 
 Batch::Batch(const Program& program, std::uint64_t seed, const std::optional<JsonNode>& tokens,
              std::shared_ptr<const Checkpoint> inputs)
-    : seed_(seed), zigzag_ranks_(program.attention_ring.size), input_(program), inputs_(std::move(inputs)) {
+    : seed_(seed),
+      zigzag_ranks_(program.attention_ring.size),
+      input_(program),
+      inputs_(std::move(inputs)) {
   if (tokens) read_tokens(*tokens);
   for (const StageProgram& stage_program : program.stage_programs) {
     for (const InputEntry& input : stage_program.inputs) {
-      if (inputs_ && input.kind != InputKind::Positions) check_given(input, program.micro_batches, *inputs_);
+      if (inputs_ && input.kind != InputKind::Positions)
+        check_given(input, program.micro_batches, *inputs_);
     }
   }
 }
@@ -146,7 +156,8 @@ std::vector<std::byte> Batch::shard(const InputEntry& input, int micro_batch, co
       global_indexing(input.operand.layout.shape, input.batch_dim, micro_batch);
   const Zigzag order =
       zigzag_of(input.operand.layout.shape, input.batch_dim, input.seq_dim, zigzag_ranks_);
-  const StoredTensor* const given = inputs_ && input.kind != InputKind::Positions ? &inputs_->tensors().at(input.name) : nullptr;
+  const StoredTensor* const given =
+      inputs_ && input.kind != InputKind::Positions ? &inputs_->tensors().at(input.name) : nullptr;
   const DType dtype = input.operand.layout.dtype;
   std::vector<std::byte> bytes(box.size() * bytes_per_element(dtype));
   std::byte* next = bytes.data();
@@ -160,7 +171,9 @@ std::vector<std::byte> Batch::shard(const InputEntry& input, int micro_batch, co
         narrow(dtype, given != nullptr ? value : std::array{random_normal(key, element)}, next);
       } else {
         // A negative label, such as PyTorch's -100, is none.
-        *reinterpret_cast<std::int32_t*>(next) = given != nullptr ? static_cast<std::int32_t>(std::max<float>(kNoLabel, value[0])) : id(element);
+        *reinterpret_cast<std::int32_t*>(next) =
+            given != nullptr ? static_cast<std::int32_t>(std::max<float>(kNoLabel, value[0]))
+                             : id(element);
       }
     }
   });

@@ -18,7 +18,7 @@ struct RunSettings {
   /// `ahead`, in place of the later ones of `tokens`.
   std::vector<JsonNode> later_tokens{};
   std::shared_ptr<const Checkpoint> inputs{};  // in training: a batch of every input
-  bool is_timed = true;  // as in StepContext
+  bool is_timed = true;                        // as in StepContext
 
   std::shared_ptr<const Dataset> data{};  // Without it, every step has the same batch.
   LearningRateSchedule schedule{};

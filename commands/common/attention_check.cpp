@@ -20,15 +20,19 @@ namespace {
 /// loss.
 Plan lone_attention(const AttentionSize& size, DType dtype, const AttentionOptions& options) {
   const auto tokens = [&](const char* length) {
-    return Json{{"dims", options.seq_dim == 0 ? Json{length, "batch", "in"} : Json{"batch", length, "in"}}};
+    return Json{
+        {"dims", options.seq_dim == 0 ? Json{length, "batch", "in"} : Json{"batch", length, "in"}}};
   };
   const auto weight = [](const Json& dims) { return Json{{"dims", dims}, {"std", 0.25}}; };
   const auto projection = [](const std::string& name) {
-    return Json{{"name", name}, {"op", "linear"}, {"inputs", Json::array({name == "q" ? "x" : "memory", name + ".weight"})}};
+    return Json{{"name", name},
+                {"op", "linear"},
+                {"inputs", Json::array({name == "q" ? "x" : "memory", name + ".weight"})}};
   };
   const Json graph = {
       {"dims",
-       {{"in", 16}, {"keys", size.key_len},
+       {{"in", 16},
+        {"keys", size.key_len},
         {"heads", size.kv_heads},
         {"group", size.group},
         {"size", size.head_size},

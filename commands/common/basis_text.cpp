@@ -29,14 +29,16 @@ std::string grounds(Platform platform, Basis basis) {
     return text +
            ". tp-plan's own backend has not been timed on it, so it pays the overheads of the best "
            "measured software";
-  return fmt::format("{} and published runs of {}", text,
-                     target.name == "generic" ? "similar software" : target.name);
+  return fmt::format(
+      "{} and published runs of {}", text,
+      target.name == "generic" || target.traits.wraps_module ? "similar software" : target.name);
 }
 
 std::string range_remark(Platform platform, Basis basis) {
   const auto& [cluster, target] = platform;
   if (cluster.device.kind == DeviceKind::Cpu) return "";
-  if (target.traits.own_backend || basis == Basis::Datasheet)
+  if (target.traits.own_backend || basis == Basis::Datasheet ||
+      (target.traits.wraps_module && basis != Basis::Measured))
     return ", judging by the errors on other software and GPUs";
   return fmt::format("; {:.0f}% of published runs were missed by less", 100 * kRangeCoverage);
 }

@@ -14,7 +14,8 @@ namespace tp_plan {
 
 SharedTarget target_on(const Cluster& cluster, const Software& software, const std::string& where) {
   SharedTarget target = fitted_target(software, cluster);
-  if (!target->traits.own_backend && !target->traits.wraps_module && cluster.device.kind == DeviceKind::Cpu)
+  if (!target->traits.own_backend && !target->traits.wraps_module &&
+      cluster.device.kind == DeviceKind::Cpu)
     throw InputError(fmt::format("{}: {} runs on GPUs, and {} has CPU ranks", where, software.name,
                                  cluster.name),
                      "name a cluster of GPUs, or plan for native");

@@ -50,10 +50,13 @@ void check_needs(const RunOptions& options, const Plan& plan) {
   if (options.inputs && (recipe.data || options.tokens))
     throw InputError("--inputs gives the whole batch", "leave out --data and --tokens");
   for (const Tensor& tensor : plan.graph.tensors) {
-    const bool is_drawn = tensor.role == TensorRole::Input && (tensor.input_kind == InputKind::Labels || tensor.input_kind == InputKind::Features);
+    const bool is_drawn =
+        tensor.role == TensorRole::Input &&
+        (tensor.input_kind == InputKind::Labels || tensor.input_kind == InputKind::Features);
     if (is_drawn && !plan.graph.module.empty() && (recipe.data || options.tokens))
-      throw InputError(fmt::format("the traced module also reads {}, which tokens do not give", tensor.name),
-                       "give a batch with --inputs, or train it with tp_plan.parallelize");
+      throw InputError(
+          fmt::format("the traced module also reads {}, which tokens do not give", tensor.name),
+          "give a batch with --inputs, or train it with tp_plan.parallelize");
   }
   if (recipe.balancing_loss > 0 && !plan.graph.has_experts())
     throw InputError("--balancing-loss: the model has no experts", "leave it out");

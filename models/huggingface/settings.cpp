@@ -39,12 +39,15 @@ bool is_set(const std::optional<JsonNode>& node) {
 }
 
 [[noreturn]] void refuse_type(const JsonNode& type, const JsonNode& file, const JsonNode& data) {
-  const std::string problem = fmt::format("'{}' models are not supported", shortened(type.text(), 60));
+  const std::string problem =
+      fmt::format("'{}' models are not supported", shortened(type.text(), 60));
   // No similar spelling is suggested: programs write this name, so it is no typo, and a similar
   // name is a different network.
-  const std::string remedy = "describe the network as a graph (docs/graph-format.md). Configs are read for " +
-                join(data["families"].keys());
-  if (const auto known = data["others"].find(type.word())) type.fail(problem + ": " + known->text(), remedy);
+  const std::string remedy =
+      "describe the network as a graph (docs/graph-format.md). Configs are read for " +
+      join(data["families"].keys());
+  if (const auto known = data["others"].find(type.word()))
+    type.fail(problem + ": " + known->text(), remedy);
   throw UnknownArchitecture(type.place() + ": " + problem, remedy, file);
 }
 

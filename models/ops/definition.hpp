@@ -215,7 +215,8 @@ class Definition {
  private:
   [[nodiscard]] Dims read_list(std::string_view key, const std::vector<std::string>& known) const {
     const std::vector<JsonNode> items = node[key].items();
-    if (items.size() > kMaxRank) node[key].fail("is too long", fmt::format("give at most {}", kMaxRank));
+    if (items.size() > kMaxRank)
+      node[key].fail("is too long", fmt::format("give at most {}", kMaxRank));
     Dims list;
     for (const JsonNode& item : items) list.push_back(item.one_of(known));
     return list;

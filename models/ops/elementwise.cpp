@@ -33,7 +33,8 @@ void define_elementwise(const Definition& def) {
   def.op.attributes = call;
   define_by_equation(def);
   for (const Factor& factor : def.rule.factors) {
-    if (factor.kind == FactorKind::Reduced && (factor.dim == kSeqDim || def.size_of(factor.dim) > 1))
+    if (factor.kind == FactorKind::Reduced &&
+        (factor.dim == kSeqDim || def.size_of(factor.dim) > 1))
       def.node["equation"].fail("leaves a dimension out of the output",
                                 "keep it, and sum over it with `reduce`");
   }

@@ -4,7 +4,8 @@ namespace tp_plan {
 namespace {
 
 void define_norm(const Definition& def) {
-  def.takes(2, 3, "x, a weight and optionally a bias", {"epsilon", "weight_offset", "dropout", "written_out"});
+  def.takes(2, 3, "x, a weight and optionally a bias",
+            {"epsilon", "weight_offset", "dropout", "written_out"});
   def.require_ids_at(-1);
   const Dims& x = def.input(0).dims;
   def.map_first_input();

@@ -41,16 +41,16 @@
   OPERATOR(ReadStreams, "read_streams", Other)                     \
   OPERATOR(WriteStreams, "write_streams", Other)                   \
   OPERATOR(AttentionResidual, "attention_residual", Other)         \
-  OPERATOR(TokenRouting, "token_routing", Other) \
-  OPERATOR(Elementwise, "elementwise", Other) \
-  OPERATOR(Reduce, "reduce", Other) \
-  OPERATOR(Softmax, "softmax", Other) \
-  OPERATOR(Normalise, "normalise", Norm) \
-  OPERATOR(Slice, "slice", Other) \
-  OPERATOR(Unfold, "unfold", Other) \
-  OPERATOR(Fold, "fold", Other) \
-  OPERATOR(Concat, "concat", Other) \
-  OPERATOR(TableRotary, "table_rotary", Other) \
+  OPERATOR(TokenRouting, "token_routing", Other)                   \
+  OPERATOR(Elementwise, "elementwise", Other)                      \
+  OPERATOR(Reduce, "reduce", Other)                                \
+  OPERATOR(Softmax, "softmax", Other)                              \
+  OPERATOR(Normalise, "normalise", Norm)                           \
+  OPERATOR(Slice, "slice", Other)                                  \
+  OPERATOR(Unfold, "unfold", Other)                                \
+  OPERATOR(Fold, "fold", Other)                                    \
+  OPERATOR(Concat, "concat", Other)                                \
+  OPERATOR(TableRotary, "table_rotary", Other)                     \
   OPERATOR(Mean, "mean", Loss)
 
 namespace tp_plan {
@@ -145,7 +145,8 @@ using Attributes =
     std::variant<std::monostate, GemmAttributes, AttentionAttributes, EmbeddingOptions, NormOptions,
                  Rotation, ActivationOptions, ExpertsAttributes, CustomAttributes,
                  GroupNormAttributes, ConvolutionAttributes, LossAttributes, RecurrenceOptions,
-                 IndexerOptions, StreamOptions, ScalarCall, ReduceFunction, RowOptions, WindowAttributes, ConcatOptions, TableRotaryOptions>;
+                 IndexerOptions, StreamOptions, ScalarCall, ReduceFunction, RowOptions,
+                 WindowAttributes, ConcatOptions, TableRotaryOptions>;
 
 /// The inputs of `experts` are x, the router's logits, and then its matrices.
 constexpr int kFirstExpertMatrix = 2;

@@ -70,7 +70,8 @@ void define_windows(const Definition& def, const Dims& taps, bool folds) {
   if (def.rule.output.empty()) def.node["to"].fail("leaves no dimension", "name one of size 1");
   WindowAttributes attributes{{{read_window_axis(def.node)}, outer.size(), inner.size()}};
   def.read_number("fill", attributes.options.fill, -FLT_MAX, FLT_MAX);
-  if (def.node.has("grid")) read_grid(def, {folds ? to : read, folds ? read : to, taps}, attributes);
+  if (def.node.has("grid"))
+    read_grid(def, {folds ? to : read, folds ? read : to, taps}, attributes);
   def.op.attributes = attributes;
 }
 

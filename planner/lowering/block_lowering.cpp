@@ -345,7 +345,7 @@ class BlockLowering {
   std::vector<ChunkedInput> chunked_inputs_;
   std::map<int, Operand> values_;     // by tensor, in the tensor's own sharding
   std::map<int, Operand> gradients_;  // by tensor
-  std::map<int, Operand> pooled_;  // partial gradients that await their all-reduce
+  std::map<int, Operand> pooled_;     // partial gradients that await their all-reduce
   std::map<int, Operand> to_regather_;
   std::map<int, int> forgotten_;  // maps each dropped tensor to the operator that produces it
   std::set<int> stashless_;

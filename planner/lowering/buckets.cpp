@@ -7,6 +7,7 @@
 #include "core/arithmetic.hpp"
 #include "planner/fast_settings.hpp"
 #include "planner/lowering/mixed_precision.hpp"
+#include "planner/lowering/reshard.hpp"
 #include "planner/lowering/sibling_parameters.hpp"
 #include "planner/lowering/trained_state.hpp"
 #include "planner/weight_storage.hpp"
@@ -294,8 +295,9 @@ void lower_weight_gather(const ParameterBucket& bucket, const Operand& whole, Em
                     own.layout.shape[0],
                     own.ref,
                     whole.ref};
-  gather.usage =
-      bucket.zero == 3 || emitter.traits.wraps_module ? Usage{Purpose::Layers} : Usage{Purpose::Gradients, bucket.pass_flops};
+  gather.usage = bucket.zero == 3 || emitter.traits.wraps_module
+                     ? Usage{Purpose::Layers}
+                     : Usage{Purpose::Gradients, bucket.pass_flops};
   emitter.emit(gather);
 }
 
@@ -307,9 +309,13 @@ void lower_gradient_scatter(const ParameterBucket& bucket, const Operand& whole,
                      own.layout.shape[0],
                      whole.ref,
                      own.ref};
-  scatter.usage = bucket.zero >= 2 || emitter.traits.wraps_module ? Usage{Purpose::Layers} : bucket.reduction_usage();
+  scatter.usage = bucket.zero >= 2 || emitter.traits.wraps_module ? Usage{Purpose::Layers}
+                                                                  : bucket.reduction_usage();
   if (bucket.zero == 3) wait_for_lists(bucket, emitter);
   if (bucket.zero_group.size > 1) emitter.emit(scatter);
+  if (emitter.traits.wraps_module && bucket.zero >= 2 && bucket.across_zero_groups.size > 1)
+    lower_all_reduce(own, own, group_along({bucket.across_zero_groups}), Reduction::Sum, emitter,
+                     {Purpose::Layers});
   if (bucket.gradient.ref.on_host && !emitter.traits.own_backend) {
     // A framework copies the shard beside the next layer's work, and adds it up on the host.
     emitter.emit(host_copy(own.ref, bucket.gradient.ref, own.layout.bytes_of(own.layout.shape[0]),

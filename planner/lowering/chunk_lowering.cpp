@@ -259,8 +259,9 @@ class ChunkLowering {
     const int count = loops.forward.loop.count;
     for (const ParameterBucket& bucket : buckets) {
       if (bucket.zero == 1 || bucket.zero == 2)
-        record(loops.forward.ahead, count, [&] { lower_weight_gather(bucket, bucket.weight, emitter_); });
-      if (bucket.trained)
+        record(loops.forward.ahead, count,
+               [&] { lower_weight_gather(bucket, bucket.weight, emitter_); });
+      if (bucket.trained && bucket.zero < 2)
         record(loops.backward.behind, count, [&] { lower_gradient_reduction(bucket, emitter_); });
     }
   }

@@ -1,14 +1,22 @@
 #include "planner/lowering/layer_variables.hpp"
 
+#include <algorithm>
+
 #include "planner/lowering/eager_gemms.hpp"
 #include "planner/lowering/framework_memory.hpp"
 
 namespace tp_plan {
 
 std::size_t last_saving(const Block& block, const Graph& graph) {
-  std::size_t place = block.ops.size() - 1;
-  while (place > 0 && graph.ops[block.ops[place]].kind == OpKind::Add) --place;
-  return place;
+  const bool is_traced = !graph.module.empty();
+  for (std::size_t place = block.ops.size() - 1; place > 0; --place) {
+    const Operator& op = graph.ops[block.ops[place]];
+    // Dropout saves its mask once the operator before it has run.
+    if (is_traced && op.dropout > 0 && !op.attends()) return place + 1;
+    const bool saves = op.rule.keeps_output || std::ranges::count(op.rule.keeps_input, true) > 0;
+    if (is_traced ? saves : op.kind != OpKind::Add) return place;
+  }
+  return 0;
 }
 
 LayerVariables::LayerVariables(std::span<const int> ops, const std::map<int, OperatorCall>& calls,

@@ -48,7 +48,8 @@ void lower_gradient_reduction(const ParameterBucket& bucket, Emitter& emitter) {
                        InlineVector<RankStride, kMaxAxes>{bucket.across_zero_groups};
   const Operand own = bucket.own_part(bucket.gradient);
   if (!own.ref.on_host || group_along(strides).size() == 1) {
-    sum_over(strides, own, emitter, emitter.traits.wraps_module ? Usage{Purpose::Layers} : bucket.reduction_usage());
+    sum_over(strides, own, emitter,
+             emitter.traits.wraps_module ? Usage{Purpose::Layers} : bucket.reduction_usage());
     return;
   }
   // Collectives work on the device's memory.

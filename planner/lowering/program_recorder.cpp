@@ -34,9 +34,10 @@ Operand ProgramRecorder::feed(int tensor, const Sharding& sharding) {
                            .region = Region::Persistent,
                            .indexing = batch_dim < 0 ? Indexing::None : Indexing::MicroBatch,
                            .copies = batch_dim < 0 ? 1 : plan.layout.micro_batches});
-  stage_program.inputs.push_back({input.name, input.input_kind, entry->second, batch_dim,
-                                  input.dims.index_of(kSeqDim), graph.id_range(tensor),
-                                  input.ahead, std::ranges::all_of(input.uses, [&](Use use) { return graph.ops[use.op].is_loss(); })});
+  stage_program.inputs.push_back(
+      {input.name, input.input_kind, entry->second, batch_dim, input.dims.index_of(kSeqDim),
+       graph.id_range(tensor), input.ahead,
+       std::ranges::all_of(input.uses, [&](Use use) { return graph.ops[use.op].is_loss(); })});
   return entry->second;
 }
 

@@ -204,7 +204,8 @@ std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
         buckets.emplace_back(add_bucket(std::move(members), run, false));
     if (!bucket.trained) continue;
     emitter_.record_into(tasks_.reduce.loops.back());
-    if (!reduces_in_backward() && !emitter_.traits.wraps_module) lower_gradient_reduction(bucket, emitter_);
+    if (!reduces_in_backward() && !emitter_.traits.wraps_module)
+      lower_gradient_reduction(bucket, emitter_);
     lower_square_sum(bucket, squared_norm_, emitter_);
     emitter_.record_into(tasks_.update.loops.back());
     lower_update(bucket, squared_norm_, emitter_);

@@ -259,9 +259,10 @@ void add_layouts_of(Layout grid, int tp, const SearchRequest& request, std::vect
                                     schedules_for(grid, least_chunks, request).empty()))
       continue;
     if (meshes.empty())
-      meshes = !request.target->rules.any_layout
-                   ? std::vector<std::vector<int>>{conventional_mesh(request.graph, request.target, tp)}
-                   : tp_meshes(tp);
+      meshes =
+          !request.target->rules.any_layout
+              ? std::vector<std::vector<int>>{conventional_mesh(request.graph, request.target, tp)}
+              : tp_meshes(tp);
     for (const std::vector<int>& axes : meshes) layouts.emplace_back(grid).tp_axes = axes;
   }
 }

@@ -159,7 +159,7 @@ void check_target_pins(const SearchRequest& request) {
   if (request.workload.tp_overlap && !target.rules.tp_overlap)
     throw InputError(fmt::format("--tp-overlap on: {} cannot do that", target.title),
                      "leave the flag out, or use another --target");
-  if (!pins.strategies.empty() || !pins.shardings.empty())
+  if (!target.traits.wraps_module && (!pins.strategies.empty() || !pins.shardings.empty()))
     throw InputError(
         fmt::format("--strategy and --sharding: {} splits each operator in one way", target.title),
         "leave them out, or plan for --target native");

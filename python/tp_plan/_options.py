@@ -11,7 +11,15 @@ from tp_plan._core import InputError
 Path: TypeAlias = str | os.PathLike[str]
 Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "fp8", "mxfp8", "nvfp4", "mxfp4", "fp4"]
 ExportTarget: TypeAlias = Literal[
-    "megatron", "torchtitan", "deepspeed", "transformers", "vllm", "sglang", "trtllm", "dtensor", "pytorch"
+    "megatron",
+    "torchtitan",
+    "deepspeed",
+    "transformers",
+    "vllm",
+    "sglang",
+    "trtllm",
+    "dtensor",
+    "pytorch",
 ]
 Time: TypeAlias = str | float  # "30ms", or seconds
 

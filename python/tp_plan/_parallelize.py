@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tp_plan import _core
 from tp_plan._core import InputError
 from tp_plan._dtensor import apply_styles
 from tp_plan._result import Result, file_of
-from tp_plan._sources import Source
-from tp_plan._workflows import export
+from tp_plan._sources import Source, source
 
 if TYPE_CHECKING:
     from torch import nn
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 Module = TypeVar("Module", bound="nn.Module")
 
+_log = logging.getLogger("tp_plan")
 _NEWEST_VERSION = 1
 _TITLES = {"dtensor": "the DTensor plan", "pytorch": "the PyTorch plan"}
 _KEYS: dict[str, dict[str, type]] = {
@@ -49,9 +51,12 @@ def _exported(plan: Source) -> Mapping[str, Any]:
     known = document if isinstance(document, Mapping) else {}
     if known.get("format") not in list(_KEYS):
         is_traced = isinstance(known.get("model"), Mapping) and "module" in known["model"]
-        launch = export(plan, "pytorch" if is_traced else "dtensor")
+        words = [("to", "pytorch" if is_traced else "dtensor")]
+        launch = Result("export", _core.export(source(plan, "plan"), words, _log.info))
         if not launch.ok:
             raise InputError(launch.text)
+        for note in launch.notes[:-1]:  # the last one says how to launch what is running by now
+            _log.warning(note)
         document = launch["config"]
     title = _TITLES[document["format"]]
     for key, kind in {"format_version": int, **_KEYS[document["format"]]}.items():

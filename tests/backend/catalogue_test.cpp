@@ -58,6 +58,10 @@ TEST_CASE("operators that read earlier tokens match it under both forms of cp, w
                                     {.seq_len = seq_len, .heads = 6});
       if (!hand.plan.graph.ops[hand.op_called("y")].reads_other_tokens()) continue;
       INFO(tested.op, " with ", name_of(exchange));
+      if (hand.plan.graph.key_dim(hand.plan.graph.ops[hand.op_called("y")]) != kSeqDim) {
+        CHECK(plan_obstacle(hand.plan).ends_with("other tokens than those of seq"));
+        continue;
+      }
       int checked = 0;
       for_each_strategy(hand, [&](const Plan& plan) {
         if (!plan_obstacle(plan).empty()) return;

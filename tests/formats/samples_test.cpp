@@ -56,6 +56,13 @@ TEST_CASE(
     CHECK(step[key].get<double>() == about(stats["steps"].value()[0][key].get<double>(), 1e-4));
 }
 
+TEST_CASE("a plan of a traced module opens whole, and means the same") {
+  const std::string plan = sample("plan-of-a-module", "v10");
+  check_whole("plan-of-a-module", plan_json(load_plan(plan)), "v10");
+  CHECK(json_of({"run", plan, "--steps", "1"})["losses"][0].get<double>() ==
+        about(0.00849325, 1e-4));
+}
+
 TEST_CASE("a version 2 cluster opens whole") {
   check_whole("cluster", cluster_json(load_cluster(sample("cluster", "v4"))), "v4");
 }

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 BATCH = 4
 PUBLISHED = {}
 PLAIN = {}
+OWN_BACKEND = {}
 
 
 def listed(table):
@@ -18,7 +19,7 @@ def listed(table):
 
 def make(name):
     torch.manual_seed(0)
-    module, args, *kwargs = (PUBLISHED | PLAIN)[name]()
+    module, args, *kwargs = (PUBLISHED | PLAIN | OWN_BACKEND)[name]()
     with torch.no_grad():  # so that no bias is zero, and no gain is one
         for each in module.parameters():
             each.add_(0.05 * torch.randn_like(each))
@@ -124,7 +125,10 @@ class SelfAttention(nn.Module):
             y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         else:
             scores = q @ k.transpose(-2, -1) / math.sqrt(k.size(-1))
-            y = scores.masked_fill(self.seen[:, :, :tokens, :tokens] == 0, -math.inf).softmax(-1) @ v
+            y = (
+                scores.masked_fill(self.seen[:, :, :tokens, :tokens] == 0, -math.inf).softmax(-1)
+                @ v
+            )
         return self.out(y.transpose(1, 2).contiguous().view(batch, tokens, width))
 
 
@@ -133,7 +137,9 @@ class Block(nn.Module):
         super().__init__()
         self.before, self.after = nn.LayerNorm(width), nn.LayerNorm(width)
         self.attention = SelfAttention(width, *attention)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x):
         x = x + self.attention(self.before(x))
@@ -171,6 +177,26 @@ def fused_grouped_queries():
 @listed(PLAIN)
 def fused_single_key():
     return Gpt(kv_heads=1, is_fused=True), (ids(8),)
+
+
+@listed(PLAIN)
+def unknown_operators():
+    def forward(own, x):
+        x = own.down(Clipped.apply(own.up(own.recurrence(x)[0])))
+        return own.last(own.inner(x.cumsum(1)).relu())
+
+    linears = {name: nn.Linear(8, 8) for name in ("up", "down", "inner", "last")}
+    return Of(forward, recurrence=nn.GRU(5, 8, batch_first=True), **linears), (features(6, 5),)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clamp(-0.1, 0.1)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
 
 
 @listed(PLAIN)
@@ -216,7 +242,12 @@ def convolutions():
     layers = [
         *(nn.Conv2d(3, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU(), nn.MaxPool2d(3, 2, 1)),
         *(nn.Conv2d(8, 8, (3, 2), padding="same", groups=8), nn.BatchNorm2d(8), nn.LeakyReLU()),
-        *(nn.Conv2d(8, 6, 2, dilation=2), nn.ELU(), nn.Upsample(scale_factor=2), nn.AvgPool2d(3, 1)),
+        *(
+            nn.Conv2d(8, 6, 2, dilation=2),
+            nn.ELU(),
+            nn.Upsample(scale_factor=2),
+            nn.AvgPool2d(3, 1),
+        ),
         *(nn.ConvTranspose2d(6, 4, 3, 2, 1, 1), nn.Conv2d(4, 4, 1, 2), nn.Hardswish()),
         *(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 5)),
     ]
@@ -252,7 +283,29 @@ def rearranged():
     return Of(forward, **linears, matrix=torch.randn(4, 2)), (features(5, 3), features(2, 6))
 
 
-@listed(PLAIN)
+@listed(OWN_BACKEND)
+def swin():
+    sizes = {"image_size": 16, "patch_size": 2, "embed_dim": 8, "window_size": 4}
+    auto = transformers.AutoModelForImageClassification
+    return of_config(auto, "swin", depths=[2], num_heads=[2], **sizes), (features(3, 16, 16),)
+
+
+@listed(OWN_BACKEND)
+def two_towers():
+    def forward(own, x, y):
+        for block in own.left:
+            x = x + block(x)
+        for block in own.right:
+            y = y + block(y)
+        return F.binary_cross_entropy_with_logits(x * y, torch.ones_like(x).tril())
+
+    def tower():
+        return nn.ModuleList(nn.Sequential(nn.RMSNorm(4), nn.Linear(4, 4)) for _ in range(3))
+
+    return Of(forward, left=tower(), right=tower()), (features(3, 4), features(3, 4))
+
+
+@listed(OWN_BACKEND)
 def mixture():
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
     sizes = SIZES | experts | {"vocab_size": 50, "num_key_value_heads": 2, "norm_topk_prob": True}
@@ -266,7 +319,8 @@ def loss_of(module, args, kwargs):
         return results[0].square().mean() + results[1].square().mean(), results[0]
     results = [results] if torch.is_tensor(results) else results[:]
     if scalars := [each for each in results if torch.is_tensor(each) and each.ndim == 0]:
-        return scalars[0], getattr(results, "logits", None)
+        logits = [each for each in results if torch.is_tensor(each) and each.ndim == 3]
+        return scalars[0], logits[0].flatten(0, 1) if logits else None
     output = results[0]
     tokens = kwargs.get("decoder_input_ids", args[0])
     if output.shape[:2] == tokens.shape and not tokens.is_floating_point() and output.ndim == 3:

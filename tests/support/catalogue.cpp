@@ -20,7 +20,7 @@ Graph graph_of(const Case& tested, const CaseSizes& sizes) {
                        name);
   }
   return graph_from(fmt::format(
-      R"({{"dims": {{"in": 7, "wide": {}, "heads": {}, "group": 3, "size": {}, "key": {}, "one": 1, "two": 2, "mix": 8}}, "inputs": {{{}}}, "parameters": {{{}}}, "ops": [{} {{"name": "y", "op": {}}}{}]}})",
+      R"({{"dims": {{"in": 7, "wide": {}, "heads": {}, "group": 3, "size": {}, "key": {}, "one": 1, "two": 2, "mix": 8, "six": 6, "five": 5}}, "inputs": {{{}}}, "parameters": {{{}}}, "ops": [{} {{"name": "y", "op": {}}}{}]}})",
       sizes.wide, sizes.heads, sizes.size, 2 * sizes.size, inputs.substr(1), parameters.substr(1),
       ops, tested.op, tested.others));
 }
@@ -166,6 +166,59 @@ std::vector<Case> token_cases() {
   };
 }
 
+/// What traced modules need: functions of any tensors, windows, and attention to other tokens.
+std::vector<Case> tensor_cases() {
+  const std::string wide = R"("wide")";
+  const std::string heads = R"("heads", "size")";
+  const std::string grid =
+      R"("grid": [{"size": 2, "count": 1, "taps": 2, "start": -1, "step": 2}, {"size": 4, "count": 3, "taps": 3, "start": -1, "step": 2}])";
+  const std::string memory = R"(, "m": {"dims": ["five", "batch", "in"]})";
+  const std::string of_memory =
+      R"(, "k.w": {"dims": ["heads", "size", "in"]}, "v.w": {"dims": ["heads", "size", "in"]})";
+  const std::string keys_and_values =
+      R"(, {"name": "k", "op": "linear", "inputs": ["m", "k.w"]}, {"name": "v", "op": "linear", "inputs": ["m", "v.w"]})";
+  const std::string tokens = R"("seq", "batch")";
+  return {
+      {R"("elementwise", "inputs": ["a", "w"], "function": "multiply", "equation": "sbw,o->sbgw", "dims": ["seq", "batch", "group", "wide"])",
+       {{"a", wide}},
+       R"(, "w": {"dims": ["one"]})"},
+      {R"("reduce", "inputs": ["a"], "function": "mean", "equation": "sbhd->sbd")", {{"a", heads}}},
+      {R"("softmax", "inputs": ["a"], "over": ["heads"], "log": true)", {{"a", heads}}},
+      {R"("normalise", "inputs": ["a"], "over": ["group", "size"], "epsilon": 0.1)",
+       {{"a", R"("group", "heads", "size")"}}},
+      {R"("slice", "inputs": ["a"], "from": ["wide"], "to": ["two", "group"], "start": 9, "step": -2, "fill": 0.5)",
+       {{"a", R"("wide", "heads")"}}},
+      {R"("unfold", "inputs": ["a"], "from": ["mix"], "to": ["group"], "window": ["six"], )" + grid,
+       {{"a", R"("mix", "heads")"}}},
+      {R"("fold", "inputs": ["a"], "from": ["group"], "to": ["mix"], )" + grid,
+       {{"a", R"("group", "heads", "six")"}}},
+      {R"("concat", "inputs": ["a", "b"], "dims": ["seq", "batch", "mix", "heads"], "along": ["mix"])",
+       {{"a", R"("two", "heads")"}, {"b", R"("two", "group", "heads")"}}},
+      {R"("table_rotary", "inputs": ["a", "c", "s"], "equation": "sbhd,sd,sd->sbhd")",
+       {{"a", heads}},
+       "",
+       R"(, "c": {"dims": ["seq", "size"]}, "s": {"dims": ["seq", "size"]})"},
+      {R"("attention", "inputs": ["a", "k", "v"])",
+       {{"a", heads}},
+       of_memory,
+       memory,
+       tokens,
+       keys_and_values},
+      {R"("attention", "inputs": ["a", "k", "v", "w"], "bias": "kh", "dropout": 0.2)",
+       {{"a", R"("heads", "group", "size")"}},
+       of_memory + R"(, "w": {"dims": ["five", "heads"]})",
+       memory,
+       tokens,
+       keys_and_values},
+      {R"("mean", "inputs": ["a"], "weight": 0.3)",
+       {{"a", wide}, {"b", wide}},
+       "",
+       "",
+       tokens,
+       R"(, {"name": "z", "op": "mean_square", "inputs": ["b"]})"},
+  };
+}
+
 std::vector<Case> basic_cases() {
   const std::string positions = R"(, "p": {"kind": "positions", "dims": ["seq"]})";
   const std::string grouped = R"("heads", "group", "size")";
@@ -261,7 +314,7 @@ Case adapted_experts() {
 const std::vector<Case>& catalogue() {
   static const std::vector<Case> cases = [] {
     std::vector<Case> all = basic_cases();
-    for (const std::vector<Case>& more : {token_cases(), sequence_cases()})
+    for (const std::vector<Case>& more : {token_cases(), sequence_cases(), tensor_cases()})
       all.insert(all.end(), more.begin(), more.end());
     all.push_back(adapted_experts());
     return all;

@@ -50,12 +50,16 @@ class TiledAttention {
   }
 
   void backward() const {
-    const Staged out = stage(3, {part(parts_.out, dtype_), size_.seq, size_.group, size_.value_size});
+    const Staged out =
+        stage(3, {part(parts_.out, dtype_), size_.seq, size_.group, size_.value_size});
     const Staged incoming =
         stage(5, {part(parts_.out_gradient, dtype_), size_.seq, size_.group, size_.value_size});
-    const Staged query_gradient{part(parts_.query_gradient, dtype_), size_.seq, size_.group, size_.head_size};
-    const Staged key_gradient{part(parts_.key_gradient, DType::Fp32), size_.key_len, 1, size_.head_size};
-    const Staged value_gradient{part(parts_.value_gradient, DType::Fp32), size_.key_len, 1, size_.value_size};
+    const Staged query_gradient{part(parts_.query_gradient, dtype_), size_.seq, size_.group,
+                                size_.head_size};
+    const Staged key_gradient{part(parts_.key_gradient, DType::Fp32), size_.key_len, 1,
+                              size_.head_size};
+    const Staged value_gradient{part(parts_.value_gradient, DType::Fp32), size_.key_len, 1,
+                                size_.value_size};
     const Output weight_gradients = part(parts_.weight_gradients, DType::Fp32);
     const Output score_gradients = part(parts_.score_gradients, dtype_);
     // The last tile goes first. If it sees every key, it overwrites the sums, so they need not be

@@ -25,7 +25,8 @@ void attention_forward(const Operator& op, OperatorCall& call, Emitter& emitter)
 }
 
 void attention_gradients(const Operator& op, OperatorCall& call, Emitter& emitter) {
-  const auto lower = op.as<AttentionAttributes>().has_bias ? lower_biased_attention_backward : lower_attention_backward;
+  const auto lower = op.as<AttentionAttributes>().has_bias ? lower_biased_attention_backward
+                                                           : lower_attention_backward;
   lower(call, attention_options(call, emitter), emitter);
 }
 
@@ -42,8 +43,10 @@ AttentionOptions attention_options(const OperatorCall& call, const Emitter& emit
   const std::int64_t key_len = key_dim == query[tokens] ? 0 : emitter.graph.dims[key_dim].size;
   ScoreRules rules = attention.scores;
   if (query[tokens] == kSeqDim && key_len == 0) {
-    rules = rules.within(emitter.options.pass == Pass::Prefill ? inference_of(workload).input_len : workload.seq_len);
-    if (const std::int64_t packed = packed_window(workload); packed > 0 && packed < workload.seq_len)
+    rules = rules.within(emitter.options.pass == Pass::Prefill ? inference_of(workload).input_len
+                                                               : workload.seq_len);
+    if (const std::int64_t packed = packed_window(workload);
+        packed > 0 && packed < workload.seq_len)
       rules.window = rules.window > 0 ? std::min(rules.window, packed) : packed;
   }
   return {tokens,
@@ -52,7 +55,9 @@ AttentionOptions attention_options(const OperatorCall& call, const Emitter& emit
           dropout_options(call.op, emitter),
           {},
           rules,
-          call.output.layout.shape.back(), 0, key_len};
+          call.output.layout.shape.back(),
+          0,
+          key_len};
 }
 
 const OperatorLowering kAttentionLowering{

@@ -26,7 +26,8 @@ class BiasedAttention {
   }
 
   void forward() const {
-    lower_gemm({dropped(weights()), factors_}, input(2), {call_.output, rule_.output}, {}, emitter_);
+    lower_gemm({dropped(weights()), factors_}, input(2), {call_.output, rule_.output}, {},
+               emitter_);
   }
 
   void backward() const {
@@ -51,7 +52,9 @@ class BiasedAttention {
   }
 
  private:
-  [[nodiscard]] Factored input(int index) const { return {call_.inputs[index], rule_.inputs[index]}; }
+  [[nodiscard]] Factored input(int index) const {
+    return {call_.inputs[index], rule_.inputs[index]};
+  }
   [[nodiscard]] Factored gradient(int index) const {
     return {call_.input_gradients[index], rule_.inputs[index]};
   }

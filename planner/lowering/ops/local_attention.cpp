@@ -49,8 +49,8 @@ bool is_unfused(const OperatorCall& call, const Emitter& emitter) {
                             emitter.graph.ops[call.op].as<AttentionAttributes>().scores.alibi != 0;
   const bool is_written_out =
       emitter.traits.eager_modules && emitter.graph.ops[call.op].is_written_out.value_or(false);
-  return (!emitter.traits.flash_attention || lacks_kernel || is_written_out) && emitter.plan.layout.cp == 1 &&
-         length(call.inputs) <= kSinksInput;
+  return (!emitter.traits.flash_attention || lacks_kernel || is_written_out) &&
+         emitter.plan.layout.cp == 1 && length(call.inputs) <= kSinksInput;
 }
 
 }  // namespace

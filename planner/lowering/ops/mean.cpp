@@ -33,7 +33,8 @@ void mean_forward(const Operator& op, OperatorCall& call, Emitter& emitter) {
 void mean_gradient(const Operator& op, OperatorCall& call, Emitter& emitter) {
   const Operand ones = emitter.allocate(call.inputs[0].layout);
   emitter.kernel(KernelKind::Elementwise, call.inputs, {ones},
-                 ElementwiseOptions{{ScalarFunction::Copy, {-1, -1, -1}, {1}}, op.rule.inputs, op.rule.inputs[0]});
+                 ElementwiseOptions{
+                     {ScalarFunction::Copy, {-1, -1, -1}, {1}}, op.rule.inputs, op.rule.inputs[0]});
   emitter.kernel(KernelKind::Scale, {ones}, call.input_gradients,
                  gradient_scale_of(op, call, 1, emitter));
 }

@@ -23,7 +23,8 @@ void reduce_forward(const Operator& op, OperatorCall& call, Emitter& emitter) {
                  ProductOptions{op.rule.inputs, op.rule.output, reduction_scale(op, call)});
 }
 
-/// Equal maxima share the gradient. They are found again, since dropout may have changed the output.
+/// Equal maxima share the gradient. They are found again, since dropout may have changed the
+/// output.
 void maximum_gradient(const Operator& op, const OperatorCall& call, Emitter& emitter) {
   const Dims& all = op.rule.inputs[0];
   const Dims& kept = op.rule.output;

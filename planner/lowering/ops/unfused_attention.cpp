@@ -16,7 +16,8 @@ class UnfusedAttention {
 
   void forward(OperatorCall& call) const {
     Operand weights = scores(dtype_);
-    gemm(by_head(call.inputs[0], queries()), by_head(call.inputs[1], size_.key_len), weights, false, true);
+    gemm(by_head(call.inputs[0], queries()), by_head(call.inputs[1], size_.key_len), weights, false,
+         true);
     // The slow softmax converts to fp32, scales, masks and converts back in separate kernels.
     if (is_slow_) weights = pass({pass({weights}, DType::Fp32)}, DType::Fp32);
     weights = pass({weights}, is_slow_ ? DType::Fp32 : dtype_);
@@ -28,7 +29,8 @@ class UnfusedAttention {
       emitter_.kernel(KernelKind::Softmax, {whole}, {weights, mask});
     }
     call.stash.push_back(weights);
-    gemm(weights, by_head(call.inputs[2], size_.key_len), by_head(call.output, queries()), false, false);
+    gemm(weights, by_head(call.inputs[2], size_.key_len), by_head(call.output, queries()), false,
+         false);
     emitter_.emit(Reservation{.takes = {call.stash[0]}});
   }
 
@@ -42,8 +44,10 @@ class UnfusedAttention {
     if (is_slow_) of_scores = pass({of_scores}, DType::Fp32);
     of_scores = pass({of_scores, call.stash[1]}, of_scores.layout.dtype);
     if (is_slow_) of_scores = pass({pass({of_scores}, DType::Fp32)}, dtype_);
-    gemm(of_scores, by_head(call.inputs[1], size_.key_len), by_head(gradients[0], queries()), false, false);
-    gemm(of_scores, by_head(call.inputs[0], queries()), by_head(gradients[1], size_.key_len), true, false);
+    gemm(of_scores, by_head(call.inputs[1], size_.key_len), by_head(gradients[0], queries()), false,
+         false);
+    gemm(of_scores, by_head(call.inputs[0], queries()), by_head(gradients[1], size_.key_len), true,
+         false);
   }
 
  private:

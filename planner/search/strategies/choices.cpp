@@ -195,17 +195,20 @@ void list_module_choices(const Plan& plan, const Pins& pins, Choices& choices) {
   for (int index = 0; index < length(graph.ops); ++index) {
     const Operator& op = graph.ops[index];
     const auto pin = pins.strategies.find(index);
-    std::erase_if(choices.strategies.emplace_back(all_shardings(plan, factor_dims(op.rule), legal_placements(op.rule))),
-                  [&](const Strategy& strategy) {
-      return !rules.allows(op, strategy.back()) ||
-             (pin != pins.strategies.end() && !meets_pin(pin->second, plan, op, strategy));
-    });
+    std::erase_if(
+        choices.strategies.emplace_back(
+            all_shardings(plan, factor_dims(op.rule), legal_placements(op.rule))),
+        [&](const Strategy& strategy) {
+          return !rules.allows(op, strategy.back()) ||
+                 (pin != pins.strategies.end() && !meets_pin(pin->second, plan, op, strategy));
+        });
   }
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
     if (!tensor.has_sharding() || choices.representatives[index] != index) continue;
     const auto pin = pins.shardings.find(index);
-    for (const Sharding& sharding : all_shardings(plan, tensor.dims, legal_tensor_placements(tensor))) {
+    for (const Sharding& sharding :
+         all_shardings(plan, tensor.dims, legal_tensor_placements(tensor))) {
       if (rules.may_store(index, sharding.back()) &&
           (pin == pins.shardings.end() || meets_pin(pin->second, plan, tensor, sharding)))
         choices.tensor_shardings[index].push_back({sharding});
@@ -267,8 +270,9 @@ Choices list_choices(const Plan& plan, const Pins& pins) {
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
     if (!tensor.has_sharding() || choices.representatives[index] != index) continue;
-    if (!is_module) choices.tensor_shardings[index] =
-        list_tensor_shardings(plan, pins, choices, index, neighbouring[index]);
+    if (!is_module)
+      choices.tensor_shardings[index] =
+          list_tensor_shardings(plan, pins, choices, index, neighbouring[index]);
     if (choices.tensor_shardings[index].empty()) return block(index, true);
   }
   return choices;

@@ -129,7 +129,8 @@ Formulation::Formulation(const Plan& plan, const Pins& pins, Choices choices)
             return prices.main().storage(index, stored.sharding);
           }));
     }
-    const bool tied_to_consumer = !follows_module_rules(plan) && follows_consumer(graph, pins, index);
+    const bool tied_to_consumer =
+        !follows_module_rules(plan) && follows_consumer(graph, pins, index);
     for (const Use use : tensor.uses) {
       terms.push_back(edge_term(
           use.op, choices_.strategies[use.op], variable_of(index),

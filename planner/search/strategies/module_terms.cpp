@@ -32,8 +32,9 @@ class ModuleTerms {
       for (std::size_t next = 1; next < list.size(); ++next) {
         const Agreement& one = list[next - 1];
         const Agreement& other = list[next];
-        terms_.push_back(pairs(variable(one), variable(other),
-                               [&](Placement a, Placement b) { return one.key(a) == other.key(b); }));
+        terms_.push_back(pairs(variable(one), variable(other), [&](Placement a, Placement b) {
+          return one.key(a) == other.key(b);
+        }));
       }
     }
     split_pairs_of_linears();
@@ -73,9 +74,10 @@ class ModuleTerms {
       }));
     for (int input = 0; input < length(op.inputs); ++input) {
       if (!graph_.tensors[op.inputs[input]].has_sharding()) continue;
-      terms_.push_back(pairs(index, variable_of(op.inputs[input]), [&](Placement own, Placement stored) {
-        return rules_.may_consume({index, input}, own, stored);
-      }));
+      terms_.push_back(
+          pairs(index, variable_of(op.inputs[input]), [&](Placement own, Placement stored) {
+            return rules_.may_consume({index, input}, own, stored);
+          }));
     }
   }
 
@@ -92,10 +94,11 @@ class ModuleTerms {
       linears.push_back(index);
       problem.terms.push_back(
           unless_split(index, {static_cast<double>(element_count(graph_.input_shape(op, 1)))}));
-      problem.terms.push_back(pairs(index, variable_of(op.output), [&](Placement own, Placement stored) {
-        const Placement made = output_sharding(op.rule, {own})[0];
-        return made == stored || made.kind == PlacementKind::Partial;
-      }));
+      problem.terms.push_back(
+          pairs(index, variable_of(op.output), [&](Placement own, Placement stored) {
+            const Placement made = output_sharding(op.rule, {own})[0];
+            return made == stored || made.kind == PlacementKind::Partial;
+          }));
     }
     const std::optional<Solution> most = Solver(std::move(problem)).best_at_price(0);
     for (const int op : linears) {

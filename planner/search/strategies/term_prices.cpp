@@ -114,14 +114,14 @@ std::vector<Cost> TermPrices::row(const Edge& edge, const std::vector<TensorShar
 std::vector<Cost> TermPrices::production(const Operator& op, const Sharding& produced,
                                          const std::vector<TensorSharding>& stored) {
   const Tensor& tensor = graph.tensors[op.output];
-  const Output output{
-      value_layout(op.output, produced),
-      gradient_layout(op.output, produced),
-      tensor.dims,
-      tensor.has_gradient(),
-      graph.is_kept(op.output) && !graph.is_remade(op) && !is_made_in_chunks(graph, plan.workload, traits, op.output),
-      op.is_norm(),
-      op.rule.keeps_output};
+  const Output output{value_layout(op.output, produced),
+                      gradient_layout(op.output, produced),
+                      tensor.dims,
+                      tensor.has_gradient(),
+                      graph.is_kept(op.output) && !graph.is_remade(op) &&
+                          !is_made_in_chunks(graph, plan.workload, traits, op.output),
+                      op.is_norm(),
+                      op.rule.keeps_output};
   return row(output, stored, op.block, productions_);
 }
 

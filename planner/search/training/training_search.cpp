@@ -239,7 +239,8 @@ class Search {
   }
 
   [[nodiscard]] bool is_challenger(const std::vector<int>& axes) const {
-    return axes.size() == 2 && axes != conventional_mesh(request_.graph, request_.target, axes[0] * axes[1]);
+    return axes.size() == 2 &&
+           axes != conventional_mesh(request_.graph, request_.target, axes[0] * axes[1]);
   }
 
   /// Two axes a×b send at least (a + b − 2) / (a·b − 1) of what one axis does, and compute no

@@ -106,9 +106,13 @@ def _distribute(module: nn.Module, plan: Mapping[str, Any], mesh: DeviceMesh) ->
         if treatment.get("stored") == "split":
             dim, ((size, period),) = treatment["dim"], treatment["pieces"]
             local = Ranks(mesh["tp"]).own_share(data, dim, period).clone()
-            placement = Shard(dim) if size == period else _StridedShard(dim, split_factor=size // period)
+            placement = (
+                Shard(dim) if size == period else _StridedShard(dim, split_factor=size // period)
+            )
         if plan["tp"] > 1:
-            data = DTensor.from_local(local, mesh["tp"], [placement], shape=data.shape, stride=data.stride())
+            data = DTensor.from_local(
+                local, mesh["tp"], [placement], shape=data.shape, stride=data.stride()
+            )
         return nn.Parameter(data, old.requires_grad)
 
     _replace_parameters(module, distributed_as)
@@ -127,7 +131,9 @@ def _replicate_scalars(module: nn.Module, has_replicas: bool) -> None:
     """FSDP takes no scalars. They join the other parameters' mesh, and average their gradients."""
     mesh = next(x.device_mesh for x in module.parameters() if isinstance(x, DTensor) and x.ndim)
     whole = [Replicate()] * mesh.ndim
-    partial = [Replicate() if name == "tp" else Partial("avg") for name in mesh.mesh_dim_names or ()]
+    partial = [
+        Replicate() if name == "tp" else Partial("avg") for name in mesh.mesh_dim_names or ()
+    ]
 
     def averaged(gradient: DTensor) -> DTensor:
         return DTensor.from_local(gradient.to_local(), mesh, partial).redistribute(mesh, whole)
@@ -178,7 +184,11 @@ def _recompute(layer: nn.Module) -> None:
         # A cache would be filled twice.
         kwargs |= {key: None for key in _CACHES if key in kwargs}
         # PyTorch is shown the whole tensors, by whose devices it saves the state of chance.
-        shown = [x for x in pytree.tree_leaves((args, kwargs)) if type(x) is not Part and torch.is_tensor(x)]
+        shown = [
+            x
+            for x in pytree.tree_leaves((args, kwargs))
+            if type(x) is not Part and torch.is_tensor(x)
+        ]
         return checkpoint(lambda *_: forward(*args, **kwargs), *shown, use_reentrant=False)
 
     layer.forward = checkpointed
@@ -186,7 +196,11 @@ def _recompute(layer: nn.Module) -> None:
 
 def _run_on_parts(layer: nn.Module, path: str, plan: Mapping[str, Any], mode: PartMode) -> None:
     forward, prefix = layer.forward, f"{path}." if path else ""
-    treatments = {name.removeprefix(prefix): each for name, each in plan["parameters"].items() if name.startswith(prefix)}
+    treatments = {
+        name.removeprefix(prefix): each
+        for name, each in plan["parameters"].items()
+        if name.startswith(prefix)
+    }
 
     @functools.wraps(forward)
     def on_parts(*args: Any, **kwargs: Any) -> Any:
@@ -216,7 +230,11 @@ def apply_plan(module: nn.Module, plan: Mapping[str, Any], given: DeviceMesh | N
             _recompute(module.get_submodule(path))
     if mesh is None:
         return
-    _shard([*(module.get_submodule(path) for path, x in layers.items() if x["unit"]), module], plan, mesh)
+    _shard(
+        [*(module.get_submodule(path) for path, x in layers.items() if x["unit"]), module],
+        plan,
+        mesh,
+    )
     for path in layers if has_mode else ():
         module.get_submodule(path).register_forward_pre_hook(mode.pause, prepend=True)
         module.get_submodule(path).register_forward_hook(mode.resume, always_call=True)

@@ -21,7 +21,8 @@ from tp_plan._splitting.parts import Part, Piece, Split
 _METADATA = {"size", "dim", "ndimension", "numel", "nelement", "__len__", "is_floating_point"}
 _METADATA |= {"is_complex", "is_contiguous", "stride", "element_size", "__hash__", "__repr__"}
 _VIEWING_ATTRIBUTES = {"T", "mT", "data"}
-_WITH_WEIGHTS = PRODUCTS | {"layer_norm", "group_norm", "rms_norm"}
+_WITH_WEIGHTS = PRODUCTS | {"layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm"}
+_WITH_WEIGHTS |= {"prelu", "scaled_dot_product_attention"}
 _WITH_WEIGHTS |= {f"conv_transpose{rank}d" for rank in (1, 2, 3)}
 _VIEW_NODES = {"BackwardHookFunctionBackward", "TransposeBackward0", "ViewBackward0"}
 _BY_EXAMPLE = {"view_as": Tensor.view, "reshape_as": Tensor.reshape, "expand_as": Tensor.expand}
@@ -77,7 +78,9 @@ class PartMode(TorchFunctionMode):
             Part, lambda x: x if x.local is None else ranks.gathered(x.local, x.split_as), results
         )
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
         if name == "__get__" and function.__self__.__name__ in _VIEWING_ATTRIBUTES:
@@ -88,7 +91,11 @@ class PartMode(TorchFunctionMode):
             with self:
                 return torch.overrides.redispatch_function(function, types, args, kwargs)
         if name in _BY_EXAMPLE:
-            function, name, args = _BY_EXAMPLE[name], name.removesuffix("_as"), (args[0], args[1].shape)
+            function, name, args = (
+                _BY_EXAMPLE[name],
+                name.removesuffix("_as"),
+                (args[0], args[1].shape),
+            )
         leaves = pytree.tree_leaves((args, kwargs))
         if self._scopes[-1] and any(isinstance(each, DTensor) for each in leaves):
             args, kwargs = pytree.tree_map_only(DTensor, self._parameter, (args, kwargs))
@@ -103,7 +110,11 @@ class PartMode(TorchFunctionMode):
             return function(*args, **kwargs)
         if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
             # A module's backward hooks pass its tensors through a Function that only aliases them.
-            if name in ("view", "detach") and leaves[1:] in ([], list(args[0].shape), [args[0].shape]):
+            if name in ("view", "detach") and leaves[1:] in (
+                [],
+                list(args[0].shape),
+                [args[0].shape],
+            ):
                 return args[0].alias()
             raise RunError(
                 "a torch.autograd.Function reads a tensor that tp has split, and would lose its "

@@ -45,12 +45,18 @@ class Operation:
             is_part = isinstance(first, Part) and self._name in _CASTS
             return self._like(first, result, first.split_as) if is_part else result  # type: ignore[attr-defined]
         lost = [each.cause for each in self._parts if each.local is None]
-        writes = self._name == "__setitem__" or self._name.startswith("__i") or self._name[-1:] == "_" != self._name[0]
+        writes = (
+            self._name == "__setitem__"
+            or self._name.startswith("__i")
+            or self._name[-1:] == "_" != self._name[0]
+        )
         with contextlib.suppress(UnfollowedError):
             if not lost and (isinstance(first, Part) or not writes):
                 return self._on_parts(copied)
         cause = (lost or [f"{self._name} needs all of a tensor that tp has split"])[0]
-        missing = pytree.tree_map_only(Tensor, lambda x: Part.missing(x, first.device, cause), self._whole())
+        missing = pytree.tree_map_only(
+            Tensor, lambda x: Part.missing(x, first.device, cause), self._whole()
+        )
         if writes or not any(isinstance(each, Part) for each in pytree.tree_leaves(missing)):
             raise Part.missing(first, first.device, cause).error()
         return missing
@@ -86,7 +92,12 @@ class Operation:
         first = self._tensors[0]
         if isinstance(first, Part) and first.split_as and len(self._tensors) == 1:
             is_basic = not any(isinstance(each, list) for each in self._args[1:])
-            is_basic &= not any(isinstance(x, list) for each in self._args[1:] if isinstance(each, tuple) for x in each)
+            is_basic &= not any(
+                isinstance(x, list)
+                for each in self._args[1:]
+                if isinstance(each, tuple)
+                for x in each
+            )
             if self._name in _RESHAPES | _EXPANSIONS:
                 return self._reshaped(first, first.split_as)
             if self._name in _SLICES and (is_basic or self._name != "__getitem__"):
@@ -104,9 +115,13 @@ class Operation:
             raise UnfollowedError
         if self._name in _EXPANSIONS:
             split = split._replace(dim=split.dim + whole.ndim - part.ndim)
-            return self._like(part, part.held().expand(self._local_shape(whole.shape, split)), split)
+            return self._like(
+                part, part.held().expand(self._local_shape(whole.shape, split)), split
+            )
         split = split.reshaped(part.shape, whole.shape, self._ranks.count)
-        return Part.wrap(part.held().reshape(self._local_shape(whole.shape, split)), split, part.gathers)
+        return Part.wrap(
+            part.held().reshape(self._local_shape(whole.shape, split)), split, part.gathers
+        )
 
     def _sliced(self, part: Part, split: Split) -> Any:
         whole = self._whole(split.dim)
@@ -114,7 +129,8 @@ class Operation:
         if whole is None or 0 in views[0].shape:
             raise UnfollowedError
         dims = [
-            next((i for i, step in enumerate(x.stride()) if step == 1 < x.shape[i]), None) for x in views
+            next((i for i, step in enumerate(x.stride()) if step == 1 < x.shape[i]), None)
+            for x in views
         ]
         counts = [1 if dim is None else x.shape[dim] for x, dim in zip(views, dims, strict=True)]
         if counts[0] == split.size:
@@ -122,19 +138,27 @@ class Operation:
             own = split._replace(dim=dims[0] or 0)
             return pytree.tree_map(lambda local: Part.wrap(local, own, part.gathers), results)
         ends = [x.storage_offset() + count for x, count in zip(views, counts, strict=True)]
-        cuts = [split.held_before(at, self._ranks.count) for at in (views[0].storage_offset(), *ends)]
+        cuts = [
+            split.held_before(at, self._ranks.count) for at in (views[0].storage_offset(), *ends)
+        ]
         found = []
         shares = part.held().tensor_split(cuts, split.dim)[1:-1]
         for view, dim, count, end, local in zip(views, dims, counts, ends, shares, strict=True):
             if view.numel() * split.size != math.prod(part.shape) * count:
                 raise UnfollowedError
             piece = Split.of(dim or 0, split.between(end - count, end))
-            found.append(Part.wrap(local.reshape(self._local_shape(view.shape, piece)), piece, part.gathers))
+            found.append(
+                Part.wrap(local.reshape(self._local_shape(view.shape, piece)), piece, part.gathers)
+            )
         return found[0] if isinstance(whole, Tensor) else tuple(found)
 
     def _joined(self, copied: Callable[[Tensor], Tensor]) -> Tensor | None:
         """None unless the tensors are joined along the dimension that is split."""
-        dim = self._args[1] if len(self._args) > 1 else self._kwargs.get("dim", self._kwargs.get("axis", 0))
+        dim = (
+            self._args[1]
+            if len(self._args) > 1
+            else self._kwargs.get("dim", self._kwargs.get("axis", 0))
+        )
         dim %= self._parts[0].ndim
         splits = [each.split_as if isinstance(each, Part) else None for each in self._tensors]
         if {split.dim for split in splits if split} != {dim}:
@@ -151,18 +175,28 @@ class Operation:
         labels = labels_of(self._name, self._args, self._tensors)
         splits = [each.split_as if isinstance(each, Part) else None for each in self._tensors]
         # A product is split as its weight is.
-        order = sorted(range(len(splits)), key=lambda i: getattr(self._tensors[i], "gathers", None) is None)
+        order = sorted(
+            range(len(splits)), key=lambda i: getattr(self._tensors[i], "gathers", None) is None
+        )
         lead = next((i for i in order if splits[i]), None)
         if lead is None or (split := splits[lead]) is None:
-            result = self._call([x.held() if isinstance(x, Part) else copied(x) for x in self._tensors])
+            result = self._call(
+                [x.held() if isinstance(x, Part) else copied(x) for x in self._tensors]
+            )
             return pytree.tree_map_only(Tensor, lambda local: self._result(local, None), result)
         label = labels[lead][split.dim]
         sums = is_summed(self._name, self._args, label)
         if sums and getattr(self._tensors[lead], "gathers", None) is None:
             raise UnfollowedError
-        bias = {"linear": 2, "addmm": 0, **dict.fromkeys(CONVOLUTIONS, 2)}.get(self._name) if sums else None
+        bias = (
+            {"linear": 2, "addmm": 0, **dict.fromkeys(CONVOLUTIONS, 2)}.get(self._name)
+            if sums
+            else None
+        )
         held: list[Tensor | None] = []
-        for index, (x, own, own_labels) in enumerate(zip(self._tensors, splits, labels, strict=True)):
+        for index, (x, own, own_labels) in enumerate(
+            zip(self._tensors, splits, labels, strict=True)
+        ):
             local = x.held() if isinstance(x, Part) else x if index == bias else copied(x)
             dim = own_labels.index(label) if label in own_labels else None
             if own and own.dim != dim:
@@ -190,7 +224,10 @@ class Operation:
         torch._assert_async(((ids >= 0) & (ids < size)).all(), "an id is outside the embedding")
 
         def place_of(index: Any) -> Any:
-            return index % period // share == self._ranks.rank, index // period * share + index % share
+            return (
+                index % period // share == self._ranks.rank,
+                index // period * share + index % share,
+            )
 
         is_own, places = place_of(ids)
         padding = self._kwargs.get("padding_idx")
@@ -202,7 +239,8 @@ class Operation:
         if (whole := self._whole()) is None and self._name != "__setitem__":
             raise UnfollowedError
         is_random = ("dropout" in self._name and self._kwargs.get("training", True)) or (
-            self._name == "scaled_dot_product_attention" and self._kwargs.get("dropout_p", (*self._args[4:], 0)[0])
+            self._name == "scaled_dot_product_attention"
+            and self._kwargs.get("dropout_p", (*self._args[4:], 0)[0])
         )
         if self._name == "group_norm":
             self._leaves[1] //= self._ranks.count

@@ -113,7 +113,9 @@ class Part(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         aten = torch.ops.aten
-        if func is aten.detach.default or (func is aten.view.default and args[0].shape == tuple(args[1])):
+        if func is aten.detach.default or (
+            func is aten.view.default and args[0].shape == tuple(args[1])
+        ):
             return args[0].alias()
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         raise next(each for each in leaves if isinstance(each, Part)).error()

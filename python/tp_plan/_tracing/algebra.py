@@ -77,12 +77,6 @@ class Algebra(Builder):
             return Loss([(node, w * factor, p + sign * power) for node, w, p in one.terms])
         raise self.mixing()
 
-    def mixing(self) -> Exception:
-        return self.call.error(
-            f"{self.call.name} mixes the samples of a batch, so micro-batches would change it",
-            "trace the module without that: for a loss, have it return what the loss reads",
-        )
-
     def activation(self, function: str, x: Value) -> Value:
         return self.add("activation", [from_right(x)], range(-x.rank, 0), function=function)
 

@@ -24,6 +24,7 @@ from torch.utils import _pytree as pytree
 from tp_plan._core import InputError
 from tp_plan._tracing.calls import Call, substituted
 from tp_plan._tracing.experts import as_one_operator
+from tp_plan._tracing.functions import as_unknown_operators
 
 _TORCH = str(Path(torch.__file__).parent)
 _OWN = str(Path(__file__).parent)
@@ -73,6 +74,7 @@ def _prepared(module: nn.Module) -> Iterator[None]:
     try:
         with (
             as_one_operator(module),
+            as_unknown_operators(),
             warnings.catch_warnings(),
             contextlib.redirect_stderr(io.StringIO()),
             torch.enable_grad(),  # type: ignore[no-untyped-call]
@@ -153,6 +155,8 @@ class _Reader:
         name = target.__name__.split(".")[0]
         if name in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
             return self._region(node, args)
+        if name == "function":
+            name = f"{args[-1]}.apply"
         if target is operator.getitem and not isinstance(args[0], Call):
             return args[0][args[1]]
         if name.endswith("_") and not name.endswith("__") and hasattr(torch.ops.aten, name[:-1]):
@@ -167,7 +171,9 @@ class _Reader:
             zeros = Call("zeros", _zeros, like, (tuple(like.shape), like.dtype))
             args[place] = self._once(zeros)
         is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
-        call = Call(name, target, node.meta.get("val"), substituted(args, lambda each: each), kwargs)
+        call = Call(
+            name, target, node.meta.get("val"), substituted(args, lambda each: each), kwargs
+        )
         call.scope, call.line = _scope_of(node), _line_of(node)
         call.is_known &= not is_random
         return call if call.is_learned or is_random else self._once(call)

@@ -30,6 +30,10 @@ def _stated(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {key: v for key, v in keys.items() if v is not None and key not in _PRIVATE_KEYS}
 
 
+def _shared_by(segment: Segment) -> list[Record]:
+    return [*filter(None, [segment.relayed]), *segment.shares]
+
+
 class Document:
     def __init__(self, segments: list[Segment], argument_names: Mapping[Call, str]) -> None:
         self._segments = segments
@@ -46,7 +50,7 @@ class Document:
                 self._names[record] = _fresh(record.call.target, self._taken)
                 self._parameters[self._names[record]] = {"dims": record.dims} | record.keys
         for segment in segments:
-            self._names |= {each: _fresh("shared", self._taken) for each in segment.shares}
+            self._names |= {each: _fresh("shared", self._taken) for each in _shared_by(segment)}
 
     @staticmethod
     def _common_tensors(uses: list[tuple[Segment, Record]]) -> set[str]:
@@ -56,11 +60,15 @@ class Document:
             readers[parameter.call.target].add(segment)
         layers = {segment.module for segment, _ in uses} - {""}
         owners = {
-            name: next((name[:i] for i, c in enumerate(name) if c == "." and name[:i] in layers), "")
+            name: next(
+                (name[:i] for i, c in enumerate(name) if c == "." and name[:i] in layers), ""
+            )
             for name in readers
         }
         common = {
-            name for name, own in readers.items() if len(own) > 1 or next(iter(own)).module != owners[name]
+            name
+            for name, own in readers.items()
+            if len(own) > 1 or next(iter(own)).module != owners[name]
         }
         opened = {owners[name] for name in common} - {""}
         return common | {name for name in readers if owners[name] in opened}
@@ -95,8 +103,13 @@ class Document:
             names[record] = _fresh(self._operator_name(record, segment), taken)
             names[record] += ".term" if record.keys.get("is_term") else ""
             inputs = [names.get(each) or self._names[each] for each in record.inputs]
-            ops.append({"name": names[record], "op": record.kind, "inputs": inputs} | _stated(record.keys))
-        ops += [{"name": self._names[x], "op": "share", "inputs": [names[x]]} for x in segment.shares]
+            ops.append(
+                {"name": names[record], "op": record.kind, "inputs": inputs} | _stated(record.keys)
+            )
+        ops += [
+            {"name": self._names[x], "op": "share", "inputs": [names.get(x, "input")]}
+            for x in _shared_by(segment)
+        ]
         return _stated({"module": pattern or None, "parameters": parameters or None, "ops": ops})
 
     @staticmethod
@@ -118,13 +131,25 @@ class Document:
             path, _, number = segment.module.rpartition(".")
             if key not in known:
                 usual = "head" if segment is self._segments[-1] else "between" if layers else "stem"
-                name = ("_".join(path.split(".")[-2:]) or "layer") if segment.module else usual
+                words = [word for word in path.split(".") if not word.isdigit()]
+                name = ("_".join(words[-2:]) or "layer") if segment.module else usual
                 known[key] = _fresh(name, set(blocks))
                 blocks[known[key]] = block
             last = layers[-1] if layers else {}
-            if number and (last.get("block"), last.get("first_layer", 0) + last.get("repeat", 0)) == (known[key], int(number)):
+            if number and (
+                last.get("block"),
+                last.get("first_layer", 0) + last.get("repeat", 0),
+            ) == (known[key], int(number)):
                 last["repeat"] += 1
             else:
-                layers.append({"block": known[key]} | ({"repeat": 1, "first_layer": int(number)} if number else {}))
+                layers.append(
+                    {"block": known[key]}
+                    | ({"repeat": 1, "first_layer": int(number)} if number else {})
+                )
         inputs = {name: {"kind": x.keys["kind"], "dims": x.dims} for name, x in self.inputs.items()}
-        return {"inputs": inputs, "parameters": self._parameters, "blocks": blocks, "layers": layers}
+        return {
+            "inputs": inputs,
+            "parameters": self._parameters,
+            "blocks": blocks,
+            "layers": layers,
+        }

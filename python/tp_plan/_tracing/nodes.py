@@ -79,6 +79,24 @@ def leaf_strides(parameter: Node) -> dict[Slot | None, int]:
     return strides
 
 
+def _piece(concat: Node, slot: Slot, start: int, count: int) -> Any:
+    (along,) = concat.groups["along"]
+    if [ref.slot for ref in leaves(concat.loops[along])] != [slot]:
+        return None
+    axis = concat.output.index(along)
+    for piece, _ in concat.operands:
+        if (start, count) == (0, piece.shape[axis]):
+            pairs = zip(concat.value().axes, piece.axes, strict=True)
+            moved = {
+                ref.slot: [own]
+                for joined, refs in pairs
+                for ref, own in zip(leaves(joined), leaves(refs), strict=False)
+            }
+            return piece.node, moved | {slot: piece.axes[axis]}
+        start -= piece.shape[axis]
+    return None
+
+
 class Builder:
     def __init__(self, batch: int, uncut: set[str]) -> None:
         self.batch = batch
@@ -111,15 +129,21 @@ class Builder:
         }
         return Node(kind, self.call, numbered, output, united, groups or {}, keys).value()
 
+    def mixing(self) -> Exception:
+        return self.call.error(
+            f"{self.call.name} mixes the samples of a batch, so micro-batches would change it",
+            "trace the module without that: for a loss, have it return what the loss reads",
+        )
+
     def _united(self, value: Value, axis: int, loop: Axis) -> Value:
         try:
             unite(loop, value.axes[axis])
         except ConflictError:
-            value = self._relabelled(value, axis)
+            value = self.relabelled(value, axis)
             unite(loop, value.axes[axis])
         return value
 
-    def _relabelled(self, value: Value, axis: int) -> Value:
+    def relabelled(self, value: Value, axis: int) -> Value:
         """Copies an axis into one new dimension, which can then be factored in another way."""
         own = leaves(value.axes[axis])
         outer = own[:1] if own[0].dim.size == self.batch else []
@@ -143,7 +167,7 @@ class Builder:
                 axes += regroup(refs[first:last], sizes)
             except ConflictError:
                 runs = Value(value.node, [refs[:first], refs[first:last], refs[last:]])
-                return self.reshaped(self._relabelled(runs, 1), shape)
+                return self.reshaped(self.relabelled(runs, 1), shape)
             first, sizes = last, []
         return Value(value.node, axes)
 
@@ -157,6 +181,8 @@ class Builder:
         **keys: Any,
     ) -> Value:
         """Replaces axes by new ones. With `taps` it adds a last axis, or with `fold` takes one."""
+        if any(value.shape[axis] % self.batch == 0 for axis in axes):
+            raise self.mixing()
         letters = list(range(value.rank))
         made: dict[Hashable, Axis] = {
             ("to", axis): new_axis(size) for axis, size in zip(axes, sizes, strict=True)
@@ -184,12 +210,12 @@ class Builder:
         return node.value()
 
     def cut(self, value: Value, axis: int, start: int, count: int) -> Value | None:
-        """A slice of a parameter, or of its product, as a parameter or a product of its own."""
+        """A slice of a parameter or of its product as one of its own, or a piece that was joined."""
         outer, *inner = leaves(value.axes[axis])
         unit = size_of(inner)
         if start % unit or count % unit or outer.slot is None:
             return None
-        cutter = {"parameter": self._cut_parameter, "product": self._cut_product}
+        cutter = {"parameter": self._cut_parameter, "product": self._cut_product, "concat": _piece}
         if value.node.kind not in cutter:
             return None
         found = cutter[value.node.kind](value.node, outer.slot, start // unit, count // unit)

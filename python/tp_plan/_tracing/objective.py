@@ -58,7 +58,9 @@ def _mean(t: Translator, x: Value, weight: float) -> Node:
 
 def _own_losses(t: Translator, loss: Loss, notes: list[str]) -> list[Node]:
     if any(power for _, _, power in loss.terms):
-        notes.append("the module's loss grows with the batch, and the graph's is its mean over that")
+        notes.append(
+            "the module's loss grows with the batch, and the graph's is its mean over that"
+        )
     if all(node.kind == "mean" for node, _, _ in loss.terms):
         return [_mean(t, node.operands[0][0], weight) for node, weight, _ in loss.terms]
     if len(loss.terms) > 1 or not math.isclose(loss.terms[0][1], 1):

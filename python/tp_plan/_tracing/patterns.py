@@ -30,14 +30,20 @@ def itself(op: Op) -> Use:
 
 def arguments(use: Any, function: str, count: int = 2) -> list[Any]:
     """Those of an elementwise function, each a use or a number; all None if it is no such."""
-    if not isinstance(use, Use) or (use.op.kind, use.op.keys.get("function")) != ("elementwise", function):
+    if not isinstance(use, Use) or (use.op.kind, use.op.keys.get("function")) != (
+        "elementwise",
+        function,
+    ):
         return [None] * count
     inputs = iter(use.inputs())
     return [use.op.keys[key] if key in use.op.keys else next(inputs) for key in "abc"[:count]]
 
 
 def _averaged(use: Any) -> Use | None:
-    is_mean = isinstance(use, Use) and (use.op.kind, use.op.keys.get("function")) == ("reduce", "mean")
+    is_mean = isinstance(use, Use) and (use.op.kind, use.op.keys.get("function")) == (
+        "reduce",
+        "mean",
+    )
     return use.inputs()[0] if is_mean else None
 
 

@@ -26,7 +26,9 @@ _SAMPLES = 160_000  # ten seconds of sound
 def _class_in(library: Any, names: list[Any]) -> Any:
     """Only a model class of the library itself, as the names come from a file."""
     found = (getattr(library, name, None) for name in names if isinstance(name, str))
-    return next((each for each in found if inspect.isclass(each) and issubclass(each, nn.Module)), None)
+    return next(
+        (each for each in found if inspect.isclass(each) and issubclass(each, nn.Module)), None
+    )
 
 
 def _of_transformers(keys: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
@@ -35,7 +37,9 @@ def _of_transformers(keys: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
         raise InputError(f"transformers {transformers.__version__} does not define it")
     config = transformers.CONFIG_MAPPING[keys["model_type"]].from_dict(keys)
     own = _class_in(transformers, keys.get("architectures") or [])
-    model = own(config) if own else transformers.AutoModel.from_config(config, trust_remote_code=False)
+    model = (
+        own(config) if own else transformers.AutoModel.from_config(config, trust_remote_code=False)
+    )
     text, vision = config.get_text_config(), getattr(config, "vision_config", config)
     limits = ("max_position_embeddings", "max_target_positions")
     tokens = min([_TOKENS, *(n for key in limits if (n := getattr(text, key, None)) and n > 0)])
@@ -43,9 +47,13 @@ def _of_transformers(keys: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
     makers = {
         "input_ids": lambda: torch.zeros(_BATCH, tokens, dtype=torch.long),
         "pixel_values": lambda: torch.zeros(
-            _BATCH, getattr(vision, "num_channels", 3), *([side] * 2 if isinstance(side, int) else side)
+            _BATCH,
+            getattr(vision, "num_channels", 3),
+            *([side] * 2 if isinstance(side, int) else side),
         ),
-        "input_features": lambda: torch.zeros(_BATCH, config.num_mel_bins, 2 * config.max_source_positions),
+        "input_features": lambda: torch.zeros(
+            _BATCH, config.num_mel_bins, 2 * config.max_source_positions
+        ),
         "input_values": lambda: torch.zeros(_BATCH, _SAMPLES),
     }
     if model.main_input_name not in makers:
@@ -61,14 +69,20 @@ def _of_transformers(keys: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
 def _of_diffusers(keys: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
     own = _class_in(importlib.import_module("diffusers"), [keys["_class_name"]])
     if own is None:
-        raise InputError(f"diffusers has no network {keys['_class_name']}; name a pipeline's folder")
+        raise InputError(
+            f"diffusers has no network {keys['_class_name']}; name a pipeline's folder"
+        )
     model = own.from_config(keys)
     config = model.config
     takes = list(inspect.signature(model.forward).parameters)
     side = config.get("sample_size") or 64
     latent = (config.get("in_channels"), *([side] * 2 if isinstance(side, int) else side))
     is_flat = "img_ids" in takes
-    text = config.get("joint_attention_dim") or config.get("caption_channels") or config.get("cross_attention_dim")
+    text = (
+        config.get("joint_attention_dim")
+        or config.get("caption_channels")
+        or config.get("cross_attention_dim")
+    )
     tokens = _TOKENS if is_flat else _TEXT_TOKENS
     shapes = {
         takes[0]: (_BATCH, _IMAGE_TOKENS, latent[0]) if is_flat else (_BATCH, *latent),
@@ -80,7 +94,9 @@ def _of_diffusers(keys: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
         "txt_ids": (tokens, 3),
     }
     inputs = {name: torch.zeros(shape) for name, shape in shapes.items() if name in takes and shape}
-    if "class_labels" in takes and (config.get("num_embeds_ada_norm") or config.get("num_class_embeds")):
+    if "class_labels" in takes and (
+        config.get("num_embeds_ada_norm") or config.get("num_class_embeds")
+    ):
         inputs["class_labels"] = torch.zeros(_BATCH, dtype=torch.long)
     return model, inputs
 
@@ -93,7 +109,9 @@ def graph_of(keys: dict[str, Any]) -> dict[str, Any]:
         f"{name} [{', '.join(map(str, ['batch', *x.shape[1:]] if len(x) == _BATCH else x.shape))}]"
         for name, x in inputs.items()
     )
-    graph["notes"].insert(0, f"{graph['name']} was traced on {shapes}; tp_plan.trace takes other inputs")
+    graph["notes"].insert(
+        0, f"{graph['name']} was traced on {shapes}; tp_plan.trace takes other inputs"
+    )
     return graph
 
 

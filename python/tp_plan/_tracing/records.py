@@ -16,6 +16,14 @@ from tp_plan._tracing.ops import Factor, Op, Use, unit
 _MOST_DIMS = 8
 
 
+class TooManyDimsError(Exception):
+    """Its reshapes have left a call with more dimensions than its operator takes."""
+
+    def __init__(self, call: Call, problem: str) -> None:
+        super().__init__(problem)
+        self.call = call
+
+
 @dataclass(eq=False)
 class Record:
     kind: str  # an operator of the graph, "parameter" or "input"
@@ -81,16 +89,19 @@ class Placer:
         self.placed: dict[Op, Placed] = {}
         self._inputs: dict[Any, Record] = {}
 
-    def make(self, kind: str, call: Call, inputs: list[Placed], order: list[Factor], **keys: Any) -> Placed:
+    def make(
+        self, kind: str, call: Call, inputs: list[Placed], order: list[Factor], **keys: Any
+    ) -> Placed:
         factors = {factor for each in inputs for factor in each.order} | set(order)
         if len(factors) > _MOST_DIMS and kind != "concat":
-            raise call.error(
-                f"{call.name} spans more than {_MOST_DIMS} dimensions, once its reshapes are undone",
-                "describe the network as a graph (docs/graph-format.md)",
-            )
-        return Placed(Record(kind, call, self.names(order), [x.record for x in inputs], keys), order)
+            raise TooManyDimsError(call, f"spans more than {_MOST_DIMS} dimensions")
+        return Placed(
+            Record(kind, call, self.names(order), [x.record for x in inputs], keys), order
+        )
 
-    def einsum(self, kind: str, call: Call, inputs: list[Placed], order: list[Factor], **keys: Any) -> Placed:
+    def einsum(
+        self, kind: str, call: Call, inputs: list[Placed], order: list[Factor], **keys: Any
+    ) -> Placed:
         keys["equation"] = equation([each.order for each in inputs], order)
         if set(order) - {factor for each in inputs for factor in each.order}:
             keys["dims"] = self.names(order)
@@ -113,7 +124,9 @@ class Placer:
             self.placed[use.op] = self._parameter(use.op, [own.get(f) or unit() for f in order])
         placed = self.placed[use.op]
         seen = Placed(placed.record, use.outer(placed.order))
-        if [f if f.size > 1 else None for f in seen.order] == [f if f.size > 1 else None for f in order]:
+        if [f if f.size > 1 else None for f in seen.order] == [
+            f if f.size > 1 else None for f in order
+        ]:
             return Placed(seen.record, order)
         return self.einsum("elementwise", reader.call, [seen], order, function="copy")
 
@@ -123,13 +136,17 @@ class Placer:
         return self._inputs.setdefault((op.call, tuple(dims), arrangement, kind), record)
 
     def positions(self, call: Call) -> Record:
-        return self._inputs.setdefault("seq", Record("input", call, ["seq"], [], {"kind": "positions"}))
+        return self._inputs.setdefault(
+            "seq", Record("input", call, ["seq"], [], {"kind": "positions"})
+        )
 
     def _parameter(self, op: Op, order: list[Factor]) -> Placed:
         sizes, shape = [each.size for each in order], list(op.call.shape)
         strides = [each.stride for each in order]
         view: Any = {"name": op.call.target, "shape": shape, "offset": op.keys["offset"]}
-        is_plain = sizes == shape and strides == [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+        is_plain = sizes == shape and strides == [
+            math.prod(shape[i + 1 :]) for i in range(len(shape))
+        ]
         keys = {"checkpoint": op.call.target if is_plain else view | {"strides": strides}}
         if not op.call.example.requires_grad:
             keys["frozen"] = True

@@ -21,12 +21,17 @@ class Segment:
     records: list[Record]
     input: Record | None = None
     shares: list[Record] = field(default_factory=list)
+    relayed: Record | None = None  # what its input is to the later segments that read it
 
 
 def _listed(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """A lone linear is no layer, as tp's pairs of linears must not be cut apart."""
     children = [(name, each) for name, each in module.named_children() if name.isdigit()]
-    return [(name, each) for name, each in children if len(list(each.parameters())) > len(each._parameters) or len(each._parameters) > 2]
+    return [
+        (name, each)
+        for name, each in children
+        if len(list(each.parameters())) > len(each._parameters) or len(each._parameters) > 2
+    ]
 
 
 def _repeats(module: nn.Module) -> bool:
@@ -40,7 +45,9 @@ def layer_paths(module: nn.Module, prefix: str = "") -> set[str]:
     classes = Counter(type(each) for each in listed.values())
     paths = set()
     for name, child in module.named_children():
-        is_entry = name in listed and (isinstance(module, nn.ModuleList) or classes[type(child)] > 1)
+        is_entry = name in listed and (
+            isinstance(module, nn.ModuleList) or classes[type(child)] > 1
+        )
         if is_entry and (_repeats(module) or not any(map(_repeats, child.modules()))):
             paths.add(prefix + name)
         else:
@@ -54,10 +61,16 @@ def _rejoined(record: Record) -> Record:
         return record
     whole, starts = record.inputs[0].inputs[0], [each.keys.get("start") for each in record.inputs]
     is_whole = all(
-        each.inputs == [whole] and each.keys["from"] == record.keys["along"] and each.keys.get("step") == 1
+        each.inputs == [whole]
+        and each.keys["from"] == record.keys["along"]
+        and each.keys.get("step") == 1
         for each in record.inputs
     )
-    return whole if is_whole and whole.dims == record.dims and starts == record.keys["starts"] else record
+    return (
+        whole
+        if is_whole and whole.dims == record.dims and starts == record.keys["starts"]
+        else record
+    )
 
 
 def _operators(losses: list[Record]) -> list[Record]:
@@ -93,16 +106,6 @@ def _join_glue(segments: list[Segment]) -> list[Segment]:
     return [each for each in segments if each.records]
 
 
-def _chained(segments: list[Segment]) -> list[Segment]:
-    """A segment that reads nothing of the one before it cannot follow that, and so joins it."""
-    chain = segments[:1]
-    for segment in segments[1:]:
-        while chain and not set(chain[-1].records) & {x for r in segment.records for x in r.inputs}:
-            segment = Segment("", chain.pop().records + segment.records)
-        chain.append(segment)
-    return chain
-
-
 def _replace(records: list[Record], new: dict[Record, Record]) -> None:
     for record in records:
         record.inputs = [new.get(each, each) for each in record.inputs]
@@ -113,7 +116,9 @@ def _packed(passing: list[Record], call: Call, names: DimNames) -> dict[Record, 
     shortest = min(len(each.dims) for each in passing)
 
     def common(places: range) -> int:
-        return next((n for n, i in enumerate(places) if len({x.dims[i] for x in passing}) > 1), len(places))
+        return next(
+            (n for n, i in enumerate(places) if len({x.dims[i] for x in passing}) > 1), len(places)
+        )
 
     outer = min(common(range(shortest)), max(passing[0].dims.index("batch") + 1, shortest - 1))
     inner = common(range(-1, outer - shortest - 1, -1))
@@ -128,7 +133,13 @@ def _packed(passing: list[Record], call: Call, names: DimNames) -> dict[Record, 
     along = [labels(dims)[outer]]
     joined = Record("concat", call, dims, list(passing), {"dims": dims, "along": along})
     return {
-        each: Record("slice", call, each.dims, [joined], {"from": along, "to": piece, "start": sum(lengths[:i])})
+        each: Record(
+            "slice",
+            call,
+            each.dims,
+            [joined],
+            {"from": along, "to": piece, "start": sum(lengths[:i])},
+        )
         for i, (each, piece) in enumerate(zip(passing, pieces, strict=True))
     }
 
@@ -136,7 +147,7 @@ def _packed(passing: list[Record], call: Call, names: DimNames) -> dict[Record, 
 def cut(losses: list[Record], paths: set[str], names: DimNames) -> list[Segment]:
     for record in _operators(losses):
         record.inputs = [_rejoined(each) for each in record.inputs]
-    segments = _chained(_join_glue(_in_runs(losses, paths)))
+    segments = _join_glue(_in_runs(losses, paths))
     readers: dict[Record, set[Segment]] = defaultdict(set)
     for segment in segments:
         for record in segment.records:
@@ -146,11 +157,15 @@ def cut(losses: list[Record], paths: set[str], names: DimNames) -> list[Segment]
     for segment, following in pairwise(segments):
         read = [each for each in segment.records if following in readers[each]]
         passing = [x for x in read if readers[x] <= {segment, following} and "batch" in x.dims]
-        passing = sorted(passing, key=lambda record: record.dims) or read[-1:]
+        passing = sorted(passing, key=lambda record: record.dims) or (read or segment.records)[-1:]
         slices = _packed(passing, plain, names) if len(passing) > 1 else {}
         carried = list(slices) or passing[-1:]
+        if not read:  # a block must read its input, so the next one is what shares it
+            following.relayed, readers[carried[0]] = carried[0], set()
         segment.shares = [
-            each for each in segment.records if readers[each] - {segment, following if each in carried else None}
+            each
+            for each in segment.records
+            if readers[each] - {segment, following if each in carried else None}
         ]
         output = slices[carried[0]].inputs[0] if slices else carried[0]
         if any(output in record.inputs for record in segment.records):

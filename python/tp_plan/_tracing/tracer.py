@@ -24,10 +24,10 @@ from tp_plan._tracing.nodes import Node, leaf_strides
 from tp_plan._tracing.objective import losses_of, scored_outputs
 from tp_plan._tracing.ops import Op, live_nodes, live_ops, merge_dims, resolve
 from tp_plan._tracing.patterns import find_patterns, fold_dropout
-from tp_plan._tracing.records import Record
+from tp_plan._tracing.records import Record, TooManyDimsError
 from tp_plan._tracing.rotary import RotaryFinder
 from tp_plan._tracing.segments import cut, layer_paths
-from tp_plan._tracing.translation import Translator
+from tp_plan._tracing.translation import Retry, Translator
 from tp_plan._tracing.writer import Writer
 
 
@@ -85,21 +85,38 @@ def _badly_cut(losses: list[Node]) -> set[str]:
     return found
 
 
-def _translated(captured: Capture, evaluate: Evaluator, derived: Derived) -> Any:
-    outputs = scored_outputs(captured.outputs)
-    rotary = RotaryFinder(captured.batch)
+def _written(captured: Capture) -> tuple[list[Node], list[Op], list[Record], DimNames, list[str]]:
+    """Translates hopefully, and again without whatever did not work out."""
+    batch, outputs = captured.batch, scored_outputs(captured.outputs)
+    evaluate, derived, rotary, retry = Evaluator(batch, 2), Derived(), RotaryFinder(batch), Retry()
     for call in ancestry(outputs):
         if call.name == "add" and call.is_learned:
             rotary.rewrite(call)
         elif call.name == "experts":
             read_router(call)
-    uncut: set[str] = set()
     while True:
         notes: list[str] = []
-        losses = losses_of(Translator(captured.batch, uncut, evaluate, derived), outputs, notes)
-        if not (more := _badly_cut(losses) - uncut):
-            return losses, notes
-        uncut |= more
+        nodes = losses_of(Translator(batch, evaluate, derived, retry), outputs, notes)
+        if more := _badly_cut(nodes) - retry.uncut:
+            retry.uncut |= more
+            continue
+        losses = resolve(nodes)
+        _check_samples(live_ops(losses), batch)
+        merge_dims(live_ops(losses), batch)
+        AttentionFinder(batch, evaluate, derived).rewrite(losses)
+        find_patterns(losses)
+        fold_dropout(losses)
+        ops = live_ops(losses)
+        names = DimNames(ops, batch)
+        try:
+            return nodes, ops, Writer(names, batch, evaluate).write(losses), names, notes
+        except TooManyDimsError as error:
+            if (place := (error.call.name, error.call.line)) in retry.flat_lines:
+                raise error.call.error(
+                    f"{error.call.name} {error}, once the module's reshapes are undone",
+                    "describe the network as a graph (docs/graph-format.md)",
+                ) from None
+            retry.flat_lines.add(place)
 
 
 def _check_samples(ops: list[Op], batch: int) -> None:
@@ -135,18 +152,8 @@ def _argument_names(module: nn.Module, args: Any, kwargs: Any, calls: list[Call]
 
 def trace_module(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Traced:
     captured = capture(module, args, kwargs)
-    batch, derived = captured.batch, Derived()
-    evaluate = Evaluator(batch, 2)
-    nodes, notes = _translated(captured, evaluate, derived)
-    losses = resolve(nodes)
-    _check_samples(live_ops(losses), batch)
-    merge_dims(live_ops(losses), batch)
-    AttentionFinder(batch, evaluate, derived).rewrite(losses)
-    find_patterns(losses)
-    fold_dropout(losses)
-    ops = live_ops(losses)
-    names = DimNames(ops, batch)
-    records = Writer(names, batch, evaluate).write(losses)
+    with torch.device("cpu"):  # the caller may have made meta the default
+        nodes, ops, records, names, notes = _written(captured)
     segments = cut(records, layer_paths(module), names)
     document = Document(segments, _argument_names(module, args, kwargs, captured.arguments))
     name = type(module).__name__

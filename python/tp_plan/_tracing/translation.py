@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tp_plan._tracing.algebra import Algebra, Loss, UnknownError
 from tp_plan._tracing.calls import Call, Derived, Evaluator, ancestry, substituted
-from tp_plan._tracing.dims import Axis, leaves, new_axis
+from tp_plan._tracing.dims import Axis, Dim, leaves, new_axis
 from tp_plan._tracing.nodes import Letters, Node, Value
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -27,9 +28,18 @@ def translates(*names: str, takes_calls: bool = False) -> Callable[[Handler], Ha
     return register
 
 
+@dataclass
+class Retry:
+    """What earlier translations of a module have shown."""
+
+    uncut: set[str] = field(default_factory=set)  # stored tensors that must stay one parameter
+    flat_lines: set[tuple[str, str]] = field(default_factory=set)  # with too many dimensions
+
+
 class Translator(Algebra):
-    def __init__(self, batch: int, uncut: set[str], evaluate: Evaluator, derived: Derived) -> None:
-        super().__init__(batch, uncut)
+    def __init__(self, batch: int, evaluate: Evaluator, derived: Derived, retry: Retry) -> None:
+        super().__init__(batch, retry.uncut)
+        self._flat_lines = retry.flat_lines
         self.evaluate, self.derived = evaluate, derived
         self.users: Counter[Call] = Counter()
         self._values: dict[Call, Any] = {}
@@ -46,8 +56,28 @@ class Translator(Algebra):
         for call in calls:
             if call.is_learned:
                 self.call = call
-                self._values[call] = self._translated(call)
+                is_flat = (call.name, call.line) in self._flat_lines
+                self._values[call] = (self._on_copies if is_flat else self._translated)(call)
         return [self._values[call] for call in outputs]
+
+    def _on_copies(self, call: Call) -> Any:
+        """Copies before and after the call keep reshapes elsewhere from factoring its axes."""
+        new: set[Dim] = set()
+        kept = {each: self._values[each] for each in call.sources() if each.is_learned}
+        for source, value in kept.items():
+            if not isinstance(value, Value) or source.name == "parameter":
+                continue
+            for axis in range(value.rank):
+                if sum(ref.dim.size != self.batch for ref in leaves(value.axes[axis])) > 1:
+                    value = self.relabelled(value, axis)
+                    new.add(value.axes[axis][-1].dim)
+            self._values[source] = value
+        result = self._translated(call)
+        self._values |= kept
+        for axis in range(result.rank if isinstance(result, Value) else 0):
+            if {ref.dim for ref in leaves(result.axes[axis])} & {dim.root for dim in new}:
+                result = self.relabelled(result, axis)
+        return result
 
     def _translated(self, call: Call) -> Any:
         if call.name == "parameter":
@@ -92,8 +122,10 @@ class Translator(Algebra):
             for axis, size in enumerate(call.shape):
                 is_repeated = call.example.stride(axis) == 0 and call.name != "zeros"
                 if size == self.batch and call.is_known and not is_repeated:
-                    is_repeated = self.evaluate(call).select(axis, 0).equal(
-                        self.evaluate(call).select(axis, 1)
+                    is_repeated = (
+                        self.evaluate(call)
+                        .select(axis, 0)
+                        .equal(self.evaluate(call).select(axis, 1))
                     )
                 if not is_repeated:
                     loops[axis] = new_axis(size, (axis,))
@@ -118,7 +150,9 @@ class Translator(Algebra):
             operands.append((spread, [letter for axis in axes for letter in axis]))
             like += axes
         schema = getattr(call.target, "_schema", None)
-        named = {a.name: v for a, v in zip(getattr(schema, "arguments", ()), call.args, strict=False)}
+        named = {
+            a.name: v for a, v in zip(getattr(schema, "arguments", ()), call.args, strict=False)
+        }
         dims = named.get("dim", named.get("dims", ()))
         along = [call.sources()[0].shape[i] for i in ([dims] if type(dims) is int else dims or ())]
         output, made = self._result_letters(shape, like)
@@ -126,8 +160,9 @@ class Translator(Algebra):
         if any(size % self.batch == 0 for size in along) or has_batch > ((self.batch, 1) in output):
             raise self.mixing()
         groups: dict[str, Letters] = {"to": list(made)}
-        node = self.add("custom", operands, output, groups, made, kernel=call.name)
-        return self.reshaped(node, shape)
+        result = self.add("custom", operands, output, groups, made, kernel=call.name)
+        result.node.call = call
+        return self.reshaped(result, shape)
 
     @staticmethod
     def _letter(size: int, seen: Counter[int]) -> Hashable:

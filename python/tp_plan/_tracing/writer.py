@@ -11,7 +11,15 @@ import torch
 from tp_plan._tracing.calls import Evaluator
 from tp_plan._tracing.naming import DimNames, is_prefix_of_table
 from tp_plan._tracing.ops import Factor, Op, Use, live_ops, unit
-from tp_plan._tracing.records import Arrangement, Placed, Placer, Record, equation, labels
+from tp_plan._tracing.records import (
+    Arrangement,
+    Placed,
+    Placer,
+    Record,
+    TooManyDimsError,
+    equation,
+    labels,
+)
 from tp_plan._tracing.rotary import rotation_of
 
 
@@ -61,10 +69,7 @@ class Writer(Placer):
 
     def _single(self, op: Op, group: str) -> list[Factor]:
         if len(op.groups[group]) > 1:
-            raise op.call.error(
-                f"the {group} of {op.call.name} are viewed as several dimensions elsewhere",
-                "describe the network as a graph (docs/graph-format.md)",
-            )
+            raise TooManyDimsError(op.call, f"has several dimensions of {group}")
         return op.groups[group] or [unit()]
 
     def _broadcast(self, op: Op) -> tuple[list[Placed], list[Factor]]:
@@ -88,6 +93,12 @@ class Writer(Placer):
             large, small = sorted(inputs, key=lambda each: -len(each.order))
             if large.order == order and _broadcasts_by_name(small, large):
                 return self.make("add", op.call, inputs, order, is_term=keys.get("is_term"))
+        if (
+            keys["function"] == "multiply"
+            and inputs[0].record.kind == "normalise"
+            and inputs[-1].record.kind == "parameter"
+        ):
+            inputs[-1].record.keys["init"] = "ones"
         return self.einsum("elementwise", op.call, inputs, order, **keys)
 
     def _activation(self, op: Op) -> Placed:
@@ -121,7 +132,9 @@ class Writer(Placer):
             or not outer
             or set(inner) & set(outer)
             or set(rows + outer) != set(op.output)
-            or any(use.op.kind != "parameter" or set(use.factors) != set(own) for use, own in wanted)
+            or any(
+                use.op.kind != "parameter" or set(use.factors) != set(own) for use, own in wanted
+            )
             or not all(self.is_free(use, own) for use, own in wanted)
             or _shared_by_name(self.names(rows + inner), self.names(outer + inner)) != len(inner)
         ):
@@ -202,9 +215,18 @@ class Writer(Placer):
         tokens = self.names.tokens_first(roles["batch"] + roles["queries"])
         keys = [roles["keys"][0] if each in roles["queries"] else each for each in tokens]
         queries = tokens + roles["heads"] + roles["group"]
-        orders = [queries + roles["size"], *(keys + roles["heads"] + roles[x] for x in ("size", "values"))]
-        inputs = [self.arranged(use, order, op) for use, order in zip(op.inputs, orders, strict=False)]
-        letters = {f: role[0] for role in ("batch", "heads", "group", "queries", "keys") for f in roles[role]}
+        orders = [
+            queries + roles["size"],
+            *(keys + roles["heads"] + roles[x] for x in ("size", "values")),
+        ]
+        inputs = [
+            self.arranged(use, order, op) for use, order in zip(op.inputs, orders, strict=False)
+        ]
+        letters = {
+            f: role[0]
+            for role in ("batch", "heads", "group", "queries", "keys")
+            for f in roles[role]
+        }
         own = dict(op.keys)
         for bias in op.inputs[3:]:
             inputs.append(self._as_it_is(bias, op))
@@ -225,7 +247,9 @@ class Writer(Placer):
         tables = op.inputs[1:]
         if x.record.dims[:2] != ["seq", "batch"] or not 3 <= len(x.order) <= 5:
             return None
-        if any(use.factors != [x.order[0], x.order[-1]] or not use.op.call.is_known for use in tables):
+        if any(
+            use.factors != [x.order[0], x.order[-1]] or not use.op.call.is_known for use in tables
+        ):
             return None
         key = (*(use.op.call for use in tables), op.keys["interleaved"])
         if key not in self._rotations:
@@ -238,7 +262,9 @@ class Writer(Placer):
         h, e, i = (self._single(op, group) for group in ("hidden", "experts", "inner"))
         x = self._with_last(op.inputs[0], h, op)
         orders = (x.order[:-1] + e, e + i + h, e + i + h, e + h + i)
-        others = [self.arranged(use, own, op) for use, own in zip(op.inputs[1:], orders, strict=True)]
+        others = [
+            self.arranged(use, own, op) for use, own in zip(op.inputs[1:], orders, strict=True)
+        ]
         return self.make("experts", op.call, [x, *others], x.order, **op.keys)
 
     def _custom(self, op: Op) -> Placed:

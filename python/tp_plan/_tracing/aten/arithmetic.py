@@ -141,12 +141,16 @@ def spread(t: Translator, x: Value, axes: Any = None, *rest: Any, **keys: Any) -
     centred = t.apply("subtract", x, t.reduced("mean", x, axes, True))
     result = t.reduced("mean", t.apply("power", centred, 2), axes, keeps)
     count = math.prod(x.shape) // math.prod(t.shape)
-    result = t.apply("multiply", result, count / (count - (1 if correction is None else correction)))
+    result = t.apply(
+        "multiply", result, count / (count - (1 if correction is None else correction))
+    )
     return t.apply("power", result, 0.5 if t.call.name == "std" else 1)
 
 
 @translates("linalg_vector_norm", "linalg_norm", "norm")
-def norm(t: Translator, x: Value, power: Any, axes: Any = None, keeps: bool = False, **_: Any) -> Any:
+def norm(
+    t: Translator, x: Value, power: Any, axes: Any = None, keeps: bool = False, **_: Any
+) -> Any:
     if power not in (None, 1, 2) or (t.call.name == "linalg_norm" and len(axes or ()) != 1):
         raise UnknownError
     terms = t.apply("abs", x) if power == 1 else t.apply("power", x, 2)
@@ -173,7 +177,9 @@ def matmul(t: Translator, a: Value, b: Value) -> Value:
 
 
 @translates("addmm", "baddbmm", takes_calls=True)
-def add_product(t: Translator, bias: Call, a: Call, b: Call, beta: float = 1, alpha: float = 1) -> Any:
+def add_product(
+    t: Translator, bias: Call, a: Call, b: Call, beta: float = 1, alpha: float = 1
+) -> Any:
     if (beta, alpha, len(bias.shape), len(b.shape)) == (1, 1, 1, 2):
         return t.linear(t.value(a), t.value(b).permuted([1, 0]), t.value(bias))
     product = t.apply("multiply", t.matmul(t.value(a), t.value(b)), alpha)
@@ -183,7 +189,9 @@ def add_product(t: Translator, bias: Call, a: Call, b: Call, beta: float = 1, al
 @translates("einsum")
 def einsum(t: Translator, equation: str, operands: Sequence[Value], **_: Any) -> Value:
     left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = [(x, spelled_out(term, x.rank)) for x, term in zip(operands, left.split(","), strict=True)]
+    terms = [
+        (x, spelled_out(term, x.rank)) for x, term in zip(operands, left.split(","), strict=True)
+    ]
     if not arrow or any(len(set(own)) < len(own) for _, own in terms):
         raise UnknownError
     output = spelled_out(right, len(t.shape))

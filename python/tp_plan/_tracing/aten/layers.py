@@ -54,7 +54,9 @@ def _sum_of_terms(t: Translator, pieces: list[Value], matrix: Value, bias: Value
 
 
 @translates("embedding", takes_calls=True)
-def embedding(t: Translator, table: Call, ids: Call, padding: int, by_count: bool, _: bool) -> Value:
+def embedding(
+    t: Translator, table: Call, ids: Call, padding: int, by_count: bool, _: bool
+) -> Value:
     if ids.is_learned or by_count or t.value(table).node.kind != "parameter":
         raise UnknownError
     keys = {"padding_id": padding} if padding >= 0 else {}
@@ -94,6 +96,13 @@ def group_norm(
     grouped = t.reshaped(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
     result = t.reshaped(_normalised(t, grouped, x.rank - 1, epsilon), t.shape)
     return _affine(t, result, weight, bias, x.rank - 2)
+
+
+@translates("_weight_norm")
+def weight_norm(t: Translator, direction: Value, length: Value, kept: int) -> Any:
+    axes = [axis for axis in range(direction.rank) if axis != kept]
+    squares = t.reduced("sum", t.apply("power", direction, 2), axes, keeps=True)
+    return t.apply("multiply", direction, t.apply("divide", length, t.apply("power", squares, 0.5)))
 
 
 def _inverse_deviation(variance: torch.Tensor, epsilon: float) -> torch.Tensor:
@@ -157,7 +166,9 @@ def attention(
     scores = t.matmul(q, k.moved(-1, -2))
     scores = t.apply("multiply", scores, q.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        scores = t.apply("where", t.input(t.derived(causal_mask, *scores.shape[-2:])), scores, -math.inf)
+        scores = t.apply(
+            "where", t.input(t.derived(causal_mask, *scores.shape[-2:])), scores, -math.inf
+        )
     elif mask and mask.example.dtype == torch.bool:
         scores = t.apply("where", t.term(mask), scores, -math.inf)
     elif mask:

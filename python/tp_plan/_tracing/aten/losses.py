@@ -73,7 +73,13 @@ def _shares(
 
 @translates("cross_entropy_loss", "nll_loss", "nll_loss_nd", takes_calls=True)
 def cross_entropy(
-    t: Translator, x: Call, goal: Call, weights: Any, reduction: int, ignored: int, smoothing: float = 0
+    t: Translator,
+    x: Call,
+    goal: Call,
+    weights: Any,
+    reduction: int,
+    ignored: int,
+    smoothing: float = 0,
 ) -> Any:
     logits = t.value(x).moved(1, -1)
     is_soft = goal.example.is_floating_point()

@@ -125,7 +125,9 @@ def roll(t: Translator, x: Value, shifts: Sequence[int], axes: Sequence[int]) ->
     for shift, axis in zip(shifts, axes, strict=True):
         size = x.shape[axis]
         if last := shift % size:
-            x = t.concat([narrow(t, x, axis, -last, last), narrow(t, x, axis, 0, size - last)], axis)
+            x = t.concat(
+                [narrow(t, x, axis, -last, last), narrow(t, x, axis, 0, size - last)], axis
+            )
     return x
 
 
@@ -147,7 +149,11 @@ def write_slice(
     size = x.shape[axis]
     taken = range(size)[start:end]
     if step != 1:
-        raise UnknownError
+        if size % step or len(taken[::step]) != size // step:
+            raise UnknownError
+        axis %= x.rank
+        spread = t.reshaped(x, [*x.shape[:axis], size // step, step, *x.shape[axis + 1 :]])
+        return t.reshaped(write_index(t, spread, piece, axis + 1, taken.start), t.shape)
     before = [narrow(t, x, axis, 0, taken.start)] if taken.start else []
     after = [narrow(t, x, axis, taken.stop, size - taken.stop)] if taken.stop < size else []
     return t.concat([*before, piece, *after], axis)

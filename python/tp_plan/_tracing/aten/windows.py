@@ -17,7 +17,9 @@ def _each(numbers: Any, count: int) -> list[int]:
     return listed * count if len(listed) == 1 else listed
 
 
-def _slide(t: Translator, kind: str, x: Value, kernel: Sequence[int], *rest: Any, **keys: Any) -> Value:
+def _slide(
+    t: Translator, kind: str, x: Value, kernel: Sequence[int], *rest: Any, **keys: Any
+) -> Value:
     """`rest` is the stride, the padding and the dilation. The taps are the last axis."""
     count = len(kernel)
     folds = kind == "fold"
@@ -35,7 +37,14 @@ def _slide(t: Translator, kind: str, x: Value, kernel: Sequence[int], *rest: Any
 
 @translates("conv1d", "conv2d", "conv3d")
 def convolution(
-    t: Translator, x: Value, weight: Value, bias: Any, step: Any, pad: Any, dilation: Any, groups: int
+    t: Translator,
+    x: Value,
+    weight: Value,
+    bias: Any,
+    step: Any,
+    pad: Any,
+    dilation: Any,
+    groups: int,
 ) -> Value:
     outputs, inputs, *kernel = weight.shape
     if x.rank != weight.rank:
@@ -62,7 +71,9 @@ def transposed_convolution(t: Translator, x: Value, weight: Value, bias: Any, *r
     weight = t.reshaped(weight, [inputs, outputs, math.prod(kernel)])
     windows = t.product(["b", "o", *places, "t"], (x, ["b", "i", *places]), (weight, "iot"))
     result = _slide(t, "fold", windows, kernel, step, pad, dilation)
-    return t.apply("add", result, Value(bias.node, bias.axes + [[]] * len(kernel))) if bias else result
+    return (
+        t.apply("add", result, Value(bias.node, bias.axes + [[]] * len(kernel))) if bias else result
+    )
 
 
 def _spatial_rank(t: Translator) -> int:
@@ -70,7 +81,9 @@ def _spatial_rank(t: Translator) -> int:
 
 
 @translates("max_pool1d", "max_pool2d", "max_pool3d")
-def max_pool(t: Translator, x: Value, kernel: Any, step: Any, pad: Any, dilation: Any, _: bool) -> Any:
+def max_pool(
+    t: Translator, x: Value, kernel: Any, step: Any, pad: Any, dilation: Any, _: bool
+) -> Any:
     kernel = _each(kernel, _spatial_rank(t))
     windows = _slide(t, "unfold", x, kernel, step or kernel, pad, dilation, fill=finite(-math.inf))
     return t.reduced("max", windows, -1)
@@ -108,4 +121,6 @@ def adaptive_pool(t: Translator, x: Value, sizes: Sequence[int]) -> Any:
 @translates("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
 def upsample(t: Translator, x: Value, *_: Any) -> Value:
     kernel = _ratios(t.shape, x.shape, _spatial_rank(t))
-    return _slide(t, "fold", Value(x.node, [*x.axes, new_axis(math.prod(kernel))]), kernel, kernel, 0, 1)
+    return _slide(
+        t, "fold", Value(x.node, [*x.axes, new_axis(math.prod(kernel))]), kernel, kernel, 0, 1
+    )
