@@ -29,7 +29,7 @@ from tp_plan._workflows import (
 
 __version__: str = _core.version
 InputError.__module__ = RunError.__module__ = Result.__module__ = Trace.__module__ = __name__
-# A config that is no decoder's is traced in another process, which needs this interpreter's packages.
+# A config that is no decoder's is traced in a child process, which needs these packages.
 os.environ.setdefault("TP_PLAN_PYTHON", sys.executable)
 
 __all__ = [

@@ -138,6 +138,12 @@ def test_the_clusters_graphs_and_runs_that_are_shown_can_be_used():
     assert all("relative_error" in each for each in tp_plan.compare_runs(runs)["runs"])
 
 
+def test_the_example_of_a_traced_module_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks(ROOT / "docs/pytorch-modules.md", "python")[0], {})
+    assert tp_plan.export("plan.json")["config"]["module"] == "TransformerEncoder"
+
+
 def test_the_python_example_runs(tmp_path):
     (example,) = blocks(ROOT / "docs/python.md", "python")
     subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)

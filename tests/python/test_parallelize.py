@@ -10,6 +10,13 @@ import modules
 import pytest
 import torch
 from torch import distributed
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils import _pytree as pytree
 
@@ -108,6 +115,36 @@ def check_dropout_and_bf16(config):
     assert all(each.grad.dtype == torch.float32 for each in module.parameters())
 
 
+def check_checkpoints(config, folder):
+    """The sample splits fused weights, of which a rank holds several pieces."""
+
+    def made(is_split):
+        module = modules.Gpt()
+        module = tp_plan.parallelize(module, config) if is_split else module
+        return module, torch.optim.AdamW(module.parameters())
+
+    def whole_state(pair):
+        return get_state_dict(*pair, options=StateDictOptions(full_state_dict=True))
+
+    saved = made(True)
+    modules.loss_of(saved[0], *modules.make("nano_gpt")[1:])[0].backward()
+    saved[1].step()
+    checkpoint.save(dict(enumerate(get_state_dict(*saved))), checkpoint_id=folder)
+    weights, moments = whole_state(saved)
+    for is_split in (True, False):
+        loaded = made(is_split)
+        state = get_state_dict(*loaded)
+        checkpoint.load(dict(enumerate(state)), checkpoint_id=folder)
+        set_state_dict(*loaded, model_state_dict=state[0], optim_state_dict=state[1])
+        found = whole_state(loaded)
+        torch.testing.assert_close((found[0], found[1]["state"]), (weights, moments["state"]))
+    loaded = made(True)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    first = dict(weights) if distributed.get_rank() == 0 else {}
+    set_model_state_dict(loaded[0], first, options=options)
+    torch.testing.assert_close(whole_state(loaded)[0], weights)
+
+
 def rank_main(rank, store, jobs, dropping):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -119,6 +156,7 @@ def rank_main(rank, store, jobs, dropping):
         except Exception as error:
             raise AssertionError(f"{name}: {config}") from error
     check_dropout_and_bf16(dropping)
+    check_checkpoints(SAMPLE, store.with_name("checkpoint"))
     distributed.destroy_process_group()
 
 

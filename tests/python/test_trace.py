@@ -150,7 +150,7 @@ def test_an_unknown_operator_is_kept_whole_and_named(tmp_path):
     assert set(unknown) == {"gru", "cumsum", "Clipped.apply"}
     plan = tp_plan.plan(traced, "cpu:4", dp=2, tp=2, global_batch=4)
     for name, op in unknown.items():
-        assert any(f"no operator for {name} (1 ×, first at modules.py:" in x for x in plan.notes)
+        assert any(f"for {name} (calls: 1, the first at modules.py:" in x for x in plan.notes)
         assert len(set(op["equation"]) - set(op["whole"]) - set(",->")) == 1
 
 

@@ -1,1 +1,1 @@
-"""Runs a module's own code on the parts of its parameters. planner/module_rules.hpp has the rules."""
+"""Runs a module's own code on parts of its parameters, by planner/module_rules.hpp."""

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from tp_plan._core import InputError
+from tp_plan._splitting.checkpoints import teach_fused_weights
 from tp_plan._splitting.collectives import Ranks
 from tp_plan._splitting.mode import PartMode, Scope
 from tp_plan._splitting.parts import Part
@@ -84,19 +84,25 @@ def _agree_on_chance(mesh: DeviceMesh) -> None:
     torch.manual_seed(int(seed) + replica)
 
 
-def _replace_parameters(module: nn.Module, new_for: Callable[[str, Any], nn.Parameter]) -> None:
+def _replace_parameters(
+    module: nn.Module, wanted: Container[str], new_for: Callable[[str, Any], nn.Parameter]
+) -> None:
     """One at a time, so that each old one is freed. Tied parameters stay tied."""
     names: dict[int, list[str]] = {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
     for own in names.values():
+        if own[0] not in wanted:
+            continue
         new = new_for(own[0], module.get_parameter(own[0]))
         for name in own:
             owner, _, key = name.rpartition(".")
             setattr(module.get_submodule(owner), key, new)
 
 
-def _distribute(module: nn.Module, plan: Mapping[str, Any], mesh: DeviceMesh) -> None:
+def _distribute(
+    module: nn.Module, names: set[str], plan: Mapping[str, Any], mesh: DeviceMesh
+) -> None:
     """All parameters become DTensors, as optimizers cannot mix the two kinds."""
 
     def distributed_as(name: str, old: nn.Parameter) -> nn.Parameter:
@@ -106,19 +112,17 @@ def _distribute(module: nn.Module, plan: Mapping[str, Any], mesh: DeviceMesh) ->
         if treatment.get("stored") == "split":
             dim, ((size, period),) = treatment["dim"], treatment["pieces"]
             local = Ranks(mesh["tp"]).own_share(data, dim, period).clone()
-            placement = (
-                Shard(dim) if size == period else _StridedShard(dim, split_factor=size // period)
-            )
+            placement = Shard(dim)
+            if size != period:
+                placement = _StridedShard(dim, split_factor=size // period)
+                teach_fused_weights()
         if plan["tp"] > 1:
             data = DTensor.from_local(
                 local, mesh["tp"], [placement], shape=data.shape, stride=data.stride()
             )
         return nn.Parameter(data, old.requires_grad)
 
-    _replace_parameters(module, distributed_as)
-    for owner in module.modules():
-        for name, buffer in owner.named_buffers(recurse=False):
-            setattr(owner, name, buffer if buffer.is_meta else buffer.to(mesh.device_type))
+    _replace_parameters(module, names, distributed_as)
 
 
 def _beside_strides(parameter: nn.Parameter) -> Shard | None:
@@ -138,40 +142,49 @@ def _replicate_scalars(module: nn.Module, has_replicas: bool) -> None:
     def averaged(gradient: DTensor) -> DTensor:
         return DTensor.from_local(gradient.to_local(), mesh, partial).redistribute(mesh, whole)
 
-    def replacement(old: nn.Parameter) -> nn.Parameter:
-        if old.ndim:
-            return old
+    def replacement(_: str, old: nn.Parameter) -> nn.Parameter:
         data = (old.to_local() if isinstance(old, DTensor) else old).detach()
         new = nn.Parameter(DTensor.from_local(data, mesh, whole), old.requires_grad)
         if has_replicas and new.requires_grad:
             new.register_hook(averaged)  # type: ignore[no-untyped-call]
         return new
 
-    _replace_parameters(module, lambda _, old: replacement(old))
+    scalars = {name for name, each in module.named_parameters() if each.ndim == 0}
+    _replace_parameters(module, scalars, replacement)
 
 
-def _shard(units: list[nn.Module], plan: Mapping[str, Any], mesh: DeviceMesh) -> None:
-    """The last unit is the module itself."""
+def _shard(unit: nn.Module, is_root: bool, plan: Mapping[str, Any], mesh: DeviceMesh) -> None:
     dtype = _DTYPES[plan["dtype"]]
-    if plan["dp"] == 1 and dtype == torch.float32:
-        return
     is_mixed = dtype != torch.float32
     policy = MixedPrecisionPolicy(dtype, torch.float32) if is_mixed else MixedPrecisionPolicy()
-    scalars = {each for each in units[-1].parameters() if each.ndim == 0}
-    for unit in units:
-        if plan["zero"] == 0:
-            replicate(unit, mesh=mesh["replicate"], mp_policy=policy, ignored_params=scalars)
-            continue
+    scalars = {each for each in unit.parameters() if each.ndim == 0}
+    if plan["zero"] == 0:
+        replicate(unit, mesh=mesh["replicate"], mp_policy=policy, ignored_params=scalars)
+    else:
         fully_shard(
             unit,
             mesh=mesh["replicate", "shard"] if mesh.size(0) > 1 else mesh["shard"],
-            reshard_after_forward=plan["zero"] == 3 and unit is not units[-1],
+            reshard_after_forward=plan["zero"] == 3 and not is_root,
             shard_placement_fn=_beside_strides,
             mp_policy=policy,
             ignored_params=scalars,
         )
-    if scalars:
-        _replicate_scalars(units[-1], plan["dp"] > 1)
+    if is_root and scalars:
+        _replicate_scalars(unit, plan["dp"] > 1)
+
+
+def _place(module: nn.Module, plan: Mapping[str, Any], mesh: DeviceMesh) -> None:
+    """Unit by unit, as the device may have room for little more than its shards."""
+    for owner in module.modules():
+        for name, buffer in owner.named_buffers(recurse=False):
+            setattr(owner, name, buffer if buffer.is_meta else buffer.to(mesh.device_type))
+    waiting = {name for name, _ in module.named_parameters()}
+    for path in [*(layer["module"] for layer in plan["layers"] if layer["unit"]), ""]:
+        own = {name for name in waiting if not path or name.startswith(f"{path}.")}
+        waiting -= own
+        _distribute(module, own, plan, mesh)
+        if plan["dp"] > 1 or plan["dtype"] != "fp32":
+            _shard(module.get_submodule(path), not path, plan, mesh)
 
 
 def _recompute(layer: nn.Module) -> None:
@@ -213,11 +226,8 @@ def _run_on_parts(layer: nn.Module, path: str, plan: Mapping[str, Any], mode: Pa
 
 def apply_plan(module: nn.Module, plan: Mapping[str, Any], given: DeviceMesh | None) -> None:
     _check_module(module, plan)
-    if math.prod((plan["dp"], plan["tp"])) == 1 and plan["dtype"] == "fp32":
-        mesh = None
-    else:
-        mesh = _mesh(module, plan, given)
-        _distribute(module, plan, mesh)
+    is_plain = plan["dp"] * plan["tp"] == 1 and plan["dtype"] == "fp32"
+    mesh = None if is_plain else _mesh(module, plan, given)
     ranks = Ranks(mesh["tp"]) if mesh and plan["tp"] > 1 else None
     mode = PartMode(ranks, _DTYPES[plan["dtype"]])
     has_mode = ranks is not None or plan["dtype"] != "fp32"
@@ -230,11 +240,7 @@ def apply_plan(module: nn.Module, plan: Mapping[str, Any], given: DeviceMesh | N
             _recompute(module.get_submodule(path))
     if mesh is None:
         return
-    _shard(
-        [*(module.get_submodule(path) for path, x in layers.items() if x["unit"]), module],
-        plan,
-        mesh,
-    )
+    _place(module, plan, mesh)
     for path in layers if has_mode else ():
         module.get_submodule(path).register_forward_pre_hook(mode.pause, prepend=True)
         module.get_submodule(path).register_forward_hook(mode.resume, always_call=True)

@@ -29,7 +29,7 @@ _BY_EXAMPLE = {"view_as": Tensor.view, "reshape_as": Tensor.reshape, "expand_as"
 
 
 def _origin(tensor: Tensor) -> Any:
-    """The same for equal views of one tensor. Backward hooks make such, and so CommDebugMode does."""
+    """The same for equal views of one tensor. Backward hooks and CommDebugMode make such."""
     if tensor.grad_fn is None:
         return id(tensor), tensor._version
     node: Any = tensor.grad_fn
@@ -70,7 +70,7 @@ class PartMode(TorchFunctionMode):
         self._scopes.pop()
 
     def whole(self, results: Any) -> Any:
-        """The module's results, any of which may be a part if the loss was not traced through it."""
+        """A result of the module may be a part, if the loss was not traced through it."""
         ranks = self._ranks
         if ranks is None or not any(isinstance(x, Part) for x in pytree.tree_leaves(results)):
             return results

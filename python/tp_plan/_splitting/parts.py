@@ -1,4 +1,4 @@
-"""A rank's part of a tensor. It has the whole tensor's shape, so the module's code needs no change."""
+"""A rank's part of a tensor. It has the whole shape, so the module's code needs no change."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Split(NamedTuple):
         flat = [Piece(size * inner, period * inner) for size, period in self.pieces]
         for dim, size in enumerate(new):
             step = math.prod(new[dim + 1 :])
-            # A single piece repeats through all outer dimensions, so it fits any that holds a period.
+            # A single piece repeats through the outer dimensions, so it fits any with a period.
             own = [Piece(size * step, flat[0].period)] if len(flat) == 1 else flat
             fits = (n % (period or step) == 0 and period // ranks % step == 0 for n, period in own)
             if sum(piece.size for piece in own) == size * step and all(fits):

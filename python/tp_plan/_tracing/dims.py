@@ -10,7 +10,7 @@ Slot: TypeAlias = tuple[int, ...]
 
 
 class ConflictError(Exception):
-    """Two ways to factor a size have no common refinement, as 4 × 6 and 6 × 4 have none."""
+    """Two ways to factor a size have no common refinement, as (4, 6) and (6, 4) have none."""
 
 
 class Dim:

@@ -46,7 +46,7 @@ def _fixed_dims(op: Op) -> Iterable[Factor]:
 
 
 def _sequence(ops: list[Op], batch: int) -> Dim | None:
-    """The length of the first tokens, or else of the first attention, if the workload can set it."""
+    """The length of the first tokens or the first attention, if the workload can set it."""
     fixed = {factor.dim for op in ops for factor in _fixed_dims(op)}
     ids = [op.inputs[0].factors for op in ops if op.kind == "embedding"]
     found = [factors[1] for factors in ids if len(factors) == 2 and factors[0].size == batch]
@@ -79,7 +79,7 @@ class DimNames:
         return name
 
     def tokens_first(self, factors: Iterable[Factor]) -> list[Factor]:
-        """With seq first its shards are contiguous. Other lengths follow suit, for cross-attention."""
+        """With seq first its shards are contiguous. Cross-attention's other lengths follow."""
 
         def rank(factor: Factor) -> int:
             if self.seq and (factor.dim is self.seq or self._roles.get(factor.dim) == "tokens"):

@@ -210,7 +210,7 @@ class Builder:
         return node.value()
 
     def cut(self, value: Value, axis: int, start: int, count: int) -> Value | None:
-        """A slice of a parameter or of its product as one of its own, or a piece that was joined."""
+        """A slice of a parameter or its product as one of its own, or a piece that was joined."""
         outer, *inner = leaves(value.axes[axis])
         unit = size_of(inner)
         if start % unit or count % unit or outer.slot is None:

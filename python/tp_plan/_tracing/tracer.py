@@ -135,9 +135,9 @@ def _check_samples(ops: list[Op], batch: int) -> None:
 
 def _unknown_notes(ops: list[Op]) -> list[str]:
     unknown = [op.call for op in ops if op.kind == "custom"]
-    lines = {call.name: call.line for call in unknown[::-1]}
+    lines = {call.name: call.line.split(": ")[0].rpartition("/")[2] for call in unknown[::-1]}
     return [
-        f"the graph has no operator for {name} ({count} ×, first at {lines[name].split(': ')[0].rpartition('/')[2]}). "
+        f"the graph has no operator for {name} (calls: {count}, the first at {lines[name]}). "
         "It is split only along the batch and priced by its memory traffic, and `run` and "
         "`verify` cannot execute it"
         for name, count in Counter(call.name for call in unknown).items()
