@@ -106,8 +106,13 @@ def check_dropout_and_bf16(config):
     module, *arguments = modules.make("encoder_decoder")
     torch.manual_seed(distributed.get_rank())
     tp_plan.parallelize(module.train(), config)
-    (loss, output), counts = counted(lambda: modules.loss_of(module, *arguments))
-    counts += counted(loss.backward)[1]
+
+    def step():
+        loss, output = modules.loss_of(module, *arguments)
+        loss.backward()
+        return output
+
+    output, counts = counted(step)
     assert counts == config["collectives"] and output.dtype == torch.bfloat16
     outputs = [torch.empty_like(output) for _ in range(4)]
     distributed.all_gather(outputs, output.detach())
