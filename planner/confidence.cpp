@@ -33,10 +33,11 @@ std::int64_t headroom_bytes(const Plan& plan, const Prediction& prediction,
                             const StageMemory& stage) {
   if (prediction.headroom.is_stated()) return prediction.headroom.of(stage.capacity_bytes);
   if (prediction.has_run) return 0;
-  return std::llround(
-      !plan.target->traits.static_arena
-          ? error_range(plan, prediction).memory * static_cast<double>(stage.needed_bytes())
-          : kContextDoubt * static_cast<double>(stage.device_bytes - stage.reserved_bytes));
+  return std::llround(!plan.target->traits.static_arena
+                          ? error_range(plan.platform(), job_kind(plan)).memory *
+                                static_cast<double>(stage.needed_bytes())
+                          : kContextDoubt *
+                                static_cast<double>(stage.device_bytes - stage.reserved_bytes));
 }
 
 std::int64_t most_needed_bytes(const Prediction& prediction) {

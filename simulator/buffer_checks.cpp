@@ -15,11 +15,12 @@ namespace {
 std::optional<Finding> check_races(const Loop& loop, const Mesh& mesh) {
   const std::vector<std::pair<int, int>> concurrent = concurrent_instructions(loop);
   if (concurrent.empty()) return std::nullopt;
-  std::vector<std::vector<Access>> accesses;
-  accesses.reserve(loop.instructions.size());
-  for (const Instruction& instruction : loop.instructions)
-    accesses.push_back(accesses_of(instruction.action, mesh));
+  std::vector<std::vector<Access>> accesses(loop.instructions.size());
   for (const auto& [earlier, later] : concurrent) {
+    for (const int index : {earlier, later}) {
+      if (accesses[index].empty())
+        accesses[index] = accesses_of(loop.instructions[index].action, mesh);
+    }
     const Instruction& first = loop.instructions[earlier];
     const Instruction& second = loop.instructions[later];
     if (conflict(accesses[earlier], accesses[later])) {

@@ -9,6 +9,9 @@
 namespace tp_plan {
 
 std::vector<std::pair<int, int>> concurrent_instructions(const Loop& loop) {
+  if (std::ranges::count(loop.instructions, kComputeStream, &Instruction::stream) ==
+      length(loop.instructions))
+    return {};
   // A vector clock: how many of each stream's instructions are known to have ended.
   using Clock = std::array<int, kMaxStreams>;
   std::array<Clock, kMaxStreams> known{};
@@ -16,6 +19,7 @@ std::vector<std::pair<int, int>> concurrent_instructions(const Loop& loop) {
   std::vector<Clock> after;
   after.reserve(loop.instructions.size());
   std::vector<std::pair<int, int>> pairs;
+  issued[kComputeStream].reserve(loop.instructions.size());
   for (int index = 0; index < length(loop.instructions); ++index) {
     const Instruction& instruction = loop.instructions[index];
     Clock& clock = known[instruction.stream];
@@ -59,6 +63,7 @@ std::vector<LiveRange> live_ranges(const StageProgram& stage_program, const Task
           uses.push_back({position, ref, reads});
       });
     }
+    if (ranges.empty()) ranges.reserve(uses.size());
     for (int round = 0; round < loop.count; ++round, start += length(loop.instructions)) {
       for (const auto& [position, ref, reads] : uses) {
         const BufferCopy copy = stage_program.resolve(ref, loop.layer_at(round), 0);

@@ -97,30 +97,35 @@ void add_generation(const Program& program, const Generation& generation, const 
       std::max(0.0, total_s - prediction.compute_s - prediction.exposed_communication_s);
 }
 
-}  // namespace
-
-std::string_view share_name(const Signature& signature) {
-  if (signature.communicates()) return signature.name();
-  return name_of(info_of(std::get<KernelKind>(signature.kind)).category);
-}
-
-const StageMemory& Prediction::fullest_stage() const {
-  return *std::ranges::min_element(stages, {}, &StageMemory::spare_bytes);
-}
-
-Simulation simulate(const Program& program, Platform platform, bool all_ranks,
-                    const Stragglers& stragglers) {
-  if (auto finding = check_structure(program)) return {std::move(finding), {}};
-  Prediction prediction;
+void add_memory(const Program& program, const std::vector<TaskRanges>& ranges, Platform platform,
+                Prediction& prediction) {
   const InstructionPrices of_stages(program, platform, false, {});
-  for (int index = 0; index < length(program.stage_programs); ++index) {
-    const StageProgram& stage_program = program.stage_programs[index];
-    const TaskRanges ranges = live_ranges(stage_program);
-    if (auto finding = check_buffers(stage_program, ranges, program))
-      return {std::move(finding), {}};
-    prediction.stages.push_back(
-        stage_memory(stage_program, ranges, of_stages.part(index * program.ranks_per_stage)));
+  for (int index = 0; index < length(ranges); ++index)
+    prediction.stages.push_back(stage_memory(program.stage_programs[index], ranges[index],
+                                             of_stages.part(index * program.ranks_per_stage)));
+  prediction.capacity_bytes = prediction.fullest_stage().capacity_bytes;
+  prediction.fits = std::ranges::all_of(prediction.stages, &StageMemory::fits);
+}
+
+std::vector<TaskRanges> ranges_of_stages(const Program& program) {
+  std::vector<TaskRanges> ranges;
+  ranges.reserve(program.stage_programs.size());
+  for (const StageProgram& stage_program : program.stage_programs)
+    ranges.push_back(live_ranges(stage_program));
+  return ranges;
+}
+
+std::optional<Finding> check_stages(const Program& program, const std::vector<TaskRanges>& ranges) {
+  for (int index = 0; index < length(ranges); ++index) {
+    if (auto finding = check_buffers(program.stage_programs[index], ranges[index], program))
+      return finding;
   }
+  return std::nullopt;
+}
+
+/// Replays a Program that has passed the other checks, and adds its times to the prediction.
+Simulation with_times(Prediction prediction, const Program& program, Platform platform,
+                      bool all_ranks, const Stragglers& stragglers) {
   TokenClock clock(program);
   ReplayOptions options{
       .all_ranks = all_ranks, .detailed_micro_batches = 0, .stragglers = stragglers};
@@ -128,8 +133,6 @@ Simulation simulate(const Program& program, Platform platform, bool all_ranks,
   Replay played = replay(program, platform, options);
   if (played.finding) return {std::move(played.finding), {}};
 
-  prediction.capacity_bytes = prediction.fullest_stage().capacity_bytes;
-  prediction.fits = std::ranges::all_of(prediction.stages, &StageMemory::fits);
   prediction.step_time_s = std::ranges::max(played.ranks, {}, &RankTimes::end_s).end_s;
   const RankTimes busiest = std::ranges::max(played.ranks, {}, &RankTimes::compute_s);
   const InstructionPrices prices(program, platform, all_ranks, stragglers);
@@ -148,6 +151,33 @@ Simulation simulate(const Program& program, Platform platform, bool all_ranks,
   return {std::nullopt, std::move(prediction)};
 }
 
+Prediction trusted(Simulation simulation) {
+  if (simulation.finding)
+    fail_invariant("the simulator refused a plan: " + simulation.finding->message);
+  return std::move(simulation.prediction);
+}
+
+}  // namespace
+
+std::string_view share_name(const Signature& signature) {
+  if (signature.communicates()) return signature.name();
+  return name_of(info_of(std::get<KernelKind>(signature.kind)).category);
+}
+
+const StageMemory& Prediction::fullest_stage() const {
+  return *std::ranges::min_element(stages, {}, &StageMemory::spare_bytes);
+}
+
+Simulation simulate(const Program& program, Platform platform, bool all_ranks,
+                    const Stragglers& stragglers) {
+  if (auto finding = check_structure(program)) return {std::move(finding), {}};
+  const std::vector<TaskRanges> ranges = ranges_of_stages(program);
+  if (auto finding = check_stages(program, ranges)) return {std::move(finding), {}};
+  Prediction prediction;
+  add_memory(program, ranges, platform, prediction);
+  return with_times(std::move(prediction), program, platform, all_ranks, stragglers);
+}
+
 ElapsedTimes elapsed_times(const Program& program, Platform platform) {
   TokenClock clock(program);
   ReplayOptions options{.detailed_micro_batches = 0};
@@ -159,10 +189,18 @@ ElapsedTimes elapsed_times(const Program& program, Platform platform) {
 }
 
 Prediction predict(const Program& program, Platform platform) {
-  Simulation simulation = simulate(program, platform);
-  if (simulation.finding)
-    fail_invariant("the simulator refused a plan: " + simulation.finding->message);
-  return std::move(simulation.prediction);
+  return trusted(simulate(program, platform));
+}
+
+Prediction predict_if_fitting(const Program& program, Platform platform) {
+  const std::vector<TaskRanges> ranges = ranges_of_stages(program);
+  Prediction prediction;
+  add_memory(program, ranges, platform, prediction);
+  if (!prediction.fits) return prediction;
+  std::optional<Finding> finding = check_structure(program);
+  if (!finding) finding = check_stages(program, ranges);
+  return trusted(finding ? Simulation{std::move(finding), {}}
+                         : with_times(std::move(prediction), program, platform, false, {}));
 }
 
 }  // namespace tp_plan

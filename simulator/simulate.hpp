@@ -68,6 +68,9 @@ Simulation simulate(const Program& program, Platform platform, bool all_ranks = 
 /// For a Program of this project's own making, where a finding is a bug.
 Prediction predict(const Program& program, Platform platform);
 
+/// The same for a search. If the Program does not fit, it gets only its memory, and no checks.
+Prediction predict_if_fitting(const Program& program, Platform platform);
+
 struct ElapsedTimes {
   double step_time_s = 0;
   double first_token_s = 0;  // the TTFT, for a generation

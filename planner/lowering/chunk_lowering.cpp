@@ -75,7 +75,8 @@ class ChunkLowering {
     Task forward{Phase::Forward};
     for (Chain& chain : chains) append(forward, take(chain, &SegmentLoops::forward));
     add_task(std::move(forward));
-    if (is_last()) emitter_.stage_program.output->task = tasks_.usual[ordinal(Phase::Forward)];
+    if (std::optional<OutputEntry>& output = emitter_.stage_program.output; is_last() && output)
+      output->task = tasks_.usual[ordinal(Phase::Forward)];
     add_backward(chains);
     add_transfers();
     return tasks_;
@@ -266,6 +267,30 @@ class ChunkLowering {
     }
   }
 
+  /// Stands in for a layer that is not profiled, so that its neighbours' buffers live as usual.
+  void hand_on(int index, SegmentLoops& loops) const {
+    const Block& block = graph_.blocks[segments_[index].run.block];
+    FixedTensors fixed;
+    boundaries_.bind(index, fixed);
+    shared_.bind(index, fixed);
+    Reservation forward;
+    Reservation backward;
+    for (const auto& [tensor, buffers] : fixed) {
+      const Tensor& own = graph_.tensors[tensor];
+      if (tensor == block.input) {
+        forward.keeps.push_back(buffers.value);
+        if (graph_.is_kept(tensor) || segments_[index].recompute == Recompute::Full)
+          backward.keeps.push_back(buffers.value);
+        if (own.has_gradient()) backward.takes.push_back(buffers.gradient);
+      } else if (own.block == segments_[index].run.block && own.has_sharding()) {
+        forward.takes.push_back(buffers.value);
+        if (own.has_gradient()) backward.keeps.push_back(buffers.gradient);
+      }
+    }
+    loops.forward.loop.instructions.push_back({std::move(forward)});
+    loops.backward.loop.instructions.push_back({std::move(backward)});
+  }
+
   SegmentLoops lower_segment(int index) {
     const LayerRun& run = segments_[index].run;
     const Block& block = graph_.blocks[run.block];
@@ -273,6 +298,10 @@ class ChunkLowering {
       return PrefetchLoop{{block.name, run.count, run.first_layer, reversed}};
     };
     SegmentLoops loops{loop(false), loop(true), loop(true)};
+    if (const auto* wanted = emitter_.options.profiled_blocks; wanted && !(*wanted)[run.block]) {
+      hand_on(index, loops);
+      return loops;
+    }
     const std::vector<ParameterBucket> buckets = state_.add_parameters(run);
     const auto label = [&] { emitter_.set_label(block.name + "'s parameters"); };
     const auto gathered = [&](const ParameterBucket& bucket) {

@@ -25,7 +25,10 @@ struct LoweringOptions {
   bool fuses_kernels = true;   // off, each operator runs as the inner search prices it
   double balancing_loss = 0;   // the weight of the experts' balancing loss
   bool decays_vectors = true;  // if off, norms and biases get buckets without weight decay
-  bool samples = false;        // generation draws its tokens, and does not take the best
+  /// Set for a profile of layers, by block. Only the passes through these blocks are lowered. Any
+  /// other layer just hands its buffers on, and there is no update.
+  const std::vector<bool>* profiled_blocks = nullptr;
+  bool samples = false;  // generation draws its tokens, and does not take the best
 };
 
 /// Receives the instructions that the lowering produces. The search's emitter sums their prices and

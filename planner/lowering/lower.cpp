@@ -19,6 +19,8 @@ StageProgram lower_stage(const Plan& plan, const LoweringOptions& options, int s
                          const std::vector<ScheduledTask>& scheduled) {
   const Layout& layout = plan.layout;
   StageProgram stage_program;
+  constexpr std::size_t kUsualBuffers = 256;
+  stage_program.buffers.reserve(kUsualBuffers);
   ProgramRecorder emitter(plan, options, stage_program);
   StageState state(emitter, stage, chunks);
   std::vector<ChunkTasks> tasks(chunks.size());

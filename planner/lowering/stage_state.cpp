@@ -142,6 +142,7 @@ ParameterBucket StageState::add_bucket(std::vector<BucketMember> members, const 
     emitter_.stage_program.buffers[bucket.gradient.ref.buffer].region = Region::Scratch;
   if (run.block < 0 && emitter_.traits.gathers_tied_twice)
     allocate(bucket.weight.layout, MemoryKind::Weights, Region::Persistent);
+  if (emitter_.options.profiled_blocks != nullptr) return bucket;
   BucketEntry entry{{}, bucket.elements,   bucket.weight, bucket.master,
                     {}, bucket.zero_group, is_duplicate,  bucket.moments};
   if (bucket.trained) entry.gradient = bucket.own_part(bucket.gradient);
@@ -207,6 +208,7 @@ std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
     if (!reduces_in_backward() && !emitter_.traits.wraps_module)
       lower_gradient_reduction(bucket, emitter_);
     lower_square_sum(bucket, squared_norm_, emitter_);
+    if (emitter_.options.profiled_blocks != nullptr) continue;
     emitter_.record_into(tasks_.update.loops.back());
     lower_update(bucket, squared_norm_, emitter_);
   }

@@ -107,6 +107,10 @@ double lower_exchanges(const std::vector<ParameterBucket>& buckets, const StageS
 
 Specimen::Specimen(Plan solved) : runs(solved.graph.layers), plan(std::move(solved)) {
   plan.graph.keep_one_of_each_block();
+  has_experts.resize(plan.graph.blocks.size());
+  for (const Operator& op : plan.graph.ops) {
+    if (op.kind == OpKind::Experts) has_experts[op.block] = true;
+  }
 }
 
 WorkProfile::WorkProfile(std::shared_ptr<Specimen> specimen, Layout layout, const Cluster& cluster)
@@ -131,14 +135,39 @@ Plan& WorkProfile::plan() {
   return plan;
 }
 
-std::vector<LayerWork> WorkProfile::measure(Recompute recompute, bool splits_backward) {
+std::vector<LayerWork> WorkProfile::look_up(Recompute recompute, bool splits_backward) {
+  const Graph& graph = specimen_->plan.graph;
+  const auto setting_of = [&](int block) -> Specimen::Setting {
+    return {cluster_,
+            block,
+            layout_.cp,
+            layout_.cp_exchange,
+            specimen_->has_experts[block] ? std::array{layout_.ep, layout_.expert_tp}
+                                          : std::array{1, 1},
+            can_recompute(graph, block) ? recompute : Recompute::None,
+            splits_backward};
+  };
+  std::vector<bool> missing(graph.blocks.size());
+  for (int block = 0; block < length(missing); ++block)
+    missing[block] = !specimen_->known.contains(setting_of(block));
+  std::vector<LayerWork> work = std::ranges::count(missing, true) > 0
+                                    ? measure(missing, recompute, splits_backward)
+                                    : std::vector<LayerWork>(missing.size());
+  for (int block = 0; block < length(work); ++block)
+    work[block] = specimen_->known.try_emplace(setting_of(block), work[block]).first->second;
+  return work;
+}
+
+std::vector<LayerWork> WorkProfile::measure(const std::vector<bool>& blocks, Recompute recompute,
+                                            bool splits_backward) {
   Plan& own = plan();
   const Graph& graph = own.graph;
   const int count = length(graph.layers);
   own.layout.schedule = splits_backward ? Schedule::ZeroBubble : Schedule::OneFOneB;
   own.layout.chunks = {{count, recompute == Recompute::Full ? count : 0,
                         recompute == Recompute::Selective ? count : 0}};
-  const Program program = lower(own, {.reduce_in_backward = false, .labels_operators = false});
+  const Program program = lower(
+      own, {.reduce_in_backward = false, .labels_operators = false, .profiled_blocks = &blocks});
   const StageProgram& stage_program = program.stage_programs[0];
   std::vector<LayerWork> known(graph.blocks.size());
   std::vector<bool> counted(stage_program.buffers.size());

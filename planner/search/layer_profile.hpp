@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -37,8 +38,24 @@ struct LayerWork {
 struct Specimen {
   explicit Specimen(Plan solved);
 
-  std::vector<LayerRun> runs;  // of the whole model
-  Plan plan;                   // with one layer of each kind
+  std::vector<LayerRun> runs;     // of the whole model
+  Plan plan;                      // with one layer of each kind
+  std::vector<bool> has_experts;  // by block
+
+  /// What a layer's work depends on. The mesh of experts counts only for a layer that has them, and
+  /// recomputation only for one that allows it, so most layers are lowered for few profiles.
+  struct Setting {
+    const Cluster* cluster;
+    int block;
+    int cp;
+    ContextExchange cp_exchange;
+    std::array<int, 2> expert_mesh;
+    Recompute recompute;
+    bool splits_backward;
+
+    friend auto operator<=>(const Setting&, const Setting&) = default;
+  };
+  std::map<Setting, LayerWork> known;
 };
 
 /// The layers of a model under one choice of strategies, for any dp and pp.
@@ -57,7 +74,7 @@ class WorkProfile {
   /// The work of one layer of each block, indexed by block.
   const std::vector<LayerWork>& layers(Recompute recompute, bool splits_backward) {
     std::vector<LayerWork>& known = known_[ordinal(recompute)][splits_backward ? 1 : 0];
-    if (known.empty()) known = measure(recompute, splits_backward);
+    if (known.empty()) known = look_up(recompute, splits_backward);
     return known;
   }
   /// The sum over all layers of the model, with no recomputation.
@@ -67,7 +84,9 @@ class WorkProfile {
   [[nodiscard]] const std::vector<LayerRun>& runs() const { return specimen_->runs; }
 
  private:
-  std::vector<LayerWork> measure(Recompute recompute, bool splits_backward);
+  std::vector<LayerWork> look_up(Recompute recompute, bool splits_backward);
+  std::vector<LayerWork> measure(const std::vector<bool>& blocks, Recompute recompute,
+                                 bool splits_backward);
 
   std::shared_ptr<Specimen> specimen_;
   Layout layout_;

@@ -22,6 +22,7 @@ bool beats(double score, double other) { return score < other * (1 - 1e-9); }
 Ranking::Ranking(const SearchRequest& request)
     : places_(request.candidates),
       goal_(request.goal),
+      takes_first_(request.takes_first),
       serves_(request.workload.inference.has_value()),
       is_by_sequence_(serves_ && goal_.objective == Objective::Throughput) {}
 
@@ -32,6 +33,7 @@ bool Ranking::is_far_behind(double score) const {
 }
 
 bool Ranking::is_open_to(double score) const {
+  if (takes_first_ && !ranked_.empty()) return false;
   return beats(score, ceiling_) && !is_far_behind(score) &&
          (length(ranked_) < places_ || beats(score, ranked_.back().score));
 }

@@ -67,6 +67,7 @@ class Ranking {
 
   int places_;
   ServingGoal goal_;
+  bool takes_first_;
   bool serves_;
   bool is_by_sequence_;
   double ceiling_ = INFINITY;

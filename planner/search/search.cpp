@@ -20,16 +20,14 @@ void time_usual_step(const Plan& plan, Prediction& prediction) {
   prediction = std::move(usual);
 }
 
-Candidate evaluate(Plan plan, const Headroom& headroom) {
-  Prediction prediction = predict(lower(plan, {.labels_operators = false}), plan.platform());
-  time_usual_step(plan, prediction);
+namespace {
+
+Candidate as_candidate(Plan plan, Prediction prediction, const Headroom& headroom) {
   if (headroom.is_stated()) plan.headroom = headroom;
   prediction.headroom = plan.headroom;
   apply_measurements(plan, prediction);
   return {std::move(plan), std::move(prediction)};
 }
-
-namespace {
 
 void search_into(Ranking& ranking, const SearchRequest& request, SearchResult& result,
                  const Reporter& reporter) {
@@ -58,6 +56,21 @@ void add_measured_plan(const SearchRequest& pinned, Ranking& ranking) {
 }
 
 }  // namespace
+
+Candidate evaluate(Plan plan, const Headroom& headroom) {
+  Prediction prediction = predict(lower(plan, {.labels_operators = false}), plan.platform());
+  time_usual_step(plan, prediction);
+  return as_candidate(std::move(plan), std::move(prediction), headroom);
+}
+
+Candidate evaluate_if_fitting(Plan plan, const Headroom& headroom) {
+  // A plan that has run fits, whatever is predicted of it.
+  if (plan.cluster.measured) return evaluate(std::move(plan), headroom);
+  Prediction prediction =
+      predict_if_fitting(lower(plan, {.labels_operators = false}), plan.platform());
+  if (prediction.fits) time_usual_step(plan, prediction);
+  return as_candidate(std::move(plan), std::move(prediction), headroom);
+}
 
 SearchResult search(const SearchRequest& request, const Reporter& reporter) {
   Ranking ranking(request);

@@ -58,6 +58,7 @@ struct SearchRequest {
   /// Whether offload and the chunked loss are tried where the pins leave them open.
   bool searches_savings = false;
   bool has_stated_host = false;  // a machine's RAM is given, whatever its number of GPUs
+  bool takes_first = false;      // the search ends at the first plan that keeps its headroom
   /// Turns the checked mode on. It changes no answer, and must outlive the search.
   BoundChecker* checker = nullptr;
 
@@ -90,6 +91,9 @@ void time_usual_step(const Plan& plan, Prediction& prediction);
 
 /// What is to be expected of the plan: the simulator's prediction, or what was measured of it.
 Candidate evaluate(Plan plan, const Headroom& headroom = {});
+
+/// The same, but a plan that does not fit may have no times.
+Candidate evaluate_if_fitting(Plan plan, const Headroom& headroom);
 
 /// Pins that no layout can meet are an InputError.
 SearchResult search(const SearchRequest& request, const Reporter& reporter = {});

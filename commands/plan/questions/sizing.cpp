@@ -63,6 +63,7 @@ FewestDevices fewest_first_devices(const SearchRequest& request, int most, bool 
     if (failed.contains(devices)) return false;
     SearchRequest sized = on_devices(request, devices, scales_batch);
     sized.may_idle = may_idle && request.may_idle;
+    sized.takes_first = true;
     const std::optional<Candidate> best = try_size(sized, reporter).best;
     if (best && !is_near_limit(best->plan, best->prediction)) return true;
     failed.insert(devices);

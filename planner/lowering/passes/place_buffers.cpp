@@ -46,7 +46,13 @@ class FirstFit {
     gaps_.erase(next);
   }
 
-  std::priority_queue<Tenant, std::vector<Tenant>, std::greater<>> tenants_;
+  struct LeavesLater {
+    bool operator()(const Tenant& one, const Tenant& other) const {
+      return one.first > other.first;
+    }
+  };
+
+  std::priority_queue<Tenant, std::vector<Tenant>, LeavesLater> tenants_;
   std::vector<Place> gaps_ = {{0, std::numeric_limits<std::int64_t>::max()}};  // by address
   std::int64_t high_water_ = 0;
 };

@@ -12,6 +12,7 @@ LayerKinds::LayerKinds(const Graph& graph)
   for (int block = 0; block < length(graph.blocks); ++block)
     kinds_.push_back({block, can_recompute(graph, block)});
   for (const LayerRun& run : graph.layers) {
+    runs_.insert(runs_.end(), run.count, length(whole_));
     whole_.push_back({run});
     for (Kind& kind : kinds_) {
       for (int layer = 0; layer < run.count; ++layer)

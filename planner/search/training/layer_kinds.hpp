@@ -26,6 +26,8 @@ class LayerKinds {
   [[nodiscard]] int layers() const { return layers_; }
   /// By block.
   [[nodiscard]] const std::vector<Kind>& kinds() const { return kinds_; }
+  /// The index of the graph's run of layers that holds this one.
+  [[nodiscard]] int run_of(int layer) const { return runs_[layer]; }
   /// All layers as one chunk, without recomputation.
   [[nodiscard]] const std::vector<Segment>& whole() const { return whole_; }
   [[nodiscard]] const std::vector<int>& typical() const { return typical_; }
@@ -35,6 +37,7 @@ class LayerKinds {
   int layers_;
   std::vector<Kind> kinds_;
   std::vector<Segment> whole_;
+  std::vector<int> runs_;
   std::vector<int> typical_;
 };
 

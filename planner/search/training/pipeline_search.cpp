@@ -72,12 +72,20 @@ void PipelineSearch::add_schedules(const Shared& arranged, const ModelTimes& mod
                                 ? 0
                                 : least_transfer_seconds(layout, arranged->variant->work(cluster),
                                                          {cluster, request_.target});
+  // The other bounds price every layer on the strongest GPUs.
+  std::array<double, 2> on_own_gpus_s{};  // alone, and if passes are paired
+  if (!request_.cluster.groups.empty()) {
+    StagePlanner stages = planner_for(layout, profiles_of(*arranged));
+    on_own_gpus_s = {stages.least_slowest_seconds(false), stages.least_slowest_seconds(true)};
+  }
   const auto schedules = std::make_shared<Schedules>();
   for (const ScheduleChoice choice : schedules_for(layout, layers_.layers(), request_)) {
     choice.apply_to(layout);
     const Overlap overlap = overlap_of(request_.graph, request_.target, request_.workload, layout);
-    const double slowest_s = recompute_.least_stage_seconds(
-        layout, overlap.pairs_passes ? paired(demand, model) : demand);
+    const double slowest_s =
+        std::max(on_own_gpus_s[overlap.pairs_passes ? 1 : 0],
+                 recompute_.least_stage_seconds(
+                     layout, overlap.pairs_passes ? paired(demand, model) : demand));
     schedules->emplace_back(least_step_seconds(layout, overlap, model, slowest_s, transfer_s),
                             choice);
   }
@@ -215,9 +223,9 @@ PipelineSearch::Excess PipelineSearch::simulate(const Plan& solved, const Layout
                                                 const std::vector<double>& counted) {
   ++simulated_;
   Candidate candidate =
-      evaluate(with_layout(solved, on_same_hosts(request_.cluster, layout.devices()),
-                           request_.workload, layout),
-               request_.headroom);
+      evaluate_if_fitting(with_layout(solved, on_same_hosts(request_.cluster, layout.devices()),
+                                      request_.workload, layout),
+                          request_.headroom);
   nodes_.check(candidate);
   if (request_.checker != nullptr) check_memory(candidate, counted);
   Excess excess;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include "core/arithmetic.hpp"
 #include "planner/lowering/schedules/overlap.hpp"
@@ -51,14 +52,15 @@ StagePlanner::StagePlanner(const LayerKinds& layers, const Layout& layout, bool 
   prices_.resize((kind + 1) * graph_.blocks.size());
 }
 
-const LayerPrice& StagePlanner::layer_price(int block, int stage, Recompute recompute) {
-  const int index = (kinds_[stage] * length(graph_.blocks)) + block;
-  std::optional<LayerPrice>& known = prices_[index][ordinal(recompute)];
-  if (known) return *known;
+LayerPrice StagePlanner::new_price(int block, int stage, Recompute recompute) {
   const StageProfile& profile = profiles_[stage];
   const bool splits = layout_.splits_backward();
-  return known.emplace(profile.work->layers(recompute, splits)[block], *profile.state, graph_,
-                       block, splits, overlaps_);
+  return {profile.work->layers(recompute, splits)[block],
+          *profile.state,
+          graph_,
+          block,
+          splits,
+          overlaps_};
 }
 
 /// The time takes each layer's neighbours to be of its own kind, which is close enough to choose a
@@ -209,15 +211,31 @@ std::optional<std::vector<StagePlanner::Span>> StagePlanner::fastest_cut(
   // Interleaved stages advance in lockstep, so each chunk must be balanced, not just each stage's
   // sum.
   if (layout_.virtual_stages() > 1) {
-    return cut(
-        [&](const Span& span, int chunk) {
-          return before[layout_.stage_of(chunk)][span.end] -
-                 before[layout_.stage_of(chunk)][span.first];
-        },
-        even_s);
+    for (int chunk = layout_.pp; chunk < length(layout_.chunks); ++chunk)
+      before.push_back(before[layout_.stage_of(chunk)]);
+    return cut([&](const Span& span,
+                   int chunk) { return before[chunk][span.end] - before[chunk][span.first]; },
+               even_s);
   }
+  // Within a run of equal layers, only the length of a span matters. The bisection asks each stage
+  // for the same few lengths again and again.
+  struct Known {
+    int run = -1;
+    int layers = 0;
+    double seconds = 0;
+  };
+  constexpr int kLengthsKept = 4;
+  std::vector<std::array<Known, kLengthsKept>> known(layout_.pp);
   return cut(
-      [&](const Span& span, int stage) { return fit({&span, 1}, stage, room[stage]).seconds; },
+      [&](const Span& span, int stage) {
+        const int run = layers_.run_of(span.first);
+        if (run != layers_.run_of(span.end - 1)) return fit({&span, 1}, stage, room[stage]).seconds;
+        const int layers = span.end - span.first;
+        Known& own = known[stage][layers % kLengthsKept];
+        if (own.run != run || own.layers != layers)
+          own = {run, layers, fit({&span, 1}, stage, room[stage]).seconds};
+        return own.seconds;
+      },
       even_s);
 }
 
@@ -348,6 +366,37 @@ ModelTimes StagePlanner::model_times() {
     model.restart_s = std::min(model.restart_s, (2 * price.ends_s(1)) - price.ends_s(2));
   }
   return model;
+}
+
+double StagePlanner::least_slowest_seconds(bool pairs_passes) {
+  struct Stages {
+    int count = 0;
+    double layer_s = INFINITY;
+  };
+  std::vector<Stages> kinds(kinds_.back() + 1);
+  for (int stage = 0; stage < layout_.pp; ++stage) {
+    Stages& own = kinds[kinds_[stage]];
+    if (own.count++ > 0) continue;
+    for (const int block : layers_.typical()) {
+      const LayerPrice& price = layer_price(block, stage, pinned_.value_or(Recompute::None));
+      own.layer_s =
+          std::min(own.layer_s, price.within_s() - (pairs_passes ? price.work().hidden_s : 0));
+    }
+    if (own.layer_s <= 0) return 0;
+  }
+  int left = 0;
+  for (const int block : layers_.typical()) left += layers_.kinds()[block].before.back();
+  // Each turn gives one more layer to all stages of the kind that would finish it first.
+  std::vector<double> next_s(kinds.size());
+  std::ranges::transform(kinds, next_s.begin(), &Stages::layer_s);
+  double slowest_s = 0;
+  while (left > 0) {
+    const auto first = std::ranges::min_element(next_s);
+    const Stages& own = kinds[first - next_s.begin()];
+    slowest_s = std::exchange(*first, *first + own.layer_s);
+    left -= own.count;
+  }
+  return slowest_s;
 }
 
 std::vector<double> StagePlanner::bytes(const std::vector<Chunk>& chunks) {

@@ -53,6 +53,9 @@ class StagePlanner {
   std::vector<Chunk> smallest();
 
   ModelTimes model_times();
+  /// A lower bound on a micro-batch's time in the slowest stage, if each takes whole layers at the
+  /// prices of its own GPUs.
+  double least_slowest_seconds(bool pairs_passes);
   /// The estimated memory of each stage.
   std::vector<double> bytes(const std::vector<Chunk>& chunks);
   ChunkTimes times(const std::vector<Segment>& chunk, int stage) {
@@ -81,7 +84,12 @@ class StagePlanner {
   };
 
   /// Prices are cached, as a cut looks them up thousands of times.
-  const LayerPrice& layer_price(int block, int stage, Recompute recompute);
+  const LayerPrice& layer_price(int block, int stage, Recompute recompute) {
+    std::optional<LayerPrice>& known =
+        prices_[(kinds_[stage] * graph_.blocks.size()) + block][ordinal(recompute)];
+    return known ? *known : known.emplace(new_price(block, stage, recompute));
+  }
+  LayerPrice new_price(int block, int stage, Recompute recompute);
   /// `level` stands for the segments' own recomputation, if it is set.
   ChunkTimes times(const std::vector<Segment>& chunk, int stage, std::optional<Recompute> level);
   void add_load(Span span, int stage, Recompute recompute, double in_flight, Load& sum);

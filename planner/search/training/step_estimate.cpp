@@ -7,7 +7,6 @@
 #include "core/arithmetic.hpp"
 #include "cost/frameworks/overheads.hpp"
 #include "cost/price.hpp"
-#include "planner/search/training/task_replay.hpp"
 
 namespace tp_plan {
 namespace {
@@ -140,10 +139,11 @@ double StepEstimator::seconds(const Layout& layout, const PipelineTimes& times) 
 double StepEstimator::play(Layout layout, int micro_batches, const PipelineTimes& times) {
   const int pp = layout.pp;
   layout.micro_batches = micro_batches;
-  auto& stages = schedules_[{layout.schedule, pp, layout.virtual_stages(), micro_batches,
-                             times.overlap.messaging, times.overlap.pairs_passes}];
-  if (stages.empty()) stages = pipeline_schedule(layout, times.overlap);
-  const std::vector<double> clock_s = replay_tasks(layout, stages, times);
+  const std::tuple key{layout.schedule,         pp,
+                       layout.virtual_stages(), micro_batches,
+                       times.overlap.messaging, times.overlap.pairs_passes};
+  const std::vector<double> clock_s =
+      orders_.try_emplace(key, layout, times.overlap).first->second.replay(times);
   double reduced_s = 0;
   for (int stage = 0; stage < pp; ++stage)
     reduced_s = std::max(reduced_s, clock_s[stage] + times.tails[stage].reduce_s);

@@ -6,6 +6,7 @@
 
 #include "planner/lowering/schedules/pipeline_schedule.hpp"
 #include "planner/search/training/stages.hpp"
+#include "planner/search/training/task_replay.hpp"
 
 namespace tp_plan {
 
@@ -44,9 +45,7 @@ class StepEstimator {
  private:
   double play(Layout layout, int micro_batches, const PipelineTimes& times);
 
-  std::map<std::tuple<Schedule, int, int, int, Messaging, bool>,
-           std::vector<std::vector<ScheduledTask>>>
-      schedules_;
+  std::map<std::tuple<Schedule, int, int, int, Messaging, bool>, TaskOrder> orders_;
 };
 
 }  // namespace tp_plan

@@ -3,30 +3,88 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <span>
+#include <utility>
 
 #include "core/arithmetic.hpp"
+#include "planner/search/training/step_estimate.hpp"
 
 namespace tp_plan {
 namespace {
 
-class TaskReplay {
- public:
-  TaskReplay(const Layout& layout, const std::vector<std::vector<ScheduledTask>>& stages,
-             const PipelineTimes& times)
-      : layout_(layout),
-        stages_(stages),
-        times_(times),
-        messaging_(times.overlap.messaging),
-        clocks_(layout.pp, {.now_s = times.start_s, .worked_until_s = times.start_s}) {
-    if (messaging_ == Messaging::Overlapped)
-      results_s_.resize(std::size_t{2} * layout.chunks.size() * layout.micro_batches);
-  }
+using Step = TaskOrder::Step;
 
-  std::vector<double> run() && {
+/// Lets each stage go on until it waits for another, and notes what it does.
+class TaskSorter {
+ public:
+  TaskSorter(const Layout& layout, Overlap overlap)
+      : layout_(layout), stages_(pipeline_schedule(layout, overlap)), next_(layout.pp) {}
+
+  std::vector<Step> run() && {
     for (bool moved = true; moved;) {
       moved = false;
       for (int stage = 0; stage < layout_.pp; ++stage) {
-        while (clocks_[stage].next < length(stages_[stage]) && try_task(stage)) moved = true;
+        while (next_[stage] < length(stages_[stage]) && try_task(stage)) moved = true;
+      }
+    }
+    steps_.shrink_to_fit();
+    return std::move(steps_);
+  }
+
+ private:
+  bool try_task(int stage) {
+    const ScheduledTask& task = stages_[stage][next_[stage]];
+    switch (task.phase) {
+      case Phase::SendOutput: return try_send(stage, task, {Phase::ReceiveInput, task.chunk + 1});
+      case Phase::SendGradient:
+        return try_send(stage, task, {Phase::ReceiveGradient, task.chunk - 1});
+      case Phase::ReceiveInput: return try_hand_over(stage, task.chunk - 1);
+      case Phase::ReceiveGradient: return try_hand_over(stage, task.chunk + 1);
+      default: steps_.push_back({stages_[stage][next_[stage]++], stage}); return true;
+    }
+  }
+
+  /// A receive from another stage is passed along with its send.
+  bool try_hand_over(int stage, int source) {
+    if (layout_.stage_of(source) != stage) return false;
+    ++next_[stage];
+    return true;
+  }
+
+  bool try_send(int stage, const ScheduledTask& task, const ScheduledTask& wanted) {
+    const int peer = layout_.stage_of(wanted.chunk);
+    const ScheduledTask& theirs = stages_[peer][next_[peer]];
+    if (theirs.phase != wanted.phase || theirs.chunk != wanted.chunk) return false;
+    steps_.push_back({task, stage, peer});
+    ++next_[stage];
+    ++next_[peer];
+    return true;
+  }
+
+  const Layout& layout_;
+  std::vector<std::vector<ScheduledTask>> stages_;
+  std::vector<int> next_;
+  std::vector<Step> steps_;
+};
+
+class TaskReplay {
+ public:
+  TaskReplay(int stages, int micro_batches, const PipelineTimes& times)
+      : times_(times),
+        messaging_(times.overlap.messaging),
+        clocks_(stages, {.now_s = times.start_s, .worked_until_s = times.start_s}) {
+    if (messaging_ == Messaging::Overlapped)
+      results_s_.resize(std::size_t{2} * times.chunks.size() * micro_batches);
+  }
+
+  std::vector<double> run(std::span<const Step> steps) && {
+    for (std::size_t next = 0; next < steps.size(); ++next) {
+      const std::size_t first = next;
+      while (steps[next].task.tie != Tie::None) ++next;
+      if (steps[first].receiver >= 0) {
+        send(steps[first]);
+      } else {
+        compute(steps.subspan(first, next + 1 - first));
       }
     }
     std::vector<double> ends_s(clocks_.size());
@@ -36,7 +94,6 @@ class TaskReplay {
 
  private:
   struct Clock {
-    int next = 0;
     double now_s = 0;
     double worked_until_s = 0;
     double sent_until_s = 0;
@@ -45,38 +102,19 @@ class TaskReplay {
   };
 
   double& result_s(const ScheduledTask& task) {
-    const std::size_t place = (task.micro_batch * layout_.chunks.size()) + task.chunk;
+    const std::size_t place = (task.micro_batch * times_.chunks.size()) + task.chunk;
     return results_s_[(2 * place) + (task.phase < Phase::ReceiveGradient ? 0 : 1)];
   }
 
-  bool try_task(int stage) {
-    const ScheduledTask& task = stages_[stage][clocks_[stage].next];
-    switch (task.phase) {
-      case Phase::SendOutput: return try_send(stage, task, {Phase::ReceiveInput, task.chunk + 1});
-      case Phase::SendGradient:
-        return try_send(stage, task, {Phase::ReceiveGradient, task.chunk - 1});
-      case Phase::ReceiveInput: return try_hand_over(stage, task.chunk - 1);
-      case Phase::ReceiveGradient: return try_hand_over(stage, task.chunk + 1);
-      default: compute(stage); return true;
-    }
-  }
-
-  /// A receive from another stage is passed along with its send.
-  bool try_hand_over(int stage, int source) {
-    if (layout_.stage_of(source) != stage) return false;
-    ++clocks_[stage].next;
-    return true;
-  }
-
-  bool try_send(int stage, const ScheduledTask& task, const ScheduledTask& wanted) {
-    const int peer = layout_.stage_of(wanted.chunk);
+  void send(const Step& step) {
+    const auto& [task, stage, peer] = step;
     Clock& sender = clocks_[stage];
     Clock& receiver = clocks_[peer];
-    const ScheduledTask& theirs = stages_[peer][receiver.next];
-    if (theirs.phase != wanted.phase || theirs.chunk != wanted.chunk) return false;
-    const double seconds = times_.transfers_s[std::min(task.chunk, wanted.chunk)];
+    const double seconds =
+        times_.transfers_s[task.chunk - (task.phase == Phase::SendOutput ? 0 : 1)];
     if (messaging_ == Messaging::Overlapped) {
-      double& free_s = sender.routes_free_s[peer == (stage + 1) % layout_.pp ? 0 : 1];
+      const int next = stage + 1 < length(clocks_) ? stage + 1 : 0;
+      double& free_s = sender.routes_free_s[peer == next ? 0 : 1];
       free_s = std::max(free_s, result_s(task)) + seconds;
       receiver.now_s = std::max(receiver.now_s, free_s);
     } else {
@@ -88,9 +126,6 @@ class TaskReplay {
       sender.now_s = std::max(sender.now_s, start_s + seconds);
       receiver.now_s = std::max(receiver.now_s, start_s + seconds);
     }
-    ++sender.next;
-    ++receiver.next;
-    return true;
   }
 
   [[nodiscard]] double seconds_of(const ScheduledTask& task) const {
@@ -99,32 +134,27 @@ class TaskReplay {
     return task.phase == Phase::Backward ? own.backward_s : own.weights_s;
   }
 
-  /// Runs the next task, and those that are tied to it.
-  void compute(int stage) {
-    Clock& clock = clocks_[stage];
-    const std::vector<ScheduledTask>& tasks = stages_[stage];
-    const int first = clock.next;
+  /// Runs a task, and those that are tied to it.
+  void compute(std::span<const Step> tied) {
+    Clock& clock = clocks_[tied[0].stage];
     const double start_s = clock.now_s;
-    for (bool is_tied = true; is_tied; ++clock.next) {
-      const ScheduledTask& task = tasks[clock.next];
+    for (std::size_t index = 0; index < tied.size(); ++index) {
+      const ScheduledTask& task = tied[index].task;
       clock.now_s += seconds_of(task);
       if (task.tie == Tie::Beside)
         clock.now_s -= std::min(times_.chunks[task.chunk].hidden_s,
-                                times_.chunks[tasks[clock.next + 1].chunk].hidden_s);
-      is_tied = task.tie != Tie::None;
+                                times_.chunks[tied[index + 1].task.chunk].hidden_s);
     }
     clock.worked_until_s = clock.now_s;
-    for (int index = first; !results_s_.empty() && index < clock.next; ++index) {
-      const ScheduledTask& task = tasks[index];
+    for (std::size_t index = 0; !results_s_.empty() && index < tied.size(); ++index) {
+      const ScheduledTask& task = tied[index].task;
       if (task.phase == Phase::WeightGradient) continue;
       // The forward pass of a pair ends no sooner than it would alone.
-      const bool leads = task.tie == Tie::Beside && index + 2 == clock.next;
+      const bool leads = task.tie == Tie::Beside && index + 2 == tied.size();
       result_s(task) = leads ? std::min(clock.now_s, start_s + seconds_of(task)) : clock.now_s;
     }
   }
 
-  const Layout& layout_;
-  const std::vector<std::vector<ScheduledTask>>& stages_;
   const PipelineTimes& times_;
   Messaging messaging_;
   std::vector<Clock> clocks_;
@@ -133,10 +163,13 @@ class TaskReplay {
 
 }  // namespace
 
-std::vector<double> replay_tasks(const Layout& layout,
-                                 const std::vector<std::vector<ScheduledTask>>& stages,
-                                 const PipelineTimes& times) {
-  return TaskReplay(layout, stages, times).run();
+TaskOrder::TaskOrder(const Layout& layout, Overlap overlap)
+    : stages_(layout.pp),
+      micro_batches_(layout.micro_batches),
+      steps_(TaskSorter(layout, overlap).run()) {}
+
+std::vector<double> TaskOrder::replay(const PipelineTimes& times) const {
+  return TaskReplay(stages_, micro_batches_, times).run(steps_);
 }
 
 }  // namespace tp_plan

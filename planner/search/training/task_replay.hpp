@@ -2,13 +2,31 @@
 
 #include <vector>
 
-#include "planner/search/training/step_estimate.hpp"
+#include "planner/lowering/schedules/pipeline_schedule.hpp"
 
 namespace tp_plan {
 
-/// When each stage ends its tasks. Messages and pairs of passes follow the simulator's rules.
-std::vector<double> replay_tasks(const Layout& layout,
-                                 const std::vector<std::vector<ScheduledTask>>& stages,
-                                 const PipelineTimes& times);
+struct PipelineTimes;
+
+/// The tasks and messages of all stages, each after those that it waits for. That order does not
+/// depend on their times, so it is found once for a schedule and serves every cut.
+class TaskOrder {
+ public:
+  TaskOrder(const Layout& layout, Overlap overlap);
+
+  /// When each stage ends its last task.
+  [[nodiscard]] std::vector<double> replay(const PipelineTimes& times) const;
+
+  struct Step {
+    ScheduledTask task;
+    int stage;
+    int receiver = -1;  // the stage that a message goes to
+  };
+
+ private:
+  int stages_;
+  int micro_batches_;
+  std::vector<Step> steps_;
+};
 
 }  // namespace tp_plan

@@ -109,7 +109,7 @@ class ProjectionJoiner {
 
   /// cuDNN and the fast GEMM kernels need each operand's columns to start at an aligned place.
   [[nodiscard]] bool can_move(const Operand& columns) const {
-    return code_.can_stride(columns) && token_width(columns.layout, mesh_) % kAlignedSide == 0;
+    return token_width(columns.layout, mesh_) % kAlignedSide == 0 && code_.can_stride(columns);
   }
 
   [[nodiscard]] bool can_lie_together(const Operand& left, const Operand& right) const {
