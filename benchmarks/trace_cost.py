@@ -2,6 +2,7 @@
 
 import resource
 import time
+from typing import Any
 
 import torch
 from diffusers import FluxTransformer2DModel
@@ -22,7 +23,7 @@ SHAPES = {
 def main() -> None:
     print(f"{time.process_time():5.1f} s after the imports")
     with torch.device("meta"):
-        module = FluxTransformer2DModel(guidance_embeds=True)
+        module: Any = FluxTransformer2DModel(guidance_embeds=True)  # type: ignore[no-untyped-call]
         inputs = {name: torch.zeros(shape) for name, shape in SHAPES.items()}
     model = tp_plan.trace(module, kwargs=inputs)
     print(f"{time.process_time():5.1f} s after tracing {model['parameters']:,} parameters")

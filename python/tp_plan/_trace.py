@@ -51,7 +51,7 @@ class Trace(Result):
         """What the loss read in the run that wrote this `dump`, in the module's own shape."""
         from safetensors import safe_open
 
-        with safe_open(dump, "pt") as file:  # type: ignore[no-untyped-call]
+        with safe_open(dump, "pt") as file:
             name = "logits" if self._traced.loss.kind == "cross_entropy" else "output"
             return self._traced.output_from(file.get_tensor(name))
 

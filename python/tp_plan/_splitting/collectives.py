@@ -49,12 +49,12 @@ class Ranks:
             distributed.all_gather_into_tensor(every, chunk.contiguous(), group=self._group)
             received.append(every.view(self.count, -1))
         shares = torch.cat(received, 1).view(self.count, *x.shape)
-        shares = shares.unflatten(dim + 1, (-1, period // self.count)).movedim(0, dim + 1)
+        shares = torch.unflatten(shares, dim + 1, (-1, period // self.count)).movedim(0, dim + 1)
         return shares.flatten(dim, dim + 2).clone()
 
     def own_share(self, x: Tensor, dim: int, period: int) -> Tensor:
         """No communication: the gradient is zero for the other ranks' shares."""
-        shares = x.unflatten(dim, (-1, self.count, period // self.count))
+        shares = torch.unflatten(x, dim, (-1, self.count, period // self.count))
         return shares.select(dim + 1, self.rank).flatten(dim, dim + 1)
 
     def copied(self, whole: Tensor) -> Tensor:

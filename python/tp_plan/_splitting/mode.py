@@ -49,7 +49,7 @@ class Scope:
 
 class PartMode(TorchFunctionMode):
     def __init__(self, ranks: Ranks | None, dtype: torch.dtype) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._ranks, self._dtype = ranks, dtype
         self._scopes: list[Scope | None] = []  # None while the hooks of FSDP run
 
@@ -89,7 +89,7 @@ class PartMode(TorchFunctionMode):
             return function(*args, **kwargs)
         if name == "multi_head_attention_forward":
             with self:
-                return torch.overrides.redispatch_function(function, types, args, kwargs)
+                return torch.overrides.redispatch_function(function, types, args, kwargs)  # type: ignore[no-untyped-call]
         if name in _BY_EXAMPLE:
             function, name, args = (
                 _BY_EXAMPLE[name],

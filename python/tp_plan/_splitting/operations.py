@@ -42,8 +42,9 @@ class Operation:
         first = self._tensors[0]
         if self._name in _CASTS or self._name.startswith("new_"):
             result = self._call([x.held() if isinstance(x, Part) else x for x in self._tensors])
-            is_part = isinstance(first, Part) and self._name in _CASTS
-            return self._like(first, result, first.split_as) if is_part else result  # type: ignore[attr-defined]
+            if isinstance(first, Part) and self._name in _CASTS:
+                return self._like(first, result, first.split_as)
+            return result
         lost = [each.cause for each in self._parts if each.local is None]
         writes = (
             self._name == "__setitem__"

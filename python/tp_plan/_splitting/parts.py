@@ -107,7 +107,7 @@ class Part(Tensor):
     def error(self) -> RunError:
         return RunError(f"{self.cause}\n  trace the module as it is called, and plan it again")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Part(shape={list(self.shape)}, split={self.split_as}, local={self.local!r})"
 
     @classmethod

@@ -61,7 +61,8 @@ class Algebra(Builder):
         numbers = {key: finite(each) for key, each in named if isinstance(each, int | float)}
         rank = max(each.rank for each in values)
         operands = [from_right(each) for each in values]
-        return self.add("elementwise", operands, range(-rank, 0), function=function, **numbers)
+        keys: dict[str, Any] = {"function": function, **numbers}
+        return self.add("elementwise", operands, range(-rank, 0), **keys)
 
     def _of_losses(self, function: str, one: Any, other: Any = None, *_: Any) -> Loss:
         if function == "subtract":

@@ -60,7 +60,8 @@ def substituted(arguments: Any, replacement: Callable[[Call], Any]) -> Any:
 def ancestry(calls: Iterable[Call], stops: Mapping[Call, Any] | None = None) -> list[Call]:
     """The calls and all that they need, each after its sources."""
     found: dict[Call, None] = {}
-    open_calls: list[tuple[Call, Iterator[Call] | None]] = [(call, None) for call in calls][::-1]
+    open_calls: list[tuple[Call, Iterator[Call] | None]] = [(call, None) for call in calls]
+    open_calls.reverse()
     while open_calls:
         call, sources = open_calls.pop()
         if call in found or call in (stops or {}):
@@ -82,7 +83,7 @@ class Evaluator:
 
     def __call__(self, call: Call) -> Any:
         for each in ancestry([call], self._values):
-            args, kwargs = map_aggregate((each.args, each.kwargs), self._resized)  # type: ignore[type-var]
+            args, kwargs = map_aggregate((each.args, each.kwargs), self._resized)
             with torch.no_grad():
                 result = each.target(*args, **kwargs)
             is_float = isinstance(result, torch.Tensor) and result.is_floating_point()

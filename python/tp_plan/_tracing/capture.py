@@ -77,7 +77,7 @@ def _prepared(module: nn.Module) -> Iterator[None]:
             as_unknown_operators(),
             warnings.catch_warnings(),
             contextlib.redirect_stderr(io.StringIO()),
-            torch.enable_grad(),  # type: ignore[no-untyped-call]
+            torch.enable_grad(),
         ):
             warnings.simplefilter("ignore")
             yield
@@ -206,7 +206,7 @@ def _buffer_data(module: nn.Module, name: str, tensor: torch.Tensor) -> torch.Te
     if list(inspect.signature(type(owner)).parameters)[:1] != ["config"]:
         return tensor
     with torch.device("cpu"):
-        return type(owner)(owner.config).get_buffer(own)  # type: ignore[call-arg]
+        return type(owner)(owner.config).get_buffer(own)
 
 
 def _leaves(program: torch.export.ExportedProgram, root: nn.Module, arguments: list[Call]) -> Any:

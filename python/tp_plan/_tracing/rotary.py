@@ -32,7 +32,8 @@ def _with_table(product: Any) -> tuple[Call, Call] | None:
 
 
 def _moves_between(x: Call, turned: Call) -> list[Call] | None:
-    found, open_calls = {}, [turned]
+    found: dict[Call, Any] = {}
+    open_calls = [turned]
     while open_calls:
         call = open_calls.pop()
         if call is x or call in found:

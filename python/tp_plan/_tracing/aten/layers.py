@@ -32,10 +32,13 @@ def linear(t: Translator, x: Call, weight: Call, bias: Call | None) -> Value:
     return t.linear(value, matrix, addend)
 
 
-def _sum_of_terms(t: Translator, pieces: list[Value], matrix: Value, bias: Value | None) -> Any:
+def _sum_of_terms(
+    t: Translator, pieces: list[Value], matrix: Value, bias: Value | None
+) -> Value | None:
     """Features that are joined only to be multiplied can stay apart, and so can stay split."""
     unit = min(piece.shape[-1] for piece in pieces)
-    start, total = 0, None
+    start = 0
+    total: Value | None = None
     for piece in pieces:
         size, features = piece.shape[-1], leaves(piece.axes[-1])
         columns = t.cut(matrix, 1, start, size)
@@ -46,8 +49,8 @@ def _sum_of_terms(t: Translator, pieces: list[Value], matrix: Value, bias: Value
             features[0].dim.split(size // unit)
             features[0].dim.parts[0].stays_apart = True
         term = t.linear(piece, columns, None if total else bias)
-        for each in (total, term) if total else ():
-            each.node.keys["is_term"] = True
+        if total:
+            total.node.keys["is_term"] = term.node.keys["is_term"] = True
         total = t.apply("add", total, term) if total else term
         start += size
     return total

@@ -67,8 +67,10 @@ def _shares(
     """What each log-probability counts for in the loss of its row, with the classes last."""
     weights = torch.ones(classes) if weights is None else weights
     is_own = (labels[..., None] == torch.arange(classes)) & (labels != ignored)[..., None]
-    shares = (is_own * (1 - smoothing) + is_own.any(-1, True) * smoothing / classes) * weights
-    return shares * labels.numel() / (is_own * weights).sum() if averages else shares
+    shares: torch.Tensor = (
+        is_own * (1 - smoothing) + is_own.any(-1, True) * smoothing / classes
+    ) * weights
+    return torch.div(shares * labels.numel(), (is_own * weights).sum()) if averages else shares
 
 
 @translates("cross_entropy_loss", "nll_loss", "nll_loss_nd", takes_calls=True)

@@ -68,7 +68,7 @@ def move(_: Translator, x: Value, axis: Any, place: Any) -> Value:
 
 @translates("repeat", "tile")
 def repeat(t: Translator, x: Value, _: Any) -> Value:
-    axes = [[]] * (len(t.shape) - x.rank) + x.axes
+    axes = [*([] for _ in range(len(t.shape) - x.rank)), *x.axes]
     sizes = zip(t.shape, Value(x.node, axes).shape, axes, strict=True)
     return Value(x.node, [new_axis(size // own) + axis for size, own, axis in sizes])
 
