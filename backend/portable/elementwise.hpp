@@ -16,7 +16,8 @@ struct ElementwiseWork {
 
   /// The places stay in registers only if no index into them is a variable.
   template <class Team>
-  TP_PLAN_ON_ANY_DEVICE float read(const Team& team, const Places& at, int input) const {
+  [[nodiscard]] TP_PLAN_ON_ANY_DEVICE float read(const Team& team, const Places& at,
+                                                 int input) const {
     std::int64_t place = 0;
     for (int each = 0; each < kMostTerms; ++each) place += each == input ? at[each] : 0;
     return team.in(input)[place];

@@ -298,7 +298,8 @@ class ChunkLowering {
       return PrefetchLoop{{block.name, run.count, run.first_layer, reversed}};
     };
     SegmentLoops loops{loop(false), loop(true), loop(true)};
-    if (const auto* wanted = emitter_.options.profiled_blocks; wanted && !(*wanted)[run.block]) {
+    if (const auto* wanted = emitter_.options.profiled_blocks;
+        wanted != nullptr && !(*wanted)[run.block]) {
       hand_on(index, loops);
       return loops;
     }

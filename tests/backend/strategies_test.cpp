@@ -4,6 +4,7 @@
 #include "cost/hardware/cluster_file.hpp"
 #include "cost/price.hpp"
 #include "planner/lowering/lower.hpp"
+#include "planner/obstacles.hpp"
 #include "support/catalogue.hpp"
 #include "support/command.hpp"
 #include "support/random_plan.hpp"
@@ -84,8 +85,14 @@ TEST_CASE("attention matches the unsharded result under both forms of cp, causal
     tested.tokens = R"("seq", "batch")";
     for (const ContextExchange exchange : {ContextExchange::Ring, ContextExchange::AllToAll}) {
       INFO(tested.op, ", ", name_of(exchange));
-      check_matches_unsharded(
-          plan_of(tested, {.tp_axes = {}, .cp = 3, .cp_exchange = exchange}, {.seq_len = 12}).plan);
+      const Plan plan =
+          plan_of(tested, {.tp_axes = {}, .cp = 3, .cp_exchange = exchange}, {.seq_len = 12}).plan;
+      // cp has no exchange for the keys of cross-attention, so it must refuse them.
+      if (tested.others.find(R"(["m", "k.w"])") != std::string::npos) {
+        CHECK(plan_obstacle(plan).ends_with("attends over other tokens than those of seq"));
+      } else {
+        check_matches_unsharded(plan);
+      }
     }
   }
 }

@@ -32,7 +32,7 @@ TEST_CASE("a layer's profile does not depend on which others are lowered with it
           INFO(plan.graph.blocks[block].name, ", ", name_of(level), ", ep ", layout.ep);
           const LayerWork& own = piecemeal.layers(level, splits)[block];
           CHECK(own.seconds() == about(whole[block].seconds()));
-          CHECK(own.hidden_s == about(whole[block].hidden_s));
+          CHECK(own.hidden_s == whole[block].hidden_s);
           CHECK(own.until_backward == whole[block].until_backward);
           CHECK(own.until_weights == whole[block].until_weights);
           CHECK(own.from_backward == whole[block].from_backward);

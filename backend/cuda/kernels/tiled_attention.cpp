@@ -118,7 +118,7 @@ class TiledAttention {
          output(call_, operand), operand_strides(staged, call_.outputs[operand]));
   }
 
-  [[nodiscard]] Matrices matrices(const Staged& staged, std::int64_t first_token) const {
+  [[nodiscard]] static Matrices matrices(const Staged& staged, std::int64_t first_token) {
     const Matrices whole{staged.memory.data, staged.memory.dtype, staged.width,
                          staged.tokens * staged.members * staged.width};
     return whole.from_row(first_token * staged.members);
