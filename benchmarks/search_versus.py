@@ -40,8 +40,10 @@ def measure(binary: Path, search: str, plan: Path) -> Usage:
 
 
 def predicted(binary: Path, plan: Path) -> str:
-    """Both plans are priced by one build, as the cost models of two builds differ."""
-    done = subprocess.run([binary, "simulate", plan, "--json"], capture_output=True, check=False)
+    """Both plans are priced by one build on its own preset, as a file holds its GPUs' rates."""
+    cluster = json.loads(plan.read_text())["cluster"]["name"]
+    words = [str(binary), "simulate", str(plan), "--cluster", cluster, "--json"]
+    done = subprocess.run(words, capture_output=True, check=False)
     prediction = json.loads(done.stdout)["prediction"]
     return f"{prediction['step_time_s']:.4g} s{'' if prediction['fits'] else ' (does not fit)'}"
 
