@@ -3,20 +3,13 @@ option(TP_PLAN_FUZZER "Build the fuzzer, for which the preset `fuzz` has the fla
 add_library(tp_plan_fuzz_targets OBJECT targets.cpp samples.cpp)
 target_include_directories(tp_plan_fuzz_targets PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(tp_plan_fuzz_targets PRIVATE TP_PLAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(tp_plan_fuzz_targets PUBLIC tp_plan_commands)
 
 if(TP_PLAN_FUZZER)
-  # The few readers above the planner, without the kernels and workflows of their libraries.
-  set(readers backend/runtime/batch.cpp backend/checkpoint/safetensors.cpp backend/runtime/token_lists.cpp
-    commands/common/input.cpp commands/common/option.cpp commands/common/option_values.cpp
-    commands/compare/run_keys.cpp commands/compare/run_reader.cpp commands/plan/options.cpp
-    commands/plan/questions/budget.cpp commands/plan/questions/sweep_counts.cpp commands/simulate/stragglers.cpp)
-  list(TRANSFORM readers PREPEND ${PROJECT_SOURCE_DIR}/)
-  target_include_directories(tp_plan_fuzz_targets PUBLIC ${PROJECT_SOURCE_DIR})
-  target_link_libraries(tp_plan_fuzz_targets PUBLIC tp_plan_calibration)
-  add_executable(tp-plan-fuzzer fuzzer.cpp json_mutation.cpp ${readers})
+  add_executable(tp-plan-fuzzer fuzzer.cpp json_mutation.cpp)
+  target_link_libraries(tp-plan-fuzzer PRIVATE tp_plan_commands) # its objects are not passed on
   target_link_options(tp-plan-fuzzer PRIVATE -fsanitize=fuzzer)
 else()
-  target_link_libraries(tp_plan_fuzz_targets PUBLIC tp_plan_commands)
   target_compile_options(tp_plan_fuzz_targets PRIVATE -O0) # builds sooner
   # Listed for the linter.
   add_library(tp-plan-fuzzer OBJECT EXCLUDE_FROM_ALL fuzzer.cpp json_mutation.cpp)

@@ -52,8 +52,10 @@ def hold_against_module(module, args, kwargs, folder):
     if output is not None:
         pairs["output"] = (traced.read_output(files["dump"]), output)
     pairs |= {name: (dump[f"grad.{name}"], each.grad) for name, each in module.named_parameters()}
+    # Some gradients, such as those of the keys' bias, are zero but for rounding.
+    floor = 0.1 * max(each.grad.abs().max() for each in module.parameters())
     errors = {
-        name: float((own - theirs.detach()).abs().max() / theirs.detach().abs().max().clamp(min=1))
+        name: float((own - theirs.detach()).abs().max() / max(theirs.detach().abs().max(), floor))
         for name, (own, theirs) in pairs.items()
     }
     print(f"{traced['name']}: the largest error is {max(errors.values()):.1e}")
