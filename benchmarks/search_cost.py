@@ -2,15 +2,13 @@
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import tempfile
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from tool import CommandError
+from tool import Usage, usage_of
 
 REPEATS = 3
 LIMITS = "--max-first-token 2s --max-token-time 50ms"
@@ -74,18 +72,11 @@ FLAGSHIPS = [
 FLAGSHIP_JOBS = [("h200:512", "train"), ("h100:2048", "train"), ("h200:16", "infer")]
 
 
-def measure(binary: Path, search: Search, folder: Path) -> tuple[float, float]:
-    """Seconds and megabytes."""
+def measure(binary: Path, search: Search, folder: Path) -> Usage:
     words = [str(binary), "plan", search.model, "--cluster", search.cluster]
     words += ["--task", search.task, *search.flags.split()]
     words += ["--global-batch", str(search.batch)] if search.batch else []
-    child = subprocess.Popen(
-        words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(child.pid, 0)
-    if status != 0:
-        raise CommandError(" ".join(words))
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    return usage_of(words, folder)
 
 
 def main() -> None:
@@ -106,9 +97,9 @@ def main() -> None:
         rounds = [
             {each: measure(binary, each, folder) for each in searches} for _ in range(REPEATS)
         ]
-    seconds = {each: statistics.median(one[each][0] for one in rounds) for each in searches}
+    seconds = {each: statistics.median(one[each].cpu_s for one in rounds) for each in searches}
     for each in searches:
-        megabytes = max(one[each][1] for one in rounds)
+        megabytes = max(one[each].megabytes for one in rounds)
         print(
             f"{each.model:17} {each.cluster:11} {each.task} batch {each.batch or 'default':<7}",
             f"{seconds[each]:5.2f} s {megabytes:4.0f} MB",

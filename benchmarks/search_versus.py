@@ -2,15 +2,12 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import tempfile
-import time
 from pathlib import Path
-from typing import NamedTuple
 
-from tool import CommandError
+from tool import Usage, usage_of
 
 SEARCHES = [
     "deepseek-v3 --cluster h100:8 --fewest-devices",
@@ -22,21 +19,8 @@ SEARCHES = [
 ]
 
 
-class Usage(NamedTuple):
-    cpu_s: float
-    wall_s: float
-    megabytes: float
-
-
 def measure(binary: Path, search: str, plan: Path) -> Usage:
-    words = [str(binary), "plan", *search.split(), "-o", str(plan)]
-    start = time.perf_counter()
-    child = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status != 0:
-        raise CommandError(" ".join(words))
-    wall_s = time.perf_counter() - start
-    return Usage(usage.ru_utime + usage.ru_stime, wall_s, usage.ru_maxrss * 1024 / 1e6)
+    return usage_of([str(binary), "plan", *search.split(), "-o", str(plan)], plan.parent)
 
 
 def predicted(binary: Path, plan: Path) -> str:

@@ -5,10 +5,11 @@ import json
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Run = dict[str, Any]  # a measured run
 Pair = tuple[Run, dict[str, Any]]  # a run and its prediction
@@ -33,6 +34,25 @@ def run(words: Sequence[object], folder: Path, timeout_s: float | None = None) -
     if process.returncode != 0:
         raise CommandError(f"{' '.join(command)}\n{out[-3000:]}{err[-3000:]}")
     return out
+
+
+class Usage(NamedTuple):
+    cpu_s: float
+    wall_s: float
+    megabytes: float
+
+
+def usage_of(words: Sequence[str], folder: Path) -> Usage:
+    """What the whole process takes. Its output is dropped."""
+    start = time.perf_counter()
+    child = subprocess.Popen(
+        words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(child.pid, 0)
+    if status != 0:
+        raise CommandError(" ".join(words))
+    wall_s = time.perf_counter() - start
+    return Usage(usage.ru_utime + usage.ru_stime, wall_s, usage.ru_maxrss * 1024 / 1e6)
 
 
 @dataclass
