@@ -55,6 +55,8 @@ target_link_libraries(tp_plan_cli PRIVATE CLI11::CLI11)
 target_include_directories(tp_plan_core PUBLIC include)
 
 target_compile_options(tp_plan_models PRIVATE ${TP_PLAN_WARM_CODE})
+# The lowering asks these about every operand.
+set_source_files_properties(models/graph.cpp models/rule.cpp PROPERTIES COMPILE_OPTIONS -O2)
 foreach(layer calibration exports commands cli)
   target_compile_options(tp_plan_${layer} PRIVATE ${TP_PLAN_COLD_CODE})
 endforeach()
@@ -71,7 +73,9 @@ target_compile_options(tp_plan_backend PRIVATE
   -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=fast)
 target_compile_options(tp_plan_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>) # false, in fmt
 target_compile_options(tp_plan_backend PRIVATE -ffunction-sections -fdata-sections) # for modules
-set_source_files_properties(core/precision.cpp PROPERTIES COMPILE_OPTIONS -O3)
+# Their loops vectorise only at this level.
+set_source_files_properties(core/precision.cpp planner/search/strategies/weighted_pass.cpp
+  PROPERTIES COMPILE_OPTIONS -O3)
 target_compile_definitions(tp_plan_cli PRIVATE TP_PLAN_VERSION="${PROJECT_VERSION}")
 
 add_executable(tp-plan cli/main.cpp)

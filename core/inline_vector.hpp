@@ -42,8 +42,11 @@ class InlineVector {
 
   /// The position of the first `item`, or -1.
   [[nodiscard]] int index_of(const T& item) const {
-    const T* const found = std::find(begin(), end(), item);
-    return found == end() ? -1 : static_cast<int>(found - begin());
+    // std::find is unrolled for long lists, and much slower on these.
+    for (int index = 0; index < size_; ++index) {
+      if (items_[index] == item) return index;
+    }
+    return -1;
   }
 
   [[nodiscard]] bool contains(const T& item) const { return index_of(item) >= 0; }

@@ -7,12 +7,6 @@
 
 namespace tp_plan {
 
-int Group::size() const {
-  int count = 1;
-  for (const RankStride& along : strides) count *= along.size;
-  return count;
-}
-
 std::vector<int> Group::members(int rank) const {
   std::vector<int> ranks = {rank};
   for (const RankStride& along : strides) {

@@ -30,7 +30,11 @@ struct RankStride {
 struct Group {
   InlineVector<RankStride, kMaxAxes> strides;  // outermost first
 
-  [[nodiscard]] int size() const;
+  [[nodiscard]] int size() const {
+    int count = 1;
+    for (const RankStride& along : strides) count *= along.size;
+    return count;
+  }
   /// The group that holds `rank`, in ascending order.
   [[nodiscard]] std::vector<int> members(int rank) const;
   /// The position of `rank` among its group's members.

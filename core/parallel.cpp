@@ -1,34 +1,42 @@
 #include "core/parallel.hpp"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
-#include <vector>
+#include <chrono>
+#include <utility>
 
 #include "core/caller.hpp"
-#include "core/error.hpp"
 #include "core/host.hpp"
 
 namespace tp_plan {
 
-void for_each_in_parallel(int count, const std::function<void(int)>& work) {
-  std::atomic<int> next = 0;
-  const auto take_turns = [&] {
-    try {
-      for (int index = next++; index < count; index = next++) {
-        check_interrupt();
-        work(index);
-      }
-    } catch (const Interrupted&) {
-      next = count;  // Stops the other threads, which cannot see the interrupt themselves.
-      throw;
-    }
-  };
-  std::vector<std::future<void>> helpers;
-  for (int thread = 1; thread < std::min(count, host_core_count()); ++thread)
-    helpers.push_back(std::async(std::launch::async, take_turns));
+BackgroundWork::BackgroundWork(int count, int threads, std::function<void(int)> work)
+    : count_(count), work_(std::move(work)) {
+  for (int thread = 0; thread < std::min(threads, host_core_count() - 1); ++thread) {
+    helpers_.push_back(std::async(std::launch::async, [this] {
+      const Caller owner([this] { return is_cancelled_.load(); });
+      take_turns();
+    }));
+  }
+}
+
+void BackgroundWork::take_turns() {
+  for (int index = next_++; index < count_; index = next_++) {
+    check_interrupt();
+    work_(index);
+  }
+}
+
+void BackgroundWork::finish() {
+  constexpr std::chrono::milliseconds kBetweenChecks{50};
   take_turns();
-  for (std::future<void>& helper : helpers) helper.get();
+  for (std::future<void>& helper : helpers_) {
+    while (helper.wait_for(kBetweenChecks) != std::future_status::ready) check_interrupt();
+    helper.get();
+  }
+}
+
+void for_each_in_parallel(int count, const std::function<void(int)>& work) {
+  BackgroundWork(count, count - 1, work).finish();
 }
 
 }  // namespace tp_plan

@@ -1,8 +1,34 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
+#include <future>
+#include <vector>
 
 namespace tp_plan {
+
+/// Calls `work(index)` for each index below `count` on other threads, while its owner is free to
+/// do something else. If it is destroyed before `finish`, those calls are interrupted.
+class BackgroundWork {
+ public:
+  /// It starts at most `threads`, and leaves one of this machine's cores to its owner.
+  BackgroundWork(int count, int threads, std::function<void(int)> work);
+  BackgroundWork(const BackgroundWork&) = delete;
+  BackgroundWork& operator=(const BackgroundWork&) = delete;
+  ~BackgroundWork() { is_cancelled_ = true; }
+
+  /// Helps with the calls that are left, and waits for the others. It passes an exception on.
+  void finish();
+
+ private:
+  void take_turns();
+
+  int count_;
+  std::function<void(int)> work_;
+  std::atomic<int> next_ = 0;
+  std::atomic<bool> is_cancelled_ = false;
+  std::vector<std::future<void>> helpers_;  // last, as destroying them waits for their threads
+};
 
 /// Calls `work(index)` for each index below `count`, on all of this machine's cores. An exception
 /// is passed on once all calls have ended.

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/arithmetic.hpp"
 
@@ -26,14 +25,6 @@ Shape shard_counts(int rank, const Sharding& sharding, const Mesh& mesh) {
 }
 
 }  // namespace
-
-AxisSet axes_with(const Sharding& sharding, Placement placement) {
-  AxisSet axes = 0;
-  for (int axis = 0; axis < sharding.size(); ++axis) {
-    if (sharding[axis] == placement) axes |= axis_bit(axis);
-  }
-  return axes;
-}
 
 Sharding with_placement(Sharding sharding, AxisSet axes, Placement placement) {
   for (int axis = 0; axis < sharding.size(); ++axis) {
@@ -90,12 +81,10 @@ Shape largest_shard(const TensorLayout& layout, const Mesh& mesh) {
 }
 
 std::int64_t largest_shard_bytes(const TensorLayout& layout, const Mesh& mesh) {
-  return layout.bytes_of(element_count(largest_shard(layout, mesh)));
-}
-
-std::int64_t TensorLayout::bytes_of(std::int64_t elements) const {
-  if (packed_bits == 0) return bytes_of_elements(dtype, elements);
-  return static_cast<std::int64_t>(std::ceil(static_cast<double>(elements) * packed_bits / 8));
+  const auto splits = [](Placement placement) { return placement.kind == PlacementKind::Split; };
+  return layout.bytes_of(std::ranges::any_of(layout.sharding, splits)
+                             ? element_count(largest_shard(layout, mesh))
+                             : element_count(layout.shape));
 }
 
 bool holds_first_copy(const TensorLayout& layout, const Mesh& mesh, int rank) {

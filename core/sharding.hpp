@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <compare>
 #include <cstdint>
 #include <string>
@@ -38,7 +39,13 @@ constexpr Placement split_on(int dim) {
 /// One placement for each mesh axis. Axes that split the same dimension nest in mesh order.
 using Sharding = InlineVector<Placement, kMaxAxes>;
 
-AxisSet axes_with(const Sharding& sharding, Placement placement);
+inline AxisSet axes_with(const Sharding& sharding, Placement placement) {
+  AxisSet axes = 0;
+  for (int axis = 0; axis < sharding.size(); ++axis) {
+    if (sharding[axis] == placement) axes |= axis_bit(axis);
+  }
+  return axes;
+}
 Sharding with_placement(Sharding sharding, AxisSet axes, Placement placement);
 
 /// Forgets the difference between the two kinds of copy, which only gradients can tell.
@@ -79,7 +86,10 @@ struct TensorLayout {
   /// dense, and the tokens start this many elements apart. Only the pass `fuse_kernels` sets it.
   std::int64_t token_stride = 0;
 
-  [[nodiscard]] std::int64_t bytes_of(std::int64_t elements) const;
+  [[nodiscard]] std::int64_t bytes_of(std::int64_t elements) const {
+    if (packed_bits == 0) return bytes_of_elements(dtype, elements);
+    return static_cast<std::int64_t>(std::ceil(static_cast<double>(elements) * packed_bits / 8));
+  }
   /// Whether the first dimension runs over experts.
   [[nodiscard]] bool is_per_expert() const {
     return on_experts && sharding[kExpertAxis].kind == PlacementKind::Split;

@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 #include <rapidjson/encodedstream.h>
 #include <rapidjson/memorystream.h>
-#include <rapidjson/stringbuffer.h>
+#include <rapidjson/ostreamwrapper.h>
+
+#include <sstream>
 
 #include "core/error.hpp"
 #include "core/names.hpp"
@@ -24,14 +26,15 @@ std::string to_utf8(const std::string& source, std::string bytes) {
 
   using ToUtf8 = rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>;
   const std::size_t unit_bytes = input.GetType() >= rapidjson::kUTF32LE ? 4 : 2;
-  rapidjson::StringBuffer text;
+  std::ostringstream text;  // The first use of RapidJSON's own buffer adds to a null pointer.
+  rapidjson::OStreamWrapper output(text);
   while (raw.Tell() < size + unit_bytes) {
-    if (size % unit_bytes != 0 || !ToUtf8::Transcode(input, text)) {
+    if (size % unit_bytes != 0 || !ToUtf8::Transcode(input, output)) {
       throw InputError(fmt::format("{}: is broken UTF-{}", source, 8 * unit_bytes),
                        "save it as UTF-8");
     }
   }
-  return {text.GetString(), text.GetSize()};
+  return std::move(text).str();
 }
 
 }  // namespace

@@ -27,12 +27,6 @@ std::int64_t count_parameters(const Graph& graph, const Counted& counted) {
 
 }  // namespace
 
-Shape Graph::shape_of(const Dims& list) const {
-  Shape shape;
-  for (const int dim : list) shape.push_back(dims[dim].size);
-  return shape;
-}
-
 std::vector<std::string> Graph::labels(const Dims& list) const {
   std::vector<std::string> names;
   for (const int dim : list) names.push_back(dims[dim].name);

@@ -148,7 +148,11 @@ struct Graph {
   std::vector<std::string> notes;  // notes on what a config holds that the graph does not model
   std::shared_ptr<const Json> document;  // the graph file that this was read from
 
-  [[nodiscard]] Shape shape_of(const Dims& list) const;
+  [[nodiscard]] Shape shape_of(const Dims& list) const {
+    Shape shape;
+    for (const int dim : list) shape.push_back(dims[dim].size);
+    return shape;
+  }
   /// Names that tell the dimensions apart, also where one stands twice: hidden, hidden.2.
   [[nodiscard]] std::vector<std::string> labels(const Dims& list) const;
   [[nodiscard]] std::vector<std::string> factor_labels(const Operator& op) const;

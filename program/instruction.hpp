@@ -252,9 +252,16 @@ std::vector<Access> accesses_of(const Action& action, const Mesh& mesh);
 /// Calls `visit(ref, reads)` for the same buffers. It is much cheaper, as it finds no sizes.
 template <class Visit>
 void for_each_buffer(const Action& action, const Visit& visit) {
-  for_each_access(
-      action, [](const Operand&) { return std::int64_t{0}; },
-      [&](const Access& access) { visit(access.ref, access.reads); });
+  const auto* kernel = std::get_if<Kernel>(&action);
+  if (kernel == nullptr) {
+    for_each_access(
+        action, [](const Operand&) { return std::int64_t{0}; },
+        [&](const Access& access) { visit(access.ref, access.reads); });
+    return;
+  }
+  if (kernel->routing) visit(kernel->routing->counts, true);
+  for (const Operand& input : kernel->inputs) visit(input.ref, true);
+  for (const Operand& output : kernel->outputs) visit(output.ref, output.accumulate);
 }
 
 bool uses_buffer(const Action& action, int buffer);

@@ -6,15 +6,6 @@
 
 namespace tp_plan {
 
-BufferCopy StageProgram::resolve(BufferRef ref, int layer, int micro_batch) const {
-  const Buffer& buffer = buffers[ref.buffer];
-  if (buffer.indexing == Indexing::None) return {ref.buffer, 0};
-  if (buffer.indexing == Indexing::MicroBatch) return {ref.buffer, micro_batch};
-  const int copy = layer + ref.layer_shift;
-  if (copy == buffer.copies && buffer.continues_in >= 0) return {buffer.continues_in, 0};
-  return {ref.buffer, copy};
-}
-
 std::int64_t StageProgram::address(BufferCopy copy, int micro_batch) const {
   const Buffer& buffer = buffers[copy.buffer];
   const std::int64_t offset = buffer.offsets[copy.copy];

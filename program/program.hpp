@@ -214,7 +214,14 @@ struct StageProgram {
   [[nodiscard]] std::int64_t arena_bytes() const {
     return persistent_bytes + activation_slots_bytes + scratch_bytes;
   }
-  [[nodiscard]] BufferCopy resolve(BufferRef ref, int layer, int micro_batch) const;
+  [[nodiscard]] BufferCopy resolve(const BufferRef& ref, int layer, int micro_batch) const {
+    const Buffer& buffer = buffers[ref.buffer];
+    if (buffer.indexing == Indexing::None) return {ref.buffer, 0};
+    if (buffer.indexing == Indexing::MicroBatch) return {ref.buffer, micro_batch};
+    const int copy = layer + ref.layer_shift;
+    if (copy == buffer.copies && buffer.continues_in >= 0) return {buffer.continues_in, 0};
+    return {ref.buffer, copy};
+  }
   /// The offset in the arena, or for Region::Host in the rank's memory on the host.
   [[nodiscard]] std::int64_t address(BufferCopy copy, int micro_batch) const;
   /// The first task of this phase.

@@ -3,92 +3,147 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "core/arithmetic.hpp"
 
 namespace tp_plan {
 
-std::vector<std::pair<int, int>> concurrent_instructions(const Loop& loop) {
+namespace {
+
+template <class Visit>
+void for_each_concurrent_pair(const Loop& loop, const Visit& visit) {
   if (std::ranges::count(loop.instructions, kComputeStream, &Instruction::stream) ==
       length(loop.instructions))
-    return {};
+    return;
   // A vector clock: how many of each stream's instructions are known to have ended.
   using Clock = std::array<int, kMaxStreams>;
+  const int count = length(loop.instructions);
   std::array<Clock, kMaxStreams> known{};
-  std::array<std::vector<int>, kMaxStreams> issued;
-  std::vector<Clock> after;
-  after.reserve(loop.instructions.size());
-  std::vector<std::pair<int, int>> pairs;
-  issued[kComputeStream].reserve(loop.instructions.size());
-  for (int index = 0; index < length(loop.instructions); ++index) {
+  std::vector<int> issued(std::size_t{kMaxStreams} * count);  // by stream, in order
+  std::vector<Clock> after(count);
+  for (int index = 0; index < count; ++index) {
     const Instruction& instruction = loop.instructions[index];
     Clock& clock = known[instruction.stream];
     for (int stream = 0; stream < kMaxStreams; ++stream) {
       for (const int awaited : instruction.waits)
         clock[stream] = std::max(clock[stream], after[awaited][stream]);
-      for (int i = clock[stream]; i < length(issued[stream]); ++i) {
-        pairs.emplace_back(issued[stream][i], index);
+      for (int i = clock[stream]; i < known[stream][stream]; ++i)
+        visit(issued[(stream * count) + i], index);
+    }
+    issued[(instruction.stream * count) + clock[instruction.stream]++] = index;
+    after[index] = clock;
+  }
+}
+
+/// Its tables have an entry for every buffer, so they are made once for all tasks of a stage.
+class RangeFinder {
+ public:
+  explicit RangeFinder(const StageProgram& stage_program)
+      : stage_program_(stage_program), latest_use_(stage_program.buffers.size(), -1) {
+    int copies = 0;
+    first_copy_.reserve(stage_program.buffers.size());
+    for (const Buffer& buffer : stage_program.buffers)
+      first_copy_.push_back(
+          std::exchange(copies, copies + (is_lasting(buffer.region) ? 0 : buffer.copies)));
+    range_of_.resize(copies, -1);
+  }
+
+  std::vector<LiveRange> ranges_of(const Task& task) {
+    ranges_.clear();
+    std::int64_t start = 0;
+    for (const Loop& loop : task.loops) {
+      find_uses(loop);
+      for (int round = 0; round < loop.count; ++round, start += length(loop.instructions)) {
+        for (const RoundUse& use : uses_) {
+          const BufferCopy copy =
+              stage_program_.resolve({use.buffer, use.layer_shift}, loop.layer_at(round), 0);
+          int& index = range_of_[first_copy_[copy.buffer] + copy.copy];
+          if (index < 0) {
+            index = length(ranges_);
+            ranges_.push_back(
+                {copy, start + use.first, 0, &loop.instructions[use.first], use.read_first});
+          }
+          ranges_[index].end = std::max(ranges_[index].end, start + use.end);
+        }
       }
     }
-    issued[instruction.stream].push_back(index);
-    ++clock[instruction.stream];
-    after.push_back(clock);
+    for (const LiveRange& range : ranges_)
+      range_of_[first_copy_[range.copy.buffer] + range.copy.copy] = -1;
+    return ranges_;
   }
+
+ private:
+  /// The uses of one buffer in a round of a loop.
+  struct RoundUse {
+    int buffer;
+    int layer_shift;
+    int first;
+    int end;
+    bool read_first;
+  };
+
+  /// Lists them in order of first use.
+  void find_uses(const Loop& loop) {
+    settled_.resize(loop.instructions.size());
+    std::iota(settled_.begin(), settled_.end(), 1);
+    for_each_concurrent_pair(loop, [&](int earlier, int later) { settled_[earlier] = later + 1; });
+    uses_.clear();
+    for (int position = 0; position < length(loop.instructions); ++position) {
+      for_each_buffer(loop.instructions[position].action, [&](const BufferRef& ref, bool reads) {
+        int& own = latest_use_[ref.buffer];
+        if (own >= 0 && uses_[own].layer_shift == ref.layer_shift) {
+          uses_[own].end = std::max(uses_[own].end, settled_[position]);
+        } else if (!is_lasting(stage_program_.buffers[ref.buffer].region)) {
+          own = length(uses_);
+          uses_.push_back({ref.buffer, ref.layer_shift, position, settled_[position], reads});
+        }
+      });
+    }
+    for (const RoundUse& use : uses_) latest_use_[use.buffer] = -1;
+  }
+
+  const StageProgram& stage_program_;
+  std::vector<int> latest_use_;  // by buffer
+  std::vector<int> first_copy_;  // by buffer, where its entries of `range_of_` begin
+  std::vector<int> range_of_;
+  std::vector<int> settled_;  // by instruction, the first that is sure to begin after it has ended
+  std::vector<RoundUse> uses_;
+  std::vector<LiveRange> ranges_;
+};
+
+}  // namespace
+
+std::vector<std::pair<int, int>> concurrent_instructions(const Loop& loop) {
+  std::vector<std::pair<int, int>> pairs;
+  for_each_concurrent_pair(loop,
+                           [&](int earlier, int later) { pairs.emplace_back(earlier, later); });
   return pairs;
 }
 
 std::vector<LiveRange> live_ranges(const StageProgram& stage_program, const Task& task) {
-  constexpr std::size_t kBuffersEach = 3;
-  struct BufferUse {
-    int position;
-    BufferRef ref;
-    bool reads;
-  };
-  std::vector<BufferUse> uses;
-  std::vector<LiveRange> ranges;
-  // When a buffer is first used, it gets one entry of `range_of` for each of its copies.
-  // `stretches` says where those entries begin.
-  std::vector<int> stretches(stage_program.buffers.size(), -1);
-  std::vector<int> range_of;
-  std::int64_t start = 0;
-  for (const Loop& loop : task.loops) {
-    std::vector<int> settled(loop.instructions.size());
-    std::iota(settled.begin(), settled.end(), 1);
-    for (const auto& [earlier, later] : concurrent_instructions(loop)) settled[earlier] = later + 1;
-    uses.clear();
-    uses.reserve(kBuffersEach * loop.instructions.size());
-    for (int position = 0; position < length(loop.instructions); ++position) {
-      for_each_buffer(loop.instructions[position].action, [&](const BufferRef& ref, bool reads) {
-        if (!is_lasting(stage_program.buffers[ref.buffer].region))
-          uses.push_back({position, ref, reads});
-      });
-    }
-    if (ranges.empty()) ranges.reserve(uses.size());
-    for (int round = 0; round < loop.count; ++round, start += length(loop.instructions)) {
-      for (const auto& [position, ref, reads] : uses) {
-        const BufferCopy copy = stage_program.resolve(ref, loop.layer_at(round), 0);
-        int& stretch = stretches[copy.buffer];
-        if (stretch < 0) {
-          stretch = length(range_of);
-          range_of.resize(stretch + stage_program.buffers[copy.buffer].copies, -1);
-        }
-        int& index = range_of[stretch + copy.copy];
-        if (index < 0) {
-          index = length(ranges);
-          ranges.push_back({copy, start + position, 0, &loop.instructions[position], reads});
-        }
-        ranges[index].end = std::max(ranges[index].end, start + settled[position]);
-      }
-    }
-  }
-  return ranges;
+  return RangeFinder(stage_program).ranges_of(task);
 }
 
 TaskRanges live_ranges(const StageProgram& stage_program) {
   TaskRanges ranges;
   ranges.reserve(stage_program.tasks.size());
-  for (const Task& task : stage_program.tasks) ranges.push_back(live_ranges(stage_program, task));
+  RangeFinder finder(stage_program);
+  for (const Task& task : stage_program.tasks) ranges.push_back(finder.ranges_of(task));
   return ranges;
+}
+
+std::int64_t scratch_peak(const StageProgram& stage_program, const Task& task) {
+  std::vector<std::int64_t> live(1);
+  for (const LiveRange& range : live_ranges(stage_program, task)) {
+    const Buffer& buffer = stage_program.buffers[range.copy.buffer];
+    if (buffer.region != Region::Scratch) continue;
+    live.resize(std::max(std::ssize(live), range.end + 1));
+    live[range.first] += buffer.bytes;
+    live[range.end] -= buffer.bytes;
+  }
+  std::partial_sum(live.begin(), live.end(), live.begin());
+  return std::ranges::max(live);
 }
 
 std::int64_t scratch_extent(const StageProgram& stage_program, const Loop& loop) {

@@ -29,6 +29,9 @@ std::vector<LiveRange> live_ranges(const StageProgram& stage_program, const Task
 using TaskRanges = std::vector<std::vector<LiveRange>>;
 TaskRanges live_ranges(const StageProgram& stage_program);
 
+/// The most bytes of scratch buffers that are live at once in the task.
+std::int64_t scratch_peak(const StageProgram& stage_program, const Task& task);
+
 /// The end of the highest scratch buffer that the loop's first layer uses.
 std::int64_t scratch_extent(const StageProgram& stage_program, const Loop& loop);
 

@@ -97,32 +97,6 @@ void add_generation(const Program& program, const Generation& generation, const 
       std::max(0.0, total_s - prediction.compute_s - prediction.exposed_communication_s);
 }
 
-void add_memory(const Program& program, const std::vector<TaskRanges>& ranges, Platform platform,
-                Prediction& prediction) {
-  const InstructionPrices of_stages(program, platform, false, {});
-  for (int index = 0; index < length(ranges); ++index)
-    prediction.stages.push_back(stage_memory(program.stage_programs[index], ranges[index],
-                                             of_stages.part(index * program.ranks_per_stage)));
-  prediction.capacity_bytes = prediction.fullest_stage().capacity_bytes;
-  prediction.fits = std::ranges::all_of(prediction.stages, &StageMemory::fits);
-}
-
-std::vector<TaskRanges> ranges_of_stages(const Program& program) {
-  std::vector<TaskRanges> ranges;
-  ranges.reserve(program.stage_programs.size());
-  for (const StageProgram& stage_program : program.stage_programs)
-    ranges.push_back(live_ranges(stage_program));
-  return ranges;
-}
-
-std::optional<Finding> check_stages(const Program& program, const std::vector<TaskRanges>& ranges) {
-  for (int index = 0; index < length(ranges); ++index) {
-    if (auto finding = check_buffers(program.stage_programs[index], ranges[index], program))
-      return finding;
-  }
-  return std::nullopt;
-}
-
 /// Replays a Program that has passed the other checks, and adds its times to the prediction.
 Simulation with_times(Prediction prediction, const Program& program, Platform platform,
                       bool all_ranks, const Stragglers& stragglers) {
@@ -151,12 +125,6 @@ Simulation with_times(Prediction prediction, const Program& program, Platform pl
   return {std::nullopt, std::move(prediction)};
 }
 
-Prediction trusted(Simulation simulation) {
-  if (simulation.finding)
-    fail_invariant("the simulator refused a plan: " + simulation.finding->message);
-  return std::move(simulation.prediction);
-}
-
 }  // namespace
 
 std::string_view share_name(const Signature& signature) {
@@ -171,11 +139,16 @@ const StageMemory& Prediction::fullest_stage() const {
 Simulation simulate(const Program& program, Platform platform, bool all_ranks,
                     const Stragglers& stragglers) {
   if (auto finding = check_structure(program)) return {std::move(finding), {}};
-  const std::vector<TaskRanges> ranges = ranges_of_stages(program);
-  if (auto finding = check_stages(program, ranges)) return {std::move(finding), {}};
-  Prediction prediction;
-  add_memory(program, ranges, platform, prediction);
-  return with_times(std::move(prediction), program, platform, all_ranks, stragglers);
+  const InstructionPrices of_stages(program, platform, false, {});
+  std::vector<StageMemory> stages;
+  for (const StageProgram& stage_program : program.stage_programs) {
+    const TaskRanges ranges = live_ranges(stage_program);
+    if (auto finding = check_buffers(stage_program, ranges, program))
+      return {std::move(finding), {}};
+    stages.push_back(stage_memory(stage_program, ranges,
+                                  of_stages.part(length(stages) * program.ranks_per_stage)));
+  }
+  return with_times(memory_prediction(std::move(stages)), program, platform, all_ranks, stragglers);
 }
 
 ElapsedTimes elapsed_times(const Program& program, Platform platform) {
@@ -189,18 +162,18 @@ ElapsedTimes elapsed_times(const Program& program, Platform platform) {
 }
 
 Prediction predict(const Program& program, Platform platform) {
-  return trusted(simulate(program, platform));
+  Simulation simulation = simulate(program, platform);
+  if (simulation.finding)
+    fail_invariant("the simulator refused a plan: " + simulation.finding->message);
+  return std::move(simulation.prediction);
 }
 
-Prediction predict_if_fitting(const Program& program, Platform platform) {
-  const std::vector<TaskRanges> ranges = ranges_of_stages(program);
+Prediction memory_prediction(std::vector<StageMemory> stages) {
   Prediction prediction;
-  add_memory(program, ranges, platform, prediction);
-  if (!prediction.fits) return prediction;
-  std::optional<Finding> finding = check_structure(program);
-  if (!finding) finding = check_stages(program, ranges);
-  return trusted(finding ? Simulation{std::move(finding), {}}
-                         : with_times(std::move(prediction), program, platform, false, {}));
+  prediction.stages = std::move(stages);
+  prediction.capacity_bytes = prediction.fullest_stage().capacity_bytes;
+  prediction.fits = std::ranges::all_of(prediction.stages, &StageMemory::fits);
+  return prediction;
 }
 
 }  // namespace tp_plan

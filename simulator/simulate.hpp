@@ -68,8 +68,8 @@ Simulation simulate(const Program& program, Platform platform, bool all_ranks = 
 /// For a Program of this project's own making, where a finding is a bug.
 Prediction predict(const Program& program, Platform platform);
 
-/// The same for a search. If the Program does not fit, it gets only its memory, and no checks.
-Prediction predict_if_fitting(const Program& program, Platform platform);
+/// A prediction without times.
+Prediction memory_prediction(std::vector<StageMemory> stages);
 
 struct ElapsedTimes {
   double step_time_s = 0;

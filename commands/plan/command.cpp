@@ -59,18 +59,20 @@ class PlanCommand final : public Command {
     SearchRequest request = make_request(options, reporter, environment.world);
     request.wants_front = true;
     if (questions_.any()) return with_questions(options, std::move(request), reporter);
-    PlanOutcome outcome = find_plan(request, reporter);
-    add_remedies(options, request, outcome, reporter);
     // Someone who named no target is shown what the common frameworks could do.
     const bool is_one_of_several =
         request.target->traits.own_backend ||
         (request.cluster.device.is_amd() && !options.target && !request.workload.inference);
-    const bool shows_targets = environment.has_reader && !outcome.closest && !search_.target &&
-                               is_one_of_several &&
-                               request.cluster.device.kind == DeviceKind::Gpu &&
-                               request.graph.document->contains("config");
+    std::optional<OfferSearch> others;
+    if (environment.has_reader && !search_.target && is_one_of_several &&
+        request.cluster.device.kind == DeviceKind::Gpu &&
+        request.graph.document->contains("config"))
+      others.emplace(request);
+    PlanOutcome outcome = find_plan(request, reporter);
+    if (outcome.closest) others.reset();
+    add_remedies(options, request, outcome, reporter);
     const std::vector<TargetOffer> offers =
-        shows_targets ? common_target_offers(request, reporter) : std::vector<TargetOffer>{};
+        others ? std::move(*others).finish(reporter) : std::vector<TargetOffer>{};
     return with_next(with_plan(options, outcome, plan_document(outcome),
                                plan_text(outcome, options, offers, questions_.operators), output),
                      next_command(options, outcome, offers, output));

@@ -7,7 +7,6 @@
 #include "commands/plan/outcome.hpp"
 #include "commands/plan/request.hpp"
 #include "core/arithmetic.hpp"
-#include "core/parallel.hpp"
 #include "cost/frameworks/targets.hpp"
 #include "exports/export_plan.hpp"
 #include "planner/target_rules.hpp"
@@ -68,14 +67,16 @@ std::string usual_target(const SearchRequest& request, const Reporter& reporter)
   return target;
 }
 
-std::vector<TargetOffer> common_target_offers(const SearchRequest& request,
-                                              const Reporter& reporter) {
-  const std::vector<std::string> targets = common_targets(request);
-  reporter.progress("planning for " + join(targets));
-  std::vector<TargetOffer> offers(targets.size());
-  for_each_in_parallel(length(targets),
-                       [&](int index) { offers[index] = offer_of(targets[index], request); });
-  return offers;
+OfferSearch::OfferSearch(const SearchRequest& request)
+    : targets_(common_targets(request)),
+      offers_(targets_.size()),
+      work_(length(targets_), length(targets_),
+            [this, request](int index) { offers_[index] = offer_of(targets_[index], request); }) {}
+
+std::vector<TargetOffer> OfferSearch::finish(const Reporter& reporter) && {
+  reporter.progress("planning for " + join(targets_));
+  work_.finish();
+  return std::move(offers_);
 }
 
 }  // namespace tp_plan

@@ -29,6 +29,7 @@ class BlockLowering {
         plan_(emitter.plan),
         loops_(loops),
         chunked_(chunked_operators(graph_, plan_.workload, emitter.traits)) {
+    emitter.set_label("");
     bind(fixed);
   }
 
@@ -153,10 +154,10 @@ class BlockLowering {
 
  private:
   void label(int tensor) {
-    emitter_.set_label(emitter_.options.labels_operators ? graph_.full_name(tensor) : "");
+    if (emitter_.options.labels_operators) emitter_.set_label(graph_.full_name(tensor));
   }
   void label(Use use) {
-    emitter_.set_label(emitter_.options.labels_operators ? use_label(graph_, use) : "");
+    if (emitter_.options.labels_operators) emitter_.set_label(use_label(graph_, use));
   }
 
   [[nodiscard]] bool has_backward(int op) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "planner/lowering/block_lowering.hpp"
 
 namespace tp_plan {
@@ -29,6 +31,16 @@ class Boundaries {
 /// The bytes that a rank sends between stages. In some frameworks, the ranks that hold copies of
 /// the tensor each send only a part of it.
 std::int64_t message_bytes(const Plan& plan, const TensorLayout& layout);
+
+/// The chunk at the other end of a training step's message.
+inline int partner_chunk(Phase message, int chunk) {
+  return message == Phase::ReceiveInput || message == Phase::SendGradient ? chunk - 1 : chunk + 1;
+}
+/// Both ends give a message the same tag, and no other boundary or direction has it.
+inline int message_tag(Phase message, int chunk) {
+  return (2 * std::max(chunk, partner_chunk(message, chunk))) +
+         (message < Phase::ReceiveGradient ? 0 : 1);
+}
 
 /// Sends or receives one operand, between the stages of two chunks.
 Instruction stage_transfer(bool sends, const Operand& operand,

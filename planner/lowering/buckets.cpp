@@ -229,6 +229,14 @@ BucketKind bucket_kind(const Plan& plan, int index, const Sharding& sharding) {
           tensor.frozen ? Optimizer::AdamW : optimizer_of(plan.graph, plan.workload, tensor)};
 }
 
+int acting_zero(int zero, const Layout& layout, const Traits& traits) {
+  // FSDP keeps weights and gradients whole while micro-batches pass through a pipeline.
+  if (layout.pp > 1 && !traits.shards_in_pipeline) return std::min(zero, 1);
+  // A framework that defers its gradients keeps them whole until the last micro-batch, so its ZeRO
+  // 2 acts like ZeRO 1.
+  return zero == 2 && traits.defers_gradients && layout.micro_batches > 1 ? 1 : zero;
+}
+
 ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, const Emitter& emitter,
                                 const AllocatePersistent& allocate) {
   const Layout& layout = emitter.plan.layout;
@@ -241,11 +249,7 @@ ParameterBucket allocate_bucket(std::vector<BucketMember> members, int zero, con
                          layout.zero_group(kind.of_experts),
                          layout.across_zero_groups(kind.of_experts),
                          kind.optimizer};
-  // FSDP keeps weights and gradients whole while micro-batches pass through a pipeline.
-  if (layout.pp > 1 && !emitter.traits.shards_in_pipeline) bucket.zero = std::min(zero, 1);
-  // A framework that defers its gradients keeps them whole until the last micro-batch, so its ZeRO
-  // 2 acts like ZeRO 1.
-  if (zero == 2 && emitter.traits.defers_gradients && layout.micro_batches > 1) bucket.zero = 1;
+  bucket.zero = acting_zero(zero, layout, emitter.traits);
   // FSDP drops its 16-bit copies after use, also of experts that only one rank has.
   const bool drops_copies = bucket.zero == 3;
   if (bucket.zero_group.size == 1 || (kind.frozen && zero < 3)) bucket.zero = 0;

@@ -57,6 +57,9 @@ struct BucketKind {
 };
 BucketKind bucket_kind(const Plan& plan, int index, const Sharding& sharding);
 
+/// The stage of ZeRO whose memory a target has if it is asked for `zero`.
+int acting_zero(int zero, const Layout& layout, const Traits& traits);
+
 using AllocatePersistent = std::function<Operand(const TensorLayout&, MemoryKind, Region)>;
 
 /// Allocates a bucket's weights, gradients and optimizer state. All members must have the same

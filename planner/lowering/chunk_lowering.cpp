@@ -9,7 +9,7 @@
 #include "planner/lowering/boundaries.hpp"
 #include "planner/lowering/framework_memory.hpp"
 #include "planner/lowering/head_memory.hpp"
-#include "planner/lowering/optimizer_step.hpp"
+#include "planner/lowering/layer_parameters.hpp"
 #include "planner/lowering/passes/cover_tp_collectives.hpp"
 #include "planner/lowering/passes/delay_gradients.hpp"
 #include "planner/lowering/passes/fuse_kernels.hpp"
@@ -21,14 +21,6 @@
 namespace tp_plan {
 namespace {
 
-struct SegmentLoops {
-  PrefetchLoop forward;
-  PrefetchLoop backward;
-  PrefetchLoop weights;  // the weight gradients, if the schedule splits the backward pass
-  // The gradient reduction, if the last micro-batch's backward pass runs it.
-  std::vector<Instruction> reduction{};
-};
-
 /// Segments along which traffic overlaps with the neighbouring layer.
 using Chain = std::vector<SegmentLoops>;
 
@@ -36,12 +28,6 @@ std::vector<PrefetchLoop> take(Chain& chain, PrefetchLoop SegmentLoops::* pass) 
   std::vector<PrefetchLoop> loops;
   for (SegmentLoops& each : chain) loops.push_back(std::move(each.*pass));
   return loops;
-}
-
-bool reads(const Loop& loop, int buffer) {
-  return std::ranges::any_of(loop.instructions, [&](const Instruction& instruction) {
-    return uses_buffer(instruction.action, buffer);
-  });
 }
 
 /// PyTorch does not split the backward pass of a pipeline's first chunk, which sends no gradient.
@@ -89,38 +75,6 @@ class ChunkLowering {
     return graph_.tensors[graph_.blocks[chunks_[chunk].back().run.block].output].has_gradient();
   }
 
-  /// Appends to `instructions` what `lower` emits. New buffers get `copies` copies, one for each
-  /// layer.
-  template <class Lower>
-  void record(std::vector<Instruction>& instructions, int copies, const Lower& lower) {
-    Loop loop{"", copies, 0, false, std::move(instructions)};
-    emitter_.record_into(loop);
-    lower();
-    instructions = std::move(loop.instructions);
-  }
-
-  [[nodiscard]] bool is_transient(const Operand& operand) const {
-    return !is_lasting(emitter_.stage_program.buffers[operand.ref.buffer].region);
-  }
-
-  /// Reserves the memory of a gradient that is not kept between training steps. This takes no time.
-  void begin_gradient(const Operand& gradient, std::vector<Instruction>& instructions, int copies) {
-    record(instructions, copies, [&] { emitter_.emit(Reservation{.takes = {gradient}}); });
-  }
-
-  /// Reserves the gradients of tied weights, which the head's backward pass is the first to write.
-  /// Returns their buffers.
-  std::vector<int> begin_shared_gradients(const LayerRun& run, Loop& backward) {
-    std::vector<int> buffers;
-    if (run.block != graph_.loss().block) return buffers;
-    for (const ParameterBucket& bucket : state_.shared_buckets()) {
-      if (!bucket.trained || !is_transient(bucket.gradient)) continue;
-      begin_gradient(bucket.gradient, backward.instructions, run.count);
-      buffers.push_back(bucket.gradient.ref.buffer);
-    }
-    return buffers;
-  }
-
   /// The host has one place for each layer's input, so only one micro-batch may be in flight. The
   /// first layers have no backward pass if nothing before them is trained.
   [[nodiscard]] bool offloads_input(int index) const {
@@ -159,46 +113,17 @@ class ChunkLowering {
 
   /// The frozen model's forward pass, which saves nothing. It takes the same time and scratch
   /// memory as a second pass of the trained model does.
-  void add_reference_pass(const Block& block, const std::vector<ParameterBucket>& buckets,
-                          FixedTensors fixed, SegmentLoops& loops) {
-    Loop& loop = loops.forward.loop;
-    emitter_.record_into(loop);
-    for (const ParameterBucket& bucket : buckets) {
-      if (bucket.zero < 3) continue;
-      const Operand whole = emitter_.allocate(bucket.whole(bucket.weight.layout.dtype));
-      record(loops.forward.ahead, loop.count,
-             [&] { lower_weight_gather(bucket, whole, emitter_); });
-      emitter_.record_into(loop);
-    }
+  void add_reference_pass(const Block& block, FixedTensors fixed, Loop& forward) {
     if (graph_.tensors[block.output].has_sharding()) fixed.erase(block.output);
-    lower_block(block, fixed, {}, loop, emitter_);
-  }
-
-  void hold_to_end(std::vector<Operand> operands, const LayerRun& run) {
-    held_to_end_.push_back(
-        {"", run.count, 0, false, {{Reservation{.keeps = std::move(operands)}}}});
-  }
-
-  /// Autograd keeps the head's gradient of a tied weight apart until the embedding's has come, and
-  /// only then adds both to those of earlier micro-batches.
-  void hold_tied_gradients(const LayerRun& run, Loop& backward) {
-    if (!emitter_.traits.fp32_parameters || layout_.micro_batches == 1 || layout_.zero > 0) return;
-    for (const ParameterBucket& bucket : state_.shared_buckets()) {
-      if (!bucket.trained) continue;
-      emitter_.record_into(backward);
-      const Operand own = emitter_.allocate(bucket.gradient.layout);
-      emitter_.emit(Reservation{.takes = {own}});
-      hold_to_end({own}, run);
-    }
+    lower_block(block, fixed, {}, forward, emitter_);
   }
 
   /// FSDP1 frees frozen weights from a hook on the layer's input, which keeps that input alive.
-  [[nodiscard]] bool keeps_inputs(const LayerRun& run,
-                                  const std::vector<ParameterBucket>& buckets) const {
+  [[nodiscard]] bool keeps_inputs(const LayerRun& run, const LayerParameters& parameters) const {
     const int input = graph_.blocks[run.block].input;
     return emitter_.traits.flat_parameters && can_recompute(graph_, run.block) &&
            graph_.tensors[input].has_gradient() && !emitter_.plan.workload.offload_activations &&
-           !std::ranges::all_of(buckets, &ParameterBucket::trained);
+           !parameters.are_all_trained();
   }
 
   /// Keeps what the forward pass saved for the backward pass until the weight gradients are done.
@@ -212,59 +137,11 @@ class ChunkLowering {
     Reservation kept;
     for (const BufferRef& ref : saved) {
       const Operand whole{ref, emitter_.on_each_rank(DType::Byte, {1})};
-      if (is_transient(whole) && reads(loops.forward.loop, ref.buffer)) kept.keeps.push_back(whole);
+      if (!is_lasting(emitter_.stage_program.buffers[ref.buffer].region) &&
+          uses_buffer(loops.forward.loop, ref.buffer))
+        kept.keeps.push_back(whole);
     }
     if (!kept.keeps.empty()) loops.weights.loop.instructions.push_back({std::move(kept)});
-  }
-
-  /// Gathers again those of ZeRO 3's weights that the backward pass reads.
-  void gather_for_backward(const std::vector<ParameterBucket>& buckets,
-                           const std::vector<Operand>& backward_weights, SegmentLoops& loops) {
-    for (int i = 0; i < length(backward_weights); ++i) {
-      const int buffer = backward_weights[i].ref.buffer;
-      if (!reads(loops.backward.loop, buffer) && !reads(loops.weights.loop, buffer)) continue;
-      record(loops.backward.ahead, loops.backward.loop.count,
-             [&] { lower_weight_gather(buckets[i], backward_weights[i], emitter_); });
-      // FSDP frees all of a layer's weights together.
-      if (emitter_.traits.fp32_parameters)
-        loops.backward.loop.instructions.push_back({Reservation{.keeps = {backward_weights[i]}}});
-    }
-  }
-
-  /// Prepares a trained bucket's gradient and its reduction. Returns what backward adds into.
-  Operand lower_gradient(const ParameterBucket& bucket, SegmentLoops& loops) {
-    const int count = loops.backward.loop.count;
-    if (is_transient(bucket.gradient))
-      begin_gradient(bucket.gradient,
-                     bucket.zero >= 2 ? loops.backward.behind : loops.backward.loop.instructions,
-                     count);
-    if (bucket.zero < 2) {
-      if (state_.reduces_in_backward())
-        record(loops.reduction, count, [&] { lower_gradient_reduction(bucket, emitter_); });
-      return bucket.gradient;
-    }
-    const Operand whole =
-        emitter_.declare(bucket.whole(emitter_.parameter_gradient_dtype()),
-                         {.name = {}, .kind = MemoryKind::Gradients, .copies = count});
-    emitter_.record_into(loops.backward.loop);
-    emitter_.kernel(KernelKind::Zero, {}, {whole});
-    record((splits_backward_ ? loops.weights : loops.backward).behind, count,
-           [&] { lower_gradient_scatter(bucket, whole, emitter_); });
-    return whole;
-  }
-
-  /// FSDP gathers and reduces in every micro-batch what other stages of ZeRO leave to the step's
-  /// end. The first layer also stands for the unit of all that is in no layer.
-  void exchange_units(int index, std::vector<ParameterBucket> buckets, SegmentLoops& loops) {
-    if (index == 0) std::ranges::copy(state_.shared_buckets(), std::back_inserter(buckets));
-    const int count = loops.forward.loop.count;
-    for (const ParameterBucket& bucket : buckets) {
-      if (bucket.zero == 1 || bucket.zero == 2)
-        record(loops.forward.ahead, count,
-               [&] { lower_weight_gather(bucket, bucket.weight, emitter_); });
-      if (bucket.trained && bucket.zero < 2)
-        record(loops.backward.behind, count, [&] { lower_gradient_reduction(bucket, emitter_); });
-    }
   }
 
   /// Stands in for a layer that is not profiled, so that its neighbours' buffers live as usual.
@@ -303,36 +180,12 @@ class ChunkLowering {
       hand_on(index, loops);
       return loops;
     }
-    const std::vector<ParameterBucket> buckets = state_.add_parameters(run);
-    const auto label = [&] { emitter_.set_label(block.name + "'s parameters"); };
-    const auto gathered = [&](const ParameterBucket& bucket) {
-      return emitter_.declare(bucket.whole(bucket.weight.layout.dtype),
-                              {.name = {}, .kind = MemoryKind::Weights, .copies = run.count});
-    };
-
+    LayerParameters parameters(run, splits_backward_, loops, state_, emitter_);
     BlockBuffers buffers{state_.shared(), {}};
     boundaries_.bind(index, buffers.fixed);
     shared_.bind(index, buffers.fixed);
-    std::vector<Operand> backward_weights;
-    label();
-    std::vector<int> gradient_buffers = begin_shared_gradients(run, loops.backward.loop);
-    for (const ParameterBucket& bucket : buckets) {
-      ValueAndGradient whole{bucket.weight,
-                             bucket.trained ? lower_gradient(bucket, loops) : bucket.gradient};
-      if (bucket.zero == 3) {
-        whole.value = gathered(bucket);
-        record(loops.forward.ahead, run.count,
-               [&] { lower_weight_gather(bucket, whole.value, emitter_); });
-        backward_weights.push_back(gathered(bucket));
-        if (emitter_.traits.flat_parameters && !can_recompute(graph_, run.block))
-          hold_to_end({block.input < 0 ? whole.value : backward_weights.back()}, run);
-        add_views(bucket, {backward_weights.back(), whole.gradient}, emitter_, buffers.in_backward);
-      }
-      add_views(bucket, whole, emitter_, buffers.fixed);
-      if (bucket.trained && (bucket.zero >= 2 || is_transient(bucket.gradient)))
-        gradient_buffers.push_back(whole.gradient.ref.buffer);
-    }
-    if (emitter_.traits.wraps_module) exchange_units(index, buckets, loops);
+    parameters.bind(buffers);
+    if (emitter_.traits.wraps_module) parameters.exchange_units(index == 0);
     if (offloads_input(index)) offload_input(block, buffers, loops);
     const std::optional<Operand> embedding = reserve_embedding(index, buffers, loops.backward.loop);
     const int first_buffer = length(emitter_.stage_program.buffers);
@@ -344,16 +197,18 @@ class ChunkLowering {
                  block, emitter_);
     if (splits_backward_ && emitter_.traits.retains_graph) retain_graph(loops);
     if (embedding) loops.backward.loop.instructions.push_back({Reservation{.keeps = {*embedding}}});
-    if (emitter_.plan.workload.has_reference)
-      add_reference_pass(block, buckets, buffers.fixed, loops);
-    if (keeps_inputs(run, buckets)) {
-      const auto [value, gradient] = buffers.fixed.at(block.input);
-      hold_to_end({value, gradient}, run);
+    if (emitter_.plan.workload.has_reference) {
+      parameters.gather_for_reference();
+      add_reference_pass(block, buffers.fixed, loops.forward.loop);
     }
-    if (run.block == graph_.loss().block) hold_tied_gradients(run, loops.backward.loop);
-    run_layer_passes(block, loops, gradient_buffers);
-    label();
-    gather_for_backward(buckets, backward_weights, loops);
+    if (keeps_inputs(run, parameters)) {
+      const auto [value, gradient] = buffers.fixed.at(block.input);
+      loops.hold_to_end({value, gradient});
+    }
+    parameters.hold_tied_gradients();
+    run_layer_passes(block, loops, parameters.gradient_buffers());
+    parameters.gather_for_backward();
+    std::ranges::move(loops.held_to_end, std::back_inserter(held_to_end_));
     return loops;
   }
 
@@ -447,7 +302,8 @@ class ChunkLowering {
 
   /// Adds the task that sends or receives `own`, which is the activation between two chunks or its
   /// gradient, together with any shared activations.
-  void add_transfer(Phase phase, const Operand& own, int other_chunk) {
+  void add_transfer(Phase phase, const Operand& own) {
+    const int other_chunk = partner_chunk(phase, chunk_);
     const bool sends = phase == Phase::SendOutput || phase == Phase::SendGradient;
     const bool forward = phase == Phase::SendOutput || phase == Phase::ReceiveInput;
     std::vector<Operand> operands;
@@ -464,7 +320,7 @@ class ChunkLowering {
       return;
     }
     Task task{phase};
-    const int tag = (2 * std::max(chunk_, other_chunk)) + (forward ? 0 : 1);
+    const int tag = message_tag(phase, chunk_);
     for (const Operand& operand : operands) {
       Instruction& instruction = task.loops.emplace_back().instructions.emplace_back(
           stage_transfer(sends, operand, {chunk_, other_chunk}, tag, emitter_));
@@ -475,12 +331,12 @@ class ChunkLowering {
 
   void add_transfers() {
     if (chunk_ > 0) {
-      add_transfer(Phase::ReceiveInput, boundaries_.input().value, chunk_ - 1);
-      add_transfer(Phase::SendGradient, input_gradient_, chunk_ - 1);
+      add_transfer(Phase::ReceiveInput, boundaries_.input().value);
+      add_transfer(Phase::SendGradient, input_gradient_);
     }
     if (is_last()) return;
-    add_transfer(Phase::SendOutput, boundaries_.output().value, chunk_ + 1);
-    add_transfer(Phase::ReceiveGradient, boundaries_.output().gradient, chunk_ + 1);
+    add_transfer(Phase::SendOutput, boundaries_.output().value);
+    add_transfer(Phase::ReceiveGradient, boundaries_.output().gradient);
   }
 
   int chunk_;

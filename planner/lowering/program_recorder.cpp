@@ -11,7 +11,7 @@ Operand ProgramRecorder::allocate(const TensorLayout& layout) {
 }
 
 void ProgramRecorder::emit(Action action) {
-  loop_->instructions.push_back({std::move(action), label_});
+  loop_->instructions.emplace_back(std::move(action), label_);
 }
 
 Operand ProgramRecorder::declare(const TensorLayout& layout, Buffer buffer) {

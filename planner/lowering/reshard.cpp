@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "cost/price.hpp"
-#include "planner/lowering/route.hpp"
 
 namespace tp_plan {
 namespace {
@@ -73,28 +72,6 @@ void lower_chunked(const Hop& hop, CommKind kind, const Operand& from, const Ope
   emitter.kernel(KernelKind::Unpack, {packed}, {into}, PackOptions{group, from.layout.sharding});
 }
 
-void lower_hop(const Hop& hop, const Operand& from, const Operand& into, Emitter& emitter) {
-  if (!hop.communication) {
-    emitter.kernel(KernelKind::Copy, {from}, {into});
-    return;
-  }
-  const CommKind kind = *hop.communication;
-  if (kind == CommKind::AllReduce) {
-    lower_all_reduce(from, into, emitter.mesh.group(hop.axes), Reduction::Sum, emitter);
-  } else if (kind == CommKind::Broadcast || kind == CommKind::Reduce) {
-    emitter.emit(Collective{kind, emitter.mesh.group(hop.axes), from.layout.dtype,
-                            element_count(largest_shard(from.layout, emitter.mesh)), from.ref,
-                            into.ref});
-  } else if (kind == CommKind::SendReceive) {
-    const int axis = std::countr_zero(hop.axes);
-    const Peer peer{emitter.mesh.stride_of(axis), emitter.mesh.stride_of(axis + 1)};
-    const std::int64_t bytes = largest_shard_bytes(from.layout, emitter.mesh);
-    emitter.emit(Transfer{Message{peer, from.ref, bytes}, Message{peer, into.ref, bytes}});
-  } else {
-    lower_chunked(hop, kind, from, into, emitter);
-  }
-}
-
 }  // namespace
 
 void lower_all_reduce(const Operand& from, const Operand& into, const Group& group,
@@ -128,6 +105,28 @@ void lower_all_reduce(const Operand& from, const Operand& into, const Group& gro
   }
   for (const Collective& each : in_two_levels(emitter.allocate_flat(dtype, share).ref))
     emitter.emit(each);
+}
+
+void lower_hop(const Hop& hop, const Operand& from, const Operand& into, Emitter& emitter) {
+  if (!hop.communication) {
+    emitter.kernel(KernelKind::Copy, {from}, {into});
+    return;
+  }
+  const CommKind kind = *hop.communication;
+  if (kind == CommKind::AllReduce) {
+    lower_all_reduce(from, into, emitter.mesh.group(hop.axes), Reduction::Sum, emitter);
+  } else if (kind == CommKind::Broadcast || kind == CommKind::Reduce) {
+    emitter.emit(Collective{kind, emitter.mesh.group(hop.axes), from.layout.dtype,
+                            element_count(largest_shard(from.layout, emitter.mesh)), from.ref,
+                            into.ref});
+  } else if (kind == CommKind::SendReceive) {
+    const int axis = std::countr_zero(hop.axes);
+    const Peer peer{emitter.mesh.stride_of(axis), emitter.mesh.stride_of(axis + 1)};
+    const std::int64_t bytes = largest_shard_bytes(from.layout, emitter.mesh);
+    emitter.emit(Transfer{Message{peer, from.ref, bytes}, Message{peer, into.ref, bytes}});
+  } else {
+    lower_chunked(hop, kind, from, into, emitter);
+  }
 }
 
 void lower_reshard(const Operand& from, const Operand& into, Emitter& emitter) {

@@ -205,10 +205,12 @@ std::vector<ParameterBucket> StageState::add_parameters(const LayerRun& run) {
         buckets.emplace_back(add_bucket(std::move(members), run, false));
     if (!bucket.trained) continue;
     emitter_.record_into(tasks_.reduce.loops.back());
-    if (!reduces_in_backward() && !emitter_.traits.wraps_module)
+    // A profile needs only a reader of the gradients, to keep them alive.
+    const bool is_profile = emitter_.options.profiled_blocks != nullptr;
+    if (!is_profile && !reduces_in_backward() && !emitter_.traits.wraps_module)
       lower_gradient_reduction(bucket, emitter_);
     lower_square_sum(bucket, squared_norm_, emitter_);
-    if (emitter_.options.profiled_blocks != nullptr) continue;
+    if (is_profile) continue;
     emitter_.record_into(tasks_.update.loops.back());
     lower_update(bucket, squared_norm_, emitter_);
   }

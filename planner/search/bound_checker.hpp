@@ -24,6 +24,7 @@ enum class Bound : std::uint8_t {
   Zero,
   // A later one of these replaces an earlier one, as it is for another choice.
   Schedule,
+  WholeLayers,  // holds until a simulation corrects the budget of memory
   Chunks,
   TaskReplay,
   // On the memory of training.
@@ -38,8 +39,9 @@ enum class Bound : std::uint8_t {
 };
 constexpr auto enum_names(Bound) {
   return name_list("arithmetic", "mesh", "micro-batch", "context", "experts", "exact fit", "grid",
-                   "ZeRO", "schedule", "chunks", "task replay", "layout bytes", "stage bytes",
-                   "serving weights", "serving bytes", "first token", "token", "generation");
+                   "ZeRO", "schedule", "whole layers", "chunks", "task replay", "layout bytes",
+                   "stage bytes", "serving weights", "serving bytes", "first token", "token",
+                   "generation");
 }
 
 /// The search's checked mode. A bound that is too high would lose the best plan in silence. So a

@@ -1,17 +1,15 @@
 #include "planner/search/layer_profile.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
+#include <ranges>
+#include <utility>
 
 #include "core/arithmetic.hpp"
-#include "cost/frameworks/overheads.hpp"
 #include "planner/lowering/boundaries.hpp"
 #include "planner/lowering/lower.hpp"
-#include "planner/lowering/optimizer_step.hpp"
-#include "planner/lowering/passes/assign_streams.hpp"
 #include "planner/lowering/schedules/overlap.hpp"
-#include "planner/lowering/stage_state.hpp"
-#include "planner/weight_storage.hpp"
 #include "simulator/liveness.hpp"
 #include "simulator/paired_passes.hpp"
 #include "simulator/timeline.hpp"
@@ -41,17 +39,42 @@ void add_slot_bytes(const Loop& loop, Phase phase, const StageProgram& stage_pro
   }
 }
 
-/// The share of the loop's communication that is copies to and from the host.
-double host_copy_share(const Loop& loop, const Mesh& mesh, Platform platform) {
-  const auto is_copy = [](const Instruction& instruction) {
-    const auto* collective = std::get_if<Collective>(&instruction.action);
-    return collective != nullptr && collective->kind == CommKind::HostCopy;
-  };
-  if (std::ranges::none_of(loop.instructions, is_copy)) return 0;
-  Loop rest = loop;
-  std::erase_if(rest.instructions, is_copy);
-  return 1 - (round_times(rest, mesh, platform).communication_s /
-              round_times(loop, mesh, platform).communication_s);
+/// The time of those of a forward pass's instructions on which nothing that it saves depends.
+/// Recomputation repeats all the others.
+double unrepeated_seconds(const Loop& forward, const StageProgram& stage_program,
+                          const std::vector<bool>& is_saved, const Mesh& mesh, Platform platform) {
+  const Overheads overheads(platform, false);
+  std::vector<bool> is_needed(stage_program.buffers.size());
+  double seconds = 0;
+  for (const Instruction& instruction : forward.instructions | std::views::reverse) {
+    const Action& action = instruction.action;
+    bool is_repeated = false;
+    for_each_access(
+        action, [](const Operand&) { return std::int64_t{0}; },
+        [&](const Access& access) {
+          const int buffer = access.ref.buffer;
+          is_repeated = is_repeated || (access.writes && (is_saved[buffer] || is_needed[buffer]));
+        });
+    if (!is_repeated) {
+      seconds += overheads.seconds(action, signature_of(action, mesh, platform));
+      continue;
+    }
+    for_each_buffer(action, [&](const BufferRef& ref, bool reads) {
+      if (reads) is_needed[ref.buffer] = true;
+    });
+  }
+  return seconds;
+}
+
+/// The buffers that the layer's own backward pass reads.
+std::vector<bool> read_by(const Loop& backward, const StageProgram& stage_program) {
+  std::vector<bool> is_read(stage_program.buffers.size());
+  for (const Instruction& instruction : backward.instructions) {
+    for_each_buffer(instruction.action, [&](const BufferRef& ref, bool reads) {
+      if (reads) is_read[ref.buffer] = true;
+    });
+  }
+  return is_read;
 }
 
 /// A pass through a layer with experts, and its time alone.
@@ -74,111 +97,22 @@ void add_hidden_times(const std::vector<ExchangingPass>& forwards,
   }
 }
 
-struct ExchangeLoops {
-  Loop& gather;
-  Loop& scatter;
-};
-
-/// Records a layer's traffic of weights and of gradients. Returns the bytes of their whole copies.
-double lower_exchanges(const std::vector<ParameterBucket>& buckets, const StageState& state,
-                       ExchangeLoops loops, ProgramRecorder& emitter) {
-  double bytes = 0;
-  for (const ParameterBucket& bucket : buckets) {
-    const auto whole = [&](DType dtype) {
-      bytes += static_cast<double>(bucket.elements * bytes_per_element(dtype));
-      return emitter.allocate(bucket.whole(dtype));
-    };
-    emitter.record_into(loops.gather);
-    if (bucket.zero == 3) lower_weight_gather(bucket, whole(bucket.weight.layout.dtype), emitter);
-    emitter.record_into(loops.scatter);
-    if (!bucket.trained) continue;
-    if (bucket.zero >= 2) {
-      const Operand gradient = whole(emitter.parameter_gradient_dtype());
-      emitter.kernel(KernelKind::Zero, {}, {gradient});
-      lower_gradient_scatter(bucket, gradient, emitter);
-    } else if (state.reduces_in_backward()) {
-      lower_gradient_reduction(bucket, emitter);
-    }
-  }
-  return bytes;
-}
-
-}  // namespace
-
-Specimen::Specimen(Plan solved) : runs(solved.graph.layers), plan(std::move(solved)) {
-  plan.graph.keep_one_of_each_block();
-  has_experts.resize(plan.graph.blocks.size());
-  for (const Operator& op : plan.graph.ops) {
-    if (op.kind == OpKind::Experts) has_experts[op.block] = true;
-  }
-}
-
-WorkProfile::WorkProfile(std::shared_ptr<Specimen> specimen, Layout layout, const Cluster& cluster)
-    : specimen_(std::move(specimen)), layout_(std::move(layout)), cluster_(&cluster) {
-  const Plan& own = plan();
-  for (const Block& block : own.graph.blocks)
-    output_bytes_.push_back(message_bytes(
-        own, {own.workload.dtype, own.graph.shape_of(own.graph.tensors[block.output].dims),
-              own.graph.tensors[block.output].has_sharding()
-                  ? own.tensor_shardings[block.output].sharding
-                  : Sharding{}}));
-}
-
-Plan& WorkProfile::plan() {
-  Plan& plan = specimen_->plan;
-  const int expert_ranks = layout_.ep * layout_.expert_tp;
-  const int dp = expert_ranks / std::gcd(expert_ranks, layout_.cp * layout_.tp());
-  Workload workload = plan.workload;
-  workload.global_batch = dp * plan.micro_batch();
-  workload.offload = Offload::None;  // what that moves is in the state's profile
-  plan = with_layout(std::move(plan), *cluster_, workload, layout_.plain_stage(dp));
-  return plan;
-}
-
-std::vector<LayerWork> WorkProfile::look_up(Recompute recompute, bool splits_backward) {
-  const Graph& graph = specimen_->plan.graph;
-  const auto setting_of = [&](int block) -> Specimen::Setting {
-    return {cluster_,
-            block,
-            layout_.cp,
-            layout_.cp_exchange,
-            specimen_->has_experts[block] ? std::array{layout_.ep, layout_.expert_tp}
-                                          : std::array{1, 1},
-            can_recompute(graph, block) ? recompute : Recompute::None,
-            splits_backward};
-  };
-  std::vector<bool> missing(graph.blocks.size());
-  for (int block = 0; block < length(missing); ++block)
-    missing[block] = !specimen_->known.contains(setting_of(block));
-  std::vector<LayerWork> work = std::ranges::count(missing, true) > 0
-                                    ? measure(missing, recompute, splits_backward)
-                                    : std::vector<LayerWork>(missing.size());
-  for (int block = 0; block < length(work); ++block)
-    work[block] = specimen_->known.try_emplace(setting_of(block), work[block]).first->second;
-  return work;
-}
-
-std::vector<LayerWork> WorkProfile::measure(const std::vector<bool>& blocks, Recompute recompute,
-                                            bool splits_backward) {
-  Plan& own = plan();
-  const Graph& graph = own.graph;
-  const int count = length(graph.layers);
-  own.layout.schedule = splits_backward ? Schedule::ZeroBubble : Schedule::OneFOneB;
-  own.layout.chunks = {{count, recompute == Recompute::Full ? count : 0,
-                        recompute == Recompute::Selective ? count : 0}};
-  const Program program = lower(
-      own, {.reduce_in_backward = false, .labels_operators = false, .profiled_blocks = &blocks});
+/// The work of each block that the Program has.
+std::vector<LayerWork> read_layers(const Program& program, const Graph& graph, Platform platform,
+                                   Recompute recompute, bool may_pair) {
   const StageProgram& stage_program = program.stage_programs[0];
   std::vector<LayerWork> known(graph.blocks.size());
   std::vector<bool> counted(stage_program.buffers.size());
+  std::vector<const Loop*> forwards(graph.blocks.size());
   std::array<std::vector<ExchangingPass>, kEnumSize<Phase>> exchanging;
   for (const Task& task : stage_program.tasks) {
     if (task.phase == Phase::Prepare || task.phase >= Phase::Reduce) continue;
     for (const Loop& loop : task.loops) {
       if (loop.block.empty()) continue;  // a target's stall, which belongs to no layer
-      LayerWork& work =
-          known[std::ranges::find(graph.blocks, loop.block, &Block::name) - graph.blocks.begin()];
-      const RoundTimes times = round_times(loop, program.mesh, own.platform());
+      const auto block =
+          std::ranges::find(graph.blocks, loop.block, &Block::name) - graph.blocks.begin();
+      LayerWork& work = known[block];
+      const RoundTimes times = round_times(loop, program.mesh, platform);
       double& gradients_s = task.phase == Phase::Backward ? work.backward_s : work.weights_s;
       (task.phase == Phase::Forward ? work.forward_s : gradients_s) = times.seconds;
       work.communication_s += times.seconds - times.compute_s;
@@ -187,89 +121,204 @@ std::vector<LayerWork> WorkProfile::measure(const std::vector<bool>& blocks, Rec
       work.scratch =
           std::max(work.scratch, static_cast<double>(scratch_extent(stage_program, loop)));
       add_slot_bytes(loop, task.phase, stage_program, counted, work);
+      if (task.phase == Phase::Forward) {
+        forwards[block] = &loop;
+        work.repeated_s = times.seconds - times.host_wait_s;
+      } else if (task.phase == Phase::Backward) {
+        work.repeated_s = recompute != Recompute::None || work.repeated_s == 0
+                              ? 0
+                              : std::max(0.0, work.repeated_s - unrepeated_seconds(
+                                                                    *forwards[block], stage_program,
+                                                                    read_by(loop, stage_program),
+                                                                    program.mesh, platform));
+      }
       if (exchanges_tokens(loop))
         exchanging[ordinal(task.phase)].push_back({&loop, &work, times.seconds});
     }
   }
-  if (recompute != Recompute::Full &&
-      expert_overlap_obstacle(graph, own.target, own.workload).empty())
+  if (may_pair)
     add_hidden_times(exchanging[ordinal(Phase::Forward)], exchanging[ordinal(Phase::Backward)],
-                     program.mesh, own.platform());
+                     program.mesh, platform);
   return known;
 }
 
-LayerWork WorkProfile::total() {
+}  // namespace
+
+Specimen::Specimen(Plan solved, std::vector<const Cluster*> kinds)
+    : runs(solved.graph.layers), plan(std::move(solved)), kinds(std::move(kinds)) {
+  plan.graph.keep_one_of_each_block();
+  has_experts.resize(plan.graph.blocks.size());
+  for (const Operator& op : plan.graph.ops) {
+    if (op.kind == OpKind::Experts) has_experts[op.block] = true;
+  }
+}
+
+std::vector<const Cluster*> Specimen::priced_with(const Cluster& wanted) const {
+  constexpr std::size_t kMostKinds = 4;  // with more, many would be priced in vain
+  std::vector<const Cluster*> clusters = {&wanted};
+  if (kinds.size() <= kMostKinds && std::ranges::count(kinds, &wanted) > 0)
+    std::ranges::remove_copy(kinds, std::back_inserter(clusters), &wanted);
+  return clusters;
+}
+
+Strategies::Strategies(const Plan& solved, std::shared_ptr<Specimen> own)
+    : layout(solved.layout),
+      micro_batch(solved.micro_batch()),
+      sequence_parallel(solved.sequence_parallel()),
+      of_operators(solved.strategies),
+      of_tensors(solved.tensor_shardings),
+      specimen(std::move(own)) {
+  const Graph& graph = solved.graph;
+  for (int block = 0; block < length(graph.blocks); ++block) {
+    Specimen::BlockChoice choice{block, micro_batch, sequence_parallel};
+    const auto add = [&](TensorSharding each) {
+      const int axes = each.sharding.size();
+      each.sharding = each.sharding.slice(std::min(axes, layout.first_tp_axis()), axes);
+      choice.shardings.push_back(each);
+    };
+    for (const int op : graph.blocks[block].ops) {
+      add({of_operators[op]});
+      add(of_tensors[graph.ops[op].output]);
+      for (const int input : graph.ops[op].inputs) add(of_tensors[input]);
+    }
+    known.push_back(&specimen->known[std::move(choice)]);
+  }
+}
+
+Plan Strategies::applied_to(Plan plan, Cluster cluster, const Workload& workload,
+                            Layout other) const {
+  plan.layout = layout;
+  plan.strategies = of_operators;
+  plan.tensor_shardings = of_tensors;
+  return with_layout(std::move(plan), std::move(cluster), workload, std::move(other));
+}
+
+WorkProfile::WorkProfile(std::shared_ptr<const Strategies> strategies, Layout layout,
+                         const Cluster& cluster)
+    : strategies_(std::move(strategies)), layout_(std::move(layout)), cluster_(&cluster) {}
+
+WorkProfile::WorkProfile(const Plan& solved, Layout layout, const Cluster& cluster)
+    : WorkProfile(std::make_shared<const Strategies>(solved, std::make_shared<Specimen>(solved)),
+                  std::move(layout), cluster) {}
+
+WorkProfile::~WorkProfile() {
+  if (strategies_->specimen->user == this) strategies_->specimen->user = nullptr;
+}
+
+Plan& WorkProfile::plan() {
+  Specimen& specimen = *strategies_->specimen;
+  Plan& plan = specimen.plan;
+  if (std::exchange(specimen.user, this) == this) return plan;
+  const int expert_ranks = layout_.ep * layout_.expert_tp;
+  const int dp = expert_ranks / std::gcd(expert_ranks, layout_.cp * layout_.tp());
+  Workload workload = plan.workload;
+  workload.global_batch = dp * strategies_->micro_batch;
+  workload.offload = Offload::None;  // what that moves is in the state's profile
+  Cluster cluster = std::move(plan.cluster);
+  plan = strategies_->applied_to(std::move(plan), std::move(cluster), workload,
+                                 layout_.plain_stage(dp));
+  return plan;
+}
+
+std::int64_t WorkProfile::output_bytes(int block) {
+  if (!output_bytes_.empty()) return output_bytes_[block];
+  const Plan& own = plan();
+  for (const Block& each : own.graph.blocks) {
+    const Tensor& output = own.graph.tensors[each.output];
+    output_bytes_.push_back(message_bytes(
+        own, {own.workload.dtype, own.graph.shape_of(output.dims),
+              output.has_sharding() ? own.tensor_shardings[each.output].sharding : Sharding{}}));
+  }
+  return output_bytes_[block];
+}
+
+Specimen::Setting WorkProfile::setting_of(int block, Recompute recompute, bool splits_backward,
+                                          const Cluster* cluster) const {
+  const bool has_experts = strategies_->specimen->has_experts[block];
+  return {cluster,
+          layout_.cp,
+          layout_.cp_exchange,
+          has_experts ? std::array{layout_.ep, layout_.expert_tp} : std::array{1, 1},
+          recompute,
+          splits_backward};
+}
+
+const LayerWork& WorkProfile::layer(int block, Recompute recompute, bool splits_backward) {
+  const Graph& graph = strategies_->specimen->plan.graph;
+  constexpr std::size_t kEach = 2 * kEnumSize<Recompute>;
+  known_.resize(kEach * graph.blocks.size());
+  const LayerWork*& work =
+      known_[(kEach * block) + (2 * ordinal(recompute)) + (splits_backward ? 1 : 0)];
+  if (work != nullptr) return *work;
+  if (!can_recompute(graph, block)) recompute = Recompute::None;
+  const Specimen::Setting setting = setting_of(block, recompute, splits_backward, cluster_);
+  const Specimen::Known& known = *strategies_->known[block];
+  if (!known.contains(setting)) measure(block, recompute, splits_backward);
+  work = &known.at(setting);
+  return *work;
+}
+
+/// Without recomputation all blocks will be asked for, so those that are missing are lowered at
+/// once. So are all with experts, whose passes may be paired with each other.
+void WorkProfile::measure(int wanted, Recompute recompute, bool splits_backward) {
+  const std::vector<Specimen::Known*>& known = strategies_->known;
+  const std::vector<bool>& has_experts = strategies_->specimen->has_experts;
+  std::vector<bool> missing(known.size());
+  for (int block = 0; block < length(missing); ++block) {
+    missing[block] =
+        (recompute == Recompute::None || block == wanted ||
+         (has_experts[block] && has_experts[wanted])) &&
+        !known[block]->contains(setting_of(block, recompute, splits_backward, cluster_));
+  }
+  const Program program = lowered(missing, recompute, splits_backward);
+  const Plan& own = plan();
+  const bool may_pair = recompute != Recompute::Full &&
+                        expert_overlap_obstacle(own.graph, own.target, own.workload).empty();
+  for (const Cluster* cluster : strategies_->specimen->priced_with(*cluster_)) {
+    const std::vector<LayerWork> work =
+        read_layers(program, own.graph, {*cluster, own.target}, recompute, may_pair);
+    for (int block = 0; block < length(work); ++block) {
+      if (missing[block])
+        known[block]->try_emplace(setting_of(block, recompute, splits_backward, cluster),
+                                  work[block]);
+    }
+  }
+}
+
+Program WorkProfile::lowered(const std::vector<bool>& blocks, Recompute recompute,
+                             bool splits_backward) {
+  Plan& own = plan();
+  const int count = length(own.graph.layers);
+  own.layout.schedule = splits_backward ? Schedule::ZeroBubble : Schedule::OneFOneB;
+  own.layout.chunks = {{count, recompute == Recompute::Full ? count : 0,
+                        recompute == Recompute::Selective ? count : 0}};
+  return lower(
+      own, {.reduce_in_backward = false, .labels_operators = false, .profiled_blocks = &blocks});
+}
+
+double WorkProfile::live_scratch(int block, Recompute recompute) {
+  std::vector<bool> alone(plan().graph.blocks.size());
+  alone[block] = true;
+  const Program program = lowered(alone, recompute, false);
+  const StageProgram& stage_program = program.stage_programs[0];
+  return static_cast<double>(scratch_peak(stage_program, stage_program.task(Phase::Backward)));
+}
+
+const LayerWork& WorkProfile::total() {
+  if (total_) return *total_;
   LayerWork sum;
   for (const LayerRun& run : runs()) {
-    const LayerWork& work = layers(Recompute::None, false)[run.block];
+    const LayerWork& work = layer(run.block);
     sum.forward_s += run.count * work.forward_s;
     sum.backward_s += run.count * work.backward_s;
     sum.communication_s += run.count * work.communication_s;
     sum.all_host_waits_s += run.count * work.all_host_waits_s;
     sum.hidden_s += run.count * work.hidden_s;
     sum.until_backward += run.count * work.until_backward;
+    if (can_recompute(strategies_->specimen->plan.graph, run.block))
+      sum.repeated_s += run.count * work.repeated_s;
   }
-  return sum;
-}
-
-StateProfile profile_state(const Plan& plan) {
-  const Graph& graph = plan.graph;
-  const Platform platform = plan.platform();
-  StageProgram stage_program;
-  ProgramRecorder emitter(plan, {.labels_operators = false}, stage_program);
-  // As one chunk, all layers are on the first stage, and so are the shared parameters.
-  StageState state(emitter, 0, segments_of(graph, {{total_layers(graph)}}));
-  std::size_t counted = 0;
-  const auto new_bytes = [&] {
-    double bytes = 0;
-    for (; counted < stage_program.buffers.size(); ++counted) {
-      const Buffer& buffer = stage_program.buffers[counted];
-      if (buffer.region == Region::Persistent) bytes += static_cast<double>(buffer.bytes);
-    }
-    return bytes;
-  };
-  StateProfile profile{std::vector<LayerState>(graph.blocks.size()), {new_bytes()}};
-  const Overheads overheads(platform, false);
-  profile.zero_hindering = overheads.hindering_share(Purpose::Layers);
-  profile.reduction_hindering = overheads.hindering_share(Purpose::Gradients);
-  double unhindering_share = 0;
-  for (const int block : graph.blocks_in_order()) {
-    LayerState& layer = profile.layers[block];
-    const std::vector<ParameterBucket> buckets = state.add_parameters({block, 1, 0});
-    layer.bytes = new_bytes();
-    Loop gather;
-    Loop scatter;
-    layer.transient_bytes = lower_exchanges(buckets, state, {gather, scatter}, emitter);
-    const RoundTimes scattering = round_times(scatter, emitter.mesh, platform);
-    layer.gather_s = round_times(gather, emitter.mesh, platform).communication_s;
-    for (const Loop* loop : {&gather, &scatter})
-      unhindering_share =
-          std::max(unhindering_share, host_copy_share(*loop, emitter.mesh, platform));
-    if (state.reduces_in_backward()) {
-      layer.hideable_s = scattering.communication_s;
-      continue;
-    }
-    layer.scatter_s = scattering.communication_s;
-    // These kernels run within the layer's own round, where the host has time to launch them.
-    layer.accumulate_s = scattering.compute_s - scattering.host_wait_s;
-  }
-  profile.zero_hindering *= 1 - unhindering_share;
-  profile.layers[graph.layers[0].block].bytes += static_cast<double>(tower_bytes(plan));
-  auto [prepare, reduce, update] = std::move(state).finish();
-  // Drop the sums of the loss and the gradient norm, which belong to no layer.
-  reduce.loops.pop_back();
-  for (Task* task : {&reduce, &update}) {
-    for (Loop& loop : task->loops) {
-      const auto block = std::ranges::find(graph.blocks, loop.block, &Block::name);
-      LayerState& layer = block == graph.blocks.end()
-                              ? profile.shared
-                              : profile.layers[block - graph.blocks.begin()];
-      assign_streams(loop, emitter.mesh, plan.cluster.overlaps_communication());
-      (task == &reduce ? layer.reduce_s : layer.update_s) +=
-          round_times(loop, emitter.mesh, platform).seconds;
-    }
-  }
-  return profile;
+  return total_.emplace(sum);
 }
 
 }  // namespace tp_plan

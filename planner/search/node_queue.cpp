@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/caller.hpp"
+#include "planner/confidence.hpp"
 
 namespace tp_plan {
 
@@ -20,6 +21,23 @@ void NodeQueue::add(Bound bound, double bound_s, std::optional<PlanKind> kind,
   if (checker_ != nullptr) claim(claims_.emplace_back(running_), bound, bound_s);
 }
 
+void NodeQueue::add_rising(Bound bound, std::optional<PlanKind> kind,
+                           std::function<double()> bound_of, std::function<void()> node) {
+  const double bound_s = bound_of();
+  if (is_possible(bound_s))
+    add(std::make_shared<Rising>(bound, kind, std::move(bound_of), std::move(node)), bound_s);
+}
+
+void NodeQueue::add(const std::shared_ptr<Rising>& rising, double bound_s) {
+  add(rising->bound, bound_s, rising->kind, [=, this, ranked = ranked_] {
+    if (const double now_s = ranked == ranked_ ? bound_s : rising->bound_of(); now_s > bound_s) {
+      add(rising, now_s);
+    } else {
+      rising->node();
+    }
+  });
+}
+
 void NodeQueue::claim(Bound bound, double claimed_s) { claim(running_, bound, claimed_s); }
 
 void NodeQueue::claim(Claims& claims, Bound bound, double claimed_s) const {
@@ -31,6 +49,8 @@ void NodeQueue::check(const Candidate& candidate) const {
   const Prediction& prediction = candidate.prediction;
   if (checker_ == nullptr || !prediction.fits || prediction.has_run) return;
   if (candidate.plan.workload.is_padded()) return;  // its search prunes by none of them
+  // Only the probes' bounds are always for such plans too.
+  if (traversal_ == Traversal::BestFirst && is_near_limit(candidate.plan, prediction)) return;
   for (std::size_t bound = 0; bound < running_.size(); ++bound) {
     if (running_[bound] > 0)
       checker_->check(static_cast<Bound>(bound), running_[bound], prediction.step_time_s,

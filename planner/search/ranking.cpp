@@ -24,7 +24,8 @@ Ranking::Ranking(const SearchRequest& request)
       goal_(request.goal),
       takes_first_(request.takes_first),
       serves_(request.workload.inference.has_value()),
-      is_by_sequence_(serves_ && goal_.objective == Objective::Throughput) {}
+      is_by_sequence_(serves_ && goal_.objective == Objective::Throughput),
+      seeks_riskier_(serves_ || (places_ > 1 && !takes_first_)) {}
 
 /// Whether a plan is too slow to be worth a place. Without this cut-off, an empty place would make
 /// the search visit every layout of training, for plans that nobody wants.
@@ -42,7 +43,7 @@ bool Ranking::is_open_to(double score, const PlanKind& kind) const {
   if (kind.aim == Aim::FirstPlace) return beats(score, best());
   if (kind.aim == Aim::Riskier) {
     // If only one plan is wanted, a riskier one is sought only while no plan keeps its headroom.
-    return (places_ > 1 || ranked_.empty()) && score < kWorthARisk * best() &&
+    return seeks_riskier_ && (places_ > 1 || ranked_.empty()) && score < kWorthARisk * best() &&
            (!riskier_ || beats(score, this->score(*riskier_)));
   }
   const auto beats_rival = [&](bool setting) {
@@ -61,6 +62,12 @@ bool Ranking::is_within_reach(int tp, double share) const {
   // A tp that is not ranked is either behind the last place, or does not fit at all.
   if (own == ranked_.end() && length(ranked_) < places_) return true;
   return beats(share * (own == ranked_.end() ? ranked_.back() : *own).score, best());
+}
+
+bool Ranking::turn_to_riskier() {
+  if (seeks_riskier_ || takes_first_ || !ranked_.empty()) return false;
+  seeks_riskier_ = true;
+  return true;
 }
 
 void Ranking::add(Candidate candidate) {

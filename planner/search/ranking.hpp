@@ -51,6 +51,9 @@ class Ranking {
   /// Whether a plan that takes `share` of the time of the best plan with this tp could take first
   /// place. All other plans that could rank must have been added already.
   [[nodiscard]] bool is_within_reach(int tp, double share) const;
+  /// A search for one plan of training first seeks only those that keep their headroom, for which
+  /// its bounds are tighter. Returns true if that found nothing, and it should start over.
+  bool turn_to_riskier();
   /// Ranks the candidate if the goal admits it and there is a place for it.
   void add(Candidate candidate);
   void move_into(SearchResult& result) &&;
@@ -70,6 +73,7 @@ class Ranking {
   bool takes_first_;
   bool serves_;
   bool is_by_sequence_;
+  bool seeks_riskier_;
   double ceiling_ = INFINITY;
   std::vector<Entry> ranked_;
   std::optional<Candidate> riskier_;

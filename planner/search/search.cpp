@@ -6,6 +6,7 @@
 #include "planner/search/ranking.hpp"
 #include "planner/search/scopes.hpp"
 #include "planner/search/serving/search.hpp"
+#include "planner/search/stage_memories.hpp"
 #include "planner/search/training/training_search.hpp"
 
 namespace tp_plan {
@@ -35,8 +36,11 @@ void search_into(Ranking& ranking, const SearchRequest& request, SearchResult& r
   if (request.workload.inference) {
     search_serving(scopes, ranking, result, reporter);
   } else {
-    for_each_scope(scopes,
-                   [&](const Scope& scope) { search_training(scope, ranking, result, reporter); });
+    const auto visit = [&](const Scope& scope) {
+      search_training(scope, ranking, result, reporter);
+    };
+    for_each_scope(scopes, visit);
+    if (ranking.turn_to_riskier()) for_each_scope(scopes, visit);
   }
 }
 
@@ -63,13 +67,10 @@ Candidate evaluate(Plan plan, const Headroom& headroom) {
   return as_candidate(std::move(plan), std::move(prediction), headroom);
 }
 
-Candidate evaluate_if_fitting(Plan plan, const Headroom& headroom) {
+Candidate evaluate_memory(const Plan& plan, StageMemories& memories, const Headroom& headroom) {
   // A plan that has run fits, whatever is predicted of it.
-  if (plan.cluster.measured) return evaluate(std::move(plan), headroom);
-  Prediction prediction =
-      predict_if_fitting(lower(plan, {.labels_operators = false}), plan.platform());
-  if (prediction.fits) time_usual_step(plan, prediction);
-  return as_candidate(std::move(plan), std::move(prediction), headroom);
+  return plan.cluster.measured ? evaluate(plan, headroom)
+                               : as_candidate(plan, memories.all(), headroom);
 }
 
 SearchResult search(const SearchRequest& request, const Reporter& reporter) {

@@ -92,8 +92,9 @@ void time_usual_step(const Plan& plan, Prediction& prediction);
 /// What is to be expected of the plan: the simulator's prediction, or what was measured of it.
 Candidate evaluate(Plan plan, const Headroom& headroom = {});
 
-/// The same, but a plan that does not fit may have no times.
-Candidate evaluate_if_fitting(Plan plan, const Headroom& headroom);
+class StageMemories;
+/// The same for a plan of training whose `memories` these are. The result may have no times.
+Candidate evaluate_memory(const Plan& plan, StageMemories& memories, const Headroom& headroom);
 
 /// Pins that no layout can meet are an InputError.
 SearchResult search(const SearchRequest& request, const Reporter& reporter = {});

@@ -7,46 +7,69 @@ namespace tp_plan {
 const Cluster& Hardware::of_stage(const Layout& layout, int stage) {
   if (cluster_.groups.empty()) return strongest_;
   const Peer span = layout.peer_in_stage(stage, stage);
-  const int last_rank = span.last_rank + layout.devices() - span.period;
+  return of_ranks(span.first_rank, span.last_rank + layout.devices() - span.period);
+}
+
+const Cluster& Hardware::of_ranks(int first_rank, int last_rank) {
   const auto group_of = [&](int rank) {
     int group = 0;
     while ((rank -= cluster_.groups[group].devices) >= 0) ++group;
     return group;
   };
-  const auto [part, is_new] = parts_.try_emplace({group_of(span.first_rank), group_of(last_rank)});
-  if (is_new) part->second = part_of(cluster_, span.first_rank, last_rank);
+  const auto [part, is_new] = parts_.try_emplace({group_of(first_rank), group_of(last_rank)});
+  if (is_new) part->second = part_of(cluster_, first_rank, last_rank);
   return part->second;
 }
 
-StateProfiles::Known& StateProfiles::known_for(const Variant& variant) {
-  const Plan& plan = *variant.solved;
-  std::vector<Sharding> over_tp;
-  for (int index = 0; index < length(plan.tensor_shardings); ++index) {
-    const Sharding& sharding = plan.tensor_shardings[index].sharding;
-    if (plan.graph.tensors[index].role == TensorRole::Parameter)
-      over_tp.push_back(sharding.slice(plan.layout.first_tp_axis(), sharding.size()));
+std::vector<const Cluster*> Hardware::kinds() {
+  std::vector<const Cluster*> all = {&strongest_};
+  for (int first = 0; const NodeGroup& group : cluster_.groups) {
+    all.push_back(&of_ranks(first, first));
+    first += group.devices;
   }
-  return known_[{plan.layout.tp_axes, over_tp}];
+  return all;
+}
+
+StateProfiles::Known& StateProfiles::known_for(const Variant& variant) {
+  const Strategies& strategies = *variant.strategies;
+  const Graph& graph = strategies.specimen->plan.graph;
+  std::vector<Sharding> over_tp;
+  for (int index = 0; index < length(graph.tensors); ++index) {
+    const Sharding& sharding = strategies.of_tensors[index].sharding;
+    if (graph.tensors[index].role == TensorRole::Parameter)
+      over_tp.push_back(sharding.slice(strategies.layout.first_tp_axis(), sharding.size()));
+  }
+  return known_[{strategies.layout.tp_axes, over_tp}];
 }
 
 const StateProfile& StateProfiles::of(const Variant& variant, Known& known, const Layout& layout,
                                       const Cluster& cluster) const {
   // In another framework, how much of the parameters' traffic is hidden depends on the tokens that
   // pass through a layer, so the key includes the micro-batch and cp.
-  const bool is_framework = !variant.solved->target->traits.own_backend;
-  const int micro_batch = is_framework ? variant.solved->micro_batch() : 0;
-  const auto [entry, is_new] = known.try_emplace(
-      {&cluster,
-       {layout.replicas(),
-        is_framework || layout.pipelines_inside ? layout.pp : std::min(layout.pp, 2),
-        layout.pipelines_inside ? 1 : 0, layout.zero, layout.zero_shards, layout.ep,
-        layout.expert_tp, micro_batch, is_framework ? layout.cp : 0}});
-  if (!is_new) return entry->second;
-  Plan& plan = variant.specimen().plan;
-  plan = with_layout(std::move(plan), cluster, workload_, layout);
+  Specimen& specimen = *variant.strategies->specimen;
+  Plan& plan = specimen.plan;
+  const bool is_framework = !plan.target->traits.own_backend;
+  const int micro_batch = is_framework ? variant.strategies->micro_batch : 0;
+  const std::array key = {
+      layout.replicas(),
+      is_framework || layout.pipelines_inside ? layout.pp : std::min(layout.pp, 2),
+      layout.pipelines_inside ? 1 : 0,
+      layout.zero,
+      layout.zero_shards,
+      layout.ep,
+      layout.expert_tp,
+      micro_batch,
+      is_framework ? layout.cp : 0};
+  if (const auto entry = known.find({&cluster, key}); entry != known.end()) return entry->second;
+  specimen.user = nullptr;
+  Cluster own = std::move(plan.cluster);
+  plan = variant.strategies->applied_to(std::move(plan), std::move(own), workload_, layout);
   plan.layout.schedule = Schedule::Interleaved;  // the schedule that hides the most traffic
-  entry->second = profile_state(plan);
-  return entry->second;
+  const std::vector<const Cluster*> clusters = specimen.priced_with(cluster);
+  std::vector<StateProfile> profiles = profile_state(plan, clusters);
+  for (int index = 0; index < length(clusters); ++index)
+    known.try_emplace({clusters[index], key}, std::move(profiles[index]));
+  return known.at({&cluster, key});
 }
 
 }  // namespace tp_plan

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <map>
 
@@ -17,41 +18,48 @@ class Hardware {
   [[nodiscard]] const Cluster& strongest() const { return strongest_; }
   /// Stages with the same GPUs get the same object.
   const Cluster& of_stage(const Layout& layout, int stage);
+  /// Whether the cluster is that of one group of a mixed cluster.
+  [[nodiscard]] bool is_one_group(const Cluster& part) const {
+    return std::ranges::any_of(parts_, [&](const auto& each) {
+      return &each.second == &part && each.first.first == each.first.second;
+    });
+  }
+  /// The strongest, and each group's own.
+  std::vector<const Cluster*> kinds();
 
  private:
+  const Cluster& of_ranks(int first_rank, int last_rank);
+
   const Cluster& cluster_;
   Cluster strongest_;
   std::map<std::pair<int, int>, Cluster> parts_;  // by their first and last group
 };
 
+/// How many times an even split over tp a rank holds at least, in any layer that can be recomputed.
+struct Redundancy {
+  double state = 1;  // of the parameters outside the experts
+  double kept = 1;   // what is saved for the backward pass without recomputation
+  double input = 1;  // the layer's input, which is all that full recomputation saves
+};
+
 /// Strategies with a form of context and expert parallelism, and what they make a layer cost.
 class Variant {
  public:
-  explicit Variant(std::shared_ptr<const Plan> plan)
-      : solved(std::move(plan)),
-        layout(solved->layout),
-        sequence_parallel(solved->sequence_parallel()),
-        specimen_(std::make_shared<Specimen>(*solved)) {}
-  /// The strategies of `like`, with the context and expert parallelism of `other`.
-  Variant(const Variant& like, Layout other)
-      : solved(like.solved),
-        layout(std::move(other)),
-        sequence_parallel(like.sequence_parallel),
-        specimen_(like.specimen_) {}
+  explicit Variant(const std::shared_ptr<const Strategies>& own) : Variant(own, own->layout) {}
+  /// With the context and expert parallelism of `other`.
+  Variant(std::shared_ptr<const Strategies> own, Layout other)
+      : strategies(std::move(own)), layout(std::move(other)) {}
 
   /// The cluster must outlive this.
   WorkProfile& work(const Cluster& cluster) {
-    return work_.try_emplace(&cluster, specimen_, layout, cluster).first->second;
+    return work_.try_emplace(&cluster, strategies, layout, cluster).first->second;
   }
 
-  [[nodiscard]] Specimen& specimen() const { return *specimen_; }
-
-  const std::shared_ptr<const Plan> solved;
+  const std::shared_ptr<const Strategies> strategies;
   const Layout layout;
-  const bool sequence_parallel;
+  Redundancy redundancy;
 
  private:
-  std::shared_ptr<Specimen> specimen_;
   std::map<const Cluster*, WorkProfile> work_;
 };
 

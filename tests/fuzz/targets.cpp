@@ -86,7 +86,11 @@ int fuzz_text(std::string_view bytes, const fs::path& /*scratch*/) {
   return json_takers(
       text,
       [&](const JsonNode& document) {
-        ensure(document.value() == Json::parse(text, nullptr, true, true),
+        // Python writes NaN and Infinity, which nlohmann refuses.
+        const Json theirs = Json::parse(text, nullptr, /*allow_exceptions=*/false, true);
+        const bool is_special =
+            text.find("NaN") != std::string::npos || text.find("Infinity") != std::string::npos;
+        ensure(theirs.is_discarded() ? is_special : document.value() == theirs,
                "the document is as nlohmann builds it");
         ensure(Json::parse(json_text(document.value())) == document.value(),
                "a document reads back");

@@ -1,7 +1,10 @@
 #include "commands/plan/request.hpp"
 #include "core/arithmetic.hpp"
 #include "planner/confidence.hpp"
+#include "planner/lowering/lower.hpp"
 #include "planner/search/layer_profile.hpp"
+#include "planner/search/stage_memories.hpp"
+#include "program/text.hpp"
 #include "support/support.hpp"
 
 // What the search leaves out to save time must not change what it finds.
@@ -21,36 +24,75 @@ TEST_CASE("a layer's profile does not depend on which others are lowered with it
                                 {.tp = 2, .micro_batch = 1, .pp = 8, .ep = 8});
   Layout narrower = plan.layout;
   narrower.ep = 4;
-  const auto shared = std::make_shared<Specimen>(plan);
+  const auto shared = std::make_shared<Strategies>(plan, std::make_shared<Specimen>(plan));
   for (const Layout& layout : {narrower, plan.layout}) {
     WorkProfile piecemeal(shared, layout, plan.cluster);
     for (const Recompute level : {Recompute::None, Recompute::Selective, Recompute::Full}) {
       for (const bool splits : {false, true}) {
-        const std::vector<LayerWork> whole =
-            WorkProfile(plan, layout, plan.cluster).layers(level, splits);
-        for (int block = 0; block < length(whole); ++block) {
+        for (int block = 0; block < length(plan.graph.blocks); ++block) {
           INFO(plan.graph.blocks[block].name, ", ", name_of(level), ", ep ", layout.ep);
-          const LayerWork& own = piecemeal.layers(level, splits)[block];
-          CHECK(own.seconds() == about(whole[block].seconds()));
-          CHECK(own.hidden_s == whole[block].hidden_s);
-          CHECK(own.until_backward == whole[block].until_backward);
-          CHECK(own.until_weights == whole[block].until_weights);
-          CHECK(own.from_backward == whole[block].from_backward);
+          const LayerWork alone =
+              WorkProfile(plan, layout, plan.cluster).layer(block, level, splits);
+          const LayerWork& own = piecemeal.layer(block, level, splits);
+          CHECK(own.seconds() == about(alone.seconds()));
+          CHECK(own.hidden_s == alone.hidden_s);
+          CHECK(own.until_backward == alone.until_backward);
+          CHECK(own.until_weights == alone.until_weights);
+          CHECK(own.from_backward == alone.from_backward);
         }
       }
     }
   }
 }
 
-TEST_CASE("a plan has the same memory if it is not timed, and is timed if it fits") {
+/// Pipelines with several stages alike, under each kind of schedule.
+std::vector<Plan> deep_pipelines() {
+  std::vector<Plan> plans;
+  const PlanOptions dense{.model = "llama-3-70b", .cluster = "h200:128"};
+  for (const Schedule schedule : {Schedule::OneFOneB, Schedule::Interleaved, Schedule::ZeroBubble,
+                                  Schedule::ZeroBubbleV, Schedule::DualPipeV})
+    plans.push_back(pinned_plan(dense, {.tp = 4, .pp = 8, .schedule = schedule}));
+  plans.push_back(pinned_plan(dense, {.tp = 2, .pp = 8, .zero = 3, .recompute = Recompute::Full}));
+  plans.push_back(
+      pinned_plan({.model = "deepseek-v3", .cluster = "h200:512"}, {.tp = 1, .pp = 16, .ep = 8}));
+  return plans;
+}
+
+TEST_CASE("a stage that is copied from its twin equals one that is lowered") {
+  // With an observer, no stage is copied.
+  const PassObserver observer = [](LoweringPass, const std::string&, const std::string&) {};
+  for (const Plan& plan : deep_pipelines()) {
+    INFO(name_of(plan.layout.schedule));
+    const Program copied = lower(plan);
+    const Program lowered = lower(plan, {.observer = &observer});
+    CHECK((to_text(copied) == to_text(lowered)));
+    for (int stage = 0; stage < plan.layout.pp; ++stage) {
+      CHECK(copied.stage_programs[stage].arena_bytes() ==
+            lowered.stage_programs[stage].arena_bytes());
+    }
+  }
+}
+
+TEST_CASE("the ends of a schedule need the same tensors as all of it, and no larger an arena") {
+  for (const Plan& plan : deep_pipelines()) {
+    INFO(name_of(plan.layout.schedule));
+    const Prediction whole = evaluate(plan).prediction;
+    StageMemories memories(plan);
+    for (int stage = plan.layout.pp - 1; stage >= 0; --stage) {
+      CHECK(memories.of(stage).allocated_bytes == whole.stages[stage].allocated_bytes);
+      CHECK(memories.of(stage).needed_bytes() <= whole.stages[stage].needed_bytes());
+    }
+  }
+}
+
+TEST_CASE("a plan that is not timed gets the same verdict on its memory") {
   Plan plan = pinned_plan({.model = "llama-3-8b", .cluster = "h100:8"}, {.tp = 2, .pp = 2});
   for (const bool fits : {true, false}) {
     if (!fits) plan.cluster.device.memory_bytes /= 8;
-    const Prediction full = evaluate(plan).prediction;
-    const Prediction quick = evaluate_if_fitting(plan, {}).prediction;
+    StageMemories memories(plan);
+    const Prediction quick = evaluate_memory(plan, memories, {}).prediction;
     CHECK(quick.fits == fits);
-    CHECK(margin_bytes(plan, quick) == margin_bytes(plan, full));
-    CHECK(quick.step_time_s == (fits ? full.step_time_s : 0));
+    CHECK(margin_bytes(plan, quick) == margin_bytes(plan, evaluate(plan).prediction));
   }
 }
 

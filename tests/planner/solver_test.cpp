@@ -77,6 +77,28 @@ TEST_CASE("the solver equals brute force on random problems, at every memory lim
   CHECK(points > 500);
 }
 
+TEST_CASE("a warm start does not change the cost of any solution") {
+  int changed = 0;
+  for (unsigned seed = 0; seed < 150; ++seed) {
+    CAPTURE(seed);
+    Problem problem = random_problem(seed, 8, 11);
+    Solver relaxed(problem);
+    const Cost before = relaxed.best_at_price(1).value_or(Solution{{}, kForbidden}).cost;
+    std::vector<Cost> first_forbidden(problem.domain_sizes[0]);
+    first_forbidden[0] = kForbidden;
+    problem.terms.emplace_back(std::vector{0}, std::move(first_forbidden));
+
+    const auto cold = Solver(problem).best_at_price(1);
+    const auto warm = Solver(problem, kMaxBucketEntries, &relaxed).best_at_price(1);
+    REQUIRE(warm.has_value() == cold.has_value());
+    if (!warm || !cold) continue;
+    CHECK(warm->values[0] != 0);
+    CHECK(warm->cost.seconds + warm->cost.bytes == about(cold->cost.seconds + cold->cost.bytes));
+    if (cold->cost.seconds != before.seconds) ++changed;
+  }
+  CHECK(changed > 10);
+}
+
 TEST_CASE("the solver equals brute force on small graphs, at every memory limit") {
   const Graph residual = graph_from(R"({"dims": {"hidden": 1024, "ffn": 3000},
       "inputs": {"x": {"dims": ["batch", "hidden"]}},

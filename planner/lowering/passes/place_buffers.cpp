@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 #include <map>
-#include <queue>
 #include <ranges>
 #include <utility>
 
@@ -17,13 +16,18 @@ namespace {
 class FirstFit {
  public:
   std::int64_t claim(std::int64_t bytes, std::int64_t first, std::int64_t end) {
-    for (; !tenants_.empty() && tenants_.top().first <= first; tenants_.pop())
-      release(tenants_.top().second);
+    for (; now_ <= first && now_ < std::ssize(leaving_); ++now_) {
+      for (int tenant = leaving_[now_]; tenant >= 0; tenant = tenants_[tenant].next)
+        release(tenants_[tenant].place);
+    }
     const auto gap = std::ranges::find_if(
         gaps_, [&](const Place& free) { return free.second - free.first >= bytes; });
     const std::int64_t start = std::exchange(gap->first, gap->first + bytes);
     if (gap->first == gap->second) gaps_.erase(gap);
-    if (bytes > 0) tenants_.emplace(end, Place{start, start + bytes});
+    if (bytes > 0) {
+      if (end >= std::ssize(leaving_)) leaving_.resize(2 * end, -1);
+      tenants_.push_back({{start, start + bytes}, std::exchange(leaving_[end], length(tenants_))});
+    }
     high_water_ = std::max(high_water_, start + bytes);
     return start;
   }
@@ -32,7 +36,10 @@ class FirstFit {
 
  private:
   using Place = std::pair<std::int64_t, std::int64_t>;  // start and stop
-  using Tenant = std::pair<std::int64_t, Place>;        // with the time at which it leaves
+  struct Tenant {
+    Place place;
+    int next;  // another that leaves at the same time, or -1
+  };
 
   void release(Place place) {
     auto next = std::ranges::upper_bound(gaps_, place);
@@ -46,13 +53,9 @@ class FirstFit {
     gaps_.erase(next);
   }
 
-  struct LeavesLater {
-    bool operator()(const Tenant& one, const Tenant& other) const {
-      return one.first > other.first;
-    }
-  };
-
-  std::priority_queue<Tenant, std::vector<Tenant>, LeavesLater> tenants_;
+  std::vector<Tenant> tenants_;
+  std::vector<int> leaving_;  // by time, a tenant that leaves then, or -1
+  std::int64_t now_ = 0;      // all that left earlier are gone
   std::vector<Place> gaps_ = {{0, std::numeric_limits<std::int64_t>::max()}};  // by address
   std::int64_t high_water_ = 0;
 };
@@ -83,34 +86,6 @@ void assign_slots(StageProgram& stage_program, const TaskRanges& tasks) {
   }
 }
 
-/// Gives each micro-batch's activation slots their offsets. Slots of very different sizes get
-/// separate areas, or the small ones would fragment the gaps that large ones leave.
-void place_slots(StageProgram& stage_program, int micro_batches) {
-  constexpr std::int64_t kSizeRatio = 6;
-  std::vector<std::vector<int>> users;
-  std::vector<std::int64_t> sizes;
-  for (ActivationSlot& slot : stage_program.activation_slots) {
-    users.push_back(slot.tasks);
-    sizes.push_back(slot.bytes);
-    slot.offsets.assign(micro_batches, 0);
-  }
-  const std::vector<SlotLife> lives = slot_lives(stage_program.schedule, users, micro_batches);
-  std::ranges::sort(sizes, std::greater<>());
-  for (auto largest = sizes.begin(); largest != sizes.end();) {
-    const std::int64_t most = *largest;
-    const std::int64_t least = most / kSizeRatio;
-    FirstFit area;
-    for (const SlotLife& life : lives) {
-      ActivationSlot& slot = stage_program.activation_slots[life.activation_slot];
-      if (slot.bytes >= least && slot.bytes <= most)
-        slot.offsets[life.micro_batch] =
-            stage_program.activation_slots_bytes + area.claim(slot.bytes, life.first, life.end);
-    }
-    stage_program.activation_slots_bytes += area.high_water();
-    largest = std::find_if(largest, sizes.end(), [&](std::int64_t size) { return size < least; });
-  }
-}
-
 /// Places the scratch buffers, last task first. The last micro-batch's backward task repeats the
 /// usual one with more instructions, so the offsets chosen for it suit the usual one too.
 void place_scratch(StageProgram& stage_program, const TaskRanges& tasks) {
@@ -130,6 +105,35 @@ void place_scratch(StageProgram& stage_program, const TaskRanges& tasks) {
 }
 
 }  // namespace
+
+void place_slots(StageProgram& stage_program, int micro_batches) {
+  // Slots of very different sizes get separate areas, or the small ones would fragment the gaps
+  // that large ones leave.
+  constexpr std::int64_t kSizeRatio = 6;
+  std::vector<std::vector<int>> users;
+  std::vector<std::int64_t> sizes;
+  for (ActivationSlot& slot : stage_program.activation_slots) {
+    users.push_back(slot.tasks);
+    sizes.push_back(slot.bytes);
+    slot.offsets.assign(micro_batches, 0);
+  }
+  const std::vector<SlotLife> lives = slot_lives(stage_program.schedule, users, micro_batches);
+  stage_program.activation_slots_bytes = 0;
+  std::ranges::sort(sizes, std::greater<>());
+  for (auto largest = sizes.begin(); largest != sizes.end();) {
+    const std::int64_t most = *largest;
+    const std::int64_t least = most / kSizeRatio;
+    FirstFit area;
+    for (const SlotLife& life : lives) {
+      ActivationSlot& slot = stage_program.activation_slots[life.activation_slot];
+      if (slot.bytes >= least && slot.bytes <= most)
+        slot.offsets[life.micro_batch] =
+            stage_program.activation_slots_bytes + area.claim(slot.bytes, life.first, life.end);
+    }
+    stage_program.activation_slots_bytes += area.high_water();
+    largest = std::find_if(largest, sizes.end(), [&](std::int64_t size) { return size < least; });
+  }
+}
 
 void place_buffers(StageProgram& stage_program, int micro_batches) {
   const TaskRanges tasks = live_ranges(stage_program);

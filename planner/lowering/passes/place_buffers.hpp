@@ -8,4 +8,8 @@ namespace tp_plan {
 /// nothing is allocated while running.
 void place_buffers(StageProgram& stage_program, int micro_batches);
 
+/// The part of that which depends on the schedule: the offsets of each micro-batch's activation
+/// slots.
+void place_slots(StageProgram& stage_program, int micro_batches);
+
 }  // namespace tp_plan

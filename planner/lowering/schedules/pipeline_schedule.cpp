@@ -111,6 +111,8 @@ std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout, 
   const int pp = layout.pp;
   std::vector<std::vector<ScheduledTask>> schedule(pp);
   for (int stage = 0; stage < pp; ++stage) schedule[stage].reserve(3 * stages[stage].size());
+  std::vector<int> stage_of(layout.chunks.size());
+  for (int chunk = 0; chunk < length(stage_of); ++chunk) stage_of[chunk] = layout.stage_of(chunk);
   // The messages that this tick's tasks need, in four turns: activations from even stages, then
   // from odd stages, and then gradients in the same order.
   std::array<std::vector<std::pair<int, ScheduledTask>>, 4> turns;
@@ -118,26 +120,27 @@ std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout, 
   const auto collect = [&](const Round& round) {
     for (const ScheduledTask& task : round.tasks) {
       work.push_back(task);
-      const int source = source_of(task, length(layout.chunks));
+      const int source = source_of(task, length(stage_of));
       if (source >= 0)
-        turns[(task.phase == Phase::Forward ? 0 : 2) + (layout.stage_of(source) % 2)].emplace_back(
-            source, task);
+        turns[(task.phase == Phase::Forward ? 0 : 2) + (stage_of[source] % 2)].emplace_back(source,
+                                                                                            task);
     }
   };
+  const auto sender_of = [&](const auto& need) { return stage_of[need.first]; };
   const auto issue = [&] {
     for (auto& turn : turns) {
-      std::ranges::sort(turn, {}, [&](const auto& need) { return layout.stage_of(need.first); });
+      if (!std::ranges::is_sorted(turn, {}, sender_of)) std::ranges::sort(turn, {}, sender_of);
       for (const auto& [source, task] : turn) {
         const bool forward = task.phase == Phase::Forward;
-        if (layout.stage_of(source) != layout.stage_of(task.chunk))
-          schedule[layout.stage_of(source)].push_back(
+        if (stage_of[source] != stage_of[task.chunk])
+          schedule[stage_of[source]].push_back(
               {forward ? Phase::SendOutput : Phase::SendGradient, source, task.micro_batch});
-        schedule[layout.stage_of(task.chunk)].push_back(
+        schedule[stage_of[task.chunk]].push_back(
             {forward ? Phase::ReceiveInput : Phase::ReceiveGradient, task.chunk, task.micro_batch});
       }
       turn.clear();
     }
-    for (const ScheduledTask& task : work) schedule[layout.stage_of(task.chunk)].push_back(task);
+    for (const ScheduledTask& task : work) schedule[stage_of[task.chunk]].push_back(task);
     work.clear();
   };
   for_each_tick(stages, collect, issue);
@@ -147,6 +150,17 @@ std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout, 
 int forwards_in_flight(const Layout& layout, int stage) {
   return std::min(layout.micro_batches * layout.virtual_stages(),
                   info_of(layout.schedule).warm_up(layout.pipeline_shape(), stage) + 1);
+}
+
+int micro_batches_to_peak(const Layout& layout) {
+  constexpr int kPeriods = 3;  // to fill the pipeline, and to pass through its steady state
+  // A V has slots of many sizes, and the gaps between them do not repeat.
+  if (layout.folds()) return layout.micro_batches;
+  Layout shorter = layout;
+  shorter.micro_batches = (kPeriods * layout.pp) + (layout.micro_batches % layout.pp);
+  const bool settles = forwards_in_flight(shorter, 0) == forwards_in_flight(layout, 0) &&
+                       (!layout.interleaves() || layout.micro_batches % layout.pp == 0);
+  return settles ? std::min(shorter.micro_batches, layout.micro_batches) : layout.micro_batches;
 }
 
 int weight_gradients_in_flight(const Layout& layout, int stage) {

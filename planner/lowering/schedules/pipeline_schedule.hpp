@@ -18,6 +18,9 @@ std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout,
 /// schedule with pairs does not count, as its partner frees a layer for each that it adds.
 int forwards_in_flight(const Layout& layout, int stage);
 
+/// So many of the layout's micro-batches hold as much memory at once as all of them do.
+int micro_batches_to_peak(const Layout& layout);
+
 /// The most backward passes that a stage has run whose weight gradients are still deferred.
 int weight_gradients_in_flight(const Layout& layout, int stage);
 

@@ -40,10 +40,13 @@ constexpr double kMaxBucketEntries = 2e7;
 BucketTree build_bucket_tree(const Problem& problem, double max_entries = kMaxBucketEntries);
 
 /// Calls `visit(entry, term_bases, message_bases)` for each entry of a bucket's message. A base is
-/// the index into that input's table where the bucket's own variable is 0.
+/// the index into that input's table where the bucket's own variable is 0. With `by_rows`, it
+/// visits only the entries where the last variable of the scope is 0 too.
 template <class Visit>
-void for_each_entry(const Bucket& bucket, const Visit& visit) {
-  std::vector<int> values(bucket.scope.size());
+void for_each_entry(const Bucket& bucket, const Visit& visit, bool by_rows = false) {
+  const bool skips = by_rows && !bucket.scope.empty();
+  const std::size_t step = skips ? bucket.scope_sizes.back() : 1;
+  std::vector<int> values(bucket.scope.size() - (skips ? 1 : 0));
   std::vector<std::size_t> term_bases(bucket.terms.size());
   std::vector<std::size_t> message_bases(bucket.messages.size());
   const auto move = [&](std::size_t variable, std::size_t steps) {
@@ -54,7 +57,7 @@ void for_each_entry(const Bucket& bucket, const Visit& visit) {
   };
   std::ranges::transform(bucket.terms, term_bases.begin(), &TableAccess::offset);
   std::ranges::transform(bucket.messages, message_bases.begin(), &TableAccess::offset);
-  for (std::size_t entry = 0; entry < bucket.message_size; ++entry) {
+  for (std::size_t entry = 0; entry < bucket.message_size; entry += step) {
     visit(entry, term_bases, message_bases);
     for (std::size_t i = values.size(); i-- > 0;) {
       if (++values[i] < bucket.scope_sizes[i]) {

@@ -145,8 +145,9 @@ Formulation::Formulation(const Plan& plan, const Pins& pins, Choices choices)
             };
             if (!tied_to_consumer) return row_for(shardings_of(index));
             const Sharding suited = sharding_for(tensor, wanted);
+            const Cost cost = row_for({{suited}})[0];
             return costs_of(shardings_of(index), [&](const TensorSharding& stored) {
-              return stored.sharding == suited ? row_for({stored})[0] : kForbidden;
+              return stored.sharding == suited ? cost : kForbidden;
             });
           }));
     }

@@ -54,7 +54,10 @@ std::vector<std::optional<bool>> InnerSearch::modes() const {
 Solver& InnerSearch::solver(std::optional<bool> sequence_parallel) {
   const auto known = solvers_.find(sequence_parallel);
   if (known != solvers_.end()) return known->second;
-  return solvers_.try_emplace(sequence_parallel, formulation_->problem(sequence_parallel))
+  const auto free = solvers_.find(std::nullopt);
+  return solvers_
+      .try_emplace(sequence_parallel, formulation_->problem(sequence_parallel), kMaxBucketEntries,
+                   free == solvers_.end() ? nullptr : &free->second)
       .first->second;
 }
 

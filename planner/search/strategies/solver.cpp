@@ -6,27 +6,38 @@ namespace tp_plan {
 namespace {
 
 // The small weights only break ties.
-constexpr Weighting kTimeFirst{1, 1e-22};
+constexpr Weighting kTimeFirst{1, 1e-20};
 constexpr Weighting kMemoryFirst{1e-2, 1};
 
 }  // namespace
 
-Solver::Solver(Problem problem, double max_bucket_entries)
+Solver::Solver(Problem problem, double max_bucket_entries, const Solver* relaxed)
     : problem_(std::move(problem)),
-      tree_(build_bucket_tree(problem_, max_bucket_entries)),
-      exact_(tree_.exact),
+      max_bucket_entries_(max_bucket_entries),
+      relaxed_(relaxed),
       fastest_(best_for(kTimeFirst)) {}
 
-std::optional<Solution> Solver::best_for(const Weighting& weights) const {
-  const auto values = WeightedPass(problem_, tree_, weights).best_values();
-  if (!values) return std::nullopt;
-  return Solution{*values, problem_.cost_of(*values)};
+const BucketTree& Solver::tree() {
+  if (tree_) return *tree_;
+  const BucketTree& built = tree_.emplace(build_bucket_tree(problem_, max_bucket_entries_));
+  exact_ = exact_ && built.exact;
+  return built;
 }
 
-std::optional<Solution> Solver::smallest() {
-  if (!smallest_) smallest_ = best_for(kMemoryFirst);
-  return smallest_;
+std::optional<Solution> Solver::best_for(const Weighting& weights) {
+  const std::pair key(weights.per_second, weights.per_byte);
+  if (const auto own = known_.find(key); own != known_.end()) return own->second;
+  if (relaxed_ != nullptr && relaxed_->exact_ && relaxed_->known_.contains(key)) {
+    const std::optional<Solution>& free = relaxed_->known_.at(key);
+    if (!free || problem_.cost_of(free->values).allowed()) return free;
+  }
+  const auto values = WeightedPass(problem_, tree(), weights).best_values();
+  std::optional<Solution>& best = known_[key];
+  if (values) best = {*values, problem_.cost_of(*values)};
+  return best;
 }
+
+std::optional<Solution> Solver::smallest() { return best_for(kMemoryFirst); }
 
 std::optional<Solution> Solver::fastest_within(double max_bytes) {
   if (!fastest_ || fastest_->cost.bytes <= max_bytes) return fastest_;
@@ -50,7 +61,7 @@ std::optional<Solution> Solver::fastest_within(double max_bytes) {
     }
   }
   const Cost corner{fitting->cost.seconds, max_bytes};
-  const ParetoResult result = fastest_on_front(problem_, tree_, max_bytes,
+  const ParetoResult result = fastest_on_front(problem_, tree(), max_bytes,
                                                {{trade, trade.of(corner)},
                                                 {kTimeFirst, kTimeFirst.of(corner)},
                                                 {kMemoryFirst, kMemoryFirst.of(corner)}});

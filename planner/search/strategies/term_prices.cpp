@@ -14,20 +14,24 @@
 
 namespace tp_plan {
 
+namespace {
+
+/// A number that tells a pair of shardings from all others on its mesh.
+std::uint64_t pair_key(const Sharding& from, const Sharding& to) {
+  constexpr std::uint64_t kPlacements = kEnumSize<PlacementKind> + kMaxRank;
+  std::uint64_t key = 0;
+  for (const Sharding* sharding : {&from, &to}) {
+    for (const Placement placement : *sharding)
+      key = (key * kPlacements) + ordinal(placement.kind) + placement.dim;
+  }
+  return key;
+}
+
+}  // namespace
+
 TermPrices::TermPrices(const Plan& plan, Pass pass, double runs)
     : Emitter(plan, {.pass = pass}), runs_(runs), layers_(graph.blocks.size()) {
   for (const LayerRun& run : graph.layers) layers_[run.block] += run.count;
-}
-
-std::size_t TermPrices::HashConversion::operator()(const Conversion& conversion) const {
-  std::size_t hash = 0;
-  const auto mix = [&](std::size_t value) { hash = (hash * 1'000'003) + value; };
-  for (const std::int64_t size : conversion.from.shape) mix(size);
-  for (const Sharding& sharding : {conversion.from.sharding, conversion.to}) {
-    for (const Placement placement : sharding)
-      mix(ordinal(placement.kind) + (kEnumSize<PlacementKind> * placement.dim));
-  }
-  return hash;
 }
 
 void TermPrices::emit(Action action) {
@@ -36,14 +40,40 @@ void TermPrices::emit(Action action) {
   sum_ += {seconds, 0, signature.communicates() ? seconds : 0};
 }
 
+TermPrices::Conversions& TermPrices::conversions_of(TensorLayout layout) {
+  layout.sharding = {};
+  if (latest_ == nullptr || latest_->layout != layout)
+    latest_ = &conversions_.try_emplace(layout, layout).first->second;
+  return *latest_;
+}
+
+Cost TermPrices::hop_cost(Conversions& known, const Sharding& from, const Hop& hop) {
+  constexpr std::uint64_t kKinds = kEnumSize<CommKind> + 1;
+  const auto [entry, is_new] =
+      known.hops.try_emplace((pair_key(from, hop.result) * kKinds) +
+                             (hop.communication ? ordinal(*hop.communication) + 1 : 0));
+  if (!is_new) return entry->second;
+  TensorLayout layout = known.layout;
+  layout.sharding = from;
+  const Cost before = std::exchange(sum_, {});
+  lower_hop(hop, allocate(layout), allocate({layout.dtype, layout.shape, hop.result}), *this);
+  return entry->second = std::exchange(sum_, before);
+}
+
+Cost TermPrices::route_cost(Conversions& known, const Sharding& from, const Sharding& to) {
+  const auto [entry, is_new] = known.routes.try_emplace(pair_key(from, to));
+  Cost& cost = entry->second;
+  if (!is_new) return cost;
+  const TensorLayout& layout = known.layout;
+  const Hop hop = next_hop(from, to, layout.shape.size(), mesh);
+  cost = hop_cost(known, from, hop);
+  if (hop.result != to)
+    cost += route_cost(conversions_of({layout.dtype, layout.shape, {}}), hop.result, to);
+  return cost;
+}
+
 void TermPrices::convert(const Operand& from, const Operand& into) {
-  const auto [known, is_new] = conversions_.try_emplace({from.layout, into.layout.sharding});
-  if (is_new) {
-    const Cost before = std::exchange(sum_, {});
-    Emitter::convert(from, into);
-    known->second = std::exchange(sum_, before);
-  }
-  sum_ += known->second;
+  sum_ += route_cost(conversions_of(from.layout), from.layout.sharding, into.layout.sharding);
 }
 
 void TermPrices::keep(const TensorLayout& layout) {
@@ -104,6 +134,7 @@ std::vector<Cost> TermPrices::row(const Edge& edge, const std::vector<TensorShar
                                   int block, Rows<Edge>& known) {
   const auto [entry, is_new] = known.try_emplace({edge, stored});
   if (is_new) {
+    entry->second.reserve(stored.size());
     for (const TensorSharding& each : stored) entry->second.push_back(price(edge, each));
   }
   std::vector<Cost> costs = entry->second;
@@ -126,24 +157,26 @@ std::vector<Cost> TermPrices::production(const Operator& op, const Sharding& pro
 }
 
 Cost TermPrices::price(const Output& output, const TensorSharding& stored) {
-  const Operand made = allocate(output.value);
-  const bool moves = made.layout.sharding != as_stored(stored.sharding);
+  TensorLayout value = output.value;
+  value.sharding = as_stored(stored.sharding);
+  const bool moves = output.value.sharding != value.sharding;
   if (stored.regather && !moves) return kForbidden;
   if (!traits.own_backend &&
       stored.regather != (moves && output.of_norm && output.is_kept && regathers_inputs(plan) &&
                           !splits_tokens(plan, output.dims, stored.sharding)))
     return kForbidden;
-  const Operand value = reshard(made, stored.sharding, *this);
-  if (stored.regather) reshard(made, stored.sharding, *this);
-  if (output.has_gradient) {
-    TensorLayout gradient = output.gradient;
-    gradient.sharding = gradient_sharding(stored.sharding);
-    reshard(allocate(gradient), output.gradient.sharding, *this);
+  if (moves) {
+    sum_ = route_cost(conversions_of(output.value), output.value.sharding, value.sharding);
+    if (stored.regather) sum_ += sum_;
+    value = {value.dtype, value.shape, value.sharding};
   }
+  if (const Sharding gradient = gradient_sharding(stored.sharding);
+      output.has_gradient && gradient != output.gradient.sharding)
+    sum_ += route_cost(conversions_of(output.gradient), gradient, output.gradient.sharding);
 
   const bool keeps_value = output.is_kept && !stored.regather;
-  if (keeps_value) keep(value.layout);
-  if ((stored.regather || output.kept_by_producer) && (moves || !keeps_value)) keep(made.layout);
+  if (keeps_value) keep(value);
+  if ((stored.regather || output.kept_by_producer) && (moves || !keeps_value)) keep(output.value);
   return std::exchange(sum_, {});
 }
 

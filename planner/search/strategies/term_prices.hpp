@@ -1,11 +1,12 @@
 #pragma once
 
-#include <cstddef>
+#include <cstdint>
 #include <map>
 #include <unordered_map>
 
 #include "planner/lowering/emitter.hpp"
 #include "planner/lowering/gradient_flow.hpp"
+#include "planner/lowering/route.hpp"
 #include "planner/search/strategies/problem.hpp"
 
 namespace tp_plan {
@@ -31,14 +32,16 @@ class TermPrices final : private Emitter {
   Cost totals();
 
  private:
-  struct Conversion {
-    TensorLayout from;
-    Sharding to;
-    friend bool operator==(const Conversion&, const Conversion&) = default;
+  /// The known costs of resharding tensors of one type and shape. Routes share most of their hops,
+  /// so each hop is lowered once.
+  struct Conversions {
+    TensorLayout layout;  // without a sharding
+    std::unordered_map<std::uint64_t, Cost> routes{};
+    std::unordered_map<std::uint64_t, Cost> hops{};
   };
-  struct HashConversion {
-    std::size_t operator()(const Conversion& conversion) const;
-  };
+  Conversions& conversions_of(TensorLayout layout);
+  Cost route_cost(Conversions& known, const Sharding& from, const Sharding& to);
+  Cost hop_cost(Conversions& known, const Sharding& from, const Hop& hop);
 
   /// All that the price of an operator's output depends on. Many operators share it, within a layer
   /// and across kinds of layer.
@@ -88,7 +91,8 @@ class TermPrices final : private Emitter {
   std::vector<int> layers_;  // by block
   Cost sum_;
   int next_buffer_ = 0;
-  std::unordered_map<Conversion, Cost, HashConversion> conversions_;
+  std::map<TensorLayout, Conversions> conversions_;
+  Conversions* latest_ = nullptr;
   Rows<Output> productions_;
   Rows<Input> consumptions_;
 };

@@ -1,7 +1,9 @@
 #include "planner/search/strategies/weighted_pass.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <span>
+#include <utility>
 
 #include "core/arithmetic.hpp"
 
@@ -22,34 +24,66 @@ void set_rows(const std::vector<TableAccess>& inputs, const Bases& bases,
     rows[input] = {tables[inputs[input].source].data() + bases[input], inputs[input].stride};
 }
 
-template <std::size_t Count>
-double least_sum(std::span<const Row, Count> rows, std::size_t values) {
-  const auto sum_at = [&](std::size_t value) {
-    double sum = 0;
-#pragma GCC unroll 4
-    for (const Row& row : rows) sum += row.first[value * row.stride];
-    return sum;
-  };
-  // Two independent running minima let the CPU pipeline the comparisons.
-  double even = sum_at(values - 1);
-  double odd = even;
-  for (std::size_t value = 0; value + 1 < values; value += 2) {
-    even = std::min(even, sum_at(value));
-    odd = std::min(odd, sum_at(value + 1));
+/// Eliminates a bucket's variable one row of the message at a time. A row runs along the last
+/// variable of the scope, so that the innermost loop is a vector operation.
+class RowElimination {
+ public:
+  explicit RowElimination(const Bucket& bucket)
+      : values_(bucket.values),
+        width_(bucket.scope.empty() ? 1 : bucket.scope_sizes.back()),
+        level_(values_),
+        along_(values_ * width_) {
+    for (const std::vector<TableAccess>* inputs : {&bucket.terms, &bucket.messages}) {
+      for (const TableAccess& input : *inputs)
+        steps_.push_back(bucket.scope.empty() ? 0 : input.strides.back());
+    }
+    summed_.resize(steps_.size());
   }
-  return std::min(even, odd);
-}
 
-/// A known number of rows stays in registers.
-double least_sum(const std::vector<Row>& rows, std::size_t values) {
-  const std::span<const Row> all(rows);
-  switch (rows.size()) {
-    case 2: return least_sum(all.first<2>(), values);
-    case 3: return least_sum(all.first<3>(), values);
-    case 4: return least_sum(all.first<4>(), values);
-    default: return least_sum(all, values);
+  void find_least(const std::vector<Row>& rows, std::span<double> least) {
+    bool has_moved = false;
+    std::ranges::fill(level_, 0);
+    for (std::size_t input = 0; input < rows.size(); ++input) {
+      const auto [first, stride] = rows[input];
+      if (steps_[input] > 0) {
+        has_moved = std::exchange(summed_[input], first) != first || has_moved;
+        continue;
+      }
+      for (std::size_t value = 0; value < values_; ++value) level_[value] += first[value * stride];
+    }
+    if (has_moved) sum_along(rows);
+    for (std::size_t value = 0; value < values_; ++value) {
+      const double level = level_[value];
+      if (std::isinf(level)) continue;
+      const double* const along = &along_[value * width_];
+      for (std::size_t place = 0; place < width_; ++place)
+        least[place] = std::min(least[place], level + along[place]);
+    }
   }
-}
+
+  [[nodiscard]] std::size_t width() const { return width_; }
+
+ private:
+  void sum_along(const std::vector<Row>& rows) {
+    std::ranges::fill(along_, 0);
+    for (std::size_t input = 0; input < rows.size(); ++input) {
+      const std::size_t step = steps_[input];
+      for (std::size_t value = 0; step > 0 && value < values_; ++value) {
+        const double* const first = rows[input].first + (value * rows[input].stride);
+        double* const along = &along_[value * width_];
+        for (std::size_t place = 0; place < width_; ++place) along[place] += first[place * step];
+      }
+    }
+  }
+
+  std::size_t values_;
+  std::size_t width_;
+  std::vector<std::size_t> steps_;  // of each input along the row
+  std::vector<double> level_;       // by value, the sum of the inputs that are level along the row
+  /// The sum of the others, by value and place in the row. It often serves every row.
+  std::vector<double> along_;
+  std::vector<const double*> summed_;  // where those inputs were read for it
+};
 
 /// Where each table has the entries for the values that the other variables have been given.
 Bases bases_at(const Bucket& bucket, const std::vector<TableAccess>& tables,
@@ -68,6 +102,8 @@ Bases bases_at(const Bucket& bucket, const std::vector<TableAccess>& tables,
 
 WeightedPass::WeightedPass(const Problem& problem, const BucketTree& tree, const Weighting& weights)
     : tree_(tree) {
+  terms_.reserve(problem.terms.size());
+  messages_.reserve(tree.buckets.size());
   for (const Term& term : problem.terms) {
     std::ranges::transform(*term.costs, terms_.emplace_back(term.costs->size()).begin(),
                            [&](const Cost& cost) { return weights.of(cost); });
@@ -76,14 +112,15 @@ WeightedPass::WeightedPass(const Problem& problem, const BucketTree& tree, const
 }
 
 void WeightedPass::eliminate(const Bucket& bucket) {
-  std::vector<double> message(bucket.message_size);
+  std::vector<double> message(bucket.message_size, kForbidden.seconds);
   std::vector<Row> rows(bucket.terms.size() + bucket.messages.size());
-  for_each_entry(
-      bucket, [&](std::size_t entry, const Bases& term_bases, const Bases& message_bases) {
-        set_rows(bucket.terms, term_bases, terms_, rows.data());
-        set_rows(bucket.messages, message_bases, messages_, rows.data() + bucket.terms.size());
-        message[entry] = least_sum(rows, bucket.values);
-      });
+  RowElimination elimination(bucket);
+  const auto visit = [&](std::size_t entry, const Bases& term_bases, const Bases& message_bases) {
+    set_rows(bucket.terms, term_bases, terms_, rows.data());
+    set_rows(bucket.messages, message_bases, messages_, rows.data() + bucket.terms.size());
+    elimination.find_least(rows, {&message[entry], elimination.width()});
+  };
+  for_each_entry(bucket, visit, true);
   messages_.push_back(std::move(message));
 }
 
@@ -106,7 +143,12 @@ std::optional<std::vector<int>> WeightedPass::best_values() const {
     const Bucket& bucket = tree_.buckets[index];
     sum_inputs(bucket, bases_at(bucket, bucket.terms, values),
                bases_at(bucket, bucket.messages, values), sums);
-    values[bucket.variable] = static_cast<int>(std::ranges::min_element(sums) - sums.begin());
+    // Values are listed simplest first, and rounding must not make a later one win a tie.
+    constexpr double kRounding = 1e-14;
+    const double least = std::ranges::min(sums);
+    const auto best = std::ranges::find_if(
+        sums, [&](double sum) { return sum <= least + (kRounding * std::abs(least)); });
+    values[bucket.variable] = static_cast<int>(best - sums.begin());
   }
   return values;
 }

@@ -7,11 +7,9 @@
 #include "cost/frameworks/target.hpp"
 #include "planner/chunked_operators.hpp"
 #include "planner/lowering/mixed_precision.hpp"
-#include "planner/lowering/trained_state.hpp"
 #include "planner/search/scopes.hpp"
 #include "planner/search/strategies/inner_search.hpp"
 #include "planner/target_rules.hpp"
-#include "planner/weight_storage.hpp"
 
 namespace tp_plan {
 
@@ -37,9 +35,24 @@ double least_step_seconds(const Layout& layout, double micro_batch_s, const Pipe
                   (layout.micro_batches * std::max(stage_s, slowest_s)) + fill_s);
 }
 
+double most_overcount(const Target& target) {
+  // A wider margin finds slightly faster plans now and then, but makes the search many times slower
+  // wherever memory is tight.
+  constexpr double kUsual = 1.01;
+  // Software with replicas alone has so few layouts that a wide margin costs little.
+  constexpr double kOfReplicas = 1.25;
+  return !target.rules.any_layout && target.rules.degrees.empty() ? kOfReplicas : kUsual;
+}
+
+int least_communicators(const Layout& layout) {
+  return (layout.replicas() > 1 ? 1 : 0) + (layout.tp_axes.empty() ? 0 : 1) +
+         (layout.pp > 1 ? 2 : 0);
+}
+
 MemoryBound::MemoryBound(const SearchRequest& request)
     : request_(request),
-      host_room_(static_cast<double>(strongest_of(request.cluster).device.host.usable_bytes())) {
+      host_room_(static_cast<double>(strongest_of(request.cluster).device.host.usable_bytes())),
+      state_(request) {
   Graph graph = request.graph;
   graph.dims[kBatchDim].size = 1;
   graph.dims[kSeqDim].size = request.workload.seq_len;
@@ -47,7 +60,6 @@ MemoryBound::MemoryBound(const SearchRequest& request)
   std::vector<double> of_block(graph.blocks.size());
   for (int index = 0; index < length(graph.tensors); ++index) {
     const Tensor& tensor = graph.tensors[index];
-    if (tensor.role == TensorRole::Parameter) add_state(index);
     const bool flows = tensor.role == TensorRole::Activation || tensor.role == TensorRole::Carried;
     if (!flows || !graph.is_kept(index) || !tensor.dims.contains(kBatchDim)) continue;
     if (is_made_in_chunks(graph, request.workload, request.target->traits, index)) continue;
@@ -66,46 +78,9 @@ MemoryBound::MemoryBound(const SearchRequest& request)
       std::ranges::max(of_block) / 2;  // recomputation need not hold all of a layer at once
 }
 
-void MemoryBound::add_state(int index) {
-  const Graph& graph = request_.graph;
-  const Tensor& parameter = graph.tensors[index];
-  const Workload& workload = request_.workload;
-  const double count = static_cast<double>(element_count(graph.shape_of(parameter.dims))) *
-                       graph.layer_count(parameter.block);
-  const auto add = [&](double bytes, int from_zero) {
-    const bool is_shared_out = parameter.of_experts || request_.pins.zero.value_or(3) >= from_zero;
-    const auto part = is_shared_out ? &State::shared_out : &State::replicated;
-    all_.*part += count * bytes;
-    if (parameter.block >= 0 && can_recompute(graph, parameter.block))
-      of_layers_.*part += count * bytes;
-  };
-  const Traits& traits = request_.target->traits;
-  const OnHost on_host(workload, traits, parameter);
-  const auto place = [&](bool is_offloaded, double bytes, int from_zero) {
-    if (is_offloaded) {
-      host_bytes_ += count * bytes;
-    } else {
-      add(bytes, from_zero);
-    }
-  };
-  place(on_host.weight,
-        weight_storage(graph, workload, request_.platform(), index).element_bytes(workload.dtype),
-        3);
-  if (parameter.frozen) return;
-  const auto bytes = [](DType dtype) { return static_cast<double>(bytes_per_element(dtype)); };
-  const TrainedState state(graph, workload, traits, parameter);
-  // Gradients that are freed after each step need not be there when the activations are.
-  if (on_host.gradient || traits.frees_gradients_below_zero == 0)
-    place(on_host.gradient, bytes(state.gradient), 2);
-  if (state.has_master)
-    place(on_host.master,
-          bytes(traits.casts_weights || state.is_fp32_parameter ? workload.dtype : DType::Fp32), 1);
-  place(on_host.moments, state.optimizer.moments * bytes(state.optimizer.moment_dtype), 1);
-}
-
 double MemoryBound::least_bytes(const Layout& layout) const {
   const int devices = layout.devices();
-  if (host_bytes_ / devices > host_room_ * host_share_gain(request_.cluster, devices))
+  if (state_.host_bytes() / devices > host_room_ * host_share_gain(request_.cluster, devices))
     return INFINITY;
   // Averaged over the stages, half of the micro-batches that fill a pipeline are in flight. A cut
   // that favours the later stages can lower that by up to half again.
@@ -118,12 +93,8 @@ double MemoryBound::least_bytes(const Layout& layout) const {
     held = std::max<double>(held, info_of(*pinned).warm_up(shape, layout.pp - 1));
   }
   const double activations = std::max(largest_layer_, kept_ * held / layout.pp);
-  return (all_.of_rank(layout) / layout.pp) +
+  return (state_.least_bytes(layout) / layout.pp) +
          (activations * micro_batch_of(layout, request_.workload) / (layout.cp * layout.tp()));
-}
-
-double MemoryBound::least_layer_state_bytes(const Layout& layout) const {
-  return of_layers_.of_rank(layout);
 }
 
 }  // namespace tp_plan

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/search/search.hpp"
+#include "planner/search/training/state_bounds.hpp"
 
 // What can be said of a layout before its strategies, schedule and chunks are known.
 
@@ -25,34 +25,25 @@ struct PipelineFill {
 double least_step_seconds(const Layout& layout, double micro_batch_s, const PipelineFill& fill,
                           double slowest_s = 0);
 
+/// A cut adds up peaks that need not come at one time, so it tends to count too many bytes. One
+/// that is over its budget by this factor is still simulated.
+double most_overcount(const Target& target);
+
+/// The fewest communicators that a Program of this layout opens.
+int least_communicators(const Layout& layout);
+
 class MemoryBound {
  public:
   explicit MemoryBound(const SearchRequest& request);
   /// A lower bound on the memory of the fullest device, with as much ZeRO and activation
   /// checkpointing as the pins allow.
   [[nodiscard]] double least_bytes(const Layout& layout) const;
-  /// A lower bound on a rank's state for the layers that can be recomputed, if one stage had them
-  /// all.
-  [[nodiscard]] double least_layer_state_bytes(const Layout& layout) const;
+  [[nodiscard]] const ModelState& state() const { return state_; }
 
  private:
-  void add_state(int index);
-
   const SearchRequest& request_;
-  double host_room_;       // of one rank
-  double host_bytes_ = 0;  // the offloaded state of the whole model
-  /// Bytes of state: those that the pins allow to be sharded over replicas, and those that every
-  /// replica must hold.
-  struct State {
-    double shared_out = 0;
-    double replicated = 0;
-
-    [[nodiscard]] double of_rank(const Layout& layout) const {
-      return (replicated + (shared_out / layout.replicas())) / layout.tp();
-    }
-  };
-  State all_;
-  State of_layers_;
+  double host_room_;  // of one rank
+  ModelState state_;
   // Activation bytes for one sample: those saved across all layers, and those of the largest layer.
   double kept_ = 0;
   double largest_layer_ = 0;

@@ -11,11 +11,13 @@ namespace tp_plan {
 struct ExpertDemand {
   int ep = 1;
   int expert_tp = 1;
-  // The next four are for one micro-batch in the whole model.
+  // The next six are for one micro-batch in the whole model.
   double seconds = 0;
+  double hidden_s = 0;     // what pairs of passes have taken off `seconds`
   double exchanges_s = 0;  // hidden or not
   double added_bytes = 0;  // saved for backward, beyond what is saved with all experts on each rank
   double exposed_s = 0;    // the forward pass's exchanges, which full recomputation repeats
+  double forward_s = 0;    // all that it repeats
   // The peak memory of the experts' rows during one layer's forward and backward pass.
   double rows_bytes = 0;
   double kept_bytes = 0;  // the part of `rows_bytes` that the forward pass saved
@@ -24,14 +26,10 @@ struct ExpertDemand {
   [[nodiscard]] double beside(double rest_s) const {
     return std::max(rest_s + seconds, exchanges_s);
   }
-};
-
-/// What the experts' weights and gradients cost under one form of ZeRO.
-struct ExpertState {
-  double unshared_bytes = 0;  // of the whole model, beyond an even share over the stage's ranks
-  double gathered_bytes = 0;  // of one layer
-  double layer_bytes = 0;     // the resident state of one layer of the typical blocks
-  double traffic_s = 0;       // of a micro-batch in the whole model
+  /// How much longer that is if passes are not paired.
+  [[nodiscard]] double hidden_beside(double rest_s) const {
+    return beside(rest_s + hidden_s) - beside(rest_s);
+  }
 };
 
 /// What the experts alone cost a micro-batch, which is far quicker to find than a whole profile.
@@ -46,21 +44,17 @@ class ExpertBounds {
     return demand(tokens_of(layout, micro_batch), 1, 1);
   }
 
-  /// The states under each ZeRO arrangement that no other arrangement beats in every respect.
-  const std::vector<ExpertState>& states(Layout layout, const ExpertDemand& mesh);
-
  private:
   const ExpertDemand& demand(std::int64_t tokens, int ep, int expert_tp);
-  [[nodiscard]] ExpertState state_of(const Layout& layout) const;
   [[nodiscard]] std::int64_t tokens_of(const Layout& layout, int micro_batch) const;
 
   const SearchRequest& request_;
   Plan plan_;
-  std::vector<int> typical_;  // blocks
+  std::int64_t sample_tokens_;
+  bool may_pair_;
   std::map<std::array<std::int64_t, 3>, ExpertDemand> known_;
   /// By tokens and stage size.
   std::map<std::pair<std::int64_t, int>, std::vector<ExpertDemand>> by_stage_;
-  std::map<std::array<int, 4>, std::vector<ExpertState>> states_;
 };
 
 }  // namespace tp_plan

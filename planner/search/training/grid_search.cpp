@@ -20,17 +20,36 @@ Layouts first_cp(Layouts layouts) {
   return {layouts.begin(), std::ranges::upper_bound(layouts, layouts[0].cp, {}, &Layout::cp)};
 }
 
+/// Gives the grid that exchange of cp and that mesh of experts. Returns whether a stage holds it.
+bool take_form(Layout& grid, const Layout& form) {
+  grid.cp_exchange = form.cp_exchange;
+  grid.ep = form.ep;
+  grid.expert_tp = form.expert_tp;
+  return grid.stage_size() % (grid.ep * grid.expert_tp) == 0;
+}
+
 }  // namespace
 
-void GridSearch::add_node(Bound bound, Layouts layouts, double work_s,
-                          const std::function<void()>& node,
-                          const std::optional<ExpertDemand>& experts) {
-  nodes_.add(bound, bounds_.least(layouts, work_s, experts), {}, [=, this] {
-    if (nodes_.is_possible(bounds_.least(layouts, work_s, experts))) node();
+void GridSearch::add_node(Bound bound, Layouts layouts, const Floor& floor,
+                          const std::function<void()>& node) {
+  nodes_.add_rising(bound, {}, [=, this] { return bounds_.least(layouts, floor); }, node);
+}
+
+void GridSearch::add_node(Bound bound, Layouts layouts, const Floor& floor, const Rest& rest,
+                          const std::function<void()>& node) {
+  if (!has_floors_ || !request_.graph.has_experts()) {
+    add_node(bound, layouts, floor, node);
+    return;
+  }
+  add_node(bound, layouts, floor, [=, this] {
+    nodes_.add_rising(
+        Bound::Experts, {}, [=, this] { return bounds_.least_with_experts(layouts, floor, rest); },
+        node);
   });
 }
 
 void GridSearch::add_contexts(const std::shared_ptr<Variant>& variant, Layouts layouts) {
+  variant->redundancy = recompute_.redundancy_of(*variant);
   if (layouts[0].cp == 1) {
     add_expert_meshes(variant, first_cp(layouts));
     layouts = layouts.subspan(first_cp(layouts).size());
@@ -41,7 +60,7 @@ void GridSearch::add_contexts(const std::shared_ptr<Variant>& variant, Layouts l
          !target_allows(request_.target, &LayoutRules::cp_exchanges, name_of(exchange))))
       continue;
     const auto contexts = std::make_shared<Contexts>(exchange);
-    contexts->by_cp[1] = {variant, least_work_s(*variant)};
+    contexts->by_cp[1] = context_of(variant);
     for (Layouts rest = layouts; !rest.empty(); rest = rest.subspan(first_cp(rest).size()))
       add_cp(contexts, first_cp(rest), 1);
   }
@@ -51,16 +70,19 @@ void GridSearch::add_grids(const std::shared_ptr<Variant>& variant, Layouts layo
                            const ExpertDemand& experts) {
   const LayerWork total = total_of(*variant);
   for (Layout grid : layouts) {
-    grid.cp_exchange = variant->layout.cp_exchange;
-    grid.ep = variant->layout.ep;
-    grid.expert_tp = variant->layout.expert_tp;
-    if (grid.stage_size() % (grid.ep * grid.expert_tp) != 0) continue;
-    const double least_s = total.seconds() - (grid.micro_batches > 1 ? total.hidden_s : 0);
-    nodes_.add(Bound::Grid, bounds_.least({&grid, 1}, least_s * grid.cp, experts),
-               PlanKind(grid, variant->sequence_parallel),
-               [=, this, demand = bounds_.demand_of(grid, total.seconds(), experts)] {
+    if (!take_form(grid, variant->layout)) continue;
+    const double hidden_s = grid.micro_batches > 1 ? total.hidden_s : 0;
+    const Floor floor{(total.seconds() - hidden_s) * grid.cp,
+                      variant->redundancy,
+                      experts,
+                      kFloorMargin * total.repeated_s * grid.cp,
+                      hidden_s * grid.cp,
+                      total.all_host_waits_s * grid.cp,
+                      variant.get()};
+    nodes_.add(Bound::Grid, bounds_.least({&grid, 1}, floor),
+               PlanKind(grid, variant->strategies->sequence_parallel), [=, this] {
                  nodes_.claim(Bound::Arithmetic, arithmetic_seconds(grid));
-                 pipelines_.add_arrangements(variant, grid, demand);
+                 pipelines_.add_arrangements(variant, grid, floor);
                });
   }
 }
@@ -69,15 +91,17 @@ LayerWork GridSearch::total_of(Variant& variant) {
   return variant.work(hardware_.strongest()).total();
 }
 
-double GridSearch::rest_of(Variant& variant) {
+Rest GridSearch::rest_of(Variant& variant) {
   const LayerWork total = total_of(variant);
-  return total.seconds() - total.all_host_waits_s -
-         experts_.local(variant.layout, variant.solved->micro_batch()).seconds;
+  const ExpertDemand& local = experts_.local(variant.layout, variant.strategies->micro_batch);
+  const int cp = variant.layout.cp;
+  return {(total.seconds() - total.all_host_waits_s - local.seconds) * cp,
+          std::max(0.0, total.repeated_s - local.forward_s) * cp, variant.redundancy};
 }
 
 double GridSearch::least_work_s(Variant& variant) {
   if (!request_.graph.has_experts()) return total_of(variant).seconds() * variant.layout.cp;
-  const double rest_s = rest_of(variant);
+  const double rest_s = rest_of(variant).work_s / variant.layout.cp;
   double least_s = INFINITY;
   for (const ExpertDemand& experts : expert_demands(variant))
     least_s = std::min(least_s, experts.beside(rest_s));
@@ -86,16 +110,18 @@ double GridSearch::least_work_s(Variant& variant) {
 
 std::shared_ptr<Variant> GridSearch::form_of(const std::shared_ptr<Variant>& variant,
                                              const Layout& layout) {
-  std::shared_ptr<Variant>& form =
-      forms_[{variant->solved.get(), layout.cp, layout.cp_exchange, layout.ep, layout.expert_tp}];
-  if (!form) form = std::make_shared<Variant>(*variant, layout);
+  std::shared_ptr<Variant>& form = forms_[{variant->strategies.get(), layout.cp, layout.cp_exchange,
+                                           layout.ep, layout.expert_tp}];
+  if (form) return form;
+  form = std::make_shared<Variant>(variant->strategies, layout);
+  form->redundancy = variant->redundancy;
   return form;
 }
 
 const std::vector<ExpertDemand>& GridSearch::expert_demands(const Variant& variant) {
   Layout layout = variant.layout;
   const auto [known, is_new] =
-      expert_demands_.try_emplace({layout.tp(), layout.cp, variant.solved->micro_batch()});
+      expert_demands_.try_emplace({layout.tp(), layout.cp, variant.strategies->micro_batch});
   std::vector<ExpertDemand>& all = known->second;
   if (!is_new) return all;
   const int replica = layout.cp * layout.tp();
@@ -105,7 +131,7 @@ const std::vector<ExpertDemand>& GridSearch::expert_demands(const Variant& varia
     const auto is_multiple = [&](int other) { return other > size && other % size == 0; };
     if (size % replica != 0 || std::ranges::any_of(sizes, is_multiple)) continue;
     layout.dp = size / replica;
-    for (const ExpertDemand& own : experts_.demands(layout, variant.solved->micro_batch())) {
+    for (const ExpertDemand& own : experts_.demands(layout, variant.strategies->micro_batch)) {
       if (seen.emplace(own.ep, own.expert_tp).second) all.push_back(own);
     }
   }
@@ -113,16 +139,24 @@ const std::vector<ExpertDemand>& GridSearch::expert_demands(const Variant& varia
 }
 
 void GridSearch::add_cp(const std::shared_ptr<Contexts>& contexts, Layouts layouts, int known) {
-  const double floor_s =
-      contexts->by_cp.at(known).work_s * (has_floors_ ? kFloorMargin : kLooseFloorMargin);
-  add_node(Bound::Context, layouts, floor_s, [=, this] {
-    const int cp = known * divisors(layouts[0].cp / known)[1];
-    const Context& context = context_at(*contexts, cp, known);
-    if (cp < layouts[0].cp)
-      add_cp(contexts, layouts, cp);
-    else if (context.variant)
-      add_expert_meshes(context.variant, layouts);
-  });
+  const Context& divisor = contexts->by_cp.at(known);
+  const double floor_s = divisor.work_s * (has_floors_ ? kFloorMargin : kLooseFloorMargin);
+  add_node(Bound::Context, layouts,
+           {.work_s = floor_s,
+            .redundancy = divisor.rest.redundancy,
+            .repeated_s = kFloorMargin * divisor.rest.repeated_s},
+           divisor.rest, [=, this] {
+             const int cp = known * divisors(layouts[0].cp / known)[1];
+             const Context& context = context_at(*contexts, cp, known);
+             if (cp < layouts[0].cp)
+               add_cp(contexts, layouts, cp);
+             else if (context.variant)
+               add_expert_meshes(context.variant, layouts);
+           });
+}
+
+GridSearch::Context GridSearch::context_of(const std::shared_ptr<Variant>& variant) {
+  return {variant, least_work_s(*variant), rest_of(*variant)};
 }
 
 const GridSearch::Context& GridSearch::context_at(Contexts& contexts, int cp, int divisor) {
@@ -134,8 +168,21 @@ const GridSearch::Context& GridSearch::context_at(Contexts& contexts, int cp, in
   layout.cp_exchange = contexts.exchange;
   const std::shared_ptr<Variant> variant = form_of(whole, layout);
   if (!plan_obstacle(variant->work(hardware_.strongest()).plan()).empty())
-    return entry->second = {nullptr, contexts.by_cp.at(divisor).work_s};
-  return entry->second = {variant, least_work_s(*variant)};
+    return entry->second = {nullptr, contexts.by_cp.at(divisor).work_s,
+                            contexts.by_cp.at(divisor).rest};
+  return entry->second = context_of(variant);
+}
+
+/// Whether the target takes the mesh of experts on any of the grids, which saves profiling it if
+/// not.
+bool GridSearch::can_launch(Layouts layouts, const Layout& mesh, bool sequence_parallel) const {
+  const auto is_taken = [&](const Layout& arranged) {
+    return launch_rule_against(arranged, sequence_parallel, request_).empty();
+  };
+  return request_.target->rules.any_layout || std::ranges::any_of(layouts, [&](Layout grid) {
+           return take_form(grid, mesh) &&
+                  std::ranges::any_of(replica_arrangements(grid, request_), is_taken);
+         });
 }
 
 void GridSearch::add_expert_meshes(const std::shared_ptr<Variant>& variant, Layouts layouts) {
@@ -143,18 +190,15 @@ void GridSearch::add_expert_meshes(const std::shared_ptr<Variant>& variant, Layo
     add_grids(variant, layouts);
     return;
   }
-  const double rest_s = rest_of(*variant);
+  const Rest rest = rest_of(*variant);
   for (const ExpertDemand& experts : expert_demands(*variant)) {
     Layout mesh = variant->layout;
     mesh.ep = experts.ep;
     mesh.expert_tp = experts.expert_tp;
-    add_node(
-        Bound::Experts, layouts, kFloorMargin * experts.beside(rest_s) * mesh.cp,
-        [=, this] {
-          add_grids(mesh.ep * mesh.expert_tp == 1 ? variant : form_of(variant, mesh), layouts,
-                    experts);
-        },
-        experts);
+    add_node(Bound::Experts, layouts, rest.beside(experts, mesh.cp), [=, this] {
+      if (!can_launch(layouts, mesh, variant->strategies->sequence_parallel)) return;
+      add_grids(mesh.ep * mesh.expert_tp == 1 ? variant : form_of(variant, mesh), layouts, experts);
+    });
   }
 }
 

@@ -36,8 +36,13 @@ class GridSearch {
   }
 
   /// Queues a node for several layouts, as long as any of them could rank.
-  void add_node(Bound bound, Layouts layouts, double work_s, const std::function<void()>& node,
-                const std::optional<ExpertDemand>& experts = {});
+  void add_node(Bound bound, Layouts layouts, const Floor& floor,
+                const std::function<void()>& node);
+
+  /// The same before the mesh of experts is chosen. When
+  /// the node's turn comes, it is queued again under a tighter bound that is slower to compute.
+  void add_node(Bound bound, Layouts layouts, const Floor& floor, const Rest& rest,
+                const std::function<void()>& node);
 
   void add_contexts(const std::shared_ptr<Variant>& variant, Layouts layouts);
 
@@ -46,9 +51,8 @@ class GridSearch {
 
   LayerWork total_of(Variant& variant);
 
-  /// The time of a micro-batch on one rank, without the experts. Waits for the host are left out
-  /// too, as a rank with fewer experts has fewer launches.
-  double rest_of(Variant& variant);
+  /// Waits for the host are left out too, as a rank with fewer experts has fewer launches.
+  Rest rest_of(Variant& variant);
 
   /// The least time of a micro-batch, summed over the ranks of cp, on any mesh of experts.
   double least_work_s(Variant& variant);
@@ -60,6 +64,7 @@ class GridSearch {
   struct Context {
     std::shared_ptr<Variant> variant;  // null if this cp is impossible
     double work_s = 0;
+    Rest rest{};
   };
 
   /// One choice of strategies under one form of cp.
@@ -76,7 +81,9 @@ class GridSearch {
   /// multiplies the `known` cp by one prime factor, which tightens the bound: cp = 12 is reached by
   /// way of 2 and 4.
   void add_cp(const std::shared_ptr<Contexts>& contexts, Layouts layouts, int known);
+  Context context_of(const std::shared_ptr<Variant>& variant);
   const Context& context_at(Contexts& contexts, int cp, int divisor);
+  [[nodiscard]] bool can_launch(Layouts layouts, const Layout& mesh, bool sequence_parallel) const;
   void add_expert_meshes(const std::shared_ptr<Variant>& variant, Layouts layouts);
 
   const SearchRequest& request_;
@@ -92,7 +99,7 @@ class GridSearch {
   std::map<int, std::set<int>> stage_sizes_;
   std::map<std::array<int, 3>, std::vector<ExpertDemand>>
       expert_demands_;  // by tp, cp and micro-batch
-  std::map<std::tuple<const Plan*, int, ContextExchange, int, int>, std::shared_ptr<Variant>>
+  std::map<std::tuple<const Strategies*, int, ContextExchange, int, int>, std::shared_ptr<Variant>>
       forms_;
 };
 

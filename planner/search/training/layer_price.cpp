@@ -46,4 +46,26 @@ ChunkTimes LayerPrice::times(int layers, const LayerPrice* before, const LayerPr
           seconds(&LayerPrice::weights_, layers, after, before), layers * work_->hidden_s};
 }
 
+LayerPrices::LayerPrices(const Graph& graph, std::span<const StageProfile> profiles,
+                         bool splits_backward, bool overlaps)
+    : graph_(&graph), profiles_(profiles), splits_backward_(splits_backward), overlaps_(overlaps) {
+  int kind = 0;
+  kinds_.reserve(profiles.size());
+  for (std::size_t stage = 0; stage < profiles.size(); ++stage) {
+    if (stage > 0 && profiles[stage] != profiles[stage - 1]) ++kind;
+    kinds_.push_back(kind);
+  }
+  prices_.resize((kind + 1) * graph.blocks.size());
+}
+
+LayerPrice LayerPrices::new_price(int block, int stage, Recompute recompute) {
+  const StageProfile& own = profiles_[stage];
+  return {own.work->layer(block, recompute, splits_backward_),
+          *own.state,
+          *graph_,
+          block,
+          splits_backward_,
+          overlaps_};
+}
+
 }  // namespace tp_plan

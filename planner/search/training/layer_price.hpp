@@ -1,8 +1,12 @@
 #pragma once
 
 #include <array>
+#include <optional>
+#include <span>
+#include <vector>
 
 #include "planner/search/layer_profile.hpp"
+#include "planner/search/state_profile.hpp"
 
 namespace tp_plan {
 
@@ -68,6 +72,42 @@ class LayerPrice {
   PassPrice weights_;
   double within_s_ = 0;
   std::array<double, 2> ends_s_{};
+};
+
+/// What layers cost on one stage's devices.
+struct StageProfile {
+  WorkProfile* work;
+  const StateProfile* state;
+
+  friend bool operator==(const StageProfile&, const StageProfile&) = default;
+};
+
+/// The prices of layers on each stage. They are cached, as a cut looks them up thousands of times.
+class LayerPrices {
+ public:
+  /// There is a profile for each stage that is asked for. They and the graph must outlive this.
+  LayerPrices(const Graph& graph, std::span<const StageProfile> profiles, bool splits_backward,
+              bool overlaps);
+
+  const LayerPrice& at(int block, int stage, Recompute recompute) {
+    std::optional<LayerPrice>& known =
+        prices_[(kinds_[stage] * graph_->blocks.size()) + block][ordinal(recompute)];
+    return known ? *known : known.emplace(new_price(block, stage, recompute));
+  }
+  [[nodiscard]] const StageProfile& profile(int stage) const { return profiles_[stage]; }
+  /// Neighbours with the same profile are of one kind. The kinds are numbered from 0.
+  [[nodiscard]] int kind_of(int stage) const { return kinds_[stage]; }
+
+ private:
+  LayerPrice new_price(int block, int stage, Recompute recompute);
+
+  const Graph* graph_;
+  std::span<const StageProfile> profiles_;
+  bool splits_backward_;
+  bool overlaps_;
+  std::vector<int> kinds_;
+  // By kind of stage and by block.
+  std::vector<std::array<std::optional<LayerPrice>, kEnumSize<Recompute>>> prices_;
 };
 
 }  // namespace tp_plan

@@ -1,21 +1,14 @@
 #include "planner/search/training/pipeline_search.hpp"
 
+#include <algorithm>
+#include <functional>
+
 #include "core/arithmetic.hpp"
 #include "planner/lowering/schedules/overlap.hpp"
-#include "planner/search/layouts.hpp"
-#include "planner/search/scopes.hpp"
-#include "planner/search/training/bounds.hpp"
-#include "planner/target_rules.hpp"
+#include "planner/search/training/whole_layers.hpp"
 
 namespace tp_plan {
 namespace {
-
-/// A cut adds up peaks that need not come at one time, so it tends to count too many bytes. One
-/// that is over by this much is still simulated. A wider margin finds slightly faster plans now and
-/// then, but makes the search many times slower wherever memory is tight.
-constexpr double kMostOvercount = 1.01;
-/// Software with replicas alone has so few layouts that a wide margin costs little.
-constexpr double kMostOvercountOfReplicas = 1.25;
 
 /// The demand if every pass had a partner.
 Demand paired(Demand demand, const ModelTimes& model) {
@@ -26,239 +19,226 @@ Demand paired(Demand demand, const ModelTimes& model) {
 
 }  // namespace
 
-void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, const Layout& grid,
-                                      Demand demand) {
-  StateProfiles::Known* const states = &states_.known_for(*variant);
+struct PipelineSearch::Waiting {
+  double bound_s;
+  int order;  // ties go to the schedule that was listed first
+  ScheduleChoice choice;
+  Overlap overlap;
+  // The bound is tightened by these two, but only while it is the lowest.
+  bool has_divided = false;
+  bool has_whole_layers = false;
 
-  const double busiest_bytes = demand.scratch_bytes + demand.redone_bytes;
-  for (Layout& each : replica_arrangements(grid, request_)) {
-    if (!launch_rule_against(each, variant->sequence_parallel, request_).empty()) continue;
-    const auto arranged = std::make_shared<Arranged>(variant, states, std::move(each));
-    const Layout& layout = arranged->layout;
-    const StageProfile profile = profile_of(*arranged, hardware_.strongest());
-    const ModelTimes model = planner_for(layout, {profile}).model_times();
-    demand.state_bytes = 0;
-    for (const int block : recompute_.blocks())
-      demand.state_bytes +=
-          layers_.kinds()[block].before.back() * profile.state->layers[block].bytes;
-    if (!recompute_.blocks().empty()) {
-      demand.gathered_bytes = demand.scratch_bytes = demand.layer_bytes = INFINITY;
-      for (const int block : layers_.typical()) {
-        const LayerState& state = profile.state->layers[block];
-        demand.gathered_bytes = std::min(demand.gathered_bytes, state.transient_bytes);
-        demand.scratch_bytes = std::min(
-            demand.scratch_bytes, profile.work->layers(Recompute::None, false)[block].scratch);
-        demand.layer_bytes = std::min(demand.layer_bytes, state.bytes);
-      }
-      demand.redone_bytes = std::max(0.0, busiest_bytes - demand.scratch_bytes);
-    }
-    const bool may_pair =
-        expert_overlap_obstacle(request_.graph, request_.target, request_.workload, layout).empty();
-    const Demand least = may_pair ? paired(demand, model) : demand;
-    nodes_.add(Bound::Zero,
-               least_step_seconds(layout, model.work.seconds() - least.hidden_s, fill_,
-                                  recompute_.least_stage_seconds(layout, least)) +
-                   (model.once_s / layout.pp),
-               PlanKind(layout, variant->sequence_parallel),
-               [=, this] { add_schedules(arranged, model, demand); });
+  friend bool operator>(const Waiting& one, const Waiting& other) {
+    return std::pair(one.bound_s, one.order) > std::pair(other.bound_s, other.order);
+  }
+};
+
+struct PipelineSearch::Schedules {
+  CutSearch::Shared arranged;
+  StateProfiles::Known* states;
+  ModelTimes model;
+  Demand demand;
+  double transfer_s = 0;
+  std::vector<Waiting> waiting{};  // a heap
+  /// Whether a schedule's turn has come. Only then are layers that recompute profiled.
+  bool is_due = false;
+  /// The slowest stage's time, by pairs of passes, by V and by headroom; 0 until it is known.
+  std::array<double, 8> slowest_s{};
+
+  [[nodiscard]] Layout layout_with(const Waiting& own) const {
+    Layout layout = arranged->layout;
+    own.choice.apply_to(layout);
+    return layout;
+  }
+};
+
+void PipelineSearch::add_arrangements(const std::shared_ptr<Variant>& variant, const Layout& grid,
+                                      const Floor& floor) {
+  StateProfiles::Known* const states = &states_.known_for(*variant);
+  Layout layout = grid;
+  for (const ZeroChoice& choice : zeros_.of(grid, grid.ep, grid.expert_tp).all) {
+    choice.apply_to(layout);
+    const double bound_s = bounds_.least(layout, floor, choice.demand);
+    const PlanKind kind(layout, variant->strategies->sequence_parallel);
+    if (nodes_.is_possible(bound_s) && nodes_.is_open(bound_s, kind))
+      nodes_.add(Bound::Zero, bound_s, kind,
+                 [=, this, demand = bounds_.demand_of(layout, floor, choice.demand)] {
+                   add_arrangement(variant, *states, layout, demand);
+                 });
   }
 }
 
-void PipelineSearch::add_schedules(const Shared& arranged, const ModelTimes& model,
-                                   const Demand& demand) {
-  Layout layout = arranged->layout;
+/// Queues it again, with the state that these very strategies have.
+void PipelineSearch::add_arrangement(const std::shared_ptr<Variant>& variant,
+                                     StateProfiles::Known& states, Layout layout, Demand demand) {
+  if (!launch_rule_against(layout, variant->strategies->sequence_parallel, request_).empty())
+    return;
   const Cluster& cluster = hardware_.strongest();
-  const double transfer_s = layout.pp == 1
-                                ? 0
-                                : least_transfer_seconds(layout, arranged->variant->work(cluster),
-                                                         {cluster, request_.target});
+  const StageProfile profile{&variant->work(cluster),
+                             &states_.of(*variant, states, layout, cluster)};
+  const ModelTimes model = cuts_.planner_for(layout, {&profile, 1}).model_times();
+  const LayerKinds& layers = cuts_.layers();
+  demand.work_s += std::exchange(demand.hidden_s, 0);
+  demand.state_bytes = 0;
+  for (const int block : recompute_.blocks())
+    demand.state_bytes += layers.kinds()[block].before.back() * profile.state->layers[block].bytes;
+  if (!recompute_.blocks().empty()) {
+    const double busiest_bytes = demand.scratch_bytes + demand.redone_bytes;
+    demand.gathered_bytes = demand.scratch_bytes = demand.layer_bytes = INFINITY;
+    for (const int block : layers.typical()) {
+      const LayerState& state = profile.state->layers[block];
+      demand.gathered_bytes = std::min(demand.gathered_bytes, state.transient_bytes);
+      demand.scratch_bytes = std::min(demand.scratch_bytes, profile.work->layer(block).scratch);
+      demand.layer_bytes = std::min(demand.layer_bytes, state.bytes);
+    }
+    demand.redone_bytes = std::max(0.0, busiest_bytes - demand.scratch_bytes);
+  }
+  const bool may_pair =
+      expert_overlap_obstacle(request_.graph, request_.target, request_.workload, layout).empty();
+  const auto schedules = std::make_shared<Schedules>(
+      std::make_shared<Arranged>(variant, std::move(layout)), &states, model, demand);
+  const auto bound_of = [this, may_pair, &own = *schedules] {
+    const Demand least = may_pair ? paired(own.demand, own.model) : own.demand;
+    const Layout& grid = own.arranged->layout;
+    const auto step_s = [&](double slowest_s) {
+      return least_step_seconds(grid, own.model.work.seconds() - least.hidden_s, fill_, slowest_s) +
+             (own.model.once_s / grid.pp);
+    };
+    return nodes_.lowest_wanted(step_s(0), [&](bool keeps_headroom) {
+      return step_s(recompute_.least_stage_seconds(grid, least, keeps_headroom));
+    });
+  };
+  nodes_.add_rising(Bound::Zero, schedules->arranged->kind(), bound_of,
+                    [=, this] { add_schedules(schedules); });
+}
+
+void PipelineSearch::add_schedules(const std::shared_ptr<Schedules>& schedules) {
+  const CutSearch::Shared& arranged = schedules->arranged;
+  Layout layout = arranged->layout;
+  Variant& variant = *arranged->variant;
+  const Cluster* previous = nullptr;
+  arranged->profiles.reserve(layout.pp);
+  for (int stage = 0; stage < layout.pp; ++stage) {
+    const Cluster& own = hardware_.of_stage(layout, stage);
+    arranged->profiles.push_back(
+        std::exchange(previous, &own) == &own
+            ? arranged->profiles.back()
+            : StageProfile{&variant.work(own),
+                           &states_.of(variant, *schedules->states, layout, own)});
+  }
+  const Cluster& cluster = hardware_.strongest();
+  if (layout.pp > 1)
+    schedules->transfer_s =
+        least_transfer_seconds(layout, variant.work(cluster), {cluster, request_.target});
   // The other bounds price every layer on the strongest GPUs.
   std::array<double, 2> on_own_gpus_s{};  // alone, and if passes are paired
-  if (!request_.cluster.groups.empty()) {
-    StagePlanner stages = planner_for(layout, profiles_of(*arranged));
-    on_own_gpus_s = {stages.least_slowest_seconds(false), stages.least_slowest_seconds(true)};
-  }
-  const auto schedules = std::make_shared<Schedules>();
-  for (const ScheduleChoice choice : schedules_for(layout, layers_.layers(), request_)) {
+  std::vector<Waiting>& waiting = schedules->waiting;
+  for (const ScheduleChoice choice : schedules_for(layout, cuts_.layers().layers(), request_)) {
     choice.apply_to(layout);
-    const Overlap overlap = overlap_of(request_.graph, request_.target, request_.workload, layout);
-    const double slowest_s =
-        std::max(on_own_gpus_s[overlap.pairs_passes ? 1 : 0],
-                 recompute_.least_stage_seconds(
-                     layout, overlap.pairs_passes ? paired(demand, model) : demand));
-    schedules->emplace_back(least_step_seconds(layout, overlap, model, slowest_s, transfer_s),
-                            choice);
+    const Overlap overlap =
+        !waiting.empty() && waiting.back().choice.schedule == choice.schedule
+            ? waiting.back().overlap
+            : overlap_of(request_.graph, request_.target, request_.workload, layout);
+    double& slowest_s = on_own_gpus_s[overlap.pairs_passes ? 1 : 0];
+    if (slowest_s == 0 && !request_.cluster.groups.empty())
+      slowest_s = slowest_seconds(*schedules, overlap, false, {});
+    waiting.push_back(
+        {least_step_seconds(layout, overlap, schedules->model, slowest_s, schedules->transfer_s),
+         length(waiting), choice, overlap});
   }
-  std::ranges::stable_sort(*schedules, {}, &Schedules::value_type::first);
-  std::ranges::reverse(*schedules);
-  add_next_schedule(arranged, schedules);
+  std::ranges::make_heap(waiting, std::greater<>());
+  add_next_schedule(schedules);
 }
 
-void PipelineSearch::add_next_schedule(const Shared& arranged,
-                                       const std::shared_ptr<Schedules>& schedules) {
-  if (schedules->empty()) return;
-  nodes_.add(Bound::Schedule, schedules->back().first,
-             PlanKind(arranged->layout, arranged->variant->sequence_parallel), [=, this] {
-               Layout layout = arranged->layout;
-               const auto [bound_s, choice] = schedules->back();
-               schedules->pop_back();
-               choice.apply_to(layout);
-               add_cuts(arranged, layout, bound_s);
-               add_next_schedule(arranged, schedules);
+double PipelineSearch::slowest_seconds(const Schedules& schedules, Overlap overlap, bool folds,
+                                       std::span<const double> room) {
+  const Arranged& arranged = *schedules.arranged;
+  const ModelTimes& model = schedules.model;
+  LayerPrices prices(request_.graph, arranged.profiles, false,
+                     request_.cluster.overlaps_communication());
+  const auto layers = static_cast<double>(ceil_div(model.layers, arranged.layout.pp));
+  const double alone_s =
+      WholeLayers(cuts_.layers(), arranged.layout, prices, levels_, {false, folds})
+          .least_seconds(layers * model.layer_s, room);
+  // A plan with any full recomputation has no pairs.
+  std::span<const Recompute> levels = levels_;
+  if (levels.back() == Recompute::Full) levels = levels.first(levels.size() - 1);
+  if (!overlap.pairs_passes || levels.empty()) return alone_s;
+  return std::min(alone_s,
+                  WholeLayers(cuts_.layers(), arranged.layout, prices, levels, {true, folds})
+                      .least_seconds(layers * model.paired_layer_s, room));
+}
+
+double PipelineSearch::divided_bound(const Schedules& schedules, const Layout& layout,
+                                     Overlap overlap, bool keeps_headroom) {
+  const Demand demand =
+      overlap.pairs_passes ? paired(schedules.demand, schedules.model) : schedules.demand;
+  return least_step_seconds(layout, overlap, schedules.model,
+                            recompute_.least_stage_seconds(layout, demand, keeps_headroom),
+                            schedules.transfer_s);
+}
+
+double PipelineSearch::whole_layers_bound(Schedules& schedules, const Layout& layout,
+                                          Overlap overlap, bool keeps_headroom) {
+  double& slowest_s = schedules.slowest_s[(overlap.pairs_passes ? 4 : 0) +
+                                          (layout.folds() ? 2 : 0) + (keeps_headroom ? 1 : 0)];
+  if (slowest_s == 0 && !recompute_.blocks().empty()) {
+    std::vector<double> room = cuts_.rooms(layout, keeps_headroom);
+    for (double& bytes : room) bytes *= most_overcount(request_.target);
+    slowest_s = slowest_seconds(schedules, overlap, layout.folds(), room);
+  }
+  return least_step_seconds(layout, overlap, schedules.model, slowest_s, schedules.transfer_s);
+}
+
+void PipelineSearch::add_next_schedule(const std::shared_ptr<Schedules>& schedules) {
+  std::vector<Waiting>& waiting = schedules->waiting;
+  const PlanKind kind = schedules->arranged->kind();
+  while (!waiting.empty() &&
+         (waiting[0].has_whole_layers != schedules->is_due || !waiting[0].has_divided) &&
+         nodes_.is_possible(waiting[0].bound_s) && nodes_.is_open(waiting[0].bound_s, kind)) {
+    std::ranges::pop_heap(waiting, std::greater<>());
+    Waiting& own = waiting.back();
+    const Layout layout = schedules->layout_with(own);
+    const bool takes_whole = own.has_whole_layers != schedules->is_due;
+    (takes_whole ? own.has_whole_layers : own.has_divided) = true;
+    own.bound_s = nodes_.lowest_wanted(own.bound_s, [&](bool keeps_headroom) {
+      return std::max(own.bound_s,
+                      takes_whole
+                          ? whole_layers_bound(*schedules, layout, own.overlap, keeps_headroom)
+                          : divided_bound(*schedules, layout, own.overlap, keeps_headroom));
+    });
+    std::ranges::push_heap(waiting, std::greater<>());
+  }
+  if (waiting.empty()) return;
+  nodes_.add(schedules->is_due ? Bound::WholeLayers : Bound::Schedule, waiting[0].bound_s, kind,
+             [=, this] {
+               if (std::exchange(schedules->is_due, true)) {
+                 std::ranges::pop_heap(schedules->waiting, std::greater<>());
+                 add_cuts(schedules, schedules->waiting.back());
+                 schedules->waiting.pop_back();
+               }
+               add_next_schedule(schedules);
              });
 }
 
-StageProfile PipelineSearch::profile_of(const Arranged& arranged, const Cluster& cluster) {
-  return {&arranged.variant->work(cluster),
-          &states_.of(*arranged.variant, *arranged.states, arranged.layout, cluster)};
-}
-
-std::vector<StageProfile> PipelineSearch::profiles_of(const Arranged& arranged) {
-  const Layout& layout = arranged.layout;
-  std::vector<StageProfile> profiles;
-  const Cluster* previous = nullptr;
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    const Cluster& cluster = hardware_.of_stage(layout, stage);
-    profiles.push_back(std::exchange(previous, &cluster) == &cluster
-                           ? profiles.back()
-                           : profile_of(arranged, cluster));
-  }
-  return profiles;
-}
-
 /// Where memory forces recomputation, a cut that gives up the headroom can be faster.
-void PipelineSearch::add_cuts(const Shared& arranged, const Layout& layout, double bound_s) {
-  const std::vector<double> room = rooms(layout, true);
-  if (cut_into_chunks(arranged, layout, {Aim::AnyPlace, room}) ==
-      request_.pins.recompute.value_or(Recompute::None))
+void PipelineSearch::add_cuts(const std::shared_ptr<Schedules>& schedules, const Waiting& waiting) {
+  const CutSearch::Shared& arranged = schedules->arranged;
+  const Layout layout = schedules->layout_with(waiting);
+  if (request_.checker != nullptr)
+    nodes_.claim(Bound::Schedule, divided_bound(*schedules, layout, waiting.overlap, false));
+  const double safe_s = std::max(whole_layers_bound(*schedules, layout, waiting.overlap, true),
+                                 divided_bound(*schedules, layout, waiting.overlap, true));
+  if (safe_s > waiting.bound_s) {
+    nodes_.add(Bound::WholeLayers, safe_s, arranged->kind(),
+               [=, this] { cuts_.add_cut(arranged, layout, Aim::AnyPlace); });
+  } else if (cuts_.add_cut(arranged, layout, Aim::AnyPlace) ==
+             request_.pins.recompute.value_or(Recompute::None)) {
     return;
-  const Cut whole{Aim::Riskier, rooms(layout, false)};
-  if (whole.room == room) return;
-  nodes_.add(Bound::Schedule, bound_s,
-             PlanKind(layout, arranged->variant->sequence_parallel, whole.aim),
-             [=, this] { cut_into_chunks(arranged, layout, whole); });
-}
-
-std::optional<Recompute> PipelineSearch::cut_into_chunks(const Shared& arranged, Layout layout,
-                                                         const Cut& cut) {
-  StagePlanner stages = planner_for(layout, profiles_of(*arranged));
-  // In another framework all layers recompute alike, so overcounting a few bytes would cost a whole
-  // level. Its first attempt therefore goes straight to the generous budget.
-  const bool is_estimate = cut.attempt == 0;
-  std::optional<std::vector<Chunk>> chunks;
-  if (!is_estimate || request_.target->rules.any_layout) chunks = stages.balance(cut.room);
-  if (!chunks && is_estimate) {
-    std::vector<double> generous = cut.room;
-    const LayoutRules& rules = request_.target->rules;
-    for (double& bytes : generous)
-      bytes *=
-          !rules.any_layout && rules.degrees.empty() ? kMostOvercountOfReplicas : kMostOvercount;
-    chunks = stages.balance(generous);
   }
-  if (!chunks || *chunks == layout.chunks) return std::nullopt;
-  layout.chunks = *std::move(chunks);
-  PipelineTimes times =
-      pipeline_times(request_.graph, layout, stages, arranged->variant->work(hardware_.strongest()),
-                     {hardware_.strongest(), request_.target});
-  times.overlap = overlap_of(request_.graph, request_.target, request_.workload, layout);
-  const PlanKind kind(layout, arranged->variant->sequence_parallel, cut.aim);
-  if (const double bound_s = least_step_seconds(layout, times); nodes_.is_open(bound_s, kind)) {
-    const auto check = [=, this, counted = stages.bytes(layout.chunks)] {
-      refit(arranged, layout, cut, counted);
-    };
-    nodes_.add(Bound::Chunks, bound_s, kind, [=, this] {
-      nodes_.add(Bound::TaskReplay, estimator_.seconds(layout, times), kind, check);
-    });
-  }
-  return layout.recompute();
-}
-
-/// Simulates a cut, and cuts again with corrected budgets, because StagePlanner's count of bytes is
-/// close but not exact. A cut that fits is corrected once if it recomputes. One that does not fit
-/// is corrected until it does.
-void PipelineSearch::refit(const Shared& arranged, const Layout& layout, const Cut& cut,
-                           const std::vector<double>& counted) {
-  if (std::ranges::count(contenders_, arranged->variant) == 0)
-    contenders_.push_back(arranged->variant);
-  auto& simulated = arranged->simulated;
-  auto known = std::ranges::find_if(simulated, [&](const auto& each) {
-    return each.first.schedule == layout.schedule && each.first.chunks == layout.chunks;
-  });
-  if (known == simulated.end())
-    known = simulated.emplace(known, layout, simulate(*arranged->variant->solved, layout, counted));
-  const Excess found = known->second;
-  const std::vector<double>& excess =
-      cut.aim == Aim::Riskier ? found.over_capacity : found.over_headroom;
-  const bool fits = std::ranges::max(excess) <= 0;
-  if (cut.attempt == kMaxRefits ||
-      (fits && (cut.attempt > 0 || layout.recompute() == Recompute::None)))
-    return;
-  Cut next{cut.aim, counted, cut.attempt + 1};
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    next.room[stage] -= excess[stage];
-    if (cut.attempt > 0) next.room[stage] = std::min(next.room[stage], cut.room[stage]);
-  }
-  cut_into_chunks(arranged, layout, next);
-}
-
-void PipelineSearch::check_memory(const Candidate& candidate, const std::vector<double>& counted) {
-  const Layout& layout = candidate.plan.layout;
-  const std::vector<double> room = rooms(layout, false);
-  double most_bytes = 0;
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    // The room that the stage would need, in the terms in which the search counts it.
-    const double bytes =
-        room[stage] - static_cast<double>(candidate.prediction.stages[stage].spare_bytes());
-    most_bytes = std::max(most_bytes, bytes);
-    if (!counted.empty())
-      request_.checker->check(Bound::StageBytes, counted[stage], bytes, candidate.plan);
-  }
-  // The bound is infinite for a layout that overfills the host, and rightly so.
-  if (!std::ranges::all_of(candidate.prediction.stages, &StageMemory::fits_host)) return;
-  request_.checker->check(Bound::LayoutBytes, memory_.least_bytes(layout), most_bytes,
-                          candidate.plan);
-}
-
-PipelineSearch::Excess PipelineSearch::simulate(const Plan& solved, const Layout& layout,
-                                                const std::vector<double>& counted) {
-  ++simulated_;
-  Candidate candidate =
-      evaluate_if_fitting(with_layout(solved, on_same_hosts(request_.cluster, layout.devices()),
-                                      request_.workload, layout),
-                          request_.headroom);
-  nodes_.check(candidate);
-  if (request_.checker != nullptr) check_memory(candidate, counted);
-  Excess excess;
-  for (const StageMemory& stage : candidate.prediction.stages) {
-    const std::int64_t headroom = headroom_bytes(candidate.plan, candidate.prediction, stage);
-    excess.over_capacity.push_back(-static_cast<double>(stage.spare_bytes()));
-    excess.over_headroom.push_back(static_cast<double>(headroom - stage.spare_bytes()));
-  }
-  if (request_.pins.was_run || target_refusal(candidate.plan).empty())
-    nodes_.rank(std::move(candidate));
-  return excess;
-}
-
-std::vector<double> PipelineSearch::rooms(const Layout& layout, bool keeps_headroom) {
-  // A lower bound on the communicators; the Program may have more.
-  const int communicators =
-      (layout.replicas() > 1 ? 1 : 0) + length(layout.tp_axes) + (layout.pp > 1 ? 2 : 0);
-  std::vector<double> room(layout.pp);
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    room[stage] =
-        budget_.bytes(hardware_.of_stage(layout, stage).device, communicators, keeps_headroom);
-  }
-  return room;
-}
-
-StagePlanner PipelineSearch::planner_for(const Layout& layout,
-                                         std::vector<StageProfile> profiles) const {
-  return {layers_,
-          layout,
-          request_.cluster.overlaps_communication(),
-          std::move(profiles),
-          request_.pins.recompute,
-          request_.target};
+  if (nodes_.takes_risk(waiting.bound_s) && cuts_.rooms(layout, false) != cuts_.rooms(layout, true))
+    nodes_.add(Bound::WholeLayers, waiting.bound_s, arranged->kind(Aim::Riskier),
+               [=, this] { cuts_.add_cut(arranged, layout, Aim::Riskier); });
 }
 
 }  // namespace tp_plan

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
+#include <utility>
 
 #include "core/arithmetic.hpp"
-#include "planner/lowering/schedules/overlap.hpp"
 #include "planner/lowering/schedules/pipeline_schedule.hpp"
 #include "planner/search/layer_profile.hpp"
 #include "planner/search/strategies/inner_search.hpp"
@@ -34,6 +35,15 @@ double least_in_flight(const Layout& layout, int stage) {
   return forwards_in_flight(layout, stage) * least_chunk_share(layout);
 }
 
+Demand on_own_gpus(Demand demand, const Cluster& cluster) {
+  if (demand.variant == nullptr) return demand;
+  const LayerWork& total = demand.variant->work(cluster).total();
+  demand.work_s =
+      std::max(demand.work_s, total.seconds() - (demand.hidden_s > 0 ? total.hidden_s : 0));
+  demand.repeated_s = kFloorMargin * total.repeated_s;
+  return demand;
+}
+
 /// The most chunks that any schedule gives the layout.
 int most_chunks(const Layout& layout, int layers) {
   if (layout.pp == 1) return 1;
@@ -46,18 +56,27 @@ int most_chunks(const Layout& layout, int layers) {
 class RecomputeBound::Capacity {
  public:
   Capacity(const Unsharded& unsharded, double samples, double room, const Demand& demand,
-           const SearchRequest& request)
+           const SearchRequest& request, Recompute most)
       : room_(std::max(0.0, room - demand.scratch_bytes - demand.gathered_bytes)),
         least_room_(std::max(0.0, room_ - demand.redone_bytes)),
         state_bytes_(std::max(1.0, demand.state_bytes)) {
     const double work_s = std::max(demand.work_s, samples * unsharded.seconds);
     const std::optional<Recompute> pin = request.pins.recompute;
+    auto kept = unsharded.kept_bytes;
+    auto& [by_none, by_selective, by_full] = kept;
+    by_none *= demand.redundancy.kept;
+    by_full *= demand.redundancy.input;
+    by_selective = std::max(by_selective, std::min(by_none, by_full));
     const auto at = [&](Recompute level) {
-      return Tangent{work_s + (samples * unsharded.repeated_s[ordinal(level)]) +
-                         (level == Recompute::Full ? demand.redone_s + demand.hidden_s : 0),
-                     (samples * unsharded.kept_bytes[ordinal(level)]) +
-                         (saves_experts(level, request.target) ? demand.extra_bytes : 0),
-                     0};
+      // In a pair of passes, what selective recomputation adds may fill a wait for the exchange.
+      const double repeated_s = demand.hidden_s > 0 ? 0 : unsharded.repeated_s[ordinal(level)];
+      return Tangent{
+          work_s + (level == Recompute::Full
+                        ? std::max((samples * repeated_s) + demand.redone_s, demand.repeated_s)
+                        : samples * repeated_s),
+          (samples * kept[ordinal(level)]) +
+              (saves_experts(level, request.target) ? demand.extra_bytes : 0),
+          0};
     };
     const auto price = [](const Tangent& from, const Tangent& to) {
       return from.kept_bytes > to.kept_bytes
@@ -66,7 +85,7 @@ class RecomputeBound::Capacity {
     };
     const Tangent first = at(pin.value_or(Recompute::None));
     const Tangent middle = at(pin.value_or(Recompute::Selective));
-    const Tangent last = at(pin.value_or(Recompute::Full));
+    const Tangent last = at(pin.value_or(most));
     const bool is_convex = price(first, middle) < price(first, last);
     tangents_ = {
         first, Tangent{first.seconds, first.kept_bytes, price(first, is_convex ? middle : last)},
@@ -103,8 +122,16 @@ class RecomputeBound::Capacity {
 };
 
 RecomputeBound::RecomputeBound(const SearchRequest& request, Hardware& hardware, bool is_sound)
-    : request_(request), hardware_(hardware), budget_(request.platform(), request.headroom) {
+    : request_(request),
+      hardware_(hardware),
+      budget_(request.platform(), request.headroom),
+      overcount_(most_overcount(request.target)) {
   if (!is_sound) return;
+  Plan plan = empty_plan(request.graph, request.cluster, request.target, request.workload, {});
+  plan.strategies.resize(request.graph.ops.size());
+  plan.tensor_shardings.resize(request.graph.tensors.size());
+  whole_ =
+      std::make_shared<const Strategies>(plan, std::make_shared<Specimen>(plan, hardware.kinds()));
   std::vector<int> blocks = request.graph.blocks_in_order();
   std::erase_if(blocks, [&](int block) { return !can_recompute(request.graph, block); });
   if (!request.workload.expert_capacity) blocks_ = std::move(blocks);
@@ -112,58 +139,107 @@ RecomputeBound::RecomputeBound(const SearchRequest& request, Hardware& hardware,
   if (blocks_.empty()) return;
   const Graph& graph = request.graph;
   const std::vector<int> typical = typical_blocks(graph);
-  WorkProfile whole = whole_profile(hardware.strongest());
+  WorkProfile whole(whole_, {}, hardware.strongest());
   const double share = kFloorMargin / request.workload.global_batch;
-  layer_s_ = least_kept_bytes_ = waiting_bytes_ = INFINITY;
+  for (int block = 0; block < length(graph.blocks); ++block)
+    kept_bytes_.push_back(whole.layer(block).until_backward / request.workload.global_batch);
+  layer_s_ = least_kept_bytes_ = waiting_bytes_ = scratch_bytes_ = peak_bytes_ = INFINITY;
   for (const int block : typical) {
-    const LayerWork split = whole.layers(Recompute::None, true)[block];
+    const LayerWork split = whole.layer(block, Recompute::None, true);
     layers_ += graph.layer_count(block);
-    layer_s_ = std::min(layer_s_, share * whole.layers(Recompute::None, false)[block].seconds());
-    least_kept_bytes_ = std::min(
-        least_kept_bytes_, share * whole.layers(Recompute::Full, false)[block].until_backward);
+    layer_s_ = std::min(layer_s_, share * whole.layer(block).seconds());
+    least_kept_bytes_ =
+        std::min(least_kept_bytes_, share * whole.layer(block, Recompute::Full).until_backward);
     waiting_bytes_ = std::min(waiting_bytes_, share * (split.until_weights + split.from_backward));
+    for (const Recompute level : {Recompute::None, Recompute::Selective, Recompute::Full}) {
+      const double scratch = whole.live_scratch(block, level);
+      const double more_kept = whole.layer(block, level).until_backward -
+                               whole.layer(block, Recompute::Full).until_backward;
+      scratch_bytes_ = std::min(scratch_bytes_, share * scratch);
+      peak_bytes_ = std::min(peak_bytes_, share * (scratch + more_kept));
+    }
   }
-  // The gathered bytes may be those of experts, which say nothing about a block that has none. So
-  // runs count only if no other block has experts.
   const auto is_typical = [&](int block) { return std::ranges::count(typical, block) > 0; };
-  const auto is_elsewhere = [&](const Operator& op) {
-    return op.kind == OpKind::Experts && !is_typical(op.block);
-  };
-  if (std::ranges::any_of(graph.ops, is_elsewhere)) return;
   for (int in_a_row = 0; const LayerRun& run : graph.layers) {
     in_a_row = is_typical(run.block) ? in_a_row + run.count : 0;
     longest_run_ = std::max(longest_run_, in_a_row);
   }
 }
 
+Redundancy RecomputeBound::redundancy_of(Variant& variant) const {
+  const Strategies& strategies = *variant.strategies;
+  const Layout& layout = strategies.layout;
+  if (blocks_.empty() || layout.tp() == 1) return {};
+  const Graph& graph = request_.graph;
+  const auto copies_of = [&](int tensor) {
+    const Sharding& sharding = strategies.of_tensors[tensor].sharding;
+    double copies = 1;
+    for (int axis = 0; axis < length(layout.tp_axes); ++axis) {
+      if (sharding[layout.first_tp_axis() + axis].kind != PlacementKind::Split)
+        copies *= layout.tp_axes[axis];
+    }
+    return copies;
+  };
+  // Frozen and trained parameters differ in their bytes, so each kind has a mean of its own.
+  std::map<std::pair<int, bool>, std::pair<double, double>> held_and_whole;
+  for (int index = 0; index < length(graph.tensors); ++index) {
+    const Tensor& tensor = graph.tensors[index];
+    if (tensor.role != TensorRole::Parameter || tensor.of_experts ||
+        std::ranges::count(blocks_, tensor.block) == 0)
+      continue;
+    const auto elements = static_cast<double>(element_count(graph.shape_of(tensor.dims)));
+    auto& [held, whole] = held_and_whole[{tensor.block, tensor.frozen}];
+    held += elements * copies_of(index);
+    whole += elements;
+  }
+  const double most = layout.tp();
+  Redundancy least{most, most, most};
+  for (const auto& [held, whole] : held_and_whole | std::views::values)
+    least.state = std::min(least.state, held / whole);
+  const double samples = static_cast<double>(strategies.micro_batch) / layout.tp();
+  for (const int block : blocks_) {
+    const LayerWork& work = variant.work(hardware_.strongest()).layer(block);
+    if (kept_bytes_[block] > 0)
+      least.kept = std::min(least.kept, work.until_backward / (samples * kept_bytes_[block]));
+    least.input = std::min(least.input, copies_of(graph.blocks[block].input));
+  }
+  least.kept = std::max(1.0, least.kept);
+  return least;
+}
+
 /// Whether the stages have memory for all layers, given that they take whole layers. If a run has
 /// more layers than there are chunks, some chunk has two in a row, and must hold the gathered
 /// weights of both at once.
-bool RecomputeBound::holds_whole_layers(const Layout& layout, const Demand& demand,
-                                        double samples) const {
+bool RecomputeBound::holds_whole_layers(const Layout& layout, const Demand& demand, double samples,
+                                        double room) const {
   int chunks = length(layout.chunks);
   if (chunks == 0) chunks = most_chunks(layout, total_layers(request_.graph));
-  const double room =
-      budget_.most_bytes(hardware_.strongest().device) - demand.scratch_bytes - demand.redone_bytes;
+  // Under zero bubble, part of the peak is among what waits for the weight gradients.
+  const double beside_waiting = room - demand.scratch_bytes - demand.redone_bytes;
+  room = std::min(beside_waiting, room - (samples * peak_bytes_));
   if (longest_run_ > chunks && 2 * (demand.layer_bytes + demand.gathered_bytes) > room)
     return false;
+  const auto layers_within = [&](double bytes, double each) {
+    return std::floor(std::max(0.0, bytes - demand.gathered_bytes) /
+                      std::max(1.0, demand.layer_bytes + (samples * each)));
+  };
   double taken = 0;
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    const double waiting = weight_gradients_in_flight(layout, stage) * least_chunk_share(layout);
-    const double each =
-        demand.layer_bytes + (samples * std::max(least_in_flight(layout, stage) * least_kept_bytes_,
-                                                 waiting * waiting_bytes_));
-    taken += std::floor(std::max(0.0, room - demand.gathered_bytes) / std::max(1.0, each));
+  for (int stage = 0; stage < layout.pp && taken < layers_; ++stage) {
+    double own = layers_within(
+        room, least_in_flight(layout, stage) * least_kept_bytes_ * demand.redundancy.input);
+    if (layout.splits_backward())
+      own = std::min(own,
+                     layers_within(beside_waiting, weight_gradients_in_flight(layout, stage) *
+                                                       least_chunk_share(layout) * waiting_bytes_));
+    taken += own;
   }
   return taken >= layers_;
 }
 
-WorkProfile RecomputeBound::whole_profile(const Cluster& cluster) const {
-  const Graph& graph = request_.graph;
-  Plan whole = empty_plan(graph, cluster, request_.target, request_.workload, {});
-  whole.strategies.resize(graph.ops.size());
-  whole.tensor_shardings.resize(graph.tensors.size());
-  return {whole, {}, cluster};
+double RecomputeBound::room_of(const Layout& layout, const DeviceSpec& device,
+                               bool keeps_headroom) const {
+  return std::min(budget_.most_bytes(device),
+                  overcount_ * budget_.bytes(device, least_communicators(layout), keeps_headroom));
 }
 
 const RecomputeBound::Unsharded& RecomputeBound::unsharded_on(const Cluster& cluster) {
@@ -171,40 +247,63 @@ const RecomputeBound::Unsharded& RecomputeBound::unsharded_on(const Cluster& clu
   Unsharded& unsharded = entry->second;
   if (!is_new) return unsharded;
   const Graph& graph = request_.graph;
-  WorkProfile profile = whole_profile(cluster);
+  WorkProfile profile(whole_, {}, cluster);
   const double share = kFloorMargin / request_.workload.global_batch;
   unsharded.seconds = share * profile.total().seconds();
   for (const int block : blocks_) {
-    const double plain_s = profile.layers(Recompute::None, false)[block].seconds();
+    const double plain_s = profile.layer(block).seconds();
     for (const Recompute level : {Recompute::None, Recompute::Selective, Recompute::Full}) {
-      const LayerWork& work = profile.layers(level, false)[block];
+      const LayerWork& work = profile.layer(block, level);
       unsharded.kept_bytes[ordinal(level)] +=
           share * graph.layer_count(block) * work.until_backward;
       unsharded.repeated_s[ordinal(level)] +=
           share * graph.layer_count(block) * (work.seconds() - plain_s);
     }
   }
-  // In a pair of passes, what selective recomputation adds may fill a wait for the exchange.
-  if (expert_overlap_obstacle(graph, request_.target, request_.workload).empty())
-    unsharded.repeated_s[ordinal(Recompute::Selective)] = 0;
   return unsharded;
 }
 
-double RecomputeBound::least_stage_seconds(const Layout& layout, const Demand& demand) {
+double RecomputeBound::least_stage_seconds(const Layout& layout, const Demand& demand,
+                                           bool keeps_headroom) {
   if (blocks_.empty()) return demand.work_s / layout.pp;
 
   const double samples =
       static_cast<double>(micro_batch_of(layout, request_.workload)) / (layout.cp * layout.tp());
-  if (!holds_whole_layers(layout, demand, samples)) return INFINITY;
+  if (!holds_whole_layers(layout, demand, samples,
+                          room_of(layout, hardware_.strongest().device, keeps_headroom)))
+    return INFINITY;
+  Demand least = demand;
+  least.scratch_bytes = std::max(demand.scratch_bytes, samples * scratch_bytes_);
+  least.redone_bytes = std::max({demand.scratch_bytes + demand.redone_bytes, samples * peak_bytes_,
+                                 least.scratch_bytes}) -
+                       least.scratch_bytes;
+  const double paired_s =
+      demand.hidden_s > 0 && request_.pins.recompute != Recompute::Full
+          ? divided_seconds(layout, least, samples, keeps_headroom, Recompute::Selective)
+          : INFINITY;
+  least.work_s += std::exchange(least.hidden_s, 0);
+  const double stage_s = paired_s <= least.work_s / layout.pp
+                             ? paired_s
+                             : std::min(paired_s, divided_seconds(layout, least, samples,
+                                                                  keeps_headroom, Recompute::Full));
+  return std::max(stage_s, static_cast<double>(ceil_div(layers_, layout.pp)) * samples * layer_s_);
+}
+
+double RecomputeBound::divided_seconds(const Layout& layout, const Demand& demand, double samples,
+                                       bool keeps_headroom, Recompute most) {
+  std::vector<Capacity> capacities;
+  std::vector<std::pair<int, double>> stages;  // the capacity and the micro-batches in flight
+  stages.reserve(layout.pp);
   const Cluster* cluster = nullptr;
-  std::optional<Capacity> capacity;
-  const auto capacity_of = [&](int stage) -> const Capacity& {
+  for (int stage = 0; stage < layout.pp; ++stage) {
     const Cluster& own = hardware_.of_stage(layout, stage);
-    if (capacity && &own == cluster) return *capacity;
-    cluster = &own;
-    return capacity.emplace(unsharded_on(own), samples, budget_.most_bytes(own.device), demand,
-                            request_);
-  };
+    if (std::exchange(cluster, &own) != &own) {
+      capacities.emplace_back(
+          unsharded_on(own), samples, room_of(layout, own.device, keeps_headroom),
+          hardware_.is_one_group(own) ? on_own_gpus(demand, own) : demand, request_, most);
+    }
+    stages.emplace_back(length(capacities) - 1, least_in_flight(layout, stage));
+  }
 
   // The share of the model that the stages can take is concave in the time that they get, so
   // Newton's steps stay below the time at which they take it all.
@@ -214,9 +313,8 @@ double RecomputeBound::least_stage_seconds(const Layout& layout, const Demand& d
   for (int step = 0; step < kNewtonSteps; ++step) {
     double taken = 0;
     double slope = 0;
-    for (int stage = 0; stage < layout.pp; ++stage) {
-      const auto [share, growth] =
-          capacity_of(stage).share(stage_s, least_in_flight(layout, stage));
+    for (const auto& [kind, held] : stages) {
+      const auto [share, growth] = capacities[kind].share(stage_s, held);
       taken += share;
       slope += growth;
     }
@@ -224,7 +322,7 @@ double RecomputeBound::least_stage_seconds(const Layout& layout, const Demand& d
     if (slope == 0) return INFINITY;
     stage_s += (1 - taken) / slope;
   }
-  return std::max(stage_s, static_cast<double>(ceil_div(layers_, layout.pp)) * samples * layer_s_);
+  return stage_s;
 }
 
 }  // namespace tp_plan

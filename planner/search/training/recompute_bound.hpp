@@ -20,7 +20,12 @@ struct Demand {
   double redone_bytes = 0;    // more scratch, for what full recomputation makes again
   double redone_s = 0;        // communication that full recomputation repeats
   double layer_bytes = 0;     // the state of one layer of the typical blocks
-  double hidden_s = 0;  // what pairs of passes took off `work_s`, and full recomputation gives back
+  /// What pairs of passes took off `work_s`. A plan has none if any layer is fully recomputed.
+  double hidden_s = 0;
+  double repeated_s = 0;  // all that full recomputation repeats, as far as that is known
+  Redundancy redundancy{};
+  /// Set once the layers have been profiled. It gives their times on weaker GPUs.
+  Variant* variant = nullptr;
 };
 
 /// A lower bound on the time that memory limits force on a layout through activation checkpointing.
@@ -36,9 +41,13 @@ class RecomputeBound {
   /// The blocks of the repeated layers; empty if this bound does not apply.
   [[nodiscard]] const std::vector<int>& blocks() const { return blocks_; }
 
+  /// The variant must have no cp, and all experts on each rank. The result holds for its other
+  /// forms.
+  Redundancy redundancy_of(Variant& variant) const;
+
   /// A lower bound on a micro-batch's time on the slowest stage; infinite if nothing fits. A layout
   /// without chunks stands for all schedules.
-  double least_stage_seconds(const Layout& layout, const Demand& demand);
+  double least_stage_seconds(const Layout& layout, const Demand& demand, bool keeps_headroom);
 
  private:
   /// The cost of one sample on one device. The arrays cover the repeated layers, at each level of
@@ -50,16 +59,23 @@ class RecomputeBound {
   };
   class Capacity;
 
-  [[nodiscard]] bool holds_whole_layers(const Layout& layout, const Demand& demand,
-                                        double samples) const;
-  [[nodiscard]] WorkProfile whole_profile(const Cluster& cluster) const;
+  /// `most` is the highest level of recomputation that may be used.
+  double divided_seconds(const Layout& layout, const Demand& demand, double samples,
+                         bool keeps_headroom, Recompute most);
+  [[nodiscard]] bool holds_whole_layers(const Layout& layout, const Demand& demand, double samples,
+                                        double room) const;
+  [[nodiscard]] double room_of(const Layout& layout, const DeviceSpec& device,
+                               bool keeps_headroom) const;
   const Unsharded& unsharded_on(const Cluster& cluster);
 
   const SearchRequest& request_;
   Hardware& hardware_;
   MemoryBudget budget_;
+  double overcount_;
+  std::shared_ptr<const Strategies> whole_;  // the unsharded model
   double sample_s_ = 0;
   std::vector<int> blocks_;
+  std::vector<double> kept_bytes_;  // by block, saved for one sample without recomputation
   // The next fields describe the layers of the typical blocks.
   int layers_ = 0;
   int longest_run_ = 1;
@@ -67,6 +83,10 @@ class RecomputeBound {
   double least_kept_bytes_ = 0;  // saved by one layer for one sample, under full recomputation
   /// Saved by one layer for one sample until its weight gradients, under zero bubble.
   double waiting_bytes_ = 0;
+  // The scratch memory of one layer's backward pass for one sample. The peak also has what the
+  // layer saves or makes again, beyond `least_kept_bytes_`.
+  double scratch_bytes_ = 0;
+  double peak_bytes_ = 0;
   std::map<const Cluster*, Unsharded> known_;
 };
 

@@ -1,14 +1,17 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <exception>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "planner/obstacles.hpp"
 #include "planner/search/layouts.hpp"
 #include "planner/search/serving/search.hpp"
+#include "planner/search/stage_memories.hpp"
 #include "planner/search/strategies/inner_search.hpp"
 #include "planner/search/training/bounds.hpp"
 #include "planner/search/training/smaller_layouts.hpp"
@@ -55,14 +58,15 @@ std::optional<Candidate> leanest(Plan plan, const SearchRequest& request, std::s
   schedules.front().apply_to(layout);
   plan.layout = layout;
   WorkProfile work(plan, layout, plan.cluster);
-  const StateProfile state = profile_state(plan);
+  const StateProfile state = profile_state(plan, std::array{&std::as_const(plan).cluster})[0];
   const LayerKinds layers(plan.graph);
+  const std::vector<StageProfile> profiles(layout.pp, {&work, &state});
   plan.layout.chunks =
-      StagePlanner(layers, layout, false, std::vector<StageProfile>(layout.pp, {&work, &state}),
-                   request.pins.recompute, request.target)
+      StagePlanner(layers, layout, false, profiles, request.pins.recompute, request.target)
           .smallest();
   if (!request.pins.was_run && refuses(target_refusal(plan))) return std::nullopt;
-  return evaluate(std::move(plan), request.headroom);
+  StageMemories memories(plan);
+  return evaluate_memory(plan, memories, request.headroom);
 }
 
 /// The plan with each possible form of cp, and with its experts on the fewest and on the most
@@ -181,7 +185,7 @@ Candidate smallest_plan(const SearchRequest& request) {
   if (request.workload.inference) return closest_serving_plan(scopes);
   std::optional<Candidate> smallest;
   for_each_scope(scopes, [&](const Scope& scope) { find_smaller(scope, smallest); });
-  return *std::move(smallest);
+  return evaluate(std::move(smallest).value().plan, request.headroom);
 }
 
 }  // namespace tp_plan

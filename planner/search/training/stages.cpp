@@ -30,45 +30,42 @@ int earliest_accepted(int least, int end, int guess, const Accepts& accepts) {
 
 }  // namespace
 
+std::vector<Recompute> recompute_levels(std::optional<Recompute> pinned, const Target& target,
+                                        bool splits_backward) {
+  if (pinned) return {*pinned};
+  std::vector levels = {Recompute::None, Recompute::Selective, Recompute::Full};
+  if (target.rules.any_layout) return levels;
+  if (splits_backward && target.traits.retains_graph) return {Recompute::None};
+  std::erase_if(levels, [&](Recompute level) {
+    return (level == Recompute::Full && demands_expert_overlap(target)) ||
+           std::ranges::count(target.rules.recompute, name_of(level)) == 0;
+  });
+  return levels;
+}
+
 StagePlanner::StagePlanner(const LayerKinds& layers, const Layout& layout, bool overlaps,
-                           std::vector<StageProfile> profiles, std::optional<Recompute> pinned,
+                           std::span<const StageProfile> profiles, std::optional<Recompute> pinned,
                            const Target& target)
     : layers_(layers),
       graph_(layers.graph()),
       layout_(layout),
-      overlaps_(overlaps),
-      profiles_(std::move(profiles)),
+      prices_(graph_, profiles, layout.splits_backward(), overlaps),
       pinned_(pinned),
-      target_(target) {
-  in_flight_.reserve(layout.pp);
-  for (int stage = 0; stage < layout.pp; ++stage)
-    in_flight_.push_back(forwards_in_flight(layout, stage));
-  int kind = 0;
-  kinds_.reserve(profiles_.size());
-  for (int stage = 0; stage < length(profiles_); ++stage) {
-    if (stage > 0 && profiles_[stage] != profiles_[stage - 1]) ++kind;
-    kinds_.push_back(kind);
+      target_(target),
+      in_flight_(profiles.size()),
+      waiting_(profiles.size()) {
+  for (int stage = 0; stage < length(profiles); ++stage) {
+    in_flight_[stage] = forwards_in_flight(layout, stage);
+    waiting_[stage] = weight_gradients_in_flight(layout, stage) / (layout.folds() ? 2.0 : 1.0);
   }
-  prices_.resize((kind + 1) * graph_.blocks.size());
-}
-
-LayerPrice StagePlanner::new_price(int block, int stage, Recompute recompute) {
-  const StageProfile& profile = profiles_[stage];
-  const bool splits = layout_.splits_backward();
-  return {profile.work->layers(recompute, splits)[block],
-          *profile.state,
-          graph_,
-          block,
-          splits,
-          overlaps_};
 }
 
 /// The time takes each layer's neighbours to be of its own kind, which is close enough to choose a
 /// cut by.
 void StagePlanner::add_load(Span span, int stage, Recompute recompute, double in_flight,
                             Load& sum) {
-  const double waiting = weight_gradients_in_flight(layout_, stage) / (layout_.folds() ? 2.0 : 1.0);
-  const std::vector<LayerState>& states = profiles_[stage].state->layers;
+  const double waiting = waiting_[stage];
+  const std::vector<LayerState>& states = prices_.profile(stage).state->layers;
   const LayerPrice* most_common = nullptr;
   int most = 0;
   int chained = 0;
@@ -78,7 +75,7 @@ void StagePlanner::add_load(Span span, int stage, Recompute recompute, double in
     const int count = kind.count(span.first, span.end);
     if (count == 0 || !kind.is_repeated) continue;
     chained += count;
-    if (count > most) most_common = &layer_price(kind.block, stage, recompute);
+    if (count > most) most_common = &prices_.at(kind.block, stage, recompute);
     most = std::max(most, count);
     const double bytes = states[kind.block].transient_bytes;
     largest = {std::max(largest[0], bytes),
@@ -89,7 +86,7 @@ void StagePlanner::add_load(Span span, int stage, Recompute recompute, double in
   for (const LayerKinds::Kind& kind : layers_.kinds()) {
     const int count = kind.count(span.first, span.end);
     if (count == 0) continue;
-    const LayerPrice& price = layer_price(kind.block, stage, recompute);
+    const LayerPrice& price = prices_.at(kind.block, stage, recompute);
     const LayerWork& layer = price.work();
     const LayerState& state = states[kind.block];
     const bool turns_at_once = layout_.interleaves() && kind.block == graph_.layers.back().block;
@@ -123,7 +120,7 @@ StagePlanner::Load StagePlanner::load(std::span<const Span> spans, int stage, Re
     for (const Span& span : spans)
       add_load(span, stage, recompute, in_flight_[stage] / static_cast<double>(spans.size()), sum);
   }
-  sum.bytes += sum.uses_shared ? profiles_[stage].state->shared.bytes : 0;
+  sum.bytes += sum.uses_shared ? prices_.profile(stage).state->shared.bytes : 0;
   return sum;
 }
 
@@ -197,10 +194,10 @@ std::optional<std::vector<StagePlanner::Span>> StagePlanner::fastest_cut(
   std::vector<const double*> before;
   double even_s = INFINITY;
   for (int stage = 0; stage < layout_.pp; ++stage) {
-    const auto [entry, is_new] = sums.try_emplace(profiles_[stage].work, 1);
+    const auto [entry, is_new] = sums.try_emplace(prices_.profile(stage).work, 1);
     std::vector<double>& own = entry->second;
     for (const LayerRun& run : std::span(graph_.layers).first(is_new ? graph_.layers.size() : 0)) {
-      const LayerPrice& price = layer_price(run.block, stage, least);
+      const LayerPrice& price = prices_.at(run.block, stage, least);
       const double layer_s =
           price.within_s() + (layers_.kinds()[run.block].is_repeated ? 0 : price.ends_s(1));
       for (int i = 0; i < run.count; ++i) own.push_back(own.back() + layer_s);
@@ -239,17 +236,6 @@ std::optional<std::vector<StagePlanner::Span>> StagePlanner::fastest_cut(
       even_s);
 }
 
-std::vector<Recompute> StagePlanner::target_levels() const {
-  if (pinned_) return {*pinned_};
-  if (layout_.splits_backward() && target_.traits.retains_graph) return {Recompute::None};
-  std::vector<Recompute> levels;
-  for (const Recompute level : {Recompute::None, Recompute::Selective, Recompute::Full}) {
-    if (level == Recompute::Full && demands_expert_overlap(target_)) continue;
-    if (std::ranges::count(target_.rules.recompute, name_of(level)) > 0) levels.push_back(level);
-  }
-  return levels;
-}
-
 std::vector<Chunk> StagePlanner::target_chunks(Recompute level) {
   std::vector<Chunk> chunks;
   Span span{0, 0};
@@ -266,14 +252,13 @@ std::optional<std::vector<Chunk>> StagePlanner::balance(const std::vector<double
   if (target_.rules.any_layout) return balance_freely(room);
   // On mixed GPUs, a user of the framework would choose each stage's layers by hand, so balance
   // them freely.
-  const bool is_mixed =
-      target_.rules.uneven_stages &&
-      std::ranges::count(profiles_, profiles_[0].work, &StageProfile::work) < layout_.pp;
-  for (const Recompute level : target_levels()) {
+  const bool is_mixed = target_.rules.uneven_stages && prices_.kind_of(layout_.pp - 1) > 0;
+  for (const Recompute level : recompute_levels(pinned_, target_, layout_.splits_backward())) {
     if (is_mixed) {
-      if (auto chunks = StagePlanner(layers_, layout_, overlaps_, profiles_, level, target_)
-                            .balance_freely(room))
-        return chunks;
+      const std::optional<Recompute> own_pin = std::exchange(pinned_, level);
+      std::optional<std::vector<Chunk>> chunks = balance_freely(room);
+      pinned_ = own_pin;
+      if (chunks) return chunks;
     } else if (std::vector<Chunk> chunks = target_chunks(level); fits(chunks, room)) {
       return level == Recompute::Full && !pinned_ && recomputes_first_layers(graph_, target_)
                  ? with_fewest_recomputed(chunks, room)
@@ -332,7 +317,8 @@ std::optional<std::vector<Chunk>> StagePlanner::balance_freely(const std::vector
 }
 
 std::vector<Chunk> StagePlanner::smallest() {
-  if (!target_.rules.any_layout) return target_chunks(target_levels().back());
+  if (!target_.rules.any_layout)
+    return target_chunks(recompute_levels(pinned_, target_, layout_.splits_backward()).back());
   const Recompute level = pinned_.value_or(Recompute::Full);
   const auto spans = cut(
       [&](const Span& span, int chunk) {
@@ -354,49 +340,18 @@ ModelTimes StagePlanner::model_times() {
   ModelTimes model;
   model.work = times(layers_.whole(), 0, least);
   for (const LayerKinds::Kind& kind : layers_.kinds()) {
-    const LayerState& state = profiles_[0].state->layers[kind.block];
+    const LayerState& state = prices_.profile(0).state->layers[kind.block];
     model.once_s += kind.before.back() * ((layout_.pp == 1 ? state.reduce_s : 0) + state.update_s);
   }
   model.layer_s = model.paired_layer_s = model.restart_s = INFINITY;
   for (const int block : layers_.typical()) {
-    const LayerPrice& price = layer_price(block, 0, least);
+    const LayerPrice& price = prices_.at(block, 0, least);
     model.layers += layers_.kinds()[block].before.back();
     model.layer_s = std::min(model.layer_s, price.within_s());
     model.paired_layer_s = std::min(model.paired_layer_s, price.within_s() - price.work().hidden_s);
     model.restart_s = std::min(model.restart_s, (2 * price.ends_s(1)) - price.ends_s(2));
   }
   return model;
-}
-
-double StagePlanner::least_slowest_seconds(bool pairs_passes) {
-  struct Stages {
-    int count = 0;
-    double layer_s = INFINITY;
-  };
-  std::vector<Stages> kinds(kinds_.back() + 1);
-  for (int stage = 0; stage < layout_.pp; ++stage) {
-    Stages& own = kinds[kinds_[stage]];
-    if (own.count++ > 0) continue;
-    for (const int block : layers_.typical()) {
-      const LayerPrice& price = layer_price(block, stage, pinned_.value_or(Recompute::None));
-      own.layer_s =
-          std::min(own.layer_s, price.within_s() - (pairs_passes ? price.work().hidden_s : 0));
-    }
-    if (own.layer_s <= 0) return 0;
-  }
-  int left = 0;
-  for (const int block : layers_.typical()) left += layers_.kinds()[block].before.back();
-  // Each turn gives one more layer to all stages of the kind that would finish it first.
-  std::vector<double> next_s(kinds.size());
-  std::ranges::transform(kinds, next_s.begin(), &Stages::layer_s);
-  double slowest_s = 0;
-  while (left > 0) {
-    const auto first = std::ranges::min_element(next_s);
-    const Stages& own = kinds[first - next_s.begin()];
-    slowest_s = std::exchange(*first, *first + own.layer_s);
-    left -= own.count;
-  }
-  return slowest_s;
 }
 
 std::vector<double> StagePlanner::bytes(const std::vector<Chunk>& chunks) {
@@ -426,7 +381,7 @@ std::vector<double> StagePlanner::bytes(const std::vector<Chunk>& chunks) {
 ChunkTimes StagePlanner::times(const std::vector<Segment>& chunk, int stage,
                                std::optional<Recompute> level) {
   const auto price_of = [&](int index) {
-    return &layer_price(chunk[index].run.block, stage, level.value_or(chunk[index].recompute));
+    return &prices_.at(chunk[index].run.block, stage, level.value_or(chunk[index].recompute));
   };
   ChunkTimes sum;
   for (int index = 0; index < length(chunk); ++index) {
@@ -443,13 +398,13 @@ std::vector<StageTail> StagePlanner::tails(const std::vector<std::vector<Segment
   std::vector<bool> has_shared(layout_.pp);
   for (int chunk = 0; chunk < length(chunks); ++chunk) {
     const int stage = layout_.stage_of(chunk);
-    const StateProfile& profile = *profiles_[stage].state;
+    const StateProfile& profile = *prices_.profile(stage).state;
     const std::vector<Segment>& segments = chunks[chunk];
     for (int index = 0; index < length(segments); ++index) {
       const LayerRun& run = segments[index].run;
       const LayerState& state = profile.layers[run.block];
       const auto unhidden_s = [&](const Segment& beside) {
-        const LayerWork& layer = layer_price(beside.run.block, stage, beside.recompute).work();
+        const LayerWork& layer = prices_.at(beside.run.block, stage, beside.recompute).work();
         return overlapped_seconds(layer.backward_s, state.hideable_s, profile.reduction_hindering,
                                   layer) -
                layer.backward_s;
@@ -464,8 +419,8 @@ std::vector<StageTail> StagePlanner::tails(const std::vector<std::vector<Segment
   }
   for (int stage = 0; stage < layout_.pp; ++stage) {
     if (!has_shared[stage]) continue;
-    sums[stage].reduce_s += profiles_[stage].state->shared.reduce_s;
-    sums[stage].update_s += profiles_[stage].state->shared.update_s;
+    sums[stage].reduce_s += prices_.profile(stage).state->shared.reduce_s;
+    sums[stage].update_s += prices_.profile(stage).state->shared.update_s;
   }
   return sums;
 }

@@ -29,21 +29,17 @@ struct ModelTimes {
   double restart_s = 0;
 };
 
-/// What layers cost on one stage's devices.
-struct StageProfile {
-  WorkProfile* work;
-  const StateProfile* state;
-
-  friend bool operator==(const StageProfile&, const StageProfile&) = default;
-};
+/// The levels of recomputation that the pin and the target allow, in ascending order.
+std::vector<Recompute> recompute_levels(std::optional<Recompute> pinned, const Target& target,
+                                        bool splits_backward);
 
 /// Cuts a model into chunks, and prices them, from the profiles of its layers.
 class StagePlanner {
  public:
-  /// `layout` has its schedule, and its chunks counted; it and `layers` must outlive this. There
-  /// is a profile for each stage, though `model_times` reads only the first.
+  /// `layout` has its schedule, and its chunks counted; it, `layers` and the profiles must outlive
+  /// this. There is a profile for each stage, though `model_times` reads only the first.
   StagePlanner(const LayerKinds& layers, const Layout& layout, bool overlaps,
-               std::vector<StageProfile> profiles, std::optional<Recompute> pinned,
+               std::span<const StageProfile> profiles, std::optional<Recompute> pinned,
                const Target& target);
 
   /// Chunks that make the slowest stage as fast as can be, where each stage recomputes as few
@@ -53,9 +49,6 @@ class StagePlanner {
   std::vector<Chunk> smallest();
 
   ModelTimes model_times();
-  /// A lower bound on a micro-batch's time in the slowest stage, if each takes whole layers at the
-  /// prices of its own GPUs.
-  double least_slowest_seconds(bool pairs_passes);
   /// The estimated memory of each stage.
   std::vector<double> bytes(const std::vector<Chunk>& chunks);
   ChunkTimes times(const std::vector<Segment>& chunk, int stage) {
@@ -83,13 +76,6 @@ class StagePlanner {
     double share = 0;
   };
 
-  /// Prices are cached, as a cut looks them up thousands of times.
-  const LayerPrice& layer_price(int block, int stage, Recompute recompute) {
-    std::optional<LayerPrice>& known =
-        prices_[(kinds_[stage] * graph_.blocks.size()) + block][ordinal(recompute)];
-    return known ? *known : known.emplace(new_price(block, stage, recompute));
-  }
-  LayerPrice new_price(int block, int stage, Recompute recompute);
   /// `level` stands for the segments' own recomputation, if it is set.
   ChunkTimes times(const std::vector<Segment>& chunk, int stage, std::optional<Recompute> level);
   void add_load(Span span, int stage, Recompute recompute, double in_flight, Load& sum);
@@ -101,7 +87,6 @@ class StagePlanner {
 
   std::optional<std::vector<Chunk>> balance_freely(const std::vector<double>& room);
   /// Another framework assigns layers to stages by its own rule, and all of them recompute alike.
-  [[nodiscard]] std::vector<Recompute> target_levels() const;
   std::vector<Chunk> target_chunks(Recompute level);
   bool fits(const std::vector<Chunk>& chunks, const std::vector<double>& room);
   /// `all` recomputes every layer, and fits. The result recomputes just each chunk's first ones.
@@ -111,14 +96,11 @@ class StagePlanner {
   const LayerKinds& layers_;
   const Graph& graph_;
   const Layout& layout_;
-  bool overlaps_;
-  std::vector<StageProfile> profiles_;
+  LayerPrices prices_;
   std::optional<Recompute> pinned_;
   const Target& target_;
   std::vector<double> in_flight_;  // by stage
-  std::vector<int> kinds_;         // by stage; neighbours with the same profile are of one kind
-  // By kind of stage and by block.
-  std::vector<std::array<std::optional<LayerPrice>, kEnumSize<Recompute>>> prices_;
+  std::vector<double> waiting_;    // likewise, the passes whose weight gradients are put off
 };
 
 }  // namespace tp_plan

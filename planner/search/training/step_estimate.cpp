@@ -49,7 +49,7 @@ Message stage_message(const Layout& layout, int stage, std::int64_t bytes, const
 }
 
 PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlanner& stages,
-                             const WorkProfile& work, Platform platform) {
+                             WorkProfile& work, Platform platform) {
   const std::vector<std::vector<Segment>> chunks = segments_of(graph, layout.chunks);
   const double task_stall_s = stall_seconds(StallCause::Task, platform);
   const auto bytes_after = [&](int chunk) {
@@ -76,7 +76,7 @@ PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlan
   return times;
 }
 
-double least_transfer_seconds(const Layout& layout, const WorkProfile& work, Platform platform) {
+double least_transfer_seconds(const Layout& layout, WorkProfile& work, Platform platform) {
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
   for (const LayerRun& run : work.runs()) {
     if (&run != &work.runs().back() || run.count > 1)
@@ -116,10 +116,13 @@ double least_step_seconds(const Layout& layout, const PipelineTimes& times) {
   }
   double least = 0;
   double fill_s = times.start_s;
+  double drain_s = 0;  // after a stage's last backward pass, the earlier stages have theirs to run
   for (int stage = 0; stage < layout.pp; ++stage) {
-    least = std::max(least,
-                     fill_s + (layout.micro_batches * busy_s[stage]) + times.tails[stage].reduce_s);
+    least = std::max(least, fill_s + (layout.micro_batches * busy_s[stage]) +
+                                std::max(times.tails[stage].reduce_s, drain_s));
     fill_s += times.chunks[stage].forward_s;
+    if (!layout.splits_backward())
+      drain_s = times.chunks[stage].backward_s + std::max(drain_s, times.tails[stage].reduce_s);
   }
   return least + longest_update_s(times);
 }

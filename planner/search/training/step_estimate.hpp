@@ -25,8 +25,8 @@ Message stage_message(const Layout& layout, int stage, std::int64_t bytes, const
 
 /// `work` gives the sizes of the messages, which are priced on the platform's uniform cluster.
 PipelineTimes pipeline_times(const Graph& graph, const Layout& layout, StagePlanner& stages,
-                             const WorkProfile& work, Platform platform);
-double least_transfer_seconds(const Layout& layout, const WorkProfile& work, Platform platform);
+                             WorkProfile& work, Platform platform);
+double least_transfer_seconds(const Layout& layout, WorkProfile& work, Platform platform);
 
 /// A lower bound on the step time of any cut into the layout's number of chunks, given that the
 /// slowest stage takes at least `slowest_s` for a micro-batch.

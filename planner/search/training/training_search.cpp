@@ -18,7 +18,7 @@
 #include "planner/target_rules.hpp"
 
 // The root of the search for training: the nodes that choose a tp mesh, a micro-batch size and the
-// operators' strategies. GridSearch and then PipelineSearch go on from there.
+// operators' strategies. GridSearch, PipelineSearch and CutSearch go on from there.
 namespace tp_plan {
 namespace {
 
@@ -34,12 +34,13 @@ struct Solved {
 };
 
 /// Whether two tp axes do only what one of their joint size would.
-bool acts_as_one_axis(const Plan& plan) {
+bool acts_as_one_axis(const Strategies& strategies) {
   const auto is_alike = [&](const Sharding& sharding) {
     return sharding.size() < 2 || sharding[sharding.size() - 2] == sharding.back();
   };
-  return plan.layout.tp_axes.size() == 2 && std::ranges::all_of(plan.strategies, is_alike) &&
-         std::ranges::all_of(plan.tensor_shardings, is_alike, &TensorSharding::sharding);
+  return strategies.layout.tp_axes.size() == 2 &&
+         std::ranges::all_of(strategies.of_operators, is_alike) &&
+         std::ranges::all_of(strategies.of_tensors, is_alike, &TensorSharding::sharding);
 }
 
 class Search {
@@ -57,8 +58,10 @@ class Search {
         memory_(request_),
         recompute_(request_, hardware_, has_floors_),
         nodes_(ranking, traversal, request_.checker),
-        bounds_(request_, memory_, recompute_, experts_, nodes_, has_floors_),
-        pipelines_(request_, hardware_, memory_, recompute_, nodes_),
+        zeros_(request_, memory_.state(), hardware_.strongest(), has_floors_),
+        bounds_(request_, memory_, recompute_, experts_, zeros_, nodes_),
+        cuts_(request_, hardware_, memory_, nodes_),
+        pipelines_(request_, hardware_, recompute_, zeros_, bounds_, nodes_, cuts_),
         grids_(request_, hardware_, experts_, recompute_, bounds_, nodes_, pipelines_,
                has_floors_) {}
 
@@ -78,7 +81,7 @@ class Search {
       search_among(std::move(layouts));
     }
     if (request_.may_idle) try_contenders_on_other_grids();
-    effort_.simulated += pipelines_.simulated();
+    effort_.simulated += cuts_.simulated();
     if (!has_layouts) std::rethrow_exception(refusal);
   }
 
@@ -97,10 +100,10 @@ class Search {
   void try_contenders_on_other_grids() {
     const int devices = request_.cluster.devices;
     if (!turn_to({(devices + 1) / 2, devices})) return;
-    for (const std::shared_ptr<Variant>& variant : std::vector(pipelines_.contenders())) {
+    for (const std::shared_ptr<Variant>& variant : std::vector(cuts_.contenders())) {
       const std::vector<Layout> grids =
           smaller_grids(scope_, variant->layout, [&](const Layout& layout) {
-            return micro_batch_of(layout, request_.workload) == variant->solved->micro_batch();
+            return micro_batch_of(layout, request_.workload) == variant->strategies->micro_batch;
           });
       effort_.layouts += length(grids);
       grids_.add_grids(variant, grids, {variant->layout.ep, variant->layout.expert_tp});
@@ -144,21 +147,11 @@ class Search {
     return (recompute_.sample_seconds() / tp) + (kFloorMargin * least_s);
   }
 
-  /// Queues a node for one micro-batch size. With experts, the node is queued again when its turn
-  /// comes, under a tighter bound that is slower to compute.
-  template <class Node>
-  void add_size_node(Layouts layouts, double work_s, double rest_s, Node node) {
-    grids_.add_node(Bound::MicroBatch, layouts, work_s, [=, this] {
-      if (has_floors_ && request_.graph.has_experts()) {
-        nodes_.add(Bound::Experts, bounds_.least_with_experts(layouts, rest_s), {}, node);
-      } else {
-        node();
-      }
-    });
-  }
-
-  static std::shared_ptr<Variant> variant_of(const InnerSearch& inner, const Solution& solution) {
-    return std::make_shared<Variant>(std::make_shared<const Plan>(inner.plan_for(solution)));
+  std::shared_ptr<Variant> variant_of(const InnerSearch& inner, const Solution& solution) {
+    const Plan plan = inner.plan_for(solution);
+    std::shared_ptr<Specimen>& specimen = specimens_[plan.layout.tp_axes];
+    if (!specimen) specimen = std::make_shared<Specimen>(plan, hardware_.kinds());
+    return std::make_shared<Variant>(std::make_shared<const Strategies>(plan, specimen));
   }
 
   void add_fastest(Solved& solved, const std::shared_ptr<Variant>& variant) {
@@ -195,7 +188,7 @@ class Search {
   void add_mesh(const std::vector<int>& axes, double sample_s) {
     double bound_s = INFINITY;
     for (const auto& [micro_batch, layouts] : meshes_.at(axes))
-      bound_s = std::min(bound_s, bounds_.least(layouts, sample_s * micro_batch));
+      bound_s = std::min(bound_s, bounds_.least(layouts, {sample_s * micro_batch}));
     nodes_.add(Bound::Mesh, bound_s, {}, [this, axes] { take_up_mesh(axes); });
   }
 
@@ -221,11 +214,11 @@ class Search {
         take_up_size(*solved, layouts);
         continue;
       }
-      add_size_node(layouts, sample_s * micro_batch,
-                    grids_.rest_of(*solved->fastest) * micro_batch / largest,
-                    [=, this, size = micro_batch, own = Layouts(layouts)] {
-                      if (Solved* const smaller = solve(axes, size)) take_up_size(*smaller, own);
-                    });
+      grids_.add_node(Bound::MicroBatch, layouts, {sample_s * micro_batch},
+                      {grids_.rest_of(*solved->fastest).work_s * micro_batch / largest},
+                      [=, this, size = micro_batch, own = Layouts(layouts)] {
+                        if (Solved* const smaller = solve(axes, size)) take_up_size(*smaller, own);
+                      });
     }
   }
 
@@ -264,16 +257,17 @@ class Search {
   }
 
   void take_up_size(Solved& solved, Layouts layouts) {
-    add_size_node(layouts, floor_of(*solved.fastest), grids_.rest_of(*solved.fastest),
-                  [=, this, &solved] { add_variants(solved, layouts); });
+    grids_.add_node(Bound::MicroBatch, layouts, {floor_of(*solved.fastest)},
+                    {grids_.rest_of(*solved.fastest).work_s},
+                    [=, this, &solved] { add_variants(solved, layouts); });
   }
 
   /// Whether the plan can be skipped because the mesh of one axis has the same plan. That is not
   /// assumed if strategies or shardings are pinned, as a pin may name two axes.
-  [[nodiscard]] bool repeats_one_axis(const Plan& plan) const {
+  [[nodiscard]] bool repeats_one_axis(const Strategies& strategies) const {
     return request_.prune && request_.target->rules.any_layout &&
            request_.pins.strategies.empty() && request_.pins.shardings.empty() &&
-           acts_as_one_axis(plan);
+           acts_as_one_axis(strategies);
   }
 
   /// The fastest strategies, and those that save memory more cheaply than recomputation does.
@@ -283,7 +277,7 @@ class Search {
     const auto take_up = [&](const Solution& solution) -> Variant& {
       std::shared_ptr<Variant>& variant = solved.variants[solution.values];
       if (!variant) variant = variant_of(inner, solution);
-      if (seen.insert(variant.get()).second && !repeats_one_axis(*variant->solved))
+      if (seen.insert(variant.get()).second && !repeats_one_axis(*variant->strategies))
         grids_.add_contexts(variant, layouts);
       return *variant;
     };
@@ -320,7 +314,7 @@ class Search {
       Solver& solver = inner->solver(mode);
       // Workspace is a maximum, not a sum, so the solver cannot count it. Where it makes a plan
       // overflow, the limit comes down by the excess.
-      double limit = pipelines_.rooms(layout, false)[0];
+      double limit = cuts_.rooms(layout, false)[0];
       for (int attempt = 0; attempt < kMaxRefits; ++attempt) {
         const std::optional<Solution> solution = solver.fastest_within(limit);
         if (!solution) break;
@@ -332,7 +326,7 @@ class Search {
         if (!nodes_.is_open(least_s, {layout, mode})) break;
         nodes_.claim(Bound::ExactFit, least_s);
         const double excess =
-            pipelines_.simulate(inner->plan_for(*solution), layout).over_headroom[0];
+            cuts_.simulate(*variant_of(*inner, *solution)->strategies, layout).over_headroom[0];
         if (excess <= 0) break;
         limit = cost.bytes - excess;
       }
@@ -352,7 +346,9 @@ class Search {
   MemoryBound memory_;
   RecomputeBound recompute_;
   NodeQueue nodes_;
+  ZeroChoices zeros_;
   LayoutBounds bounds_;
+  CutSearch cuts_;
   PipelineSearch pipelines_;
   GridSearch grids_;
 
@@ -363,7 +359,8 @@ class Search {
   std::vector<std::pair<std::vector<int>, double>> challengers_;
 
   // The fields from here on are caches that serve every device count.
-  std::map<std::vector<int>, std::map<int, Solved>> solved_;  // by mesh and micro-batch size
+  std::map<std::vector<int>, std::map<int, Solved>> solved_;         // by mesh and micro-batch size
+  std::map<std::vector<int>, std::shared_ptr<Specimen>> specimens_;  // by mesh
   // The floor on one sample's time on a mesh of one axis, by tp.
   std::map<int, double> sample_s_;
   std::map<int, double> communication_s_;  // one sample's exposed communication, by tp

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include "core/arithmetic.hpp"
 #include "planner/lowering/passes/fusion/rewrites.hpp"
@@ -42,9 +43,9 @@ bool add_in_norm(const Kernel& add, Instruction& after) {
   return true;
 }
 
-/// The copy at `position` starts a sum of gradients. Returns whether the next term is a norm's, and
-/// that kernel now reads the first term itself.
-bool add_in_norm_backward(const Kernel& copy, Loop& loop, int position) {
+/// The copy at `position` starts a sum of gradients. If the next term is a norm's, that kernel now
+/// reads the first term itself, and its position is returned.
+std::optional<int> add_in_norm_backward(const Kernel& copy, Loop& loop, int position) {
   const Operand& total = copy.outputs[0];
   for (int later = position + 1; later < length(loop.instructions); ++later) {
     Kernel* const norm = dense_kernel(loop.instructions[later], KernelKind::NormBackward);
@@ -52,30 +53,30 @@ bool add_in_norm_backward(const Kernel& copy, Loop& loop, int position) {
     if (!norm->outputs[0].accumulate || norm->outputs[0].layout != total.layout ||
         accessed_between(loop, position, later, total.ref, [](const Access&) { return true; }) ||
         written_between(loop, position, later, copy.inputs[0].ref))
-      return false;
+      return std::nullopt;
     norm->inputs.push_back(copy.inputs[0]);
     norm->outputs[0].accumulate = false;
-    return true;
+    return later;
   }
-  return false;
+  return std::nullopt;
 }
 
-/// Whether another kernel has taken over the work of the instruction at `position`.
-bool hand_over_addition(Loop& loop, int position, const LayerCode& code) {
+/// The position of the kernel that has taken over the work of the one at `position`, if any has.
+std::optional<int> hand_over_addition(Loop& loop, int position, const LayerCode& code) {
   std::vector<Instruction>& all = loop.instructions;
   if (const Kernel* const copy = dense_kernel(all[position], KernelKind::Copy))
-    return maps_alike(*copy) && add_in_norm_backward(*copy, loop, position);
+    return maps_alike(*copy) ? add_in_norm_backward(*copy, loop, position) : std::nullopt;
   const Kernel* const add = dense_kernel(all[position], KernelKind::Add);
   if (add == nullptr || !maps_alike(*add) ||
       !std::ranges::is_sorted(std::get<DimensionMap>(add->options)))
-    return false;
+    return std::nullopt;
   if (position > 0 && add_in_gemm(*add, all[position - 1], code)) {
     add_label(all[position - 1], all[position]);
-    return true;
+    return position - 1;
   }
-  if (position + 1 == length(all) || !add_in_norm(*add, all[position + 1])) return false;
+  if (position + 1 == length(all) || !add_in_norm(*add, all[position + 1])) return std::nullopt;
   add_label(all[position + 1], all[position]);
-  return true;
+  return position + 1;
 }
 
 }  // namespace
@@ -83,8 +84,8 @@ bool hand_over_addition(Loop& loop, int position, const LayerCode& code) {
 void fuse_additions(LayerCode& code) {
   for (Loop* loop : code.loops) {
     for (int position = 0; position < length(loop->instructions);) {
-      if (hand_over_addition(*loop, position, code)) {
-        code.erase(*loop, position);
+      if (const std::optional<int> heir = hand_over_addition(*loop, position, code)) {
+        code.erase(*loop, position, *heir);
       } else {
         ++position;
       }

@@ -45,6 +45,10 @@ bool takes_token_stride(const LayerCode::OperandUse& use) {
   }
 }
 
+std::uint64_t bit_of(int buffer) {
+  return std::uint64_t{1} << (static_cast<unsigned>(buffer) % 64);
+}
+
 void note_operand_uses(Kernel& kernel, int buffer, std::vector<LayerCode::OperandUse>& uses) {
   for (const bool is_output : {false, true}) {
     std::vector<Operand>& operands = is_output ? kernel.outputs : kernel.inputs;
@@ -63,7 +67,19 @@ LayerCode::LayerCode(std::vector<Loop*> loops, int first_buffer, const Block& bl
       mesh(emitter.mesh),
       first_buffer_(first_buffer),
       ends_in_loss_(&emitter.graph.ops[block.ops.back()] == &emitter.graph.loss()),
-      stage_program_(emitter.stage_program) {}
+      stage_program_(emitter.stage_program) {
+  for (const Loop* loop : this->loops) {
+    std::vector<std::uint64_t>& masks = masks_.emplace_back(loop->instructions.size());
+    for (int position = 0; position < length(masks); ++position) {
+      for_each_buffer(loop->instructions[position].action,
+                      [&](const BufferRef& ref, bool) { masks[position] |= bit_of(ref.buffer); });
+    }
+  }
+}
+
+std::vector<std::uint64_t>& LayerCode::masks_of(const Loop& loop) {
+  return masks_[std::ranges::find(loops, &loop) - loops.begin()];
+}
 
 std::vector<LayerCode::OperandUse> LayerCode::plain_uses(const Operand& operand) const {
   const int buffer = operand.ref.buffer;
@@ -71,8 +87,11 @@ std::vector<LayerCode::OperandUse> LayerCode::plain_uses(const Operand& operand)
       operand.layout.token_stride > 0)
     return {};
   std::vector<OperandUse> uses;
-  for (Loop* loop : loops) {
-    for (Instruction& instruction : loop->instructions) {
+  for (int loop = 0; loop < length(loops); ++loop) {
+    const std::vector<std::uint64_t>& masks = masks_[loop];
+    for (int position = 0; position < length(masks); ++position) {
+      if ((masks[position] & bit_of(buffer)) == 0) continue;
+      Instruction& instruction = loops[loop]->instructions[position];
       if (auto* const kernel = std::get_if<Kernel>(&instruction.action)) {
         note_operand_uses(*kernel, buffer, uses);
       } else if (uses_buffer(instruction.action, buffer)) {
@@ -102,6 +121,11 @@ void LayerCode::move(Operand operand, BufferRef place, std::int64_t token_stride
     each.layout.token_stride = token_stride;
   };
   for (const OperandUse& use : plain_uses(operand)) redirect(*use.operand);
+  for (std::vector<std::uint64_t>& masks : masks_) {
+    for (std::uint64_t& mask : masks) {
+      if ((mask & bit_of(operand.ref.buffer)) != 0) mask |= bit_of(place.buffer);
+    }
+  }
   if (std::optional<OutputEntry>& output = stage_program_.output) {
     redirect(output->operand);
     std::ranges::for_each(output->chunks, redirect);
@@ -112,7 +136,10 @@ void LayerCode::move(Operand operand, BufferRef place, std::int64_t token_stride
                                    kBufferAlignment));
 }
 
-void LayerCode::erase(Loop& loop, int position) {
+void LayerCode::erase(Loop& loop, int position, int heir) {
+  std::vector<std::uint64_t>& masks = masks_of(loop);
+  masks[heir] |= masks[position];
+  masks.erase(masks.begin() + position);
   loop.instructions.erase(loop.instructions.begin() + position);
   std::optional<OutputEntry>& output = stage_program_.output;
   if (ends_in_loss_ && output && &loop == loops[0] && position < output->instruction)

@@ -31,12 +31,17 @@ class LayerCode {
 
   /// Moves a tensor with plain uses to another place, whose buffer grows to hold it.
   void move(Operand operand, BufferRef place, std::int64_t token_stride);
-  void erase(Loop& loop, int position);
+  /// Removes the instruction at `position`, whose operands the one at `heir` has taken over.
+  void erase(Loop& loop, int position, int heir);
 
   const std::vector<Loop*> loops;
   const Mesh& mesh;
 
  private:
+  std::vector<std::uint64_t>& masks_of(const Loop& loop);
+
+  /// By loop and instruction, a bit for each buffer that it may use. Buffers share the 64 bits.
+  std::vector<std::vector<std::uint64_t>> masks_;
   int first_buffer_;
   bool ends_in_loss_;
   StageProgram& stage_program_;

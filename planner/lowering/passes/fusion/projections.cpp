@@ -191,10 +191,13 @@ class ProjectionJoiner {
       positions.insert(each.position);
       if (&each != &joined) add_label(instruction, loop_.instructions[each.position]);
     }
-    const int kept = joined.part == ProjectionPart::Forward ? first.position : last.position;
+    int kept = joined.part == ProjectionPart::Forward ? first.position : last.position;
     loop_.instructions[kept] = std::move(instruction);
     positions.erase(kept);
-    for (const int position : positions) code_.erase(loop_, position);
+    for (const int position : positions) {
+      code_.erase(loop_, position, kept);
+      if (position < kept) --kept;
+    }
   }
 
   Loop& loop_;

@@ -48,7 +48,7 @@ void join_rotations(LayerCode& code) {
           token_width(left.layout, code.mesh) + token_width(right.layout, code.mesh);
       first->inputs[0] = first->outputs[0] = as_columns(left, {width / head, head});
       add_label(earlier, loop->instructions[position]);
-      code.erase(*loop, position);
+      code.erase(*loop, position, position - 1);
     }
   }
 }
