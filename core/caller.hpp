@@ -9,7 +9,8 @@ namespace tp_plan {
 /// `check_interrupt` on the same thread asks `should_stop`, so searches need not pass it down.
 class Caller {
  public:
-  explicit Caller(std::function<bool()> should_stop);
+  /// With `asks_outer`, the thread's previous caller can still interrupt the work too.
+  explicit Caller(std::function<bool()> should_stop, bool asks_outer = false);
   Caller(const Caller&) = delete;
   Caller& operator=(const Caller&) = delete;
   ~Caller();
@@ -22,6 +23,7 @@ class Caller {
   std::function<bool()> should_stop_;
   std::chrono::steady_clock::time_point next_question_;
   bool has_stopped_ = false;
+  bool asks_outer_;
   Caller* outer_;
 };
 

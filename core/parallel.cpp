@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/caller.hpp"
+#include "core/error.hpp"
 #include "core/host.hpp"
 
 namespace tp_plan {
@@ -37,6 +38,24 @@ void BackgroundWork::finish() {
 
 void for_each_in_parallel(int count, const std::function<void(int)>& work) {
   BackgroundWork(count, count - 1, work).finish();
+}
+
+int find_first_in_parallel(int count, int threads, const std::function<bool(int)>& holds) {
+  std::atomic<int> first = count;
+  BackgroundWork(count, threads - 1, [&](int index) {
+    if (index > first) return;
+    const Caller superseded([&] { return index > first; }, true);
+    try {
+      if (!holds(index)) return;
+    } catch (const Interrupted&) {
+      if (superseded.has_stopped()) return;
+      throw;
+    }
+    int known = first;
+    while (index < known && !first.compare_exchange_weak(known, index)) {
+    }
+  }).finish();
+  return first;
 }
 
 }  // namespace tp_plan

@@ -34,4 +34,8 @@ class BackgroundWork {
 /// is passed on once all calls have ended.
 void for_each_in_parallel(int count, const std::function<void(int)>& work);
 
+/// The first index below `count` for which `holds(index)`, or `count`. Up to `threads` indices are
+/// tried at once, and those beyond one that holds are interrupted.
+int find_first_in_parallel(int count, int threads, const std::function<bool(int)>& holds);
+
 }  // namespace tp_plan

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "core/caller.hpp"
+#include "core/error.hpp"
 #include "support/support.hpp"
 
 namespace tp_plan::testing {
@@ -22,6 +23,26 @@ TEST_CASE("work in parallel passes an exception on, whichever thread meets it") 
     };
     CHECK_THROWS_AS(for_each_in_parallel(8, work), std::runtime_error);
   }
+}
+
+TEST_CASE("the first index that holds is found, and work on later ones is interrupted") {
+  for (const int threads : {1, 2, 4}) {
+    const auto holds = [](int index) {
+      for (; index > 6; std::this_thread::yield()) check_interrupt();
+      return index >= 5;
+    };
+    CHECK(find_first_in_parallel(100, threads, holds) == 5);
+    CHECK(find_first_in_parallel(5, threads, holds) == 5);
+  }
+}
+
+TEST_CASE("a search for the first index can be interrupted by its caller") {
+  int questions = 0;
+  const Caller caller([&] { return ++questions > 1; });
+  const auto endless = [](int) -> bool {
+    for (;; std::this_thread::yield()) check_interrupt();
+  };
+  CHECK_THROWS_AS(find_first_in_parallel(8, 2, endless), Interrupted);
 }
 
 TEST_CASE("background work that its owner drops is interrupted") {

@@ -1,3 +1,7 @@
+#include <sched.h>
+
+#include <future>
+
 #include "commands/plan/request.hpp"
 #include "core/arithmetic.hpp"
 #include "planner/confidence.hpp"
@@ -5,6 +9,8 @@
 #include "planner/search/layer_profile.hpp"
 #include "planner/search/stage_memories.hpp"
 #include "program/text.hpp"
+#include "support/advice.hpp"
+#include "support/command.hpp"
 #include "support/support.hpp"
 
 // What the search leaves out to save time must not change what it finds.
@@ -104,6 +110,21 @@ TEST_CASE("a search for any plan ends sooner, with one that keeps its headroom")
   REQUIRE(first.ranked.size() == 1);
   CHECK(margin_bytes(first.ranked[0].plan, first.ranked[0].prediction) >= 0);
   CHECK(first.simulated < full.simulated);
+}
+
+TEST_CASE("an answer is the same on one core as on all") {
+  for (const char* line : {"plan llama-3-70b --cluster h100:8 --fewest-devices",
+                           "plan mixtral-8x7b --cluster h100:16+a100:16"}) {
+    INFO(line);
+    std::future<Reply> on_one_core = std::async(std::launch::async, [&] {
+      cpu_set_t own{};
+      CPU_SET(sched_getcpu(), &own);
+      return sched_setaffinity(0, sizeof own, &own) == 0 ? command(typed(line)) : Reply{};
+    });
+    const Reply alone = on_one_core.get();
+    REQUIRE(alone.out.find("best") != std::string::npos);
+    CHECK(command(typed(line)).out == alone.out);
+  }
 }
 
 }  // namespace

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <set>
+#include <thread>
 
 #include "commands/plan/outcome.hpp"
 #include "commands/plan/request.hpp"
+#include "core/arithmetic.hpp"
+#include "core/parallel.hpp"
 #include "planner/confidence.hpp"
 #include "planner/search/pin_checks.hpp"
 #include "planner/search/scopes.hpp"
@@ -53,34 +56,40 @@ SweepPoint try_size(const SearchRequest& request, const Reporter& reporter) {
   return point;
 }
 
+/// The first of the counts on which a plan keeps its headroom.
+std::optional<int> first_that_fits(const SearchRequest& request, const std::vector<int>& counts,
+                                   bool scales_batch, const Reporter& reporter) {
+  constexpr int kMostAtOnce = 4;  // each search has its own memory
+  const Reporter silent;          // a listener is called only on its own thread
+  const std::thread::id owner = std::this_thread::get_id();
+  const int first = find_first_in_parallel(length(counts), kMostAtOnce, [&](int index) {
+    SearchRequest sized = on_devices(request, counts[index], scales_batch);
+    sized.takes_first = true;
+    const std::optional<Candidate> best =
+        try_size(sized, std::this_thread::get_id() == owner ? reporter : silent).best;
+    return best && !is_near_limit(best->plan, best->prediction);
+  });
+  return first < length(counts) ? std::optional(counts[first]) : std::nullopt;
+}
+
 /// Tries the first N devices of the cluster, for N up to `most`.
 FewestDevices fewest_first_devices(const SearchRequest& request, int most, bool scales_batch,
                                    const Reporter& reporter) {
   std::vector<int> counts = possible_counts(request.cluster);
   std::erase_if(counts, [&](int count) { return count > most; });
-  std::set<int> failed;
-  const auto fits = [&](int devices, bool may_idle) {
-    if (failed.contains(devices)) return false;
-    SearchRequest sized = on_devices(request, devices, scales_batch);
-    sized.may_idle = may_idle && request.may_idle;
-    sized.takes_first = true;
-    const std::optional<Candidate> best = try_size(sized, reporter).best;
-    if (best && !is_near_limit(best->plan, best->prediction)) return true;
-    failed.insert(devices);
-    return false;
-  };
   // Doubling shows whether anything fits at all, before every count is tried.
   std::set<int> probes = {request.cluster.devices};
   for (std::int64_t count = pinned_devices(request.pins); count <= counts.back(); count *= 2) {
     if (std::ranges::binary_search(counts, count)) probes.insert(static_cast<int>(count));
   }
-  const auto enough =
-      std::ranges::find_if(probes, [&](int devices) { return fits(devices, true); });
-  if (enough == probes.end()) return {std::nullopt, *probes.rbegin()};
-  // Every smaller count has already failed, so a layout that leaves devices idle cannot fit and is
-  // not searched.
-  const int fewest = *std::ranges::find_if(
-      counts, [&](int devices) { return devices == *enough || fits(devices, false); });
+  const std::optional<int> enough =
+      first_that_fits(request, {probes.begin(), probes.end()}, scales_batch, reporter);
+  if (!enough) return {std::nullopt, *probes.rbegin()};
+  std::erase_if(counts, [&](int count) { return count >= *enough || probes.contains(count); });
+  // A layout that leaves devices idle would fit on a smaller count, which comes first.
+  SearchRequest on_all = request;
+  on_all.may_idle = false;
+  const int fewest = first_that_fits(on_all, counts, scales_batch, reporter).value_or(*enough);
   return {on_devices(request, fewest, scales_batch), *enough};
 }
 

@@ -25,18 +25,20 @@ std::int64_t excess_of(const Candidate& candidate) {
   return -candidate.prediction.fullest_stage().spare_bytes();
 }
 
+bool fits_hosts(const Candidate& candidate) {
+  return std::ranges::all_of(candidate.prediction.stages, &StageMemory::fits_host);
+}
+
 /// A plan that overflows the host comes after any that does not.
 bool is_smaller(const Candidate& one, const Candidate& other) {
-  const auto size = [](const Candidate& each) {
-    return std::pair(!std::ranges::all_of(each.prediction.stages, &StageMemory::fits_host),
-                     excess_of(each));
-  };
-  return size(one) < size(other);
+  return std::pair(!fits_hosts(one), excess_of(one)) <
+         std::pair(!fits_hosts(other), excess_of(other));
 }
 
 /// The plan with the least memory for these strategies: the most ZeRO, the schedule with the fewest
-/// micro-batches in flight, and stages balanced by memory.
-std::optional<Candidate> leanest(Plan plan, const SearchRequest& request, std::string& obstacle) {
+/// micro-batches in flight, and stages balanced by memory. There is none if it cannot beat `rival`.
+std::optional<Candidate> leanest(Plan plan, const SearchRequest& request,
+                                 const std::optional<Candidate>& rival, std::string& obstacle) {
   const auto refuses = [&](const std::string& rule) {
     if (rule.empty()) return false;
     obstacle = fmt::format("{} refuses it: {}", request.target->label(), rule);
@@ -66,6 +68,11 @@ std::optional<Candidate> leanest(Plan plan, const SearchRequest& request, std::s
           .smallest();
   if (!request.pins.was_run && refuses(target_refusal(plan))) return std::nullopt;
   StageMemories memories(plan);
+  if (rival && fits_hosts(*rival)) {
+    for (int stage = 0; stage < layout.pp; ++stage) {
+      if (-memories.of(stage).spare_bytes() >= excess_of(*rival)) return std::nullopt;
+    }
+  }
   return evaluate_memory(plan, memories, request.headroom);
 }
 
@@ -166,7 +173,7 @@ void find_smaller(const Scope& scope, std::optional<Candidate>& smallest) {
     const auto consider = [&](const Solution& solution) {
       if (!seen.insert(solution.values).second) return;
       for (Plan& plan : lean_forms(inner.plan_for(solution), layout, request, obstacle)) {
-        std::optional<Candidate> candidate = leanest(std::move(plan), request, obstacle);
+        std::optional<Candidate> candidate = leanest(std::move(plan), request, smallest, obstacle);
         if (candidate && (!smallest || is_smaller(*candidate, *smallest)))
           smallest = std::move(candidate);
       }
