@@ -99,6 +99,17 @@ std::vector<std::vector<Round>> rounds_of(const Layout& layout, Overlap overlap)
   return stages;
 }
 
+/// Adds the send and the receive that bring `task` its input from the chunk `source`.
+void add_message(std::vector<std::vector<ScheduledTask>>& schedule,
+                 const std::vector<int>& stage_of, int source, const ScheduledTask& task) {
+  const bool forward = task.phase == Phase::Forward;
+  if (stage_of[source] != stage_of[task.chunk])
+    schedule[stage_of[source]].push_back(
+        {forward ? Phase::SendOutput : Phase::SendGradient, source, task.micro_batch});
+  schedule[stage_of[task.chunk]].push_back(
+      {forward ? Phase::ReceiveInput : Phase::ReceiveGradient, task.chunk, task.micro_batch});
+}
+
 }  // namespace
 
 std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout, Overlap overlap) {
@@ -130,14 +141,7 @@ std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout, 
   const auto issue = [&] {
     for (auto& turn : turns) {
       if (!std::ranges::is_sorted(turn, {}, sender_of)) std::ranges::sort(turn, {}, sender_of);
-      for (const auto& [source, task] : turn) {
-        const bool forward = task.phase == Phase::Forward;
-        if (stage_of[source] != stage_of[task.chunk])
-          schedule[stage_of[source]].push_back(
-              {forward ? Phase::SendOutput : Phase::SendGradient, source, task.micro_batch});
-        schedule[stage_of[task.chunk]].push_back(
-            {forward ? Phase::ReceiveInput : Phase::ReceiveGradient, task.chunk, task.micro_batch});
-      }
+      for (const auto& [source, task] : turn) add_message(schedule, stage_of, source, task);
       turn.clear();
     }
     for (const ScheduledTask& task : work) schedule[stage_of[task.chunk]].push_back(task);
