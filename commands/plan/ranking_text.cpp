@@ -219,7 +219,7 @@ std::string legend_text(const std::vector<Candidate>& ranked) {
            fmt::format(
                "  ! No plan keeps {} free.\n    The best is the roomiest one, and may not fit.\n",
                kept);
-  text += fmt::format("  The best keeps {} free.\n", kept);
+  text += fmt::format("  The best keeps at least {} free.\n", kept);
   const auto is_risky = [](const Candidate& each) {
     return is_near_limit(each.plan, each.prediction);
   };
