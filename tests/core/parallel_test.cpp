@@ -10,6 +10,10 @@
 namespace tp_plan::testing {
 namespace {
 
+[[noreturn]] void wait_for_interrupt() {
+  for (;; std::this_thread::yield()) check_interrupt();
+}
+
 TEST_CASE("work in parallel calls each index once") {
   std::vector<int> calls(1000);
   for_each_in_parallel(1000, [&](int index) { ++calls[index]; });
@@ -28,7 +32,7 @@ TEST_CASE("work in parallel passes an exception on, whichever thread meets it") 
 TEST_CASE("the first index that holds is found, and work on later ones is interrupted") {
   for (const int threads : {1, 2, 4}) {
     const auto holds = [](int index) {
-      for (; index > 6; std::this_thread::yield()) check_interrupt();
+      if (index > 6) wait_for_interrupt();
       return index >= 5;
     };
     CHECK(find_first_in_parallel(100, threads, holds) == 5);
@@ -39,9 +43,7 @@ TEST_CASE("the first index that holds is found, and work on later ones is interr
 TEST_CASE("a search for the first index can be interrupted by its caller") {
   int questions = 0;
   const Caller caller([&] { return ++questions > 1; });
-  const auto endless = [](int) -> bool {
-    for (;; std::this_thread::yield()) check_interrupt();
-  };
+  const auto endless = [](int) -> bool { wait_for_interrupt(); };
   CHECK_THROWS_AS(find_first_in_parallel(8, 2, endless), Interrupted);
 }
 
@@ -50,7 +52,7 @@ TEST_CASE("background work that its owner drops is interrupted") {
   {
     const BackgroundWork endless(100, 1, [&](int) {
       ++started;
-      for (;; std::this_thread::yield()) check_interrupt();
+      wait_for_interrupt();
     });
   }
   CHECK(started <= 1);
