@@ -31,7 +31,7 @@ class BackgroundWork {
 };
 
 /// Calls `work(index)` for each index below `count`, on all of this machine's cores. An exception
-/// is passed on once all calls have ended.
+/// is passed on, and may interrupt the other calls.
 void for_each_in_parallel(int count, const std::function<void(int)>& work);
 
 /// The first index below `count` for which `holds(index)`, or `count`. Up to `threads` indices are
