@@ -65,6 +65,13 @@ class InlineVector {
     return left;
   }
 
+  friend bool operator==(const InlineVector& left, const InlineVector& right) {
+    if (left.size_ != right.size_) return false;
+    for (int index = 0; index < left.size_; ++index) {
+      if (left.items_[index] != right.items_[index]) return false;
+    }
+    return true;
+  }
   // Unused places stay value-initialised, so whole arrays can be compared.
   friend auto operator<=>(const InlineVector&, const InlineVector&) = default;
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 #include "core/arithmetic.hpp"
 
@@ -80,11 +81,22 @@ Shape largest_shard(const TensorLayout& layout, const Mesh& mesh) {
   return extent;
 }
 
+std::int64_t largest_shard_elements(const TensorLayout& layout, const Mesh& mesh) {
+  std::array<int, kMaxRank> shards{};
+  shards.fill(1);
+  for (int axis = 0; axis < layout.sharding.size(); ++axis) {
+    const auto [kind, dim] = layout.sharding[axis];
+    if (kind == PlacementKind::Split)
+      shards[dim] *= layout.on_experts ? mesh.expert_axis_size(axis) : mesh.axes[axis].size;
+  }
+  std::int64_t elements = 1;
+  for (int dim = 0; dim < layout.shape.size(); ++dim)
+    elements *= shards[dim] == 1 ? layout.shape[dim] : ceil_div(layout.shape[dim], shards[dim]);
+  return elements;
+}
+
 std::int64_t largest_shard_bytes(const TensorLayout& layout, const Mesh& mesh) {
-  const auto splits = [](Placement placement) { return placement.kind == PlacementKind::Split; };
-  return layout.bytes_of(std::ranges::any_of(layout.sharding, splits)
-                             ? element_count(largest_shard(layout, mesh))
-                             : element_count(layout.shape));
+  return layout.bytes_of(largest_shard_elements(layout, mesh));
 }
 
 bool holds_first_copy(const TensorLayout& layout, const Mesh& mesh, int rank) {

@@ -102,6 +102,7 @@ struct TensorLayout {
 Box local_box(const TensorLayout& layout, const Mesh& mesh, int rank);
 
 Shape largest_shard(const TensorLayout& layout, const Mesh& mesh);
+std::int64_t largest_shard_elements(const TensorLayout& layout, const Mesh& mesh);
 std::int64_t largest_shard_bytes(const TensorLayout& layout, const Mesh& mesh);
 
 /// Whether the rank is the first of those that hold its shard.

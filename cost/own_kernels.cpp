@@ -29,7 +29,7 @@ bool has_launches_in_sizes(KernelKind kind) {
 
 void add_own_sizes(const Kernel& kernel, const Mesh& mesh, Signature& signature) {
   const auto elements = [&](const Operand& operand) {
-    return element_count(largest_shard(operand.layout, mesh));
+    return largest_shard_elements(operand.layout, mesh);
   };
   if (kernel.kind == KernelKind::Matmul) add_own_gemm_sizes(kernel, signature);
   if (kernel.kind == KernelKind::CachedAttention)

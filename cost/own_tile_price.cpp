@@ -104,7 +104,7 @@ std::int64_t split_attention_bytes(const Kernel& kernel, const Mesh& mesh,
   const AttentionSizes sizes = AttentionSizes::of(signature.sizes);
   const std::int64_t splits = splits_of(sizes).count;
   const TensorLayout& result = kernel.outputs[0].layout;
-  const std::int64_t parts = splits > 1 ? splits * element_count(largest_shard(result, mesh)) : 0;
+  const std::int64_t parts = splits > 1 ? splits * largest_shard_elements(result, mesh) : 0;
   return (sizes.batch * sizes.seq * sizes.kv_heads *
           kernel.inputs[1].layout.bytes_of(2 * sizes.head_size)) +
          (2 * parts * bytes_per_element(DType::Fp32)) +

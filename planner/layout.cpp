@@ -10,12 +10,9 @@
 
 namespace tp_plan {
 
-int Layout::tp() const {
-  return std::accumulate(tp_axes.begin(), tp_axes.end(), 1, std::multiplies<>());
-}
-
 std::vector<std::vector<int>> Layout::chunks_by_stage() const {
   std::vector<std::vector<int>> own(pp);
+  for (std::vector<int>& each : own) each.reserve(virtual_stages());
   for (int chunk = 0; chunk < length(chunks); ++chunk) own[stage_of(chunk)].push_back(chunk);
   return own;
 }
@@ -44,7 +41,7 @@ Mesh Layout::mesh() const {
   if (dp > 1) grid.axes.push_back({"dp", dp, pipelines_inside ? pp : 1});
   if (cp > 1) grid.axes.push_back({"cp", cp});
   for (int axis = 0; axis < length(tp_axes); ++axis) {
-    grid.axes.push_back({tp_axes.size() == 1 ? "tp" : fmt::format("tp{}", axis), tp_axes[axis]});
+    grid.axes.push_back({tp_axes.size() == 1 ? "tp" : "tp" + std::to_string(axis), tp_axes[axis]});
   }
   return grid;
 }
@@ -96,6 +93,7 @@ bool continues_chain(const Graph& graph, const std::vector<Segment>& chunk, int 
 std::vector<std::vector<Segment>> segments_of(const Graph& graph,
                                               const std::vector<Chunk>& chunks) {
   std::vector<std::vector<Segment>> all;
+  all.reserve(chunks.size());
   auto run = graph.layers.begin();
   int taken = 0;  // layers of `run` that earlier segments hold
   for (Chunk left : chunks) {

@@ -59,7 +59,11 @@ struct Layout {
   /// original layout.
   int expert_gap = 1;
 
-  [[nodiscard]] int tp() const;
+  [[nodiscard]] int tp() const {
+    int ranks = 1;
+    for (const int size : tp_axes) ranks *= size;
+    return ranks;
+  }
   /// The number of replicas of the weights outside the experts.
   [[nodiscard]] int replicas() const { return dp * cp; }
   [[nodiscard]] int stage_size() const { return replicas() * tp(); }

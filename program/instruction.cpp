@@ -45,27 +45,55 @@ Transfer pass_on(RankStride ring, BufferRef from, BufferRef into, std::int64_t b
 }
 
 std::vector<Access> accesses_of(const Action& action, const Mesh& mesh) {
-  const auto* kernel = std::get_if<Kernel>(&action);
   std::vector<Access> accesses;
+  const auto add = [&](const Operand& operand, bool reads, bool writes) {
+    const std::int64_t bytes = largest_shard_bytes(operand.layout, mesh);
+    accesses.push_back({operand.ref, bytes * (operand.later_half_below ? 2 : 1), reads, writes});
+  };
+  const auto read_counts = [&](const Routing* routing) {
+    if (routing != nullptr) accesses.push_back({routing->counts, routing->counts_bytes(), true});
+  };
+  const auto* kernel = std::get_if<Kernel>(&action);
   accesses.reserve(kernel != nullptr ? kernel->inputs.size() + kernel->outputs.size() + 1 : 3);
-  for_each_access(
-      action,
-      [&](const Operand& operand) {
-        return largest_shard_bytes(operand.layout, mesh) * (operand.later_half_below ? 2 : 1);
-      },
-      [&](const Access& access) { accesses.push_back(access); });
+  if (kernel != nullptr) {
+    read_counts(kernel->routing.get());
+    for (const Operand& input : kernel->inputs) add(input, true, false);
+    for (const Operand& output : kernel->outputs) add(output, output.accumulate, true);
+  } else if (const auto* collective = std::get_if<Collective>(&action)) {
+    read_counts(collective->routing.get());
+    accesses.push_back({collective->source, collective->source_bytes(), true, false});
+    accesses.push_back({collective->destination, collective->destination_bytes(), false, true});
+  } else if (const auto* reservation = std::get_if<Reservation>(&action)) {
+    for (const Operand& kept : reservation->keeps) add(kept, true, false);
+    for (const Operand& taken : reservation->takes) add(taken, false, true);
+  } else {
+    const auto& [send, receive, usage] = std::get<Transfer>(action);
+    if (send) accesses.push_back({send->buffer, send->bytes, true, false});
+    if (receive) accesses.push_back({receive->buffer, receive->bytes, false, true});
+  }
   return accesses;
 }
 
 bool uses_buffer(const Action& action, int buffer) {
   bool uses = false;
-  for_each_buffer(action, [&](const BufferRef& ref, bool) { uses = uses || ref.buffer == buffer; });
+  for_each_buffer(action, [&](const BufferRef& ref, bool, bool) { uses = uses || ref.buffer == buffer; });
   return uses;
 }
 
-bool conflict(const std::vector<Access>& first, const std::vector<Access>& second) {
-  return std::ranges::any_of(first, [&](const Access& one) {
-    return std::ranges::any_of(second, [&](const Access& other) {
+bool conflict(const Action& first, const Action& second, const Mesh& mesh) {
+  bool in_same_turn = false;
+  bool across_turns = false;
+  for_each_buffer(first, [&](const BufferRef& one, bool, bool writes) {
+    for_each_buffer(second, [&](const BufferRef& other, bool, bool other_writes) {
+      if (one.same_copy(other) && (writes || other_writes))
+        (one.turn == other.turn ? in_same_turn : across_turns) = true;
+    });
+  });
+  if (in_same_turn || !across_turns) return in_same_turn;
+  // Only here do the sizes matter.
+  const std::vector<Access> others = accesses_of(second, mesh);
+  return std::ranges::any_of(accesses_of(first, mesh), [&](const Access& one) {
+    return std::ranges::any_of(others, [&](const Access& other) {
       return one.ref.same_copy(other.ref) && (one.writes || other.writes) &&
              !in_other_turns(one, other);
     });

@@ -220,54 +220,34 @@ struct Access {
   bool writes = false;
 };
 
-/// Visits every buffer that the action touches: inputs first, then outputs.
-template <class OperandBytes, class Visit>
-void for_each_access(const Action& action, const OperandBytes& bytes, const Visit& visit) {
-  const auto read_counts = [&](const Routing* routing) {
-    if (routing != nullptr) visit(Access{routing->counts, routing->counts_bytes(), true, false});
-  };
-  if (const auto* kernel = std::get_if<Kernel>(&action)) {
-    read_counts(kernel->routing.get());
-    for (const Operand& input : kernel->inputs) visit(Access{input.ref, bytes(input), true, false});
-    for (const Operand& output : kernel->outputs)
-      visit(Access{output.ref, bytes(output), output.accumulate, true});
-  } else if (const auto* collective = std::get_if<Collective>(&action)) {
-    read_counts(collective->routing.get());
-    visit(Access{collective->source, collective->source_bytes(), true, false});
-    visit(Access{collective->destination, collective->destination_bytes(), false, true});
-  } else if (const auto* reservation = std::get_if<Reservation>(&action)) {
-    for (const Operand& kept : reservation->keeps)
-      visit(Access{kept.ref, bytes(kept), true, false});
-    for (const Operand& taken : reservation->takes)
-      visit(Access{taken.ref, bytes(taken), false, true});
-  } else {
-    const auto& [send, receive, usage] = std::get<Transfer>(action);
-    if (send) visit(Access{send->buffer, send->bytes, true, false});
-    if (receive) visit(Access{receive->buffer, receive->bytes, false, true});
-  }
-}
-
+/// Every buffer that the action touches: inputs first, then outputs.
 std::vector<Access> accesses_of(const Action& action, const Mesh& mesh);
 
-/// Calls `visit(ref, reads)` for the same buffers. It is much cheaper, as it finds no sizes.
+/// Calls `visit(ref, reads, writes)` for the same buffers. It is much cheaper, as it finds no sizes.
 template <class Visit>
 void for_each_buffer(const Action& action, const Visit& visit) {
-  const auto* kernel = std::get_if<Kernel>(&action);
-  if (kernel == nullptr) {
-    for_each_access(
-        action, [](const Operand&) { return std::int64_t{0}; },
-        [&](const Access& access) { visit(access.ref, access.reads); });
-    return;
+  if (const auto* kernel = std::get_if<Kernel>(&action)) {
+    if (kernel->routing) visit(kernel->routing->counts, true, false);
+    for (const Operand& input : kernel->inputs) visit(input.ref, true, false);
+    for (const Operand& output : kernel->outputs) visit(output.ref, output.accumulate, true);
+  } else if (const auto* collective = std::get_if<Collective>(&action)) {
+    if (collective->routing) visit(collective->routing->counts, true, false);
+    visit(collective->source, true, false);
+    visit(collective->destination, false, true);
+  } else if (const auto* reservation = std::get_if<Reservation>(&action)) {
+    for (const Operand& kept : reservation->keeps) visit(kept.ref, true, false);
+    for (const Operand& taken : reservation->takes) visit(taken.ref, false, true);
+  } else {
+    const auto& [send, receive, usage] = std::get<Transfer>(action);
+    if (send) visit(send->buffer, true, false);
+    if (receive) visit(receive->buffer, false, true);
   }
-  if (kernel->routing) visit(kernel->routing->counts, true);
-  for (const Operand& input : kernel->inputs) visit(input.ref, true);
-  for (const Operand& output : kernel->outputs) visit(output.ref, output.accumulate);
 }
 
 bool uses_buffer(const Action& action, int buffer);
 
 /// Whether the order of two instructions matters: one writes memory that the other uses.
-bool conflict(const std::vector<Access>& first, const std::vector<Access>& second);
+bool conflict(const Action& first, const Action& second, const Mesh& mesh);
 
 std::string_view action_name(const Action& action);
 

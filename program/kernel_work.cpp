@@ -47,6 +47,7 @@ MatmulSize routed_size(const Kernel& kernel, const MatmulOptions& options, const
 }
 
 std::int64_t operand_bytes(const Kernel& kernel, const Operand& operand, const Mesh& mesh) {
+  if (!kernel.routing) return largest_shard_bytes(operand.layout, mesh);
   return operand.layout.bytes_of(element_count(priced_shard(kernel, operand, mesh)));
 }
 

@@ -13,17 +13,10 @@ namespace tp_plan {
 namespace {
 
 std::optional<Finding> check_races(const Loop& loop, const Mesh& mesh) {
-  const std::vector<std::pair<int, int>> concurrent = concurrent_instructions(loop);
-  if (concurrent.empty()) return std::nullopt;
-  std::vector<std::vector<Access>> accesses(loop.instructions.size());
-  for (const auto& [earlier, later] : concurrent) {
-    for (const int index : {earlier, later}) {
-      if (accesses[index].empty())
-        accesses[index] = accesses_of(loop.instructions[index].action, mesh);
-    }
+  for (const auto& [earlier, later] : concurrent_instructions(loop)) {
     const Instruction& first = loop.instructions[earlier];
     const Instruction& second = loop.instructions[later];
-    if (conflict(accesses[earlier], accesses[later])) {
+    if (conflict(first.action, second.action, mesh)) {
       return Finding{
           Check::Race,
           fmt::format("{} of {} and {} of {} share a buffer on two streams, with no event between",
@@ -37,24 +30,19 @@ std::optional<Finding> check_races(const Loop& loop, const Mesh& mesh) {
 /// A task may read only what it wrote, or what another task left for its micro-batch.
 std::optional<Finding> check_written(const StageProgram& stage_program, const TaskRanges& ranges,
                                      int micro_batches) {
-  std::vector<std::vector<int>> writers(
-      stage_program.buffers.size());  // the first task, for each copy
-  const auto writer_of = [&](BufferCopy copy) -> int& {
-    writers[copy.buffer].resize(stage_program.buffers[copy.buffer].copies, -1);
-    return writers[copy.buffer][copy.copy];
-  };
+  CopyTable<int> writers(stage_program, -1);  // the first task that writes each
   for (int task = length(ranges) - 1; task >= 0; --task) {
     for (const LiveRange& range : ranges[task]) {
       if (!range.read_first &&
           stage_program.buffers[range.copy.buffer].region == Region::ActivationSlot)
-        writer_of(range.copy) = task;
+        writers[range.copy] = task;
     }
   }
   std::vector<std::set<int>> needs(ranges.size());
   for (int task = 0; task < length(ranges); ++task) {
     for (const LiveRange& range : ranges[task]) {
       if (!range.read_first) continue;
-      const int writer = writer_of(range.copy);
+      const int writer = writers[range.copy];
       if (writer < 0) {
         return Finding{Check::Unwritten,
                        fmt::format("{} of {} reads {} before anything writes it",
@@ -142,9 +130,8 @@ std::optional<Finding> check_lasting_buffers(const StageProgram& stage_program) 
 std::optional<Finding> check_arena(const StageProgram& stage_program, const TaskRanges& ranges,
                                    int micro_batches) {
   if (auto finding = check_lasting_buffers(stage_program)) return finding;
-  std::vector<std::vector<int>> users(
-      // The tasks that really use each slot, whatever the slot lists.
-      stage_program.activation_slots.size());
+  // The tasks that really use each slot, whatever the slot lists.
+  std::vector<std::vector<int>> users(stage_program.activation_slots.size());
   for (int task = 0; task < length(ranges); ++task) {
     Occupancy scratch(stage_program.scratch_bytes);
     for (const LiveRange& range : ranges[task]) {

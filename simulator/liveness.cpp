@@ -40,14 +40,9 @@ void for_each_concurrent_pair(const Loop& loop, const Visit& visit) {
 class RangeFinder {
  public:
   explicit RangeFinder(const StageProgram& stage_program)
-      : stage_program_(stage_program), latest_use_(stage_program.buffers.size(), -1) {
-    int copies = 0;
-    first_copy_.reserve(stage_program.buffers.size());
-    for (const Buffer& buffer : stage_program.buffers)
-      first_copy_.push_back(
-          std::exchange(copies, copies + (is_lasting(buffer.region) ? 0 : buffer.copies)));
-    range_of_.resize(copies, -1);
-  }
+      : stage_program_(stage_program),
+        latest_use_(stage_program.buffers.size(), -1),
+        range_of_(stage_program, -1) {}
 
   std::vector<LiveRange> ranges_of(const Task& task) {
     ranges_.clear();
@@ -58,18 +53,21 @@ class RangeFinder {
         for (const RoundUse& use : uses_) {
           const BufferCopy copy =
               stage_program_.resolve({use.buffer, use.layer_shift}, loop.layer_at(round), 0);
-          int& index = range_of_[first_copy_[copy.buffer] + copy.copy];
+          int& index = range_of_[copy];
           if (index < 0) {
             index = length(ranges_);
-            ranges_.push_back(
-                {copy, start + use.first, 0, &loop.instructions[use.first], use.read_first});
+            LiveRange& range = ranges_.emplace_back();
+            range.copy = copy;
+            range.first = start + use.first;
+            range.first_instruction = &loop.instructions[use.first];
+            range.read_first = use.read_first;
           }
           ranges_[index].end = std::max(ranges_[index].end, start + use.end);
         }
       }
     }
     for (const LiveRange& range : ranges_)
-      range_of_[first_copy_[range.copy.buffer] + range.copy.copy] = -1;
+      range_of_[range.copy] = -1;
     return ranges_;
   }
 
@@ -90,13 +88,13 @@ class RangeFinder {
     for_each_concurrent_pair(loop, [&](int earlier, int later) { settled_[earlier] = later + 1; });
     uses_.clear();
     for (int position = 0; position < length(loop.instructions); ++position) {
-      for_each_buffer(loop.instructions[position].action, [&](const BufferRef& ref, bool reads) {
+      for_each_buffer(loop.instructions[position].action, [&](const BufferRef& ref, bool reads, bool) {
         int& own = latest_use_[ref.buffer];
         if (own >= 0 && uses_[own].layer_shift == ref.layer_shift) {
           uses_[own].end = std::max(uses_[own].end, settled_[position]);
         } else if (!is_lasting(stage_program_.buffers[ref.buffer].region)) {
           own = length(uses_);
-          uses_.push_back({ref.buffer, ref.layer_shift, position, settled_[position], reads});
+          uses_.emplace_back(ref.buffer, ref.layer_shift, position, settled_[position], reads);
         }
       });
     }
@@ -105,8 +103,7 @@ class RangeFinder {
 
   const StageProgram& stage_program_;
   std::vector<int> latest_use_;  // by buffer
-  std::vector<int> first_copy_;  // by buffer, where its entries of `range_of_` begin
-  std::vector<int> range_of_;
+  CopyTable<int> range_of_;
   std::vector<int> settled_;  // by instruction, the first that is sure to begin after it has ended
   std::vector<RoundUse> uses_;
   std::vector<LiveRange> ranges_;
@@ -149,7 +146,7 @@ std::int64_t scratch_peak(const StageProgram& stage_program, const Task& task) {
 std::int64_t scratch_extent(const StageProgram& stage_program, const Loop& loop) {
   std::int64_t extent = 0;
   for (const Instruction& instruction : loop.instructions) {
-    for_each_buffer(instruction.action, [&](const BufferRef& ref, bool) {
+    for_each_buffer(instruction.action, [&](const BufferRef& ref, bool, bool) {
       const Buffer& buffer = stage_program.buffers[ref.buffer];
       if (buffer.region == Region::Scratch)
         extent = std::max(extent, buffer.offsets[0] + buffer.bytes);
@@ -177,7 +174,7 @@ std::vector<SlotLife> slot_lives(const std::vector<ScheduleEntry>& schedule,
       int& life = life_of[(micro_batch * users.size()) + slot];
       if (life < 0) {
         life = length(lives);
-        lives.push_back({slot, micro_batch, index});
+        lives.emplace_back(slot, micro_batch, index);
       }
       lives[life].end = index + 1;
     }

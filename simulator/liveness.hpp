@@ -12,6 +12,27 @@ namespace tp_plan {
 /// event orders them.
 std::vector<std::pair<int, int>> concurrent_instructions(const Loop& loop);
 
+/// A value for each copy of those buffers of a stage that have live ranges.
+template <class Value>
+class CopyTable {
+ public:
+  CopyTable(const StageProgram& stage_program, const Value& initial) {
+    int copies = 0;
+    first_copy_.reserve(stage_program.buffers.size());
+    for (const Buffer& buffer : stage_program.buffers) {
+      first_copy_.push_back(copies);
+      if (!is_lasting(buffer.region)) copies += buffer.copies;
+    }
+    values_.resize(copies, initial);
+  }
+
+  Value& operator[](BufferCopy copy) { return values_[first_copy_[copy.buffer] + copy.copy]; }
+
+ private:
+  std::vector<int> first_copy_;  // by buffer
+  std::vector<Value> values_;
+};
+
 /// When a copy of a buffer is in use, counted in instructions from the start of its task, with
 /// loops unrolled.
 struct LiveRange {

@@ -19,52 +19,65 @@ std::int64_t total(const BytesByKind& bytes) {
   return std::accumulate(bytes.begin(), bytes.end(), std::int64_t{0});
 }
 
-BytesByKind operator+(BytesByKind left, const BytesByKind& right) {
-  std::ranges::transform(left, right, left.begin(), std::plus<>());
-  return left;
-}
+using Passage = std::tuple<int, int, Phase>;
 
 /// Orders a stage's tasks as a micro-batch passes through them: forward through the chunks, and
 /// then back.
-std::tuple<int, int, Phase> passage_of(const Task& task) {
+Passage passage_of(const Task& task) {
   if (task.pass != Pass::Training || task.phase == Phase::Prepare) return {0, 0, task.phase};
   if (task.phase >= Phase::Reduce) return {2, 0, task.phase};
   if (task.phase >= Phase::ReceiveGradient) return {1, -task.chunk, task.phase};
   return {0, task.chunk, task.phase};
 }
 
-/// What each task has added to the live bytes at each of its instructions, and once it has ended.
-std::vector<std::vector<BytesByKind>> growth_by_kind(const StageProgram& stage_program,
-                                                     const TaskRanges& ranges) {
-  using Passage = std::tuple<int, int, Phase>;
-  std::vector<std::vector<Passage>> last_use(stage_program.buffers.size());  // of each copy
-  for (int task = 0; task < length(stage_program.tasks); ++task) {
-    const Passage passage = passage_of(stage_program.tasks[task]);
-    for (const LiveRange& range : ranges[task]) {
-      std::vector<Passage>& uses = last_use[range.copy.buffer];
-      uses.resize(stage_program.buffers[range.copy.buffer].copies);
-      uses[range.copy.copy] = std::max(uses[range.copy.copy], passage);
+/// When each task takes and frees its buffers.
+class Turnover {
+ public:
+  Turnover(const StageProgram& stage_program, const TaskRanges& ranges)
+      : stage_program_(stage_program), ranges_(ranges), last_use_(stage_program, {}) {
+    for (int task = 0; task < length(ranges); ++task) {
+      const Passage passage = passage_of(stage_program.tasks[task]);
+      for (const LiveRange& range : ranges[task])
+        last_use_[range.copy] = std::max(last_use_[range.copy], passage);
     }
   }
-  std::vector<std::vector<BytesByKind>> growth;
-  growth.reserve(stage_program.tasks.size());
-  for (int task = 0; task < length(stage_program.tasks); ++task) {
-    const Passage passage = passage_of(stage_program.tasks[task]);
+
+  /// What the task has added to the live bytes at each of its instructions, and once it has ended.
+  std::vector<std::int64_t> growth(int task) {
     std::size_t instructions = 0;
-    for (const Loop& loop : stage_program.tasks[task].loops)
+    for (const Loop& loop : stage_program_.tasks[task].loops)
       instructions += loop.count * loop.instructions.size();
-    std::vector<BytesByKind>& changes = growth.emplace_back(instructions + 1);
-    for (const LiveRange& range : ranges[task]) {
-      const Buffer& buffer = stage_program.buffers[range.copy.buffer];
-      if (!range.read_first) changes[range.first][ordinal(buffer.kind)] += buffer.bytes;
-      if (buffer.region == Region::Scratch ||
-          last_use[range.copy.buffer][range.copy.copy] == passage)
-        changes[range.end][ordinal(buffer.kind)] -= buffer.bytes;
-    }
-    for (std::size_t i = 1; i < changes.size(); ++i) changes[i] = changes[i] + changes[i - 1];
+    std::vector<std::int64_t> changes(instructions + 1);
+    for_each_change(task, [&](std::int64_t position, MemoryKind, std::int64_t bytes) {
+      changes[position] += bytes;
+    });
+    std::partial_sum(changes.begin(), changes.end(), changes.begin());
+    return changes;
   }
-  return growth;
-}
+
+  /// Adds that growth at one position to `live`, so many times.
+  void add_growth(int task, std::int64_t until, int times, BytesByKind& live) {
+    for_each_change(task, [&](std::int64_t position, MemoryKind kind, std::int64_t bytes) {
+      if (position <= until) live[ordinal(kind)] += times * bytes;
+    });
+  }
+
+ private:
+  template <class Visit>
+  void for_each_change(int task, const Visit& visit) {
+    const Passage passage = passage_of(stage_program_.tasks[task]);
+    for (const LiveRange& range : ranges_[task]) {
+      const Buffer& buffer = stage_program_.buffers[range.copy.buffer];
+      if (!range.read_first) visit(range.first, buffer.kind, buffer.bytes);
+      if (buffer.region == Region::Scratch || last_use_[range.copy] == passage)
+        visit(range.end, buffer.kind, -buffer.bytes);
+    }
+  }
+
+  const StageProgram& stage_program_;
+  const TaskRanges& ranges_;
+  CopyTable<Passage> last_use_;
+};
 
 /// The lane of each step in a round of the stretch.
 std::vector<int> lanes_of_steps(const Task& forward, const Task& backward, const Stretch& stretch) {
@@ -147,10 +160,9 @@ StageMemory in_arena(const StageProgram& stage_program, const BytesByKind& peak,
 }  // namespace
 
 MemoryCurve::MemoryCurve(const StageProgram& stage_program, const TaskRanges& ranges) {
-  const std::vector<std::vector<BytesByKind>> by_kind = growth_by_kind(stage_program, ranges);
-  for (const std::vector<BytesByKind>& own : by_kind) {
-    std::vector<std::int64_t>& growth = growth_.emplace_back(own.size());
-    std::ranges::transform(own, growth.begin(), total);
+  Turnover turnover(stage_program, ranges);
+  for (int task = 0; task < length(ranges); ++task) {
+    const std::vector<std::int64_t>& growth = growth_.emplace_back(turnover.growth(task));
     const auto most = std::ranges::max_element(growth);
     peaks_.push_back(*most > 0 ? Peak{*most, {most - growth.begin(), -1}} : Peak{});
   }
@@ -180,15 +192,18 @@ MemoryCurve::MemoryCurve(const StageProgram& stage_program, const TaskRanges& ra
       highest = bytes + peaks_[rows_[entry]].bytes;
       peak_entry = entry;
     }
-    at_entry_.resize(rows_.size(), bytes);
+    while (at_entry_.size() < rows_.size()) at_entry_.push_back(bytes);
     bytes += growth_[rows_.back()].back();
   }
   if (peak_entry < 0) return;
-  for (int entry = 0; entry < peak_entry; ++entry)
-    live = live + by_kind[schedule[entry].task].back();
+  std::vector<int> runs(ranges.size());
+  for (int entry = 0; entry < peak_entry; ++entry) ++runs[schedule[entry].task];
+  for (int task = 0; task < length(runs); ++task) {
+    if (runs[task] > 0) turnover.add_growth(task, length(growth_[task]), runs[task], live);
+  }
   for (int lane = 0; lane < 2; ++lane) {
     const std::int64_t position = peaks_[rows_[peak_entry]].positions[lane];
-    if (position >= 0) live = live + by_kind[schedule[peak_entry + lane].task][position];
+    if (position >= 0) turnover.add_growth(schedule[peak_entry + lane].task, position, 1, live);
   }
   peak_ = live;
 }

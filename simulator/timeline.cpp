@@ -57,7 +57,7 @@ void Resources::hold(int stream, const InstructionPrice& price, double round_sta
 RoundTimes round_times(const Loop& loop, const Mesh& mesh, Platform platform, bool serves) {
   const Overheads overheads(platform, serves);
   RoundTimes times;
-  Resources resources;
+  Resources resources(loop.instructions.size());
   double host_s = 0;
   for (const Instruction& instruction : loop.instructions) {
     const Signature signature = signature_of(instruction.action, mesh, platform);

@@ -35,6 +35,9 @@ struct Issue {
 /// ended.
 class Resources {
  public:
+  Resources() = default;
+  explicit Resources(std::size_t instructions) { instruction_ends_s_.reserve(instructions); }
+
   [[nodiscard]] double ready_s(const Issue& issue, LinkSide links) const;
   void hold(int stream, const InstructionPrice& price, double round_start_s, double until_s);
   void end_round() { instruction_ends_s_.clear(); }

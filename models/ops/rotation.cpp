@@ -55,8 +55,11 @@ std::vector<double> Rotation::frequencies(std::int64_t head_size, std::int64_t s
     base *= std::pow(1 + (scaling.factor * (stretch - 1)), pairs / (pairs - 1));
   }
   std::vector<double> all(count);
+  const double ratio = std::pow(base, -1 / pairs);
+  double frequency = 1;
   for (std::int64_t pair = 0; pair < count; ++pair) {
-    all[pair] = std::pow(base, -static_cast<double>(pair) / pairs);
+    all[pair] = frequency;
+    frequency *= ratio;
     if (!divisors.empty()) {
       all[pair] /= divisors[pair];
     } else if (!scaling.dynamic) {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "core/arithmetic.hpp"
+#include "core/index_map.hpp"
 #include "planner/chunked_operators.hpp"
 #include "planner/fast_settings.hpp"
 #include "planner/lowering/chunked_loss.hpp"
@@ -28,7 +29,8 @@ class BlockLowering {
         graph_(emitter.graph),
         plan_(emitter.plan),
         loops_(loops),
-        chunked_(chunked_operators(graph_, plan_.workload, emitter.traits)) {
+        chunked_(chunked_operators(graph_, plan_.workload, emitter.traits)),
+ values_(graph_.tensors.size()), gradients_(graph_.tensors.size()), calls_(graph_.ops.size()) {
     emitter.set_label("");
     bind(fixed);
   }
@@ -106,7 +108,7 @@ class BlockLowering {
     const TensorSharding& stored = plan_.tensor_shardings[op.output];
     if (!values_.contains(op.output))
       values_[op.output] = emitter_.allocate(emitter_.value_layout(op.output, stored.sharding));
-    const Operand value = values_[op.output];
+    const Operand& value = values_[op.output];
     const TensorLayout produced =
         emitter_.value_layout(op.output, output_sharding(op.rule, plan_.strategies[index]));
     call.output = produced == value.layout ? value : emitter_.allocate(produced);
@@ -344,14 +346,14 @@ class BlockLowering {
   const BlockLoops& loops_;
   std::vector<int> chunked_;  // the operators of a chunked loss
   std::vector<ChunkedInput> chunked_inputs_;
-  std::map<int, Operand> values_;     // by tensor, in the tensor's own sharding
-  std::map<int, Operand> gradients_;  // by tensor
+  IndexMap<Operand> values_;     // by tensor, in the tensor's own sharding
+  IndexMap<Operand> gradients_;  // by tensor
   std::map<int, Operand> pooled_;     // partial gradients that await their all-reduce
   std::map<int, Operand> to_regather_;
   std::map<int, int> forgotten_;  // maps each dropped tensor to the operator that produces it
   std::set<int> stashless_;
   std::vector<Operand> until_end_;  // what a framework holds until the backward pass has ended
-  std::map<int, OperatorCall> calls_;
+  IndexMap<OperatorCall> calls_;
 };
 
 /// Whether Transformer Engine runs this norm as a separate kernel, which it does before experts and

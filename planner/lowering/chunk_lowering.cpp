@@ -130,7 +130,7 @@ class ChunkLowering {
   void retain_graph(SegmentLoops& loops) const {
     std::set<BufferRef> saved;
     for (const Instruction& instruction : loops.backward.loop.instructions) {
-      for_each_buffer(instruction.action, [&](const BufferRef& ref, bool is_read) {
+      for_each_buffer(instruction.action, [&](const BufferRef& ref, bool is_read, bool) {
         if (is_read) saved.insert({.buffer = ref.buffer, .layer_shift = ref.layer_shift});
       });
     }

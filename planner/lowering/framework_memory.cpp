@@ -146,7 +146,7 @@ double stored_with(const Operator& linear, const Graph& graph) {
 }
 
 double elements_of(const Operand& operand, const Emitter& emitter) {
-  return static_cast<double>(element_count(largest_shard(operand.layout, emitter.mesh)));
+  return static_cast<double>(largest_shard_elements(operand.layout, emitter.mesh));
 }
 
 Operand occupy(double bytes, Emitter& emitter) {

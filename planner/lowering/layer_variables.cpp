@@ -19,7 +19,7 @@ std::size_t last_saving(const Block& block, const Graph& graph) {
   return 0;
 }
 
-LayerVariables::LayerVariables(std::span<const int> ops, const std::map<int, OperatorCall>& calls,
+LayerVariables::LayerVariables(std::span<const int> ops, const IndexMap<OperatorCall>& calls,
                                Emitter& emitter)
     : ops_(ops), calls_(calls), emitter_(emitter) {
   const Graph& graph = emitter.graph;

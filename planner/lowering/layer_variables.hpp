@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "core/index_map.hpp"
 #include "planner/lowering/ops/operator_lowering.hpp"
 
 namespace tp_plan {
@@ -17,7 +18,7 @@ std::size_t last_saving(const Block& block, const Graph& graph);
 class LayerVariables {
  public:
   /// `ops` end with the operator at which recomputation stops. `calls` must outlive this.
-  LayerVariables(std::span<const int> ops, const std::map<int, OperatorCall>& calls,
+  LayerVariables(std::span<const int> ops, const IndexMap<OperatorCall>& calls,
                  Emitter& emitter);
 
   /// That operator only casts its operands, which it has been given anew. Returns what stays
@@ -28,7 +29,7 @@ class LayerVariables {
   [[nodiscard]] Operand copy_of(const Operand& operand) const;
 
   std::span<const int> ops_;
-  const std::map<int, OperatorCall>& calls_;
+  const IndexMap<OperatorCall>& calls_;
   Emitter& emitter_;
   int last_norm_ = -1;
   std::vector<Operand> until_stop_;

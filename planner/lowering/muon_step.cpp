@@ -49,7 +49,7 @@ Operand gather_matrix(const Operand& shard, Emitter& emitter) {
   layout.sharding[kExpertTpAxis] = {};
   if (emitter.mesh.expert_tp == 1) return {shard.ref, layout};
   const Group group = emitter.mesh.of_experts().group(axis_bit(kExpertTpAxis));
-  const std::int64_t each = element_count(largest_shard(shard.layout, emitter.mesh));
+  const std::int64_t each = largest_shard_elements(shard.layout, emitter.mesh);
   const Operand packed = emitter.allocate_flat(layout.dtype, each * group.size());
   emitter.emit(Collective{CommKind::AllGather, group, layout.dtype, each, shard.ref, packed.ref});
   const Operand whole = emitter.allocate(layout);

@@ -77,7 +77,7 @@ void lower_chunked(const Hop& hop, CommKind kind, const Operand& from, const Ope
 void lower_all_reduce(const Operand& from, const Operand& into, const Group& group,
                       Reduction reduction, Emitter& emitter, const Usage& usage) {
   const DType dtype = from.layout.dtype;
-  const std::int64_t elements = element_count(largest_shard(from.layout, emitter.mesh));
+  const std::int64_t elements = largest_shard_elements(from.layout, emitter.mesh);
   Collective flat{CommKind::AllReduce, group, dtype, elements, from.ref, into.ref, reduction};
   flat.usage = usage;
   const Cluster& cluster = emitter.plan.cluster;
@@ -117,7 +117,7 @@ void lower_hop(const Hop& hop, const Operand& from, const Operand& into, Emitter
     lower_all_reduce(from, into, emitter.mesh.group(hop.axes), Reduction::Sum, emitter);
   } else if (kind == CommKind::Broadcast || kind == CommKind::Reduce) {
     emitter.emit(Collective{kind, emitter.mesh.group(hop.axes), from.layout.dtype,
-                            element_count(largest_shard(from.layout, emitter.mesh)), from.ref,
+                            largest_shard_elements(from.layout, emitter.mesh), from.ref,
                             into.ref});
   } else if (kind == CommKind::SendReceive) {
     const int axis = std::countr_zero(hop.axes);
@@ -132,7 +132,7 @@ void lower_hop(const Hop& hop, const Operand& from, const Operand& into, Emitter
 void lower_reshard(const Operand& from, const Operand& into, Emitter& emitter) {
   const Sharding& goal = into.layout.sharding;
   for (Operand current = from; current.layout.sharding != goal;) {
-    const Hop hop = next_hop(current.layout.sharding, goal, from.layout.shape.size(), emitter.mesh);
+    const Hop hop = next_hop(current.layout.sharding, goal, emitter.mesh);
     const Operand next = hop.result == goal
                              ? into
                              : emitter.allocate({from.layout.dtype, from.layout.shape, hop.result});

@@ -1,5 +1,6 @@
 #include "planner/lowering/route.hpp"
 
+#include <array>
 #include <bit>
 
 namespace tp_plan {
@@ -13,16 +14,24 @@ int innermost(AxisSet axes) { return static_cast<int>(std::bit_width(axes)) - 1;
 struct DimChange {
   AxisSet surplus = 0;
   AxisSet missing = 0;
+  int dim = 0;
 };
 
 class Router {
  public:
-  Router(const Sharding& from, const Sharding& to, int rank) : from_(from), to_(to) {
-    for (int dim = 0; dim < rank; ++dim) {
-      const AxisSet have = axes_with(from, split_on(dim));
-      const AxisSet want = axes_with(to, split_on(dim));
-      const AxisSet changing = have == want ? 0 : ~(axis_bit(outermost(have ^ want)) - 1);
-      changes_.push_back({have & changing, want & changing});
+  Router(const Sharding& from, const Sharding& to) : from_(from), to_(to) {
+    std::array<DimChange, kMaxRank> splits{};
+    for (int axis = 0; axis < from.size(); ++axis) {
+      had_[ordinal(from[axis].kind)] |= axis_bit(axis);
+      wanted_[ordinal(to[axis].kind)] |= axis_bit(axis);
+      if (from[axis].kind == PlacementKind::Split) splits[from[axis].dim].surplus |= axis_bit(axis);
+      if (to[axis].kind == PlacementKind::Split) splits[to[axis].dim].missing |= axis_bit(axis);
+    }
+    for (int dim = 0; dim < kMaxRank; ++dim) {
+      const auto [have, want, unused] = splits[dim];
+      if (have == want) continue;
+      const AxisSet changing = ~(axis_bit(outermost(have ^ want)) - 1);
+      changes_.push_back({have & changing, want & changing, dim});
     }
   }
 
@@ -57,7 +66,7 @@ class Router {
   }
 
   [[nodiscard]] AxisSet going(PlacementKind from, PlacementKind to) const {
-    return axes_with(from_, {from}) & axes_with(to_, {to});
+    return had_[ordinal(from)] & wanted_[ordinal(to)];
   }
 
   /// The outermost axes that a dimension is missing, for as long as their present placement is
@@ -92,9 +101,9 @@ class Router {
   /// them.
   [[nodiscard]] AxisSet changing_dimension() const {
     for (const DimChange& change : changes_) {
-      for (int source = 0; source < changes_.size(); ++source) {
-        const AxisSet run = leading(change, split_on(source));
-        if (run != 0 && run == (changes_[source].surplus & ~(axis_bit(outermost(run)) - 1)))
+      for (const DimChange& source : changes_) {
+        const AxisSet run = leading(change, split_on(source.dim));
+        if (run != 0 && run == (source.surplus & ~(axis_bit(outermost(run)) - 1)))
           return run;
       }
     }
@@ -103,29 +112,29 @@ class Router {
 
   /// Two neighbouring axes of one size that only trade places: each rank has one partner.
   [[nodiscard]] AxisSet exchangeable(const Mesh& mesh) const {
+    const AxisSet unfinished =
+        had_[ordinal(PlacementKind::Partial)] | had_[ordinal(PlacementKind::Single)];
     for (int axis = 0; axis + 1 < from_.size(); ++axis) {
+      const AxisSet pair = axis_bit(axis) | axis_bit(axis + 1);
+      if (mesh.axes[axis].size != mesh.axes[axis + 1].size || (pair & unfinished) != 0) continue;
       Sharding swapped = from_;
       std::swap(swapped[axis], swapped[axis + 1]);
-      const AxisSet pair = axis_bit(axis) | axis_bit(axis + 1);
-      const AxisSet unfinished =
-          axes_with(from_, {PlacementKind::Partial}) | axes_with(from_, {PlacementKind::Single});
-      if (swapped == to_ && mesh.axes[axis].size == mesh.axes[axis + 1].size &&
-          (pair & unfinished) == 0) {
-        return pair;
-      }
+      if (swapped == to_) return pair;
     }
     return 0;
   }
 
   const Sharding& from_;
   const Sharding& to_;
-  InlineVector<DimChange, kMaxRank> changes_;
+  std::array<AxisSet, kEnumSize<PlacementKind>> had_{};  // by kind of placement
+  std::array<AxisSet, kEnumSize<PlacementKind>> wanted_{};
+  InlineVector<DimChange, kMaxRank> changes_;  // of the dimensions that change
 };
 
 }  // namespace
 
-Hop next_hop(const Sharding& from, const Sharding& to, int rank, const Mesh& mesh) {
-  return Router(from, to, rank).next(mesh);
+Hop next_hop(const Sharding& from, const Sharding& to, const Mesh& mesh) {
+  return Router(from, to).next(mesh);
 }
 
 }  // namespace tp_plan

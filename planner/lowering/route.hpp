@@ -18,6 +18,6 @@ struct Hop {
 ///
 ///   [seq, hidden] partial(tp)  ->  [seq:tp, hidden]   one reduce-scatter
 ///   [seq:a×b, hidden]          ->  [seq:b, hidden]    an all-gather over a×b, then a slice
-Hop next_hop(const Sharding& from, const Sharding& to, int rank, const Mesh& mesh);
+Hop next_hop(const Sharding& from, const Sharding& to, const Mesh& mesh);
 
 }  // namespace tp_plan

@@ -20,7 +20,9 @@ TrainingLowering::TrainingLowering(const Plan& plan, const LoweringOptions& opti
       overlap_(overlap_of(plan)),
       chunks_(segments_of(plan.graph, layout_.chunks)),
       chunks_by_stage_(layout_.chunks_by_stage()),
-      tasks_(chunks_.size()) {
+      tasks_(chunks_.size()),
+      ranges_(layout_.pp),
+      has_twins_(layout_.pp > 1 && !ties_layers(plan.graph)) {
   layout_.micro_batches = micro_batches;
   scheduled_ = pipeline_schedule(layout_, overlap_);
 }
@@ -64,12 +66,13 @@ StageProgram TrainingLowering::lower_stage(int stage) {
   auto [prepare, reduce, update] = std::move(state).finish();
   for (Task* task : {&prepare, &reduce, &update}) stage_program.tasks.push_back(std::move(*task));
   stage_program.schedule = schedule_of(stage, length(stage_program.tasks));
-  run_stage_passes(emitter, stage, {}, layout_.micro_batches);
+  ranges_[stage] = run_stage_passes(emitter, stage, {}, layout_.micro_batches);
   originals_.push_back(stage);
   return stage_program;
 }
 
 std::optional<TrainingLowering::Twin> TrainingLowering::twin_of(int stage) const {
+  if (!has_twins_) return std::nullopt;
   for (const int original : originals_) {
     if (std::optional<TwinStages> stages =
             TwinStages::match(plan_, chunks_, chunks_by_stage_[original], chunks_by_stage_[stage]))

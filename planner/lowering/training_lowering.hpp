@@ -5,6 +5,7 @@
 
 #include "planner/lowering/chunk_lowering.hpp"
 #include "planner/lowering/twin_stages.hpp"
+#include "simulator/liveness.hpp"
 
 namespace tp_plan {
 
@@ -17,6 +18,8 @@ class TrainingLowering {
   /// The Program, with an empty program for each stage.
   [[nodiscard]] Program outline() const;
   StageProgram lower_stage(int stage);
+  /// The live ranges of a stage that has been lowered. They point into its program.
+  [[nodiscard]] const TaskRanges& ranges_of(int stage) const { return ranges_[stage]; }
 
   struct Twin {
     int original;  // a stage that has been lowered
@@ -36,6 +39,8 @@ class TrainingLowering {
   std::vector<std::vector<Segment>> chunks_;
   std::vector<std::vector<int>> chunks_by_stage_;
   std::vector<ChunkTasks> tasks_;  // by chunk
+  std::vector<TaskRanges> ranges_;  // by stage
+  bool has_twins_;
   std::vector<std::vector<ScheduledTask>> scheduled_;
   std::vector<int> originals_;
 };

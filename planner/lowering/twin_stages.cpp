@@ -9,8 +9,15 @@
 namespace tp_plan {
 namespace {
 
-/// Whether layers share a tensor, so that a stage's program depends on where the others lie. Tied
-/// weights of the embedding and the head concern only the stages of those two.
+bool lower_alike(const Segment& one, const Segment& other) {
+  const auto shape = [](const Segment& each) {
+    return std::tuple(each.run.block, each.run.count, each.run.first_layer == 0, each.recompute);
+  };
+  return shape(one) == shape(other);
+}
+
+}  // namespace
+
 bool ties_layers(const Graph& graph) {
   const auto is_of_layer = [&](Use use) {
     const int block = graph.ops[use.op].block;
@@ -23,15 +30,6 @@ bool ties_layers(const Graph& graph) {
                                 (!has_lone_ends || std::ranges::any_of(tensor.uses, is_of_layer)));
   });
 }
-
-bool lower_alike(const Segment& one, const Segment& other) {
-  const auto shape = [](const Segment& each) {
-    return std::tuple(each.run.block, each.run.count, each.run.first_layer == 0, each.recompute);
-  };
-  return shape(one) == shape(other);
-}
-
-}  // namespace
 
 std::optional<TwinStages> TwinStages::match(const Plan& plan,
                                             const std::vector<std::vector<Segment>>& chunks,
@@ -48,7 +46,7 @@ std::optional<TwinStages> TwinStages::match(const Plan& plan,
            chunks[one - 1].back().run.block == chunks[other - 1].back().run.block &&
            std::ranges::equal(chunks[one], chunks[other], lower_alike);
   };
-  if (!std::ranges::equal(original, twin, are_alike) || ties_layers(plan.graph))
+  if (!std::ranges::equal(original, twin, are_alike))
     return std::nullopt;
   TwinStages twins(layout);
   for (int place = 0; place < length(original); ++place) {

@@ -22,7 +22,7 @@ namespace {
 void add_slot_bytes(const Loop& loop, Phase phase, const StageProgram& stage_program,
                     std::vector<bool>& counted, LayerWork& work) {
   for (const Instruction& instruction : loop.instructions) {
-    for_each_buffer(instruction.action, [&](const BufferRef& ref, bool reads) {
+    for_each_buffer(instruction.action, [&](const BufferRef& ref, bool reads, bool) {
       const Buffer& buffer = stage_program.buffers[ref.buffer];
       if (buffer.region != Region::ActivationSlot || !reads) return;
       // A shared activation serves many layers, so it counts for none. The simulation later
@@ -49,17 +49,14 @@ double unrepeated_seconds(const Loop& forward, const StageProgram& stage_program
   for (const Instruction& instruction : forward.instructions | std::views::reverse) {
     const Action& action = instruction.action;
     bool is_repeated = false;
-    for_each_access(
-        action, [](const Operand&) { return std::int64_t{0}; },
-        [&](const Access& access) {
-          const int buffer = access.ref.buffer;
-          is_repeated = is_repeated || (access.writes && (is_saved[buffer] || is_needed[buffer]));
-        });
+    for_each_buffer(action, [&](const BufferRef& ref, bool, bool writes) {
+      is_repeated = is_repeated || (writes && (is_saved[ref.buffer] || is_needed[ref.buffer]));
+    });
     if (!is_repeated) {
       seconds += overheads.seconds(action, signature_of(action, mesh, platform));
       continue;
     }
-    for_each_buffer(action, [&](const BufferRef& ref, bool reads) {
+    for_each_buffer(action, [&](const BufferRef& ref, bool reads, bool) {
       if (reads) is_needed[ref.buffer] = true;
     });
   }
@@ -70,7 +67,7 @@ double unrepeated_seconds(const Loop& forward, const StageProgram& stage_program
 std::vector<bool> read_by(const Loop& backward, const StageProgram& stage_program) {
   std::vector<bool> is_read(stage_program.buffers.size());
   for (const Instruction& instruction : backward.instructions) {
-    for_each_buffer(instruction.action, [&](const BufferRef& ref, bool reads) {
+    for_each_buffer(instruction.action, [&](const BufferRef& ref, bool reads, bool) {
       if (reads) is_read[ref.buffer] = true;
     });
   }

@@ -9,7 +9,6 @@ StageMemories::StageMemories(const Plan& plan)
     : lowering_(plan, {.labels_operators = false}, micro_batches_to_peak(plan.layout)),
       program_(lowering_.outline()),
       hardware_(program_, plan.platform(), false, {}),
-      ranges_(plan.layout.pp),
       known_(plan.layout.pp) {}
 
 const StageMemory& StageMemories::of(int stage) {
@@ -22,9 +21,8 @@ const StageMemory& StageMemories::of(int stage) {
     lowering_.reschedule(stage_program, stage, *twin);
   } else {
     stage_program = lowering_.lower_stage(stage);
-    ranges_[stage] = live_ranges(stage_program);
   }
-  return memory.emplace(stage_memory(stage_program, ranges_[original],
+  return memory.emplace(stage_memory(stage_program, lowering_.ranges_of(original),
                                      hardware_.part(stage * program_.ranks_per_stage)));
 }
 

@@ -28,7 +28,6 @@ class StageMemories {
   TrainingLowering lowering_;
   Program program_;  // a twin uses the program of its original
   InstructionPrices hardware_;
-  std::vector<TaskRanges> ranges_;
   std::vector<std::optional<StageMemory>> known_;
 };
 

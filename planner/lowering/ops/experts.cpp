@@ -23,7 +23,7 @@ class ExpertLowering {
         x_(call.inputs[0].layout),
         places_(emitter.graph, op_) {
     const Shape matrices = call.inputs[places_.down].layout.shape;
-    const std::int64_t tokens = element_count(largest_shard(x_, emitter.mesh)) / width();
+    const std::int64_t tokens = largest_shard_elements(x_, emitter.mesh) / width();
     const Mesh mesh = emitter.mesh.of_experts();
     routing_ = std::make_shared<Routing>(
         BufferRef{}, mesh.group(axis_bit(kExpertAxis) | axis_bit(kExpertTpAxis)),
@@ -56,7 +56,7 @@ class ExpertLowering {
 
   /// Over many ranks, an engine sends each token once to each rank that has any of its experts.
   void forward_exchanged(const OperatorCall& call) {
-    const std::int64_t tokens = element_count(largest_shard(x_, emitter_.mesh)) / width();
+    const std::int64_t tokens = largest_shard_elements(x_, emitter_.mesh) / width();
     const std::vector<Operand> kept = route_rows(call, call.inputs[1], tokens);
     const int ranks = replicas_.size();
     const double reached = 1 - std::pow(1 - (1.0 / ranks), options_.top_k);
@@ -286,7 +286,7 @@ class ExpertLowering {
 
   /// Gathers the tokens of all replicas, viewed as [rows, features].
   Operand gather(const Operand& own, DType dtype) {
-    const std::int64_t elements = element_count(largest_shard(own.layout, emitter_.mesh));
+    const std::int64_t elements = largest_shard_elements(own.layout, emitter_.mesh);
     const std::int64_t features = own.layout.shape.back();
     const TensorLayout layout = on_each_rank({elements / features * replicas_.size(), features});
     if (replicas_.size() == 1) return {own.ref, layout};

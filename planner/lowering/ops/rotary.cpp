@@ -10,7 +10,9 @@ RotaryOptions rotary_options(const Operator& op, const Emitter& emitter, double 
   RotaryOptions options{
       dims.index_of(kSeqDim), {}, 0, rotation.interleaved, static_cast<float>(rotation.amplitude),
       rotation.offset};
-  for (const double frequency : rotation.frequencies(size, emitter.plan.workload.seq_len))
+  const std::vector<double> frequencies = rotation.frequencies(size, emitter.plan.workload.seq_len);
+  options.frequencies.reserve(frequencies.size());
+  for (const double frequency : frequencies)
     options.frequencies.push_back(static_cast<float>(direction * frequency));
   if (rotation.from_end) options.first_feature = size - (2 * std::ssize(options.frequencies));
   return options;

@@ -9,11 +9,7 @@
 namespace tp_plan {
 
 void assign_streams(Loop& loop, const Mesh& mesh, bool overlaps) {
-  struct InFlight {
-    int position;
-    std::vector<Access> accesses;
-  };
-  std::array<std::vector<InFlight>, kMaxStreams> streams;
+  std::array<std::vector<int>, kMaxStreams> streams;  // the positions of what is in flight
   int last_compute = -1;
   for (int index = 0; index < length(loop.instructions); ++index) {
     Instruction& instruction = loop.instructions[index];
@@ -24,18 +20,16 @@ void assign_streams(Loop& loop, const Mesh& mesh, bool overlaps) {
     if (instruction.communicates()) {
       instruction.stream = std::max(instruction.stream, kCommStream);
       if (last_compute >= 0) instruction.waits = {last_compute};
-      streams[instruction.stream].push_back({index, accesses_of(instruction.action, mesh)});
+      streams[instruction.stream].push_back(index);
       continue;
     }
     last_compute = index;
-    if (std::ranges::all_of(streams, std::ranges::empty)) continue;
-    const std::vector<Access> accesses = accesses_of(instruction.action, mesh);
-    for (std::vector<InFlight>& in_flight : streams) {
-      const auto awaited = std::ranges::find_if(
-          in_flight | std::views::reverse,
-          [&](const InFlight& other) { return conflict(other.accesses, accesses); });
+    for (std::vector<int>& in_flight : streams) {
+      const auto awaited = std::ranges::find_if(in_flight | std::views::reverse, [&](int other) {
+        return conflict(loop.instructions[other].action, instruction.action, mesh);
+      });
       if (awaited == in_flight.rend()) continue;
-      instruction.waits.push_back(awaited->position);
+      instruction.waits.push_back(*awaited);
       in_flight.erase(in_flight.begin(), awaited.base());
     }
   }

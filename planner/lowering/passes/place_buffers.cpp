@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <map>
 #include <ranges>
 #include <utility>
 
@@ -15,18 +14,25 @@ namespace {
 /// Gives each claim the lowest free place. Claims come in order of their first use.
 class FirstFit {
  public:
+  /// There are at most so many claims, and none ends after `last`.
+  FirstFit(std::size_t claims, std::int64_t last) : leaving_(last + 1, -1) {
+    constexpr std::size_t kUsualGaps = 16;
+    tenants_.reserve(claims);
+    gaps_.reserve(kUsualGaps);
+    gaps_.emplace_back(0, std::numeric_limits<std::int64_t>::max());
+  }
+
   std::int64_t claim(std::int64_t bytes, std::int64_t first, std::int64_t end) {
-    for (; now_ <= first && now_ < std::ssize(leaving_); ++now_) {
+    for (; now_ <= first; ++now_) {
       for (int tenant = leaving_[now_]; tenant >= 0; tenant = tenants_[tenant].next)
-        release(tenants_[tenant].place);
+        release({tenants_[tenant].start, tenants_[tenant].stop});
     }
     const auto gap = std::ranges::find_if(
         gaps_, [&](const Place& free) { return free.second - free.first >= bytes; });
     const std::int64_t start = std::exchange(gap->first, gap->first + bytes);
     if (gap->first == gap->second) gaps_.erase(gap);
     if (bytes > 0) {
-      if (end >= std::ssize(leaving_)) leaving_.resize(2 * end, -1);
-      tenants_.push_back({{start, start + bytes}, std::exchange(leaving_[end], length(tenants_))});
+      tenants_.emplace_back(start, start + bytes, std::exchange(leaving_[end], length(tenants_)));
     }
     high_water_ = std::max(high_water_, start + bytes);
     return start;
@@ -37,7 +43,8 @@ class FirstFit {
  private:
   using Place = std::pair<std::int64_t, std::int64_t>;  // start and stop
   struct Tenant {
-    Place place;
+    std::int64_t start;
+    std::int64_t stop;
     int next;  // another that leaves at the same time, or -1
   };
 
@@ -56,7 +63,7 @@ class FirstFit {
   std::vector<Tenant> tenants_;
   std::vector<int> leaving_;  // by time, a tenant that leaves then, or -1
   std::int64_t now_ = 0;      // all that left earlier are gone
-  std::vector<Place> gaps_ = {{0, std::numeric_limits<std::int64_t>::max()}};  // by address
+  std::vector<Place> gaps_;  // by address
   std::int64_t high_water_ = 0;
 };
 
@@ -66,23 +73,41 @@ void assign_slots(StageProgram& stage_program, const TaskRanges& tasks) {
   for (const LiveRange& range : std::views::join(tasks)) {
     if (range.read_first) stage_program.buffers[range.copy.buffer].region = Region::ActivationSlot;
   }
-  std::vector<std::vector<int>> users(stage_program.buffers.size());
+  // Few lists of users differ, so each is kept once, and a buffer has its number.
+  struct Users {
+    std::vector<int> tasks;
+    int longer = -1;  // the latest list that adds a task to this one
+    int slot = -1;
+  };
+  std::vector<Users> lists(1);
+  std::vector<int> list_of(stage_program.buffers.size());
+  const auto ends_in = [&](int list, int task) {
+    return list > 0 && lists[list].tasks.back() == task;
+  };
   for (int task = 0; task < length(tasks); ++task) {
     for (const LiveRange& range : tasks[task]) {
-      if (stage_program.buffers[range.copy.buffer].region != Region::ActivationSlot) continue;
-      std::vector<int>& own = users[range.copy.buffer];
-      if (own.empty() || own.back() != task) own.push_back(task);
+      int& own = list_of[range.copy.buffer];
+      if (stage_program.buffers[range.copy.buffer].region != Region::ActivationSlot ||
+          ends_in(own, task))
+        continue;
+      if (!ends_in(lists[own].longer, task)) {
+        lists[own].longer = length(lists);
+        lists.push_back({lists[own].tasks});
+        lists.back().tasks.push_back(task);
+      }
+      own = lists[own].longer;
     }
   }
-  std::map<std::vector<int>, int> activation_slots;
   for (int index = 0; index < length(stage_program.buffers); ++index) {
     Buffer& buffer = stage_program.buffers[index];
     if (buffer.region != Region::ActivationSlot) continue;
     if (buffer.kind == MemoryKind::Workspace) buffer.kind = MemoryKind::Activations;
-    const auto [entry, is_new] =
-        activation_slots.try_emplace(users[index], length(stage_program.activation_slots));
-    if (is_new) stage_program.activation_slots.push_back({users[index]});
-    buffer.activation_slot = entry->second;
+    Users& users = lists[list_of[index]];
+    if (users.slot < 0) {
+      users.slot = length(stage_program.activation_slots);
+      stage_program.activation_slots.push_back({users.tasks});
+    }
+    buffer.activation_slot = users.slot;
   }
 }
 
@@ -94,9 +119,11 @@ void place_scratch(StageProgram& stage_program, const TaskRanges& tasks) {
     if (buffer.region == Region::Scratch) buffer.offsets.assign(buffer.copies, kUnplaced);
   }
   for (const std::vector<LiveRange>& ranges : std::views::reverse(tasks)) {
-    FirstFit scratch;
+    if (ranges.empty()) continue;
+    FirstFit scratch(ranges.size(), std::ranges::max_element(ranges, {}, &LiveRange::end)->end);
     for (const LiveRange& range : ranges) {
       Buffer& buffer = stage_program.buffers[range.copy.buffer];
+      if (buffer.region != Region::Scratch) continue;
       std::int64_t& offset = buffer.offsets[range.copy.copy];
       if (offset == kUnplaced) offset = scratch.claim(buffer.bytes, range.first, range.end);
     }
@@ -123,7 +150,7 @@ void place_slots(StageProgram& stage_program, int micro_batches) {
   for (auto largest = sizes.begin(); largest != sizes.end();) {
     const std::int64_t most = *largest;
     const std::int64_t least = most / kSizeRatio;
-    FirstFit area;
+    FirstFit area(lives.size(), length(stage_program.schedule));
     for (const SlotLife& life : lives) {
       ActivationSlot& slot = stage_program.activation_slots[life.activation_slot];
       if (slot.bytes >= least && slot.bytes <= most)
@@ -135,9 +162,15 @@ void place_slots(StageProgram& stage_program, int micro_batches) {
   }
 }
 
-void place_buffers(StageProgram& stage_program, int micro_batches) {
-  const TaskRanges tasks = live_ranges(stage_program);
+TaskRanges place_scratch_buffers(StageProgram& stage_program) {
+  TaskRanges tasks = live_ranges(stage_program);
   assign_slots(stage_program, tasks);
+  place_scratch(stage_program, tasks);
+  return tasks;
+}
+
+TaskRanges place_buffers(StageProgram& stage_program, int micro_batches) {
+  TaskRanges tasks = place_scratch_buffers(stage_program);
   for (Buffer& buffer : stage_program.buffers) {
     if (buffer.region == Region::Scratch) continue;
     std::int64_t& lasting =
@@ -152,7 +185,7 @@ void place_buffers(StageProgram& stage_program, int micro_batches) {
     }
   }
   place_slots(stage_program, micro_batches);
-  place_scratch(stage_program, tasks);
+  return tasks;
 }
 
 }  // namespace tp_plan

@@ -24,7 +24,7 @@ bool uses_several_streams(const Task& task) {
 
 }  // namespace
 
-void run_stage_passes(ProgramRecorder& emitter, int stage,
+TaskRanges run_stage_passes(ProgramRecorder& emitter, int stage,
                       const std::vector<Segment>& served_layers, int micro_batches) {
   StageProgram& stage_program = emitter.stage_program;
   const auto run = [&](LoweringPass pass, const auto& rewrite) {
@@ -47,7 +47,12 @@ void run_stage_passes(ProgramRecorder& emitter, int stage,
         assign_streams(loop, emitter.mesh, overlaps && uses_several_streams(task));
     }
   });
-  run(LoweringPass::PlaceBuffers, [&] { place_buffers(stage_program, micro_batches); });
+  TaskRanges ranges;
+  run(LoweringPass::PlaceBuffers, [&] {
+    ranges = emitter.options.profiled_blocks != nullptr
+                 ? place_scratch_buffers(stage_program)
+                 : place_buffers(stage_program, micro_batches);
+  });
   if (served_layers.empty() && !emitter.traits.own_backend) {
     stage_program.library_bytes = library_bytes(emitter.plan);
     if (replays_graphs(emitter.plan))
@@ -56,6 +61,7 @@ void run_stage_passes(ProgramRecorder& emitter, int stage,
   if (!served_layers.empty() && emitter.traits.graph_scope == GraphScope::Step)
     run(LoweringPass::CaptureGraphs, [&] { capture_decode_steps(stage_program); });
   stage_program.host_bytes = std::max(stage_program.host_bytes, loading_bytes(emitter.plan));
+  return ranges;
 }
 
 }  // namespace tp_plan

@@ -1,6 +1,7 @@
 #include "planner/search/strategies/term_prices.hpp"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "core/arithmetic.hpp"
@@ -40,10 +41,14 @@ void TermPrices::emit(Action action) {
   sum_ += {seconds, 0, signature.communicates() ? seconds : 0};
 }
 
-TermPrices::Conversions& TermPrices::conversions_of(TensorLayout layout) {
-  layout.sharding = {};
-  if (latest_ == nullptr || latest_->layout != layout)
-    latest_ = &conversions_.try_emplace(layout, layout).first->second;
+TermPrices::Conversions& TermPrices::conversions_of(const TensorLayout& layout) {
+  const auto shape_of = [](const TensorLayout& each) {
+    return std::tie(each.dtype, each.shape, each.on_experts, each.packed_bits, each.token_stride);
+  };
+  if (latest_ != nullptr && shape_of(latest_->layout) == shape_of(layout)) return *latest_;
+  TensorLayout unsharded = layout;
+  unsharded.sharding = {};
+  latest_ = &conversions_.try_emplace(unsharded, unsharded, &arena_).first->second;
   return *latest_;
 }
 
@@ -65,10 +70,12 @@ Cost TermPrices::route_cost(Conversions& known, const Sharding& from, const Shar
   Cost& cost = entry->second;
   if (!is_new) return cost;
   const TensorLayout& layout = known.layout;
-  const Hop hop = next_hop(from, to, layout.shape.size(), mesh);
+  const Hop hop = next_hop(from, to, mesh);
   cost = hop_cost(known, from, hop);
-  if (hop.result != to)
-    cost += route_cost(conversions_of({layout.dtype, layout.shape, {}}), hop.result, to);
+  if (hop.result == to) return cost;
+  // What lies between two hops is dense, and not quantised.
+  if (known.plain == nullptr) known.plain = &conversions_of({layout.dtype, layout.shape, {}});
+  cost += route_cost(*known.plain, hop.result, to);
   return cost;
 }
 
@@ -103,6 +110,8 @@ Cost TermPrices::operation(int index, const Strategy& strategy) {
   const Operator& op = graph.ops[index];
   const Sharding produced = output_sharding(op.rule, strategy);
   OperatorCall call{index};
+  call.inputs.reserve(op.inputs.size());
+  call.input_gradients.reserve(op.inputs.size());
   call.output = allocate(value_layout(op.output, produced));
   call.output_gradient = allocate(gradient_layout(op.output, produced));
   for (int input = 0; input < length(op.inputs); ++input) {
@@ -135,7 +144,12 @@ std::vector<Cost> TermPrices::row(const Edge& edge, const std::vector<TensorShar
   const auto [entry, is_new] = known.try_emplace({edge, stored});
   if (is_new) {
     entry->second.reserve(stored.size());
-    for (const TensorSharding& each : stored) entry->second.push_back(price(edge, each));
+    for (const TensorSharding& each : stored) {
+      // It makes no difference to a consumer whether its tensor is regathered.
+      const bool repeats = std::is_same_v<Edge, Input> && !entry->second.empty() &&
+                           stored[entry->second.size() - 1].sharding == each.sharding;
+      entry->second.push_back(repeats ? entry->second.back() : price(edge, each));
+    }
   }
   std::vector<Cost> costs = entry->second;
   for (Cost& cost : costs) cost = in_all(cost, block, runs_);
@@ -157,25 +171,24 @@ std::vector<Cost> TermPrices::production(const Operator& op, const Sharding& pro
 }
 
 Cost TermPrices::price(const Output& output, const TensorSharding& stored) {
-  TensorLayout value = output.value;
-  value.sharding = as_stored(stored.sharding);
-  const bool moves = output.value.sharding != value.sharding;
+  const Sharding sharding = as_stored(stored.sharding);
+  const bool moves = output.value.sharding != sharding;
   if (stored.regather && !moves) return kForbidden;
   if (!traits.own_backend &&
       stored.regather != (moves && output.of_norm && output.is_kept && regathers_inputs(plan) &&
                           !splits_tokens(plan, output.dims, stored.sharding)))
     return kForbidden;
   if (moves) {
-    sum_ = route_cost(conversions_of(output.value), output.value.sharding, value.sharding);
+    sum_ = route_cost(conversions_of(output.value), output.value.sharding, sharding);
     if (stored.regather) sum_ += sum_;
-    value = {value.dtype, value.shape, value.sharding};
   }
   if (const Sharding gradient = gradient_sharding(stored.sharding);
       output.has_gradient && gradient != output.gradient.sharding)
     sum_ += route_cost(conversions_of(output.gradient), gradient, output.gradient.sharding);
 
   const bool keeps_value = output.is_kept && !stored.regather;
-  if (keeps_value) keep(value);
+  if (keeps_value)
+ keep(moves ? TensorLayout{output.value.dtype, output.value.shape, sharding} : output.value);
   if ((stored.regather || output.kept_by_producer) && (moves || !keeps_value)) keep(output.value);
   return std::exchange(sum_, {});
 }
@@ -202,14 +215,14 @@ std::vector<Cost> TermPrices::consumption(Use use, const Sharding& wanted,
 }
 
 Cost TermPrices::price(const Input& input, const TensorSharding& stored) {
-  TensorLayout layout = input.value;
-  layout.sharding = as_stored(stored.sharding);
-  const Operand value = allocate(layout);
-  reshard(value, input.value.sharding, *this);
-  if (input.is_kept) reshard(value, input.value.sharding, *this);
+  const Sharding wanted = as_stored(input.value.sharding);
+  if (const Sharding sharding = as_stored(stored.sharding); sharding != wanted) {
+    sum_ = route_cost(conversions_of(input.value), sharding, wanted);
+    if (input.is_kept) sum_ += sum_;
+  }
   if (!input.returns_gradient) return std::exchange(sum_, {});
 
-  layout = input.gradient;
+  TensorLayout layout = input.gradient;
   layout.sharding = gradient_sharding(stored.sharding);
   Operand gradient = allocate(layout);
   const GradientPath& path = input.path;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory_resource>
 #include <unordered_map>
 
 #include "planner/lowering/emitter.hpp"
@@ -35,11 +36,15 @@ class TermPrices final : private Emitter {
   /// The known costs of resharding tensors of one type and shape. Routes share most of their hops,
   /// so each hop is lowered once.
   struct Conversions {
+    Conversions(const TensorLayout& layout, std::pmr::memory_resource* arena)
+        : layout(layout), routes(arena), hops(arena) {}
+
     TensorLayout layout;  // without a sharding
-    std::unordered_map<std::uint64_t, Cost> routes{};
-    std::unordered_map<std::uint64_t, Cost> hops{};
+    std::pmr::unordered_map<std::uint64_t, Cost> routes;
+    std::pmr::unordered_map<std::uint64_t, Cost> hops;
+    Conversions* plain = nullptr;  // of the same type and shape
   };
-  Conversions& conversions_of(TensorLayout layout);
+  Conversions& conversions_of(const TensorLayout& layout);
   Cost route_cost(Conversions& known, const Sharding& from, const Sharding& to);
   Cost hop_cost(Conversions& known, const Sharding& from, const Hop& hop);
 
@@ -91,6 +96,7 @@ class TermPrices final : private Emitter {
   std::vector<int> layers_;  // by block
   Cost sum_;
   int next_buffer_ = 0;
+  std::pmr::monotonic_buffer_resource arena_;
   std::map<TensorLayout, Conversions> conversions_;
   Conversions* latest_ = nullptr;
   Rows<Output> productions_;

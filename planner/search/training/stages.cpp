@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <map>
+#include <numeric>
 #include <utility>
 
 #include "core/arithmetic.hpp"
@@ -109,6 +111,13 @@ void StagePlanner::add_load(Span span, int stage, Recompute recompute, double in
   }
 }
 
+int StagePlanner::recomputable(Span span) const {
+  int layers = 0;
+  for (const LayerKinds::Kind& kind : layers_.kinds())
+    layers += kind.is_repeated ? kind.count(span.first, span.end) : 0;
+  return layers;
+}
+
 StagePlanner::Load StagePlanner::load(std::span<const Span> spans, int stage, Recompute recompute) {
   Load sum;
   if (layout_.folds() && spans.size() == 2) {
@@ -124,12 +133,12 @@ StagePlanner::Load StagePlanner::load(std::span<const Span> spans, int stage, Re
   return sum;
 }
 
-StagePlanner::Fit StagePlanner::fit(std::span<const Span> spans, int stage, double room) {
-  const Recompute first = pinned_.value_or(Recompute::None);
+StagePlanner::Fit StagePlanner::fit(std::span<const Span> spans, int stage, double room, Pin pin) {
+  const Recompute first = pin.value_or(Recompute::None);
   Load less = load(spans, stage, first);
   if (less.bytes + less.scratch <= room) return {less.seconds, first, 1};
   for (const Recompute level : {Recompute::Selective, Recompute::Full}) {
-    if (pinned_) break;
+    if (pin) break;
     const Load more = load(spans, stage, level);
     const double scratch = std::max(less.scratch, more.scratch);
     if (more.bytes + scratch <= room && more.bytes < less.bytes) {
@@ -187,15 +196,17 @@ std::optional<std::vector<StagePlanner::Span>> StagePlanner::cut(const Price& pr
 }
 
 std::optional<std::vector<StagePlanner::Span>> StagePlanner::fastest_cut(
-    const std::vector<double>& room) {
-  const Recompute least = pinned_.value_or(Recompute::None);
+    const std::vector<double>& room, Pin pin) {
+  const Recompute least = pin.value_or(Recompute::None);
   // Prefix sums of the layers' times, for each profile.
   std::map<const WorkProfile*, std::vector<double>> sums;
   std::vector<const double*> before;
+  before.reserve(layout_.chunks.size());
   double even_s = INFINITY;
   for (int stage = 0; stage < layout_.pp; ++stage) {
     const auto [entry, is_new] = sums.try_emplace(prices_.profile(stage).work, 1);
     std::vector<double>& own = entry->second;
+    own.reserve(layers_.layers() + 1);
     for (const LayerRun& run : std::span(graph_.layers).first(is_new ? graph_.layers.size() : 0)) {
       const LayerPrice& price = prices_.at(run.block, stage, least);
       const double layer_s =
@@ -226,11 +237,11 @@ std::optional<std::vector<StagePlanner::Span>> StagePlanner::fastest_cut(
   return cut(
       [&](const Span& span, int stage) {
         const int run = layers_.run_of(span.first);
-        if (run != layers_.run_of(span.end - 1)) return fit({&span, 1}, stage, room[stage]).seconds;
+        if (run != layers_.run_of(span.end - 1)) return fit({&span, 1}, stage, room[stage], pin).seconds;
         const int layers = span.end - span.first;
         Known& own = known[stage][layers % kLengthsKept];
         if (own.run != run || own.layers != layers)
-          own = {run, layers, fit({&span, 1}, stage, room[stage]).seconds};
+          own = {run, layers, fit({&span, 1}, stage, room[stage], pin).seconds};
         return own.seconds;
       },
       even_s);
@@ -241,7 +252,7 @@ std::vector<Chunk> StagePlanner::target_chunks(Recompute level) {
   Span span{0, 0};
   for (const int layers : conventional_chunks(graph_, length(layout_.chunks), target_.traits)) {
     span = {span.end, span.end + layers};
-    const int able = level == Recompute::None ? 0 : load({&span, 1}, 0, level).recomputable;
+    const int able = level == Recompute::None ? 0 : recomputable(span);
     chunks.push_back(
         {layers, level == Recompute::Full ? able : 0, level == Recompute::Selective ? able : 0});
   }
@@ -249,16 +260,13 @@ std::vector<Chunk> StagePlanner::target_chunks(Recompute level) {
 }
 
 std::optional<std::vector<Chunk>> StagePlanner::balance(const std::vector<double>& room) {
-  if (target_.rules.any_layout) return balance_freely(room);
+  if (target_.rules.any_layout) return balance_freely(room, pinned_);
   // On mixed GPUs, a user of the framework would choose each stage's layers by hand, so balance
   // them freely.
   const bool is_mixed = target_.rules.uneven_stages && prices_.kind_of(layout_.pp - 1) > 0;
   for (const Recompute level : recompute_levels(pinned_, target_, layout_.splits_backward())) {
     if (is_mixed) {
-      const std::optional<Recompute> own_pin = std::exchange(pinned_, level);
-      std::optional<std::vector<Chunk>> chunks = balance_freely(room);
-      pinned_ = own_pin;
-      if (chunks) return chunks;
+      if (auto chunks = balance_freely(room, level)) return chunks;
     } else if (std::vector<Chunk> chunks = target_chunks(level); fits(chunks, room)) {
       return level == Recompute::Full && !pinned_ && recomputes_first_layers(graph_, target_)
                  ? with_fewest_recomputed(chunks, room)
@@ -287,25 +295,29 @@ std::vector<Chunk> StagePlanner::with_fewest_recomputed(const std::vector<Chunk>
   return first(enough);
 }
 
-std::optional<std::vector<Chunk>> StagePlanner::balance_freely(const std::vector<double>& room) {
+std::optional<std::vector<Chunk>> StagePlanner::balance_freely(const std::vector<double>& room, Pin pin) {
   const int pp = layout_.pp;
-  const auto spans = fastest_cut(room);
+  const auto spans = fastest_cut(room, pin);
   if (!spans) return std::nullopt;
   std::vector<Chunk> chunks(spans->size());
-  const std::vector<std::vector<int>> chunks_by_stage = layout_.chunks_by_stage();
+  // The chunks of stage s are at the places from s · each.
+  const int each = layout_.virtual_stages();
+  std::vector<int> by_stage(chunks.size());
+  for (int chunk = 0; chunk < length(chunks); ++chunk)
+    by_stage[(layout_.stage_of(chunk) * each) + (chunk / pp)] = chunk;
+  std::vector<Span> own(each);
   for (int stage = 0; stage < pp; ++stage) {
-    std::vector<Span> own;
-    const std::vector<int>& indices = chunks_by_stage[stage];
-    own.reserve(indices.size());
-    for (const int chunk : indices) own.push_back((*spans)[chunk]);
-    const Fit found = fit(own, stage, room[stage]);
+    const std::span indices = std::span(by_stage).subspan(std::size_t{1} * stage * each, each);
+    for (int i = 0; i < each; ++i) own[i] = (*spans)[indices[i]];
+    const Fit found = fit(own, stage, room[stage], pin);
     if (std::isinf(found.seconds)) return std::nullopt;
     // The first chunks keep their activations longest.
-    auto left =
-        static_cast<int>(std::lround(found.share * load(own, stage, found.level).recomputable));
+    const int all = std::transform_reduce(own.begin(), own.end(), 0, std::plus<>(),
+                                          [&](Span span) { return recomputable(span); });
+    auto left = static_cast<int>(std::lround(found.share * all));
     for (int i = 0; i < length(own); ++i) {
       const int able =
-          found.level == Recompute::None ? 0 : load({&own[i], 1}, stage, found.level).recomputable;
+          found.level == Recompute::None ? 0 : recomputable(own[i]);
       const int taken = std::min(left, able);
       left -= taken;
       Chunk& chunk = chunks[indices[i]] = {own[i].end - own[i].first};
@@ -328,7 +340,7 @@ std::vector<Chunk> StagePlanner::smallest() {
       1);
   std::vector<Chunk> chunks;
   for (const Span& span : spans.value()) {
-    const int able = load({&span, 1}, 0, level).recomputable;
+    const int able = recomputable(span);
     chunks.push_back({span.end - span.first, level == Recompute::Full ? able : 0,
                       level == Recompute::Selective ? able : 0});
   }

@@ -58,6 +58,8 @@ class StagePlanner {
   std::vector<StageTail> tails(const std::vector<std::vector<Segment>>& chunks);
 
  private:
+  /// The level of recomputation, if there is no choice of it.
+  using Pin = std::optional<Recompute>;
   struct Span {
     int first;
     int end;
@@ -79,13 +81,14 @@ class StagePlanner {
   /// `level` stands for the segments' own recomputation, if it is set.
   ChunkTimes times(const std::vector<Segment>& chunk, int stage, std::optional<Recompute> level);
   void add_load(Span span, int stage, Recompute recompute, double in_flight, Load& sum);
+  [[nodiscard]] int recomputable(Span span) const;
   Load load(std::span<const Span> spans, int stage, Recompute recompute);
-  Fit fit(std::span<const Span> spans, int stage, double room);
+  Fit fit(std::span<const Span> spans, int stage, double room, Pin pin);
   template <class Price>
   std::optional<std::vector<Span>> cut(const Price& price, double low);
-  std::optional<std::vector<Span>> fastest_cut(const std::vector<double>& room);
+  std::optional<std::vector<Span>> fastest_cut(const std::vector<double>& room, Pin pin);
 
-  std::optional<std::vector<Chunk>> balance_freely(const std::vector<double>& room);
+  std::optional<std::vector<Chunk>> balance_freely(const std::vector<double>& room, Pin pin);
   /// Another framework assigns layers to stages by its own rule, and all of them recompute alike.
   std::vector<Chunk> target_chunks(Recompute level);
   bool fits(const std::vector<Chunk>& chunks, const std::vector<double>& room);
@@ -97,7 +100,7 @@ class StagePlanner {
   const Graph& graph_;
   const Layout& layout_;
   LayerPrices prices_;
-  std::optional<Recompute> pinned_;
+  Pin pinned_;
   const Target& target_;
   std::vector<double> in_flight_;  // by stage
   std::vector<double> waiting_;    // likewise, the passes whose weight gradients are put off

@@ -72,7 +72,7 @@ LayerCode::LayerCode(std::vector<Loop*> loops, int first_buffer, const Block& bl
     std::vector<std::uint64_t>& masks = masks_.emplace_back(loop->instructions.size());
     for (int position = 0; position < length(masks); ++position) {
       for_each_buffer(loop->instructions[position].action,
-                      [&](const BufferRef& ref, bool) { masks[position] |= bit_of(ref.buffer); });
+                      [&](const BufferRef& ref, bool, bool) { masks[position] |= bit_of(ref.buffer); });
     }
   }
 }
@@ -86,7 +86,9 @@ std::vector<LayerCode::OperandUse> LayerCode::plain_uses(const Operand& operand)
   if (buffer < first_buffer_ || stage_program_.buffers[buffer].region != Region::Scratch ||
       operand.layout.token_stride > 0)
     return {};
+  constexpr std::size_t kUsualUses = 8;
   std::vector<OperandUse> uses;
+  uses.reserve(kUsualUses);
   for (int loop = 0; loop < length(loops); ++loop) {
     const std::vector<std::uint64_t>& masks = masks_[loop];
     for (int position = 0; position < length(masks); ++position) {
@@ -155,11 +157,10 @@ bool accessed_between(const Loop& loop, int first, int last, BufferRef ref,
                       const std::function<bool(const Access&)>& matters) {
   bool found = false;
   for (int position = first + 1; position < last; ++position) {
-    for_each_access(
-        loop.instructions[position].action, [](const Operand&) { return std::int64_t{0}; },
-        [&](const Access& access) {
-          found = found || (access.ref.same_copy(ref) && matters(access));
-        });
+    for_each_buffer(loop.instructions[position].action,
+                    [&](const BufferRef& own, bool reads, bool writes) {
+                      found = found || (own.same_copy(ref) && matters({own, 0, reads, writes}));
+                    });
   }
   return found;
 }

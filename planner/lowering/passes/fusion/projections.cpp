@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 #include <span>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -85,11 +86,13 @@ class ProjectionJoiner {
   /// Joins the first run of projections that can be joined, and says whether there was one.
   bool join_some() {
     std::vector<Projection> all;
+    all.reserve(loop_.instructions.size());
     for (int position = 0; position < length(loop_.instructions); ++position) {
       if (const auto found = as_projection(loop_, position)) all.push_back(*found);
     }
-    std::ranges::stable_sort(
-        all, {}, [](const Projection& each) { return std::pair(each.part, each.parameter->ref); });
+    std::ranges::sort(all, {}, [](const Projection& each) {
+      return std::tie(each.part, each.parameter->ref, each.position);
+    });
     for (auto first = all.begin(); first != all.end();) {
       auto end = first + 1;
       while (end != all.end() && can_follow(*(end - 1), *end, mesh_) &&
@@ -161,7 +164,7 @@ class ProjectionJoiner {
   /// `first` and the parameters after it, as the `rows` rows that each rank holds of them.
   void stack(Operand& first, std::int64_t own_rows, std::int64_t rows) const {
     TensorLayout& layout = first.layout;
-    const std::int64_t depth = element_count(largest_shard(layout, mesh_)) / own_rows;
+    const std::int64_t depth = largest_shard_elements(layout, mesh_) / own_rows;
     layout.shape = depth == 1 ? Shape{rows} : Shape{rows, depth};
     layout.sharding = Sharding::filled(mesh_.axis_count(), {});
   }
