@@ -72,8 +72,14 @@ class InlineVector {
     }
     return true;
   }
-  // Unused places stay value-initialised, so whole arrays can be compared.
-  friend auto operator<=>(const InlineVector&, const InlineVector&) = default;
+  /// A shorter list counts as padded with value-initialised items, which its unused places are.
+  friend auto operator<=>(const InlineVector& left, const InlineVector& right) {
+    using Order = std::compare_three_way_result_t<T>;
+    for (int index = 0; index < std::max(left.size_, right.size_); ++index) {
+      if (left.items_[index] != right.items_[index]) return left.items_[index] <=> right.items_[index];
+    }
+    return Order(left.size_ <=> right.size_);
+  }
 
  private:
   std::array<T, Capacity> items_{};

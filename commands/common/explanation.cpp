@@ -6,6 +6,7 @@
 #include "core/arithmetic.hpp"
 #include "planner/lowering/block_lowering.hpp"
 #include "planner/lowering/lower.hpp"
+#include "planner/lowering/training_lowering.hpp"
 #include "planner/search/strategies/strategy_names.hpp"
 
 namespace tp_plan {
@@ -98,15 +99,19 @@ OperatorLine explain_operator(int index, const Plan& plan, const Program& progra
   return line;
 }
 
-/// All that is sent outside the operators: gradients, weights and the pipeline's messages.
+}  // namespace
+
 std::vector<Exchange> other_traffic(const Plan& plan) {
+  if (plan.workload.inference) return {};
   std::set<std::string> of_operators;
   for (int op = 0; op < length(plan.graph.ops); ++op) {
     of_operators.insert(plan.graph.full_name(plan.graph.ops[op].output));
     for (int input = 0; input < length(plan.graph.ops[op].inputs); ++input)
       of_operators.insert(use_label(plan.graph, {op, input}));
   }
-  const Program program = lower(plan);
+  TrainingLowering lowering(plan, {}, plan.layout.micro_batches);
+  Program program = lowering.outline();
+  program.stage_programs[0] = lowering.lower_stage(0);
   std::vector<Exchange> sums;
   for (const auto& [instruction, calls, task] : counted_instructions(program.stage_programs[0])) {
     if (!instruction->communicates() || of_operators.contains(instruction->label)) continue;
@@ -121,9 +126,7 @@ std::vector<Exchange> other_traffic(const Plan& plan) {
   return sums;
 }
 
-}  // namespace
-
-Explanation explain(const Plan& plan) {
+std::vector<BlockLines> explain(const Plan& plan) {
   // Operators communicate alike on every stage, so one stage with all layers shows them.
   Plan one_stage = plan;
   one_stage.layout = plan.layout.plain_stage(plan.layout.dp);
@@ -133,15 +136,14 @@ Explanation explain(const Plan& plan) {
     one_stage.layout.prefill_batch = plan.layout.prefill_batch;
   }
   const Program program = lower(one_stage, {.reduce_in_backward = false});
-  Explanation explanation{{},
-                          plan.workload.inference ? std::vector<Exchange>{} : other_traffic(plan)};
+  std::vector<BlockLines> blocks;
   for (const int index : plan.graph.blocks_in_order()) {
     const Block& block = plan.graph.blocks[index];
-    BlockLines& lines = explanation.blocks.emplace_back(block.name, plan.graph.layer_count(index));
+    BlockLines& lines = blocks.emplace_back(block.name, plan.graph.layer_count(index));
     for (const int op : block.ops)
       lines.operators.push_back(explain_operator(op, one_stage, program));
   }
-  return explanation;
+  return blocks;
 }
 
 }  // namespace tp_plan

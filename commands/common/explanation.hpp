@@ -34,11 +34,10 @@ struct BlockLines {
 };
 
 /// Each operator's sharding and the communication around it, as read from the plan's Program.
-struct Explanation {
-  std::vector<BlockLines> blocks;
-  std::vector<Exchange> once_a_step;  // summed by kind and group
-};
+std::vector<BlockLines> explain(const Plan& plan);
 
-Explanation explain(const Plan& plan);
+/// All that the first stage sends outside the operators in a training step, summed by kind and
+/// group: gradients, weights and the pipeline's messages.
+std::vector<Exchange> other_traffic(const Plan& plan);
 
 }  // namespace tp_plan

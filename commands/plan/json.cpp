@@ -21,7 +21,7 @@ Json operators_json(const Plan& plan) {
                 {"calls", exchange.calls}};
   };
   Json operators = Json::array();
-  for (const BlockLines& block : explain(plan).blocks) {
+  for (const BlockLines& block : explain(plan)) {
     for (const OperatorLine& line : block.operators) {
       std::vector<Exchange> exchanges;
       for (const auto& [input, moves] : line.before)

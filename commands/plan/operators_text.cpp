@@ -22,9 +22,8 @@ void add_exchanges(Table& table, const std::string& subject,
 
 std::string operators_text(const Plan& plan) {
   if (plan.layout.mesh().size() == 1) return "";
-  const Explanation explanation = explain(plan);
   Table table("<<<");
-  for (const BlockLines& block : explanation.blocks) {
+  for (const BlockLines& block : explain(plan)) {
     table.add_line(fmt::format("{} × {}", block.name, block.layers));
     for (const OperatorLine& line : block.operators) {
       for (const auto& [input, exchanges] : line.before)
@@ -35,7 +34,7 @@ std::string operators_text(const Plan& plan) {
   }
   if (!plan.workload.inference)
     table.add_line(plan.layout.pp > 1 ? "in a step, on the first stage" : "in a step");
-  for (const Exchange& exchange : explanation.once_a_step) {
+  for (const Exchange& exchange : other_traffic(plan)) {
     table.add_line(fmt::format("        {} over {}, {} in {}", exchange.kind, exchange.over,
                                format_bytes(exchange.bytes), counted(exchange.calls, "call")));
   }

@@ -42,11 +42,11 @@ Json node_json(const Graph& graph, const Block& block, int position, const Opera
 
 Json block_graphs(const Plan& plan) {
   const Graph& graph = plan.graph;
-  const Explanation explanation = explain(plan);
+  const std::vector<BlockLines> explained = explain(plan);
   const std::vector<int> order = graph.blocks_in_order();
   Json blocks = Json::array();
   for (int index = 0; index < length(order); ++index) {
-    const BlockLines& lines = explanation.blocks[index];
+    const BlockLines& lines = explained[index];
     Json nodes = Json::array();
     for (int position = 0; position < length(lines.operators); ++position)
       nodes.push_back(
@@ -57,7 +57,7 @@ Json block_graphs(const Plan& plan) {
   for (const MeshAxis& axis : plan.layout.mesh().axes)
     axes.push_back(fmt::format("{}={}", axis.name, axis.size));
   Json once = Json::array();
-  add_collectives(explanation.once_a_step, "", once);
+  add_collectives(other_traffic(plan), "", once);
   return {{"mesh", join(axes, " ")}, {"blocks", blocks}, {"once_a_step", once}};
 }
 

@@ -42,13 +42,14 @@ class Emitter {
   virtual ~Emitter() = default;
 
   virtual Operand allocate(const TensorLayout& layout) = 0;
-  virtual void emit(Action action) = 0;
+  virtual void emit(Action&& action) = 0;
   /// Reshards `from` into `into`, whose sharding differs. An emitter may cache what that costs.
   virtual void convert(const Operand& from, const Operand& into);
 
   void kernel(KernelKind kind, std::vector<Operand> inputs, std::vector<Operand> outputs,
-              KernelOptions kernel_options = {}) {
-    emit(Kernel{kind, std::move(inputs), std::move(outputs), std::move(kernel_options)});
+              KernelOptions&& kernel_options = {}) {
+    emit(Action(std::in_place_type<Kernel>, kind, std::move(inputs), std::move(outputs),
+                std::move(kernel_options)));
   }
 
   /// Emits a wait for the host. Only other frameworks have these.

@@ -38,7 +38,7 @@ class SignatureRecorder final : public Emitter {
   }
 
   Operand allocate(const TensorLayout& layout) override { return {{next_buffer_++}, layout}; }
-  void emit(Action action) override {
+  void emit(Action&& action) override {
     signatures_->push_back(signature_of(action, mesh, plan.platform()));
   }
 

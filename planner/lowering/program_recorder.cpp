@@ -10,7 +10,7 @@ Operand ProgramRecorder::allocate(const TensorLayout& layout) {
   return declare(layout, {.name = {}, .copies = loop_->count});
 }
 
-void ProgramRecorder::emit(Action action) {
+void ProgramRecorder::emit(Action&& action) {
   loop_->instructions.emplace_back(std::move(action), label_);
 }
 

@@ -24,7 +24,7 @@ class ProgramRecorder final : public Emitter {
   }
 
   Operand allocate(const TensorLayout& layout) override;
-  void emit(Action action) override;
+  void emit(Action&& action) override;
 
   /// Adds `buffer` to the stage program, sized for `layout`. If it has no name, it takes the label.
   Operand declare(const TensorLayout& layout, Buffer buffer);

@@ -45,7 +45,7 @@ std::vector<ScheduleEntry> TrainingLowering::schedule_of(int stage, int task_cou
   for (const auto& [phase, chunk, micro_batch, tie] : scheduled_[stage]) {
     const ChunkTasks& own = tasks_[chunk];
     const bool is_last = micro_batch + 1 == layout_.micro_batches;
-    schedule.push_back({(is_last ? own.last : own.usual)[ordinal(phase)], micro_batch, tie});
+    schedule.emplace_back((is_last ? own.last : own.usual)[ordinal(phase)], micro_batch, tie);
   }
   schedule.insert(schedule.end(), {{task_count - 2}, {task_count - 1}});
   return schedule;

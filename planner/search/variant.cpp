@@ -4,10 +4,16 @@
 
 namespace tp_plan {
 
-const Cluster& Hardware::of_stage(const Layout& layout, int stage) {
-  if (cluster_.groups.empty()) return strongest_;
-  const Peer span = layout.peer_in_stage(stage, stage);
-  return of_ranks(span.first_rank, span.last_rank + layout.devices() - span.period);
+const std::vector<const Cluster*>& Hardware::of_stages(const Layout& layout) {
+  const bool is_mixed = !cluster_.groups.empty();
+  const auto [entry, is_new] = stages_.try_emplace(
+      {layout.pp, is_mixed ? layout.stages().stride : 0, is_mixed ? layout.devices() : 0},
+      layout.pp, &strongest_);
+  for (int stage = 0; is_new && is_mixed && stage < layout.pp; ++stage) {
+    const Peer span = layout.peer_in_stage(stage, stage);
+    entry->second[stage] = &of_ranks(span.first_rank, span.last_rank + layout.devices() - span.period);
+  }
+  return entry->second;
 }
 
 const Cluster& Hardware::of_ranks(int first_rank, int last_rank) {

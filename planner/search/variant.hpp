@@ -17,7 +17,7 @@ class Hardware {
   /// The best of each value over all groups, on which lower bounds are priced.
   [[nodiscard]] const Cluster& strongest() const { return strongest_; }
   /// Stages with the same GPUs get the same object.
-  const Cluster& of_stage(const Layout& layout, int stage);
+  const std::vector<const Cluster*>& of_stages(const Layout& layout);
   /// Whether the cluster is that of one group of a mixed cluster.
   [[nodiscard]] bool is_one_group(const Cluster& part) const {
     return std::ranges::any_of(parts_, [&](const auto& each) {
@@ -33,6 +33,8 @@ class Hardware {
   const Cluster& cluster_;
   Cluster strongest_;
   std::map<std::pair<int, int>, Cluster> parts_;  // by their first and last group
+  // By pp, the stride of the stages and the number of devices.
+  std::map<std::array<int, 3>, std::vector<const Cluster*>> stages_;
 };
 
 /// How many times an even split over tp a rank holds at least, in any layer that can be recomputed.

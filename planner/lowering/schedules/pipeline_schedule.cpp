@@ -2,17 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <tuple>
 
 #include "core/arithmetic.hpp"
 
 namespace tp_plan {
 namespace {
-
-struct Round {
-  TaskGroup tasks;
-  int start = 0;  // the tick at which the round starts
-};
 
 /// The chunk that sends the task its input, or -1.
 int source_of(const ScheduledTask& task, int chunks) {
@@ -20,100 +14,91 @@ int source_of(const ScheduledTask& task, int chunks) {
   return task.phase == Phase::Backward && task.chunk + 1 < chunks ? task.chunk + 1 : -1;
 }
 
-/// Starts each round as early as it could if all took one tick.
-void set_starts(std::vector<std::vector<Round>>& stages, const Layout& layout) {
-  const int chunks = length(layout.chunks);
-  std::vector<int> ends(std::size_t{2} * chunks * layout.micro_batches, -1);
-  const auto end_of = [&](const ScheduledTask& task, int chunk) -> int& {
-    return ends[(2 * ((std::int64_t{task.micro_batch} * chunks) + chunk)) +
-                (task.phase == Phase::Forward ? 0 : 1)];
-  };
-  const auto try_start = [&](Round& round, int free) {
-    round.start = free;
-    for (const ScheduledTask& task : round.tasks) {
-      const int source = source_of(task, chunks);
-      const int ready = source < 0 ? 0 : end_of(task, source);
-      if (ready < 0) return false;
-      round.start = std::max(round.start, ready);
+/// Adds a group's tasks, each tied to the next where the software runs them together.
+void add_group(std::vector<ScheduledTask>& schedule, const TaskGroup& group, Overlap overlap) {
+  for (int index = 0; index < group.size(); ++index) {
+    ScheduledTask& task = schedule.emplace_back(group[index]);
+    if (index + 1 == group.size()) break;
+    if (overlap.pairs_passes && task.phase == Phase::Forward) {
+      task.tie = Tie::Beside;
+    } else if (overlap.messaging == Messaging::Overlapped) {
+      task.tie = Tie::Before;
     }
-    for (const ScheduledTask& task : round.tasks) {
-      if (task.phase != Phase::WeightGradient) end_of(task, task.chunk) = round.start + 1;
-    }
-    return true;
-  };
-  std::vector<int> done(layout.pp);
-  for (bool moved = true; moved;) {
-    moved = false;
+  }
+}
+
+/// Plays the stages' groups of tasks as if each took one tick, and started as early as it could.
+class Ticks {
+ public:
+  Ticks(const Layout& layout, Overlap overlap)
+      : chunks_(length(layout.chunks)), next_(layout.pp), ended_(std::size_t{2} * chunks_) {
+    const ScheduleInfo& info = info_of(layout.schedule);
+    PipelineShape shape = layout.pipeline_shape();
+    shape.overlap = overlap;
     for (int stage = 0; stage < layout.pp; ++stage) {
-      std::vector<Round>& rounds = stages[stage];
-      for (int& next = done[stage];
-           next < length(rounds) &&
-           try_start(rounds[next], next == 0 ? 0 : rounds[next - 1].start + 1);
-           ++next) {
-        moved = true;
+      groups_.push_back(info.generate(info, shape, stage));
+      left_ += groups_.back().size();
+    }
+  }
+
+  [[nodiscard]] std::size_t group_count(int stage) const { return groups_[stage].size(); }
+
+  /// The groups of the next tick, in the order of their stages. There are none after the last.
+  const std::vector<const TaskGroup*>& next() {
+    started_.clear();
+    for (int stage = 0; stage < length(groups_); ++stage) {
+      int& own = next_[stage];
+      if (own < length(groups_[stage]) && is_ready(groups_[stage][own]))
+        started_.push_back(&groups_[stage][own++]);
+    }
+    for (const TaskGroup* group : started_) {
+      for (const ScheduledTask& task : *group) {
+        if (task.phase == Phase::WeightGradient) continue;
+        int& ended = ended_[place_of(task.phase, task.chunk)];
+        ensure(ended++ == task.micro_batch, "a chunk takes its micro-batches in order");
       }
     }
+    ensure(!started_.empty() || left_ == 0, "a schedule ends");
+    left_ -= started_.size();
+    return started_;
   }
-  ensure(std::ranges::equal(done, stages, {}, {}, length<std::vector<Round>>), "a schedule ends");
-}
 
-/// Calls `visit(round)` for the rounds that start at each tick, and then `end_tick()`.
-template <class Visit, class EndTick>
-void for_each_tick(const std::vector<std::vector<Round>>& stages, const Visit& visit,
-                   const EndTick& end_tick) {
-  int last_tick = 0;
-  for (const std::vector<Round>& rounds : stages)
-    last_tick = std::max(last_tick, rounds.back().start);
-  std::vector<std::size_t> next(stages.size());
-  for (int tick = 0; tick <= last_tick; ++tick) {
-    for (int stage = 0; stage < length(stages); ++stage) {
-      if (next[stage] < stages[stage].size() && stages[stage][next[stage]].start == tick)
-        visit(stages[stage][next[stage]++]);
-    }
-    end_tick();
+ private:
+  static int place_of(Phase phase, int chunk) {
+    return (2 * chunk) + (phase == Phase::Forward ? 0 : 1);
   }
-}
 
-TaskGroup tied(TaskGroup group, Overlap overlap) {
-  for (int index = 0; index + 1 < group.size(); ++index) {
-    if (overlap.pairs_passes && group[index].phase == Phase::Forward) {
-      group[index].tie = Tie::Beside;
-    } else if (overlap.messaging == Messaging::Overlapped) {
-      group[index].tie = Tie::Before;
-    }
+  [[nodiscard]] bool is_ready(const TaskGroup& group) const {
+    return std::ranges::all_of(group, [&](const ScheduledTask& task) {
+      const int source = source_of(task, chunks_);
+      return source < 0 || ended_[place_of(task.phase, source)] > task.micro_batch;
+    });
   }
-  return group;
-}
 
-std::vector<std::vector<Round>> rounds_of(const Layout& layout, Overlap overlap) {
-  std::vector<std::vector<Round>> stages(layout.pp);
-  const ScheduleInfo& info = info_of(layout.schedule);
-  PipelineShape shape = layout.pipeline_shape();
-  shape.overlap = overlap;
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    const std::vector<TaskGroup> groups = info.generate(info, shape, stage);
-    stages[stage].reserve(groups.size());
-    for (const TaskGroup& group : groups) stages[stage].push_back({tied(group, overlap)});
-  }
-  set_starts(stages, layout);
-  return stages;
-}
+  int chunks_;
+  std::vector<std::vector<TaskGroup>> groups_;  // by stage
+  std::size_t left_ = 0;
+  std::vector<int> next_;   // by stage
+  std::vector<int> ended_;  // the micro-batches that have passed each chunk, in each direction
+  std::vector<const TaskGroup*> started_;
+};
 
-/// Adds the send and the receive that bring `task` its input from the chunk `source`.
+/// Adds the send and the receive that bring `task` its input.
 void add_message(std::vector<std::vector<ScheduledTask>>& schedule,
-                 const std::vector<int>& stage_of, int source, const ScheduledTask& task) {
+                 const std::vector<int>& stage_of, const ScheduledTask& task) {
+  const int source = source_of(task, length(stage_of));
   const bool forward = task.phase == Phase::Forward;
   if (stage_of[source] != stage_of[task.chunk])
-    schedule[stage_of[source]].push_back(
-        {forward ? Phase::SendOutput : Phase::SendGradient, source, task.micro_batch});
-  schedule[stage_of[task.chunk]].push_back(
-      {forward ? Phase::ReceiveInput : Phase::ReceiveGradient, task.chunk, task.micro_batch});
+    schedule[stage_of[source]].emplace_back(
+        forward ? Phase::SendOutput : Phase::SendGradient, source, task.micro_batch);
+  schedule[stage_of[task.chunk]].emplace_back(
+      forward ? Phase::ReceiveInput : Phase::ReceiveGradient, task.chunk, task.micro_batch);
 }
 
 }  // namespace
 
 std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout, Overlap overlap) {
-  const std::vector<std::vector<Round>> stages = rounds_of(layout, overlap);
+  Ticks ticks(layout, overlap);
 
   // A message is sent only when its receiver is about to use it. With stages of equal speed,
   // neither end then waits longer than it would anyway. Even stages send first, so that blocking
@@ -121,33 +106,28 @@ std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout, 
   // listed at the same place, and the replay lets it leave as soon as its data is ready.
   const int pp = layout.pp;
   std::vector<std::vector<ScheduledTask>> schedule(pp);
-  for (int stage = 0; stage < pp; ++stage) schedule[stage].reserve(3 * stages[stage].size());
+  for (int stage = 0; stage < pp; ++stage) schedule[stage].reserve(3 * ticks.group_count(stage));
   std::vector<int> stage_of(layout.chunks.size());
   for (int chunk = 0; chunk < length(stage_of); ++chunk) stage_of[chunk] = layout.stage_of(chunk);
   // The messages that this tick's tasks need, in four turns: activations from even stages, then
   // from odd stages, and then gradients in the same order.
-  std::array<std::vector<std::pair<int, ScheduledTask>>, 4> turns;
-  std::vector<ScheduledTask> work;
-  const auto collect = [&](const Round& round) {
-    for (const ScheduledTask& task : round.tasks) {
-      work.push_back(task);
-      const int source = source_of(task, length(stage_of));
-      if (source >= 0)
-        turns[(task.phase == Phase::Forward ? 0 : 2) + (stage_of[source] % 2)].emplace_back(source,
-                                                                                            task);
+  std::array<std::vector<const ScheduledTask*>, 4> turns;
+  const int chunks = length(stage_of);
+  const auto sender_of = [&](const ScheduledTask* task) { return stage_of[source_of(*task, chunks)]; };
+  for (const std::vector<const TaskGroup*>* groups = &ticks.next(); !groups->empty(); groups = &ticks.next()) {
+    for (const TaskGroup* group : *groups) {
+      for (const ScheduledTask& task : *group) {
+        if (source_of(task, chunks) >= 0)
+          turns[(task.phase == Phase::Forward ? 0 : 2) + (sender_of(&task) % 2)].push_back(&task);
+      }
     }
-  };
-  const auto sender_of = [&](const auto& need) { return stage_of[need.first]; };
-  const auto issue = [&] {
     for (auto& turn : turns) {
       if (!std::ranges::is_sorted(turn, {}, sender_of)) std::ranges::sort(turn, {}, sender_of);
-      for (const auto& [source, task] : turn) add_message(schedule, stage_of, source, task);
+      for (const ScheduledTask* task : turn) add_message(schedule, stage_of, *task);
       turn.clear();
     }
-    for (const ScheduledTask& task : work) schedule[stage_of[task.chunk]].push_back(task);
-    work.clear();
-  };
-  for_each_tick(stages, collect, issue);
+    for (const TaskGroup* group : *groups) add_group(schedule[stage_of[(*group)[0].chunk]], *group, overlap);
+  }
   return schedule;
 }
 

@@ -50,14 +50,15 @@ std::vector<TaskGroup> alternate_passes(const ScheduleInfo& schedule, const Pipe
   const int all = forward_passes(shape);
   const int group = schedule.interleaves ? interleaved_group_size(shape) : shape.stages;
   const auto nth = [&](Phase phase, int index) {
+    if (own_chunks == 1) return ScheduledTask{phase, stage, index};
     const int turn = index / group % own_chunks;
     const int own = phase == Phase::Forward ? turn : own_chunks - 1 - turn;
     return ScheduledTask{phase, (own * shape.stages) + stage,
                          (index / (group * own_chunks) * group) + (index % group)};
   };
   std::vector<TaskGroup> groups;
-  groups.reserve(std::size_t{3} * all);
-  const auto add = [&](Phase phase, int index) { groups.push_back({nth(phase, index)}); };
+  groups.reserve(std::size_t{schedule.splits_backward ? 3U : 2U} * all);
+  const auto add = [&](Phase phase, int index) { groups.emplace_back().push_back(nth(phase, index)); };
   // The passes of a pair must not depend on each other, which takes one more forward pass.
   const bool pairs = shape.overlap.pairs_passes;
   const int ahead = std::min(all, schedule.warm_up(shape, stage) + (pairs ? 1 : 0));

@@ -204,7 +204,7 @@ class Lister {
     for (const Layout& layout : layouts) {
       StageCosts stages;
       for (int stage = 0; stage < layout.pp; ++stage) {
-        const Cluster& part = hardware_.of_stage(layout, stage);
+        const Cluster& part = *hardware_.of_stages(layout)[stage];
         std::shared_ptr<LayerCosts>& costs =
             known[{layout.ep, layout.expert_tp, layout.plain_stage(1).expert_gap, &part}];
         if (!costs) {

@@ -1,6 +1,7 @@
 #include "planner/search/strategies/bucket_tree.hpp"
 
 #include <algorithm>
+#include <memory_resource>
 #include <set>
 
 #include "core/arithmetic.hpp"
@@ -17,7 +18,8 @@ struct Ordering {
 Ordering order_variables(const Problem& problem, const std::vector<int>& fixed,
                          double max_entries) {
   const std::vector<int>& sizes = problem.domain_sizes;
-  std::vector<std::set<int>> neighbours(sizes.size());
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::vector<std::pmr::set<int>> neighbours(sizes.size(), &arena);
   const auto connect = [&](const auto& variables) {
     for (const int one : variables) {
       for (const int other : variables) {

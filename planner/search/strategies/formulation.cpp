@@ -191,8 +191,9 @@ Problem Formulation::problem(std::optional<bool> sequence_parallel) const {
   return restricted;
 }
 
-Plan Formulation::plan_for(const std::vector<int>& values) const {
-  Plan plan = plan_;
+void Formulation::apply(const std::vector<int>& values, Plan& plan) const {
+  plan.strategies.clear();
+  plan.tensor_shardings.clear();
   for (int op = 0; op < length(plan.graph.ops); ++op)
     plan.strategies.push_back(choices_.strategies[op][values[op]]);
   for (int tensor = 0; tensor < length(plan.graph.tensors); ++tensor) {
@@ -202,7 +203,6 @@ Plan Formulation::plan_for(const std::vector<int>& values) const {
                                         ? TensorSharding{}
                                         : tensor_shardings[values[variable_of(tensor)]]);
   }
-  return plan;
 }
 
 }  // namespace tp_plan

@@ -17,7 +17,8 @@ class Formulation {
   /// With `sequence_parallel` true, every norm between the tp regions splits the sequence. With
   /// false, nothing splits it unless it is pinned to or has to. Unset leaves the choice free.
   [[nodiscard]] Problem problem(std::optional<bool> sequence_parallel = {}) const;
-  [[nodiscard]] Plan plan_for(const std::vector<int>& values) const;
+  /// Gives the plan the strategies and the shardings of a solution.
+  void apply(const std::vector<int>& values, Plan& plan) const;
 
  private:
   [[nodiscard]] int variable_of(int tensor) const;

@@ -27,8 +27,10 @@ class InnerSearch {
   /// overlap and may miss the best plan, so an unpinned search also tries both pinned settings.
   [[nodiscard]] std::vector<std::optional<bool>> modes() const;
   Solver& solver(std::optional<bool> sequence_parallel);
-  [[nodiscard]] Plan plan_for(const Solution& solution) const {
-    return formulation_->plan_for(solution.values);
+  /// It is valid until the next call, as a graph is slow to copy.
+  [[nodiscard]] const Plan& plan_for(const Solution& solution) {
+    formulation_->apply(solution.values, plan_);
+    return plan_;
   }
   [[nodiscard]] bool exact() const;
 

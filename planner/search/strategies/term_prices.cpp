@@ -35,7 +35,7 @@ TermPrices::TermPrices(const Plan& plan, Pass pass, double runs)
   for (const LayerRun& run : graph.layers) layers_[run.block] += run.count;
 }
 
-void TermPrices::emit(Action action) {
+void TermPrices::emit(Action&& action) {
   const Signature signature = signature_of(action, mesh, plan.platform());
   const double seconds = price_seconds(signature, plan.platform());
   sum_ += {seconds, 0, signature.communicates() ? seconds : 0};

@@ -82,7 +82,7 @@ class TermPrices final : private Emitter {
                         Rows<Edge>& known);
 
   Operand allocate(const TensorLayout& layout) override { return {{next_buffer_++}, layout}; }
-  void emit(Action action) override;
+  void emit(Action&& action) override;
   void convert(const Operand& from, const Operand& into) override;
 
   void keep(const TensorLayout& layout);

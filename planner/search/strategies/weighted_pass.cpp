@@ -28,16 +28,17 @@ void set_rows(const std::vector<TableAccess>& inputs, const Bases& bases,
 /// variable of the scope, so that the innermost loop is a vector operation.
 class RowElimination {
  public:
-  explicit RowElimination(const Bucket& bucket)
-      : values_(bucket.values),
-        width_(bucket.scope.empty() ? 1 : bucket.scope_sizes.back()),
-        level_(values_),
-        along_(values_ * width_) {
+  void start(const Bucket& bucket) {
+    values_ = bucket.values;
+    width_ = bucket.scope.empty() ? 1 : bucket.scope_sizes.back();
+    level_.resize(values_);
+    along_.assign(values_ * width_, 0);
+    steps_.clear();
     for (const std::vector<TableAccess>* inputs : {&bucket.terms, &bucket.messages}) {
       for (const TableAccess& input : *inputs)
         steps_.push_back(bucket.scope.empty() ? 0 : input.strides.back());
     }
-    summed_.resize(steps_.size());
+    summed_.assign(steps_.size(), nullptr);
   }
 
   void find_least(const std::vector<Row>& rows, std::span<double> least) {
@@ -76,8 +77,8 @@ class RowElimination {
     }
   }
 
-  std::size_t values_;
-  std::size_t width_;
+  std::size_t values_ = 0;
+  std::size_t width_ = 0;
   std::vector<std::size_t> steps_;  // of each input along the row
   std::vector<double> level_;       // by value, the sum of the inputs that are level along the row
   /// The sum of the others, by value and place in the row. It often serves every row.
@@ -108,20 +109,19 @@ WeightedPass::WeightedPass(const Problem& problem, const BucketTree& tree, const
     std::ranges::transform(*term.costs, terms_.emplace_back(term.costs->size()).begin(),
                            [&](const Cost& cost) { return weights.of(cost); });
   }
-  for (const Bucket& bucket : tree.buckets) eliminate(bucket);
-}
-
-void WeightedPass::eliminate(const Bucket& bucket) {
-  std::vector<double> message(bucket.message_size, kForbidden.seconds);
-  std::vector<Row> rows(bucket.terms.size() + bucket.messages.size());
-  RowElimination elimination(bucket);
-  const auto visit = [&](std::size_t entry, const Bases& term_bases, const Bases& message_bases) {
-    set_rows(bucket.terms, term_bases, terms_, rows.data());
-    set_rows(bucket.messages, message_bases, messages_, rows.data() + bucket.terms.size());
-    elimination.find_least(rows, {&message[entry], elimination.width()});
-  };
-  for_each_entry(bucket, visit, true);
-  messages_.push_back(std::move(message));
+  std::vector<Row> rows;
+  RowElimination elimination;
+  for (const Bucket& bucket : tree.buckets) {
+    std::vector<double>& message = messages_.emplace_back(bucket.message_size, kForbidden.seconds);
+    rows.resize(bucket.terms.size() + bucket.messages.size());
+    elimination.start(bucket);
+    const auto visit = [&](std::size_t entry, const Bases& term_bases, const Bases& message_bases) {
+      set_rows(bucket.terms, term_bases, terms_, rows.data());
+      set_rows(bucket.messages, message_bases, messages_, rows.data() + bucket.terms.size());
+      elimination.find_least(rows, {&message[entry], elimination.width()});
+    };
+    for_each_entry(bucket, visit, true);
+  }
 }
 
 void WeightedPass::sum_inputs(const Bucket& bucket, const Bases& term_bases,

@@ -34,8 +34,6 @@ class WeightedPass {
                   const std::vector<std::size_t>& message_bases, std::vector<double>& sums) const;
 
  private:
-  void eliminate(const Bucket& bucket);
-
   const BucketTree& tree_;
   std::vector<std::vector<double>> terms_;
   std::vector<std::vector<double>> messages_;

@@ -185,13 +185,12 @@ void CutSearch::check_memory(const Candidate& candidate, const std::vector<doubl
 
 std::vector<double> CutSearch::rooms(const Layout& layout, bool keeps_headroom) {
   const int communicators = least_communicators(layout) + (layout.tp_axes.size() > 1 ? 1 : 0);
-  std::vector<double> room(layout.pp);
-  const Cluster* previous = nullptr;
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    const Cluster& own = hardware_.of_stage(layout, stage);
-    room[stage] = std::exchange(previous, &own) == &own
-                      ? room[stage - 1]
-                      : budget_.bytes(own.device, communicators, keeps_headroom);
+  std::vector<double> room;
+  room.reserve(layout.pp);
+  for (const Cluster* previous = nullptr; const Cluster* own : hardware_.of_stages(layout)) {
+    room.push_back(std::exchange(previous, own) == own
+                       ? room.back()
+                       : budget_.bytes(own->device, communicators, keeps_headroom));
   }
   return room;
 }

@@ -116,15 +116,13 @@ void PipelineSearch::add_schedules(const std::shared_ptr<Schedules>& schedules) 
   const CutSearch::Shared& arranged = schedules->arranged;
   Layout layout = arranged->layout;
   Variant& variant = *arranged->variant;
-  const Cluster* previous = nullptr;
   arranged->profiles.reserve(layout.pp);
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    const Cluster& own = hardware_.of_stage(layout, stage);
+  for (const Cluster* previous = nullptr; const Cluster* own : hardware_.of_stages(layout)) {
     arranged->profiles.push_back(
-        std::exchange(previous, &own) == &own
+        std::exchange(previous, own) == own
             ? arranged->profiles.back()
-            : StageProfile{&variant.work(own),
-                           &states_.of(variant, *schedules->states, layout, own)});
+            : StageProfile{&variant.work(*own),
+                           &states_.of(variant, *schedules->states, layout, *own)});
   }
   const Cluster& cluster = hardware_.strongest();
   if (layout.pp > 1)

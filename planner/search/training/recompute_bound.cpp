@@ -93,16 +93,36 @@ class RecomputeBound::Capacity {
     least_kept_bytes_ = last.kept_bytes;
   }
 
-  /// The share of the model that the stage can take if it may spend `stage_s` on a micro-batch and
-  /// has `held` micro-batches in flight. Also returns that share's derivative by `stage_s`.
-  [[nodiscard]] std::pair<double, double> share(double stage_s, double held) const {
-    std::pair most(least_room_ / (state_bytes_ + (held * least_kept_bytes_)), 0.0);
-    for (const auto& [seconds, kept_bytes, per_byte] : tangents_) {
+  /// The share of the model that a stage can take, as a function of its time for a micro-batch: the
+  /// lowest of a few lines.
+  struct Share {
+    double most;  // which memory allows at any speed
+    std::array<double, 3> starts;
+    std::array<double, 3> slopes;
+
+    /// Also returns the derivative.
+    [[nodiscard]] std::pair<double, double> at(double stage_s) const {
+      double least = most;
+      double slope = 0;
+      for (std::size_t line = 0; line < starts.size(); ++line) {
+        const double own = starts[line] + (slopes[line] * stage_s);
+        slope = own < least ? slopes[line] : slope;
+        least = std::min(least, own);
+      }
+      return {least, slope};
+    }
+  };
+
+  /// For a stage with `held` micro-batches in flight.
+  void set_share(double held, Share& share) const {
+    share.most = least_room_ / (state_bytes_ + (held * least_kept_bytes_));
+    for (std::size_t line = 0; line < tangents_.size(); ++line) {
+      const auto& [seconds, kept_bytes, per_byte] = tangents_[line];
       const double rate =
           1 / ((held * seconds) + (per_byte * (state_bytes_ + (held * kept_bytes))));
-      most = std::min(most, {rate * ((held * stage_s) + (per_byte * room_)), rate * held});
+      share.starts[line] = rate * per_byte * room_;
+      share.slopes[line] = rate * held;
     }
-    return most;
   }
 
  private:
@@ -291,18 +311,15 @@ double RecomputeBound::least_stage_seconds(const Layout& layout, const Demand& d
 
 double RecomputeBound::divided_seconds(const Layout& layout, const Demand& demand, double samples,
                                        bool keeps_headroom, Recompute most) {
-  std::vector<Capacity> capacities;
-  std::vector<std::pair<int, double>> stages;  // the capacity and the micro-batches in flight
-  stages.reserve(layout.pp);
-  const Cluster* cluster = nullptr;
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    const Cluster& own = hardware_.of_stage(layout, stage);
-    if (std::exchange(cluster, &own) != &own) {
-      capacities.emplace_back(
-          unsharded_on(own), samples, room_of(layout, own.device, keeps_headroom),
-          hardware_.is_one_group(own) ? on_own_gpus(demand, own) : demand, request_, most);
-    }
-    stages.emplace_back(length(capacities) - 1, least_in_flight(layout, stage));
+  const std::vector<const Cluster*>& clusters = hardware_.of_stages(layout);
+  std::vector<Capacity::Share> shares(layout.pp);
+  for (int stage = 0; stage < layout.pp;) {
+    const Cluster& own = *clusters[stage];
+    const Capacity capacity(unsharded_on(own), samples, room_of(layout, own.device, keeps_headroom),
+                            hardware_.is_one_group(own) ? on_own_gpus(demand, own) : demand,
+                            request_, most);
+    for (; stage < layout.pp && clusters[stage] == &own; ++stage)
+      capacity.set_share(least_in_flight(layout, stage), shares[stage]);
   }
 
   // The share of the model that the stages can take is concave in the time that they get, so
@@ -313,8 +330,8 @@ double RecomputeBound::divided_seconds(const Layout& layout, const Demand& deman
   for (int step = 0; step < kNewtonSteps; ++step) {
     double taken = 0;
     double slope = 0;
-    for (const auto& [kind, held] : stages) {
-      const auto [share, growth] = capacities[kind].share(stage_s, held);
+    for (const Capacity::Share& each : shares) {
+      const auto [share, growth] = each.at(stage_s);
       taken += share;
       slope += growth;
     }

@@ -297,7 +297,9 @@ std::vector<Chunk> StagePlanner::with_fewest_recomputed(const std::vector<Chunk>
 
 std::optional<std::vector<Chunk>> StagePlanner::balance_freely(const std::vector<double>& room, Pin pin) {
   const int pp = layout_.pp;
-  const auto spans = fastest_cut(room, pin);
+  // With several chunks to a stage, the cut does not depend on the room.
+  if (layout_.virtual_stages() == 1 || !spans_ || pin != pinned_) spans_ = fastest_cut(room, pin);
+  const std::optional<std::vector<Span>>& spans = spans_;
   if (!spans) return std::nullopt;
   std::vector<Chunk> chunks(spans->size());
   // The chunks of stage s are at the places from s · each.

@@ -102,6 +102,7 @@ class StagePlanner {
   LayerPrices prices_;
   Pin pinned_;
   const Target& target_;
+  std::optional<std::vector<Span>> spans_;  // the latest cut
   std::vector<double> in_flight_;  // by stage
   std::vector<double> waiting_;    // likewise, the passes whose weight gradients are put off
 };

@@ -1,7 +1,8 @@
 #pragma once
 
 #include <array>
-#include <map>
+#include <boost/container_hash/hash.hpp>
+#include <unordered_map>
 #include <vector>
 
 #include "planner/search/search.hpp"
@@ -106,7 +107,7 @@ class ZeroChoices {
   bool has_one_order_;
   std::vector<int> layers_;  // by block, those that can be recomputed
   std::vector<int> typical_;
-  std::map<std::array<int, 7>, Known> known_;
+  std::unordered_map<std::array<int, 7>, Known, boost::hash<std::array<int, 7>>> known_;
 };
 
 }  // namespace tp_plan

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <ranges>
 #include <span>
 #include <utility>
 
@@ -18,16 +19,22 @@ using Step = TaskOrder::Step;
 class TaskSorter {
  public:
   TaskSorter(const Layout& layout, Overlap overlap)
-      : layout_(layout), stages_(pipeline_schedule(layout, overlap)), next_(layout.pp) {}
+      : stages_(pipeline_schedule(layout, overlap)), next_(layout.pp), stage_of_(layout.chunks.size()) {
+    for (int chunk = 0; chunk < length(stage_of_); ++chunk) stage_of_[chunk] = layout.stage_of(chunk);
+    // A message is one step, and has a task at each end.
+    const auto is_step = [](const ScheduledTask& task) {
+      return task.phase != Phase::ReceiveInput && task.phase != Phase::ReceiveGradient;
+    };
+    steps_.reserve(std::ranges::count_if(stages_ | std::views::join, is_step));
+  }
 
   std::vector<Step> run() && {
     for (bool moved = true; moved;) {
       moved = false;
-      for (int stage = 0; stage < layout_.pp; ++stage) {
+      for (int stage = 0; stage < length(stages_); ++stage) {
         while (next_[stage] < length(stages_[stage]) && try_task(stage)) moved = true;
       }
     }
-    steps_.shrink_to_fit();
     return std::move(steps_);
   }
 
@@ -40,30 +47,30 @@ class TaskSorter {
         return try_send(stage, task, {Phase::ReceiveGradient, task.chunk - 1});
       case Phase::ReceiveInput: return try_hand_over(stage, task.chunk - 1);
       case Phase::ReceiveGradient: return try_hand_over(stage, task.chunk + 1);
-      default: steps_.push_back({stages_[stage][next_[stage]++], stage}); return true;
+      default: steps_.emplace_back(stages_[stage][next_[stage]++], stage); return true;
     }
   }
 
   /// A receive from another stage is passed along with its send.
   bool try_hand_over(int stage, int source) {
-    if (layout_.stage_of(source) != stage) return false;
+    if (stage_of_[source] != stage) return false;
     ++next_[stage];
     return true;
   }
 
   bool try_send(int stage, const ScheduledTask& task, const ScheduledTask& wanted) {
-    const int peer = layout_.stage_of(wanted.chunk);
+    const int peer = stage_of_[wanted.chunk];
     const ScheduledTask& theirs = stages_[peer][next_[peer]];
     if (theirs.phase != wanted.phase || theirs.chunk != wanted.chunk) return false;
-    steps_.push_back({task, stage, peer});
+    steps_.emplace_back(task, stage, peer);
     ++next_[stage];
     ++next_[peer];
     return true;
   }
 
-  const Layout& layout_;
   std::vector<std::vector<ScheduledTask>> stages_;
   std::vector<int> next_;
+  std::vector<int> stage_of_;  // by chunk
   std::vector<Step> steps_;
 };
 

@@ -147,8 +147,8 @@ class Search {
     return (recompute_.sample_seconds() / tp) + (kFloorMargin * least_s);
   }
 
-  std::shared_ptr<Variant> variant_of(const InnerSearch& inner, const Solution& solution) {
-    const Plan plan = inner.plan_for(solution);
+  std::shared_ptr<Variant> variant_of(InnerSearch& inner, const Solution& solution) {
+    const Plan& plan = inner.plan_for(solution);
     std::shared_ptr<Specimen>& specimen = specimens_[plan.layout.tp_axes];
     if (!specimen) specimen = std::make_shared<Specimen>(plan, hardware_.kinds());
     return std::make_shared<Variant>(std::make_shared<const Strategies>(plan, specimen));

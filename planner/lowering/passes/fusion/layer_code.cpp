@@ -1,6 +1,7 @@
 #include "planner/lowering/passes/fusion/layer_code.hpp"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "core/arithmetic.hpp"
@@ -54,7 +55,7 @@ void note_operand_uses(Kernel& kernel, int buffer, std::vector<LayerCode::Operan
     std::vector<Operand>& operands = is_output ? kernel.outputs : kernel.inputs;
     for (int index = 0; index < length(operands); ++index) {
       if (operands[index].ref.buffer == buffer)
-        uses.push_back({&kernel, &operands[index], is_output, index});
+        uses.emplace_back(&kernel, &operands[index], is_output, index);
     }
   }
 }
@@ -90,10 +91,10 @@ std::vector<LayerCode::OperandUse> LayerCode::plain_uses(const Operand& operand)
   std::vector<OperandUse> uses;
   uses.reserve(kUsualUses);
   for (int loop = 0; loop < length(loops); ++loop) {
-    const std::vector<std::uint64_t>& masks = masks_[loop];
-    for (int position = 0; position < length(masks); ++position) {
-      if ((masks[position] & bit_of(buffer)) == 0) continue;
-      Instruction& instruction = loops[loop]->instructions[position];
+    const std::span masks(masks_[loop]);
+    const auto may_use = [bit = bit_of(buffer)](std::uint64_t mask) { return (mask & bit) != 0; };
+    for (auto mask = masks.begin(); (mask = std::find_if(mask, masks.end(), may_use)) != masks.end(); ++mask) {
+      Instruction& instruction = loops[loop]->instructions[mask - masks.begin()];
       if (auto* const kernel = std::get_if<Kernel>(&instruction.action)) {
         note_operand_uses(*kernel, buffer, uses);
       } else if (uses_buffer(instruction.action, buffer)) {
