@@ -37,12 +37,15 @@ def main() -> None:
     parser.add_argument("binary", type=Path)
     parser.add_argument("other", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--json", action="store_true", help="skip the searches for other frameworks"
+    )
     options = parser.parse_args()
     binaries = [options.binary.resolve(), options.other.resolve()]
     gains = []
     with tempfile.TemporaryDirectory() as folder:
         plans = [Path(folder, name) for name in ("own.json", "other.json")]
-        for search in SEARCHES:
+        for search in (f"{each} --json" if options.json else each for each in SEARCHES):
             rounds = [
                 [measure(each, search, plan) for each, plan in zip(binaries, plans, strict=True)]
                 for _ in range(options.repeats)

@@ -76,7 +76,8 @@ class InlineVector {
   friend auto operator<=>(const InlineVector& left, const InlineVector& right) {
     using Order = std::compare_three_way_result_t<T>;
     for (int index = 0; index < std::max(left.size_, right.size_); ++index) {
-      if (left.items_[index] != right.items_[index]) return left.items_[index] <=> right.items_[index];
+      if (left.items_[index] != right.items_[index])
+        return left.items_[index] <=> right.items_[index];
     }
     return Order(left.size_ <=> right.size_);
   }

@@ -40,19 +40,20 @@ void for_each_in_parallel(int count, const std::function<void(int)>& work) {
   BackgroundWork(count, count - 1, work).finish();
 }
 
-int find_first_in_parallel(int count, int threads, const std::function<bool(int)>& holds) {
+int find_first_in_parallel(int count, int threads, const std::function<bool(int)>& holds,
+                           const std::function<void(int)>& then) {
   std::atomic<int> first = count;
   BackgroundWork(count, threads - 1, [&](int index) {
     if (index > first) return;
     const Caller superseded([&] { return index > first; }, true);
     try {
       if (!holds(index)) return;
+      int known = first;
+      while (index < known && !first.compare_exchange_weak(known, index)) {
+      }
+      if (then && index == first) then(index);
     } catch (const Interrupted&) {
-      if (superseded.has_stopped()) return;
-      throw;
-    }
-    int known = first;
-    while (index < known && !first.compare_exchange_weak(known, index)) {
+      if (!superseded.has_stopped()) throw;
     }
   }).finish();
   return first;

@@ -35,7 +35,9 @@ class BackgroundWork {
 void for_each_in_parallel(int count, const std::function<void(int)>& work);
 
 /// The first index below `count` for which `holds(index)`, or `count`. Up to `threads` indices are
-/// tried at once, and those beyond one that holds are interrupted.
-int find_first_in_parallel(int count, int threads, const std::function<bool(int)>& holds);
+/// tried at once, and those beyond one that holds are interrupted. The thread that finds one goes
+/// on with `then(index)` at once, and is interrupted there if an earlier index turns out to hold.
+int find_first_in_parallel(int count, int threads, const std::function<bool(int)>& holds,
+                           const std::function<void(int)>& then = {});
 
 }  // namespace tp_plan

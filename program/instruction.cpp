@@ -76,7 +76,8 @@ std::vector<Access> accesses_of(const Action& action, const Mesh& mesh) {
 
 bool uses_buffer(const Action& action, int buffer) {
   bool uses = false;
-  for_each_buffer(action, [&](const BufferRef& ref, bool, bool) { uses = uses || ref.buffer == buffer; });
+  for_each_buffer(action,
+                  [&](const BufferRef& ref, bool, bool) { uses = uses || ref.buffer == buffer; });
   return uses;
 }
 

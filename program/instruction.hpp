@@ -223,7 +223,8 @@ struct Access {
 /// Every buffer that the action touches: inputs first, then outputs.
 std::vector<Access> accesses_of(const Action& action, const Mesh& mesh);
 
-/// Calls `visit(ref, reads, writes)` for the same buffers. It is much cheaper, as it finds no sizes.
+/// Calls `visit(ref, reads, writes)` for the same buffers. It is much cheaper, as it finds no
+/// sizes.
 template <class Visit>
 void for_each_buffer(const Action& action, const Visit& visit) {
   if (const auto* kernel = std::get_if<Kernel>(&action)) {

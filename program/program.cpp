@@ -35,13 +35,6 @@ std::vector<CountedInstruction> counted_instructions(const StageProgram& stage_p
   return instructions;
 }
 
-std::int64_t issued_instructions(const StageProgram& stage_program) {
-  std::int64_t instructions = 0;
-  for (const CountedInstruction& counted : counted_instructions(stage_program))
-    instructions += counted.calls;
-  return instructions;
-}
-
 std::set<Group> collective_groups(const Program& program) {
   std::set<Group> groups = program.spare_groups;
   for (const StageProgram& stage_program : program.stage_programs) {

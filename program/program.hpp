@@ -262,9 +262,6 @@ struct CountedInstruction {
 /// All instructions of the stage, ordered by task, loop and position.
 std::vector<CountedInstruction> counted_instructions(const StageProgram& stage_program);
 
-/// The total number of instructions that the stage issues in one step.
-std::int64_t issued_instructions(const StageProgram& stage_program);
-
 /// The groups of all collectives, in an order that every rank agrees on.
 std::set<Group> collective_groups(const Program& program);
 

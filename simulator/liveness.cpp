@@ -66,8 +66,7 @@ class RangeFinder {
         }
       }
     }
-    for (const LiveRange& range : ranges_)
-      range_of_[range.copy] = -1;
+    for (const LiveRange& range : ranges_) range_of_[range.copy] = -1;
     return ranges_;
   }
 
@@ -88,15 +87,16 @@ class RangeFinder {
     for_each_concurrent_pair(loop, [&](int earlier, int later) { settled_[earlier] = later + 1; });
     uses_.clear();
     for (int position = 0; position < length(loop.instructions); ++position) {
-      for_each_buffer(loop.instructions[position].action, [&](const BufferRef& ref, bool reads, bool) {
-        int& own = latest_use_[ref.buffer];
-        if (own >= 0 && uses_[own].layer_shift == ref.layer_shift) {
-          uses_[own].end = std::max(uses_[own].end, settled_[position]);
-        } else if (!is_lasting(stage_program_.buffers[ref.buffer].region)) {
-          own = length(uses_);
-          uses_.emplace_back(ref.buffer, ref.layer_shift, position, settled_[position], reads);
-        }
-      });
+      for_each_buffer(
+          loop.instructions[position].action, [&](const BufferRef& ref, bool reads, bool) {
+            int& own = latest_use_[ref.buffer];
+            if (own >= 0 && uses_[own].layer_shift == ref.layer_shift) {
+              uses_[own].end = std::max(uses_[own].end, settled_[position]);
+            } else if (!is_lasting(stage_program_.buffers[ref.buffer].region)) {
+              own = length(uses_);
+              uses_.emplace_back(ref.buffer, ref.layer_shift, position, settled_[position], reads);
+            }
+          });
     }
     for (const RoundUse& use : uses_) latest_use_[use.buffer] = -1;
   }

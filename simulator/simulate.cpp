@@ -168,6 +168,8 @@ Prediction predict(const Program& program, Platform platform) {
   return std::move(simulation.prediction);
 }
 
+bool Prediction::fits_hosts() const { return std::ranges::all_of(stages, &StageMemory::fits_host); }
+
 Prediction memory_prediction(std::vector<StageMemory> stages) {
   Prediction prediction;
   prediction.stages = std::move(stages);

@@ -54,6 +54,7 @@ struct Prediction {
 
   /// The stage with the least spare memory.
   [[nodiscard]] const StageMemory& fullest_stage() const;
+  [[nodiscard]] bool fits_hosts() const;
 };
 
 struct Simulation {

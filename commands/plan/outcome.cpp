@@ -20,8 +20,8 @@ Candidate roomiest_plan(const SearchRequest& request, const std::optional<Candid
   return smallest;
 }
 
-PlanOutcome outcome_of(const SearchRequest& request, const Reporter& reporter) {
-  PlanOutcome outcome{search(request, reporter), std::nullopt,
+PlanOutcome outcome_of(const SearchRequest& request, SearchResult result) {
+  PlanOutcome outcome{std::move(result), std::nullopt,
                       request.cluster.devices + request.unfit_devices};
   SearchResult& found = outcome.search;
   if (!found.ranked.empty()) return outcome;
@@ -61,8 +61,9 @@ std::optional<Candidate> fastest_fit(SearchRequest request) {
   return roomiest;
 }
 
-PlanOutcome find_plan(const SearchRequest& request, const Reporter& reporter) {
-  PlanOutcome outcome = outcome_of(request, reporter);
+PlanOutcome find_plan(const SearchRequest& request, const Reporter& reporter,
+                      std::optional<SearchResult> known) {
+  PlanOutcome outcome = outcome_of(request, known ? *std::move(known) : search(request, reporter));
   serve_in_pools(request, outcome, reporter);
   for (Candidate& ranked : outcome.search.ranked) {
     if (request.cluster.groups.empty() && ranked.plan.cluster.devices < request.cluster.devices)

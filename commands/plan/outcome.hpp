@@ -39,7 +39,9 @@ struct PlanOutcome {
   [[nodiscard]] int idle_devices() const;
 };
 
-PlanOutcome find_plan(const SearchRequest& request, const Reporter& reporter = {});
+/// `known` is the result of `search(request)`, if the caller has it.
+PlanOutcome find_plan(const SearchRequest& request, const Reporter& reporter = {},
+                      std::optional<SearchResult> known = {});
 
 /// The plan that `find_plan` would rank first, if any. This is faster, as it looks for no
 /// runners-up.

@@ -30,8 +30,6 @@ class Overheads {
 
   /// The factor on all times for so many devices.
   [[nodiscard]] double jitter(int devices) const;
-  /// The least factor by which `seconds` exceeds `price_seconds`.
-  [[nodiscard]] double borrowed_jitter() const { return borrowed_jitter_; }
 
  private:
   const Cluster* cluster_;

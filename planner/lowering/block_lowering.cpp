@@ -17,6 +17,7 @@
 #include "planner/lowering/ops/operator_lowering.hpp"
 #include "planner/lowering/passes/fuse_kernels.hpp"
 #include "planner/lowering/reshard.hpp"
+#include "planner/lowering/selective_recompute.hpp"
 #include "planner/target_rules.hpp"
 
 namespace tp_plan {
@@ -30,7 +31,9 @@ class BlockLowering {
         plan_(emitter.plan),
         loops_(loops),
         chunked_(chunked_operators(graph_, plan_.workload, emitter.traits)),
- values_(graph_.tensors.size()), gradients_(graph_.tensors.size()), calls_(graph_.ops.size()) {
+        values_(graph_.tensors.size()),
+        gradients_(graph_.tensors.size()),
+        calls_(graph_.ops.size()) {
     emitter.set_label("");
     bind(fixed);
   }
@@ -346,65 +349,15 @@ class BlockLowering {
   const BlockLoops& loops_;
   std::vector<int> chunked_;  // the operators of a chunked loss
   std::vector<ChunkedInput> chunked_inputs_;
-  IndexMap<Operand> values_;     // by tensor, in the tensor's own sharding
-  IndexMap<Operand> gradients_;  // by tensor
-  std::map<int, Operand> pooled_;     // partial gradients that await their all-reduce
+  IndexMap<Operand> values_;       // by tensor, in the tensor's own sharding
+  IndexMap<Operand> gradients_;    // by tensor
+  std::map<int, Operand> pooled_;  // partial gradients that await their all-reduce
   std::map<int, Operand> to_regather_;
   std::map<int, int> forgotten_;  // maps each dropped tensor to the operator that produces it
   std::set<int> stashless_;
   std::vector<Operand> until_end_;  // what a framework holds until the backward pass has ended
   IndexMap<OperatorCall> calls_;
 };
-
-/// Whether Transformer Engine runs this norm as a separate kernel, which it does before experts and
-/// before latent attention.
-bool is_unfused_norm(const Operator& op, const Block& block, const Graph& graph) {
-  if (!op.is_norm()) return false;
-  const auto routes = [&](Use use) { return graph.ops[use.op].kind == OpKind::Experts; };
-  const auto is_latent = [&](int other) {
-    return graph.ops[other].kind == OpKind::LatentAttention;
-  };
-  return std::ranges::any_of(graph.tensors[op.output].uses, routes) ||
-         (op.inputs[0] == block.input && std::ranges::any_of(block.ops, is_latent));
-}
-
-/// Whether the AllButGemms policy saves this operator's output. It saves attention and GEMMs, but
-/// in a model with experts it recomputes attention's output projection to make room.
-bool is_saved_gemm(const Operator& op, const Block& block, const Graph& graph) {
-  if (op.kind != OpKind::Linear) return op.attends() || op.kind == OpKind::Indexer;
-  return !graph.has_experts() || std::ranges::none_of(block.ops, [&](int other) {
-    return graph.ops[other].attends() && graph.ops[other].output == op.inputs[0];
-  });
-}
-
-/// torchtitan's overlapped GEMMs save a shard of their gathered input by themselves, so that
-/// recomputing the norm before them frees nothing.
-bool feeds_overlapped_gemm(const Operator& op, const Emitter& emitter) {
-  const Graph& graph = emitter.graph;
-  const auto is_split_gemm = [&](Use use) {
-    return graph.ops[use.op].kind == OpKind::Linear && !graph.is_router(graph.ops[use.op]);
-  };
-  return op.is_norm() && graph.tensors[op.output].has_gradient() &&
-         std::ranges::any_of(graph.tensors[op.output].uses, is_split_gemm) &&
-         overlaps_tp(emitter.plan);
-}
-
-/// Whether the operator is the norm before a layer's experts, or follows it: the router and the
-/// routed and shared experts. The sums that end the layer save nothing anyway.
-bool is_of_expert_block(int index, const Block& block, const Graph& graph) {
-  const auto routes = [&](Use use) { return graph.ops[use.op].kind == OpKind::Experts; };
-  return graph.ops[index].kind != OpKind::Add && std::ranges::any_of(block.ops, [&](int earlier) {
-           return earlier <= index &&
-                  std::ranges::any_of(graph.tensors[graph.ops[earlier].output].uses, routes);
-         });
-}
-
-/// Whether Transformer Engine's selective checkpointing of this kind drops the operator's output.
-bool is_dropped_module(SelectiveKind kind, int index, const Block& block, const Graph& graph) {
-  const Operator& op = graph.ops[index];
-  return (is_unfused_norm(op, block, graph) && graph.is_kept(op.output)) ||
-         (kind == SelectiveKind::NormsAndExperts && is_of_expert_block(index, block, graph));
-}
 
 void forget_selectively(const Block& block, BlockLowering& lowering, const Emitter& emitter) {
   const SelectiveKind kind = selective_kind(emitter.graph, emitter.traits);

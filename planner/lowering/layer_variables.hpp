@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <span>
 #include <vector>
 
@@ -18,8 +17,7 @@ std::size_t last_saving(const Block& block, const Graph& graph);
 class LayerVariables {
  public:
   /// `ops` end with the operator at which recomputation stops. `calls` must outlive this.
-  LayerVariables(std::span<const int> ops, const IndexMap<OperatorCall>& calls,
-                 Emitter& emitter);
+  LayerVariables(std::span<const int> ops, const IndexMap<OperatorCall>& calls, Emitter& emitter);
 
   /// That operator only casts its operands, which it has been given anew. Returns what stays
   /// until the layer's backward pass has ended.

@@ -117,8 +117,7 @@ void lower_hop(const Hop& hop, const Operand& from, const Operand& into, Emitter
     lower_all_reduce(from, into, emitter.mesh.group(hop.axes), Reduction::Sum, emitter);
   } else if (kind == CommKind::Broadcast || kind == CommKind::Reduce) {
     emitter.emit(Collective{kind, emitter.mesh.group(hop.axes), from.layout.dtype,
-                            largest_shard_elements(from.layout, emitter.mesh), from.ref,
-                            into.ref});
+                            largest_shard_elements(from.layout, emitter.mesh), from.ref, into.ref});
   } else if (kind == CommKind::SendReceive) {
     const int axis = std::countr_zero(hop.axes);
     const Peer peer{emitter.mesh.stride_of(axis), emitter.mesh.stride_of(axis + 1)};

@@ -103,8 +103,7 @@ class Router {
     for (const DimChange& change : changes_) {
       for (const DimChange& source : changes_) {
         const AxisSet run = leading(change, split_on(source.dim));
-        if (run != 0 && run == (source.surplus & ~(axis_bit(outermost(run)) - 1)))
-          return run;
+        if (run != 0 && run == (source.surplus & ~(axis_bit(outermost(run)) - 1))) return run;
       }
     }
     return 0;

@@ -38,7 +38,7 @@ class TrainingLowering {
   Overlap overlap_;
   std::vector<std::vector<Segment>> chunks_;
   std::vector<std::vector<int>> chunks_by_stage_;
-  std::vector<ChunkTasks> tasks_;  // by chunk
+  std::vector<ChunkTasks> tasks_;   // by chunk
   std::vector<TaskRanges> ranges_;  // by stage
   bool has_twins_;
   std::vector<std::vector<ScheduledTask>> scheduled_;

@@ -46,8 +46,7 @@ std::optional<TwinStages> TwinStages::match(const Plan& plan,
            chunks[one - 1].back().run.block == chunks[other - 1].back().run.block &&
            std::ranges::equal(chunks[one], chunks[other], lower_alike);
   };
-  if (!std::ranges::equal(original, twin, are_alike))
-    return std::nullopt;
+  if (!std::ranges::equal(original, twin, are_alike)) return std::nullopt;
   TwinStages twins(layout);
   for (int place = 0; place < length(original); ++place) {
     twins.chunks_[original[place]] = twin[place];

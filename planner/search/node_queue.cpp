@@ -49,10 +49,14 @@ void NodeQueue::check(const Candidate& candidate) const {
   const Prediction& prediction = candidate.prediction;
   if (checker_ == nullptr || !prediction.fits || prediction.has_run) return;
   if (candidate.plan.workload.is_padded()) return;  // its search prunes by none of them
-  // Only the probes' bounds are always for such plans too.
-  if (traversal_ == Traversal::BestFirst && is_near_limit(candidate.plan, prediction)) return;
+  // The probes' bounds never assume the headroom. Elsewhere, only these do not.
+  const bool checks_all =
+      traversal_ != Traversal::BestFirst || !is_near_limit(candidate.plan, prediction);
+  const auto is_for_any_plan = [](Bound bound) {
+    return bound == Bound::Arithmetic || bound == Bound::ExactFit || bound >= Bound::Chunks;
+  };
   for (std::size_t bound = 0; bound < running_.size(); ++bound) {
-    if (running_[bound] > 0)
+    if (running_[bound] > 0 && (checks_all || is_for_any_plan(static_cast<Bound>(bound))))
       checker_->check(static_cast<Bound>(bound), running_[bound], prediction.step_time_s,
                       candidate.plan);
   }

@@ -11,7 +11,8 @@ const std::vector<const Cluster*>& Hardware::of_stages(const Layout& layout) {
       layout.pp, &strongest_);
   for (int stage = 0; is_new && is_mixed && stage < layout.pp; ++stage) {
     const Peer span = layout.peer_in_stage(stage, stage);
-    entry->second[stage] = &of_ranks(span.first_rank, span.last_rank + layout.devices() - span.period);
+    entry->second[stage] =
+        &of_ranks(span.first_rank, span.last_rank + layout.devices() - span.period);
   }
   return entry->second;
 }

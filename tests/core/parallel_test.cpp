@@ -5,6 +5,7 @@
 
 #include "core/caller.hpp"
 #include "core/error.hpp"
+#include "core/host.hpp"
 #include "support/support.hpp"
 
 namespace tp_plan::testing {
@@ -40,6 +41,18 @@ TEST_CASE("the first index that holds is found, and work on later ones is interr
   }
 }
 
+TEST_CASE("the work that follows the first index is finished, and that of later ones interrupted") {
+  for (const int threads : {1, 2, 4}) {
+    std::atomic<int> finished = -1;
+    const auto then = [&](int index) {
+      if (index > 5) wait_for_interrupt();
+      finished = index;
+    };
+    CHECK(find_first_in_parallel(100, threads, [](int index) { return index >= 5; }, then) == 5);
+    CHECK(finished == 5);
+  }
+}
+
 TEST_CASE("a search for the first index can be interrupted by its caller") {
   int questions = 0;
   const Caller caller([&] { return ++questions > 1; });
@@ -48,14 +61,16 @@ TEST_CASE("a search for the first index can be interrupted by its caller") {
 }
 
 TEST_CASE("background work that its owner drops is interrupted") {
+  const int helpers = host_core_count() > 1 ? 1 : 0;
   std::atomic<int> started = 0;
   {
     const BackgroundWork endless(100, 1, [&](int) {
       ++started;
       wait_for_interrupt();
     });
+    while (started < helpers) std::this_thread::yield();
   }
-  CHECK(started <= 1);
+  CHECK(started == helpers);
 }
 
 }  // namespace

@@ -79,6 +79,14 @@ Program program_with_tokens() {
   return program;
 }
 
+std::string with_nulls_for_specials(std::string text) {
+  for (const std::string_view word : {"NaN", "-Infinity", "Infinity"}) {
+    for (auto at = text.find(word); at != std::string::npos; at = text.find(word, at))
+      text.replace(at, word.size(), "null");
+  }
+  return text;
+}
+
 int fuzz_text(std::string_view bytes, const fs::path& /*scratch*/) {
   static const Program program = program_with_tokens();
   std::string text;
@@ -86,11 +94,14 @@ int fuzz_text(std::string_view bytes, const fs::path& /*scratch*/) {
   return json_takers(
       text,
       [&](const JsonNode& document) {
-        // Python writes NaN and Infinity, which nlohmann refuses.
-        const Json theirs = Json::parse(text, nullptr, /*allow_exceptions=*/false, true);
-        const bool is_special =
-            text.find("NaN") != std::string::npos || text.find("Infinity") != std::string::npos;
-        ensure(theirs.is_discarded() ? is_special : document.value() == theirs,
+        const auto parsed = [](const std::string& each) {
+          return Json::parse(each, nullptr, /*allow_exceptions=*/false, true);
+        };
+        // Python writes NaN and Infinity, which nlohmann refuses. It must take the rest of the
+        // text.
+        const Json theirs = parsed(text);
+        ensure(theirs.is_discarded() ? !parsed(with_nulls_for_specials(text)).is_discarded()
+                                     : document.value() == theirs,
                "the document is as nlohmann builds it");
         ensure(Json::parse(json_text(document.value())) == document.value(),
                "a document reads back");

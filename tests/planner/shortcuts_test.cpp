@@ -9,6 +9,7 @@
 #include "planner/search/layer_profile.hpp"
 #include "planner/search/stage_memories.hpp"
 #include "program/text.hpp"
+#include "simulator/timeline.hpp"
 #include "support/advice.hpp"
 #include "support/command.hpp"
 #include "support/support.hpp"
@@ -47,6 +48,40 @@ TEST_CASE("a layer's profile does not depend on which others are lowered with it
           CHECK(own.from_backward == alone.from_backward);
         }
       }
+    }
+  }
+}
+
+/// The time of each pass through the block.
+std::vector<double> passes_of(int block, const std::vector<bool>& lowered, const Plan& plan) {
+  const Program program = lower(plan, {.reduce_in_backward = false, .profiled_blocks = &lowered});
+  const StageProgram& stage = program.stage_programs[0];
+  std::vector<double> figures;
+  for (const Phase phase : {Phase::Forward, Phase::Backward}) {
+    for (const Loop& loop : stage.task(phase).loops) {
+      if (loop.block == plan.graph.blocks[block].name)
+        figures.push_back(round_times(loop, program.mesh, plan.platform()).seconds);
+    }
+  }
+  return figures;
+}
+
+TEST_CASE("a layer that recomputes takes as long alone as among all the others") {
+  const Plan whole = pinned_plan({.model = "deepseek-v3", .cluster = "h200:512"},
+                                 {.tp = 2, .micro_batch = 1, .pp = 8, .ep = 8});
+  WorkProfile profile(whole, whole.layout, whole.cluster);
+  Plan plan = profile.plan();
+  const int count = length(plan.graph.layers);
+  const std::vector<bool> all(plan.graph.blocks.size(), true);
+  for (const auto& [level, chunk] : {std::pair{Recompute::Selective, Chunk{count, 0, count}},
+                                     std::pair{Recompute::Full, Chunk{count, count, 0}}}) {
+    plan.layout.chunks = {chunk};
+    for (int block = 0; block < length(all); ++block) {
+      INFO(plan.graph.blocks[block].name, ", ", name_of(level));
+      const std::vector<double> among_all = passes_of(block, all, plan);
+      REQUIRE(among_all.size() == 2);
+      CHECK(profile.layer(block, level).forward_s == about(among_all[0]));
+      CHECK(profile.layer(block, level).backward_s == about(among_all[1]));
     }
   }
 }
@@ -100,6 +135,13 @@ TEST_CASE("a plan that is not timed gets the same verdict on its memory") {
     CHECK(quick.fits == fits);
     CHECK(margin_bytes(plan, quick) == margin_bytes(plan, evaluate(plan).prediction));
   }
+}
+
+TEST_CASE("every ranked plan has been timed, with all of its schedule") {
+  const SearchResult found = search(make_request({.model = "llama-3-70b", .cluster = "h100:32"}));
+  REQUIRE(found.ranked.size() > 1);
+  for (const Candidate& each : found.ranked)
+    CHECK(each.prediction.step_time_s == evaluate(each.plan).prediction.step_time_s);
 }
 
 TEST_CASE("a search for any plan ends sooner, with one that keeps its headroom") {

@@ -226,4 +226,11 @@ Words communication_in(const Program& program, Phase phase, const std::string& b
   return kinds;
 }
 
+std::int64_t issued_instructions(const StageProgram& stage_program) {
+  std::int64_t instructions = 0;
+  for (const CountedInstruction& counted : counted_instructions(stage_program))
+    instructions += counted.calls;
+  return instructions;
+}
+
 }  // namespace tp_plan::testing

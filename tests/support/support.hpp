@@ -101,6 +101,9 @@ void check_values(const HostTensor& tensor, const Values& expected);
 /// The kinds of the communication steps of one phase, for one layer of `block`, in order.
 Words communication_in(const Program& program, Phase phase, const std::string& block);
 
+/// The total number of instructions that the stage issues in one step.
+std::int64_t issued_instructions(const StageProgram& stage_program);
+
 }  // namespace tp_plan::testing
 
 template <>

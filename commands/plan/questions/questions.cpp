@@ -99,7 +99,8 @@ Answers answer_questions(PlanOptions options, SearchRequest request, const Quest
     answers.fewest = fewest_devices(request, batch_is_default, reporter);
     if (answers.fewest->request) request = *answers.fewest->request;
   }
-  answers.outcome = find_plan(request, reporter);
+  answers.outcome = find_plan(request, reporter,
+                              answers.fewest ? std::move(answers.fewest->search) : std::nullopt);
   add_remedies(options, request, answers.outcome, reporter);
   const Candidate& headline = answers.outcome.headline();
   answers.sweep = sweep_devices(request, counts, reporter);

@@ -56,20 +56,37 @@ SweepPoint try_size(const SearchRequest& request, const Reporter& reporter) {
   return point;
 }
 
-/// The first of the counts on which a plan keeps its headroom.
-std::optional<int> first_that_fits(const SearchRequest& request, const std::vector<int>& counts,
-                                   bool scales_batch, const Reporter& reporter) {
+struct FirstCount {
+  int devices = 0;
+  std::optional<SearchResult> search{};
+};
+
+/// The first of the counts on which a plan keeps its headroom. With `wanted`, it also makes that
+/// search on the count. It can begin while the smaller counts are still being ruled out, which
+/// takes longest.
+std::optional<FirstCount> first_that_fits(const SearchRequest& request,
+                                          const std::vector<int>& counts, bool scales_batch,
+                                          const Reporter& reporter,
+                                          const SearchRequest* wanted = nullptr) {
   constexpr int kMostAtOnce = 4;  // each search has its own memory
   const Reporter silent;          // a listener is called only on its own thread
   const std::thread::id owner = std::this_thread::get_id();
-  const int first = find_first_in_parallel(length(counts), kMostAtOnce, [&](int index) {
+  const auto own_reporter = [&]() -> const Reporter& {
+    return std::this_thread::get_id() == owner ? reporter : silent;
+  };
+  const auto fits = [&](int index) {
     SearchRequest sized = on_devices(request, counts[index], scales_batch);
     sized.takes_first = true;
-    const std::optional<Candidate> best =
-        try_size(sized, std::this_thread::get_id() == owner ? reporter : silent).best;
+    const std::optional<Candidate> best = try_size(sized, own_reporter()).best;
     return best && !is_near_limit(best->plan, best->prediction);
+  };
+  std::vector<std::optional<SearchResult>> found(counts.size());
+  const int first = find_first_in_parallel(length(counts), kMostAtOnce, fits, [&](int index) {
+    if (wanted != nullptr)
+      found[index] = search(on_devices(*wanted, counts[index], scales_batch), own_reporter());
   });
-  return first < length(counts) ? std::optional(counts[first]) : std::nullopt;
+  if (first == length(counts)) return std::nullopt;
+  return FirstCount{counts[first], std::move(found[first])};
 }
 
 /// Tries the first N devices of the cluster, for N up to `most`.
@@ -82,15 +99,21 @@ FewestDevices fewest_first_devices(const SearchRequest& request, int most, bool 
   for (std::int64_t count = pinned_devices(request.pins); count <= counts.back(); count *= 2) {
     if (std::ranges::binary_search(counts, count)) probes.insert(static_cast<int>(count));
   }
-  const std::optional<int> enough =
+  const std::optional<FirstCount> enough =
       first_that_fits(request, {probes.begin(), probes.end()}, scales_batch, reporter);
   if (!enough) return {std::nullopt, *probes.rbegin()};
-  std::erase_if(counts, [&](int count) { return count >= *enough || probes.contains(count); });
+  std::erase_if(counts,
+                [&](int count) { return count >= enough->devices || probes.contains(count); });
   // A layout that leaves devices idle would fit on a smaller count, which comes first.
   SearchRequest on_all = request;
   on_all.may_idle = false;
-  const int fewest = first_that_fits(on_all, counts, scales_batch, reporter).value_or(*enough);
-  return {on_devices(request, fewest, scales_batch), *enough};
+  // With several kinds of GPU, another kind may yet need fewer.
+  const SearchRequest* const wanted =
+      most == kMaxDevices && request.cluster.groups.empty() ? &request : nullptr;
+  FirstCount fewest =
+      first_that_fits(on_all, counts, scales_batch, reporter, wanted).value_or(*enough);
+  return {on_devices(request, fewest.devices, scales_batch), enough->devices,
+          std::move(fewest.search)};
 }
 
 }  // namespace
@@ -103,8 +126,10 @@ FewestDevices fewest_devices(const SearchRequest& request, bool scales_batch,
     const FewestDevices own =
         fewest_first_devices(alone, alone.cluster.devices, scales_batch, reporter);
     if (own.request &&
-        (!fewest.request || own.request->cluster.devices < fewest.request->cluster.devices))
+        (!fewest.request || own.request->cluster.devices < fewest.request->cluster.devices)) {
       fewest.request = own.request;
+      fewest.search.reset();
+    }
   }
   if (fewest.request) fewest.request->unfit_devices = 0;
   return fewest;

@@ -12,6 +12,7 @@ namespace tp_plan {
 struct FewestDevices {
   std::optional<SearchRequest> request;  // on the smallest cluster where a plan keeps its headroom
   int most_tried = 0;
+  std::optional<SearchResult> search{};  // of `request`, if it has been made on the way
 };
 
 /// Tries every count within a node, and then whole nodes. With `scales_batch`, each count gets

@@ -63,7 +63,7 @@ class FirstFit {
   std::vector<Tenant> tenants_;
   std::vector<int> leaving_;  // by time, a tenant that leaves then, or -1
   std::int64_t now_ = 0;      // all that left earlier are gone
-  std::vector<Place> gaps_;  // by address
+  std::vector<Place> gaps_;   // by address
   std::int64_t high_water_ = 0;
 };
 

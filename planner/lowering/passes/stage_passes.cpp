@@ -25,7 +25,7 @@ bool uses_several_streams(const Task& task) {
 }  // namespace
 
 TaskRanges run_stage_passes(ProgramRecorder& emitter, int stage,
-                      const std::vector<Segment>& served_layers, int micro_batches) {
+                            const std::vector<Segment>& served_layers, int micro_batches) {
   StageProgram& stage_program = emitter.stage_program;
   const auto run = [&](LoweringPass pass, const auto& rewrite) {
     run_pass(pass, emitter.options.observer, [&] { return to_text(stage_program); }, rewrite);

@@ -89,8 +89,8 @@ void add_message(std::vector<std::vector<ScheduledTask>>& schedule,
   const int source = source_of(task, length(stage_of));
   const bool forward = task.phase == Phase::Forward;
   if (stage_of[source] != stage_of[task.chunk])
-    schedule[stage_of[source]].emplace_back(
-        forward ? Phase::SendOutput : Phase::SendGradient, source, task.micro_batch);
+    schedule[stage_of[source]].emplace_back(forward ? Phase::SendOutput : Phase::SendGradient,
+                                            source, task.micro_batch);
   schedule[stage_of[task.chunk]].emplace_back(
       forward ? Phase::ReceiveInput : Phase::ReceiveGradient, task.chunk, task.micro_batch);
 }
@@ -113,8 +113,11 @@ std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout, 
   // from odd stages, and then gradients in the same order.
   std::array<std::vector<const ScheduledTask*>, 4> turns;
   const int chunks = length(stage_of);
-  const auto sender_of = [&](const ScheduledTask* task) { return stage_of[source_of(*task, chunks)]; };
-  for (const std::vector<const TaskGroup*>* groups = &ticks.next(); !groups->empty(); groups = &ticks.next()) {
+  const auto sender_of = [&](const ScheduledTask* task) {
+    return stage_of[source_of(*task, chunks)];
+  };
+  for (const std::vector<const TaskGroup*>* groups = &ticks.next(); !groups->empty();
+       groups = &ticks.next()) {
     for (const TaskGroup* group : *groups) {
       for (const ScheduledTask& task : *group) {
         if (source_of(task, chunks) >= 0)
@@ -126,7 +129,8 @@ std::vector<std::vector<ScheduledTask>> pipeline_schedule(const Layout& layout, 
       for (const ScheduledTask* task : turn) add_message(schedule, stage_of, *task);
       turn.clear();
     }
-    for (const TaskGroup* group : *groups) add_group(schedule[stage_of[(*group)[0].chunk]], *group, overlap);
+    for (const TaskGroup* group : *groups)
+      add_group(schedule[stage_of[(*group)[0].chunk]], *group, overlap);
   }
   return schedule;
 }

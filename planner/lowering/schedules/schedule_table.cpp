@@ -58,7 +58,9 @@ std::vector<TaskGroup> alternate_passes(const ScheduleInfo& schedule, const Pipe
   };
   std::vector<TaskGroup> groups;
   groups.reserve(std::size_t{schedule.splits_backward ? 3U : 2U} * all);
-  const auto add = [&](Phase phase, int index) { groups.emplace_back().push_back(nth(phase, index)); };
+  const auto add = [&](Phase phase, int index) {
+    groups.emplace_back().push_back(nth(phase, index));
+  };
   // The passes of a pair must not depend on each other, which takes one more forward pass.
   const bool pairs = shape.overlap.pairs_passes;
   const int ahead = std::min(all, schedule.warm_up(shape, stage) + (pairs ? 1 : 0));

@@ -107,8 +107,4 @@ Plan ServerPlans::plan(const ServerShape& shape) {
   return server;
 }
 
-Plan server_plan(const SearchRequest& request, const ServerShape& shape) {
-  return ServerPlans(request).plan(shape);
-}
-
 }  // namespace tp_plan

@@ -57,6 +57,4 @@ class ServerPlans {
   std::map<int, Plan> solved_;  // by tp
 };
 
-Plan server_plan(const SearchRequest& request, const ServerShape& shape);
-
 }  // namespace tp_plan

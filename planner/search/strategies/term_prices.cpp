@@ -188,7 +188,7 @@ Cost TermPrices::price(const Output& output, const TensorSharding& stored) {
 
   const bool keeps_value = output.is_kept && !stored.regather;
   if (keeps_value)
- keep(moves ? TensorLayout{output.value.dtype, output.value.shape, sharding} : output.value);
+    keep(moves ? TensorLayout{output.value.dtype, output.value.shape, sharding} : output.value);
   if ((stored.regather || output.kept_by_producer) && (moves || !keeps_value)) keep(output.value);
   return std::exchange(sum_, {});
 }

@@ -13,13 +13,18 @@
 namespace tp_plan {
 namespace {
 
+/// `judged` says what headroom the plan must keep.
+void add_stage(const Plan& plan, const Prediction& judged, const StageMemory& stage,
+               Excess& excess) {
+  const std::int64_t headroom = headroom_bytes(plan, judged, stage);
+  excess.over_capacity.push_back(-static_cast<double>(stage.spare_bytes()));
+  excess.over_headroom.push_back(static_cast<double>(headroom - stage.spare_bytes()));
+}
+
 Excess excess_by_stage(const Candidate& candidate) {
   Excess excess;
-  for (const StageMemory& stage : candidate.prediction.stages) {
-    const std::int64_t headroom = headroom_bytes(candidate.plan, candidate.prediction, stage);
-    excess.over_capacity.push_back(-static_cast<double>(stage.spare_bytes()));
-    excess.over_headroom.push_back(static_cast<double>(headroom - stage.spare_bytes()));
-  }
+  for (const StageMemory& stage : candidate.prediction.stages)
+    add_stage(candidate.plan, candidate.prediction, stage, excess);
   return excess;
 }
 
@@ -79,7 +84,8 @@ void CutSearch::screen(const std::shared_ptr<const Cut>& cut, double bound_s) {
   ++simulated_;
   const Plan plan = plan_of(*arranged.variant->strategies, cut->layout);
   StageMemories memories(plan);
-  if (std::optional<Excess> fatal = fatal_excess(*cut, plan, memories, bound_s)) {
+  std::optional<Excess> fatal = fatal_excess(*cut, plan, memories, bound_s);
+  if (fatal && request_.checker == nullptr) {
     arranged.simulated.emplace_back(cut->layout, *std::move(fatal));
     return;
   }
@@ -94,26 +100,27 @@ void CutSearch::screen(const std::shared_ptr<const Cut>& cut, double bound_s) {
       if (meets(excess, cut->budget.aim) && !meets(exact, cut->budget.aim)) correct(*cut, exact);
     });
   }
-  correct(*cut, excess);
+  const bool is_cut_again = correct(*cut, excess);
+  ensure(!fatal || !is_cut_again, "a cut that its fullest stage rules out has no correction");
 }
 
 /// Looks at the stage that seems fullest. If that one overflows, and no cut would relieve it
 /// however much room the others have, they need not be lowered.
 std::optional<Excess> CutSearch::fatal_excess(const Cut& cut, const Plan& plan,
                                               StageMemories& memories, double bound_s) const {
-  if (request_.checker != nullptr || plan.cluster.measured) return std::nullopt;
+  if (plan.cluster.measured) return std::nullopt;
   const std::vector<double> counted = counted_bytes(cut);
   std::vector<double> room(counted.size());
   std::ranges::transform(cut.budget.room, counted, room.begin(), std::minus<>());
   const auto stage = static_cast<int>(std::ranges::min_element(room) - room.begin());
-  const StageMemory& memory = memories.of(stage);
   Prediction judged;
   judged.headroom = request_.headroom;
-  Excess excess{std::vector<double>(room.size(), -INFINITY),
-                std::vector<double>(room.size(), -INFINITY)};
-  excess.over_capacity[stage] = -static_cast<double>(memory.spare_bytes());
-  excess.over_headroom[stage] =
-      static_cast<double>(headroom_bytes(plan, judged, memory) - memory.spare_bytes());
+  // The other stages are taken to have all the room that a cut could ask for.
+  const std::vector<double> before(stage, -INFINITY);
+  Excess excess{before, before};
+  add_stage(plan, judged, memories.of(stage), excess);
+  excess.over_capacity.resize(room.size(), -INFINITY);
+  excess.over_headroom.resize(room.size(), -INFINITY);
   const bool takes_risk = cut.budget.aim == Aim::Riskier || nodes_.takes_risk(bound_s);
   if (meets(excess, takes_risk ? Aim::Riskier : Aim::AnyPlace)) return std::nullopt;
   std::ranges::transform(counted, excess.against(cut.budget.aim), room.begin(), std::minus<>());
@@ -123,19 +130,19 @@ std::optional<Excess> CutSearch::fatal_excess(const Cut& cut, const Plan& plan,
 
 /// Cuts again with corrected budgets, because StagePlanner's count of bytes is close but not exact.
 /// A cut that fits is corrected once if it recomputes. One that does not is corrected until it
-/// does.
-void CutSearch::correct(const Cut& cut, const Excess& excess) {
+/// does. Returns whether there is a new cut.
+bool CutSearch::correct(const Cut& cut, const Excess& excess) {
   const auto& [aim, room, attempt] = cut.budget;
   if (attempt == kMaxRefits ||
       (meets(excess, aim) && (attempt > 0 || cut.layout.recompute() == Recompute::None)))
-    return;
+    return false;
   Budget next{aim, counted_bytes(cut), attempt + 1};
   for (int stage = 0; stage < cut.layout.pp; ++stage) {
     next.room[stage] -= excess.against(aim)[stage];
     if (attempt > 0) next.room[stage] = std::min(next.room[stage], room[stage]);
   }
   nodes_.claim(Bound::WholeLayers, 0);
-  add_cut({cut.arranged, cut.layout, std::move(next)});
+  return add_cut({cut.arranged, cut.layout, std::move(next)}).has_value();
 }
 
 std::vector<double> CutSearch::counted_bytes(const Cut& cut) const {
@@ -178,7 +185,7 @@ void CutSearch::check_memory(const Candidate& candidate, const std::vector<doubl
       request_.checker->check(Bound::StageBytes, counted[stage], bytes, candidate.plan);
   }
   // The bound is infinite for a layout that overfills the host, and rightly so.
-  if (!std::ranges::all_of(candidate.prediction.stages, &StageMemory::fits_host)) return;
+  if (!candidate.prediction.fits_hosts()) return;
   request_.checker->check(Bound::LayoutBytes, memory_.least_bytes(layout), most_bytes,
                           candidate.plan);
 }

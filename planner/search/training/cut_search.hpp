@@ -83,7 +83,7 @@ class CutSearch {
 
   std::optional<Recompute> add_cut(Cut cut);
   void screen(const std::shared_ptr<const Cut>& cut, double bound_s);
-  void correct(const Cut& cut, const Excess& excess);
+  bool correct(const Cut& cut, const Excess& excess);
   [[nodiscard]] std::vector<double> counted_bytes(const Cut& cut) const;
 
   [[nodiscard]] std::optional<Excess> fatal_excess(const Cut& cut, const Plan& plan,

@@ -39,8 +39,8 @@ class GridSearch {
   void add_node(Bound bound, Layouts layouts, const Floor& floor,
                 const std::function<void()>& node);
 
-  /// The same before the mesh of experts is chosen. When
-  /// the node's turn comes, it is queued again under a tighter bound that is slower to compute.
+  /// The same before the mesh of experts is chosen. When the node's turn comes, it is queued again
+  /// under a tighter bound that is slower to compute.
   void add_node(Bound bound, Layouts layouts, const Floor& floor, const Rest& rest,
                 const std::function<void()>& node);
 

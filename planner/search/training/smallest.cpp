@@ -25,14 +25,10 @@ std::int64_t excess_of(const Candidate& candidate) {
   return -candidate.prediction.fullest_stage().spare_bytes();
 }
 
-bool fits_hosts(const Candidate& candidate) {
-  return std::ranges::all_of(candidate.prediction.stages, &StageMemory::fits_host);
-}
-
 /// A plan that overflows the host comes after any that does not.
 bool is_smaller(const Candidate& one, const Candidate& other) {
-  return std::pair(!fits_hosts(one), excess_of(one)) <
-         std::pair(!fits_hosts(other), excess_of(other));
+  return std::pair(!one.prediction.fits_hosts(), excess_of(one)) <
+         std::pair(!other.prediction.fits_hosts(), excess_of(other));
 }
 
 /// The plan with the least memory for these strategies: the most ZeRO, the schedule with the fewest
@@ -68,7 +64,7 @@ std::optional<Candidate> leanest(Plan plan, const SearchRequest& request,
           .smallest();
   if (!request.pins.was_run && refuses(target_refusal(plan))) return std::nullopt;
   StageMemories memories(plan);
-  if (rival && fits_hosts(*rival)) {
+  if (rival && rival->prediction.fits_hosts()) {
     for (int stage = 0; stage < layout.pp; ++stage) {
       if (-memories.of(stage).spare_bytes() >= excess_of(*rival)) return std::nullopt;
     }

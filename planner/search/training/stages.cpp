@@ -237,7 +237,8 @@ std::optional<std::vector<StagePlanner::Span>> StagePlanner::fastest_cut(
   return cut(
       [&](const Span& span, int stage) {
         const int run = layers_.run_of(span.first);
-        if (run != layers_.run_of(span.end - 1)) return fit({&span, 1}, stage, room[stage], pin).seconds;
+        if (run != layers_.run_of(span.end - 1))
+          return fit({&span, 1}, stage, room[stage], pin).seconds;
         const int layers = span.end - span.first;
         Known& own = known[stage][layers % kLengthsKept];
         if (own.run != run || own.layers != layers)
@@ -295,7 +296,8 @@ std::vector<Chunk> StagePlanner::with_fewest_recomputed(const std::vector<Chunk>
   return first(enough);
 }
 
-std::optional<std::vector<Chunk>> StagePlanner::balance_freely(const std::vector<double>& room, Pin pin) {
+std::optional<std::vector<Chunk>> StagePlanner::balance_freely(const std::vector<double>& room,
+                                                               Pin pin) {
   const int pp = layout_.pp;
   // With several chunks to a stage, the cut does not depend on the room.
   if (layout_.virtual_stages() == 1 || !spans_ || pin != pinned_) spans_ = fastest_cut(room, pin);
@@ -318,8 +320,7 @@ std::optional<std::vector<Chunk>> StagePlanner::balance_freely(const std::vector
                                           [&](Span span) { return recomputable(span); });
     auto left = static_cast<int>(std::lround(found.share * all));
     for (int i = 0; i < length(own); ++i) {
-      const int able =
-          found.level == Recompute::None ? 0 : recomputable(own[i]);
+      const int able = found.level == Recompute::None ? 0 : recomputable(own[i]);
       const int taken = std::min(left, able);
       left -= taken;
       Chunk& chunk = chunks[indices[i]] = {own[i].end - own[i].first};

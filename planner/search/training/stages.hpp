@@ -103,8 +103,8 @@ class StagePlanner {
   Pin pinned_;
   const Target& target_;
   std::optional<std::vector<Span>> spans_;  // the latest cut
-  std::vector<double> in_flight_;  // by stage
-  std::vector<double> waiting_;    // likewise, the passes whose weight gradients are put off
+  std::vector<double> in_flight_;           // by stage
+  std::vector<double> waiting_;  // likewise, the passes whose weight gradients are put off
 };
 
 }  // namespace tp_plan

@@ -1,8 +1,7 @@
 #pragma once
 
 #include <array>
-#include <boost/container_hash/hash.hpp>
-#include <unordered_map>
+#include <map>
 #include <vector>
 
 #include "planner/search/search.hpp"
@@ -107,7 +106,7 @@ class ZeroChoices {
   bool has_one_order_;
   std::vector<int> layers_;  // by block, those that can be recomputed
   std::vector<int> typical_;
-  std::unordered_map<std::array<int, 7>, Known, boost::hash<std::array<int, 7>>> known_;
+  std::map<std::array<int, 7>, Known> known_;
 };
 
 }  // namespace tp_plan

@@ -19,8 +19,11 @@ using Step = TaskOrder::Step;
 class TaskSorter {
  public:
   TaskSorter(const Layout& layout, Overlap overlap)
-      : stages_(pipeline_schedule(layout, overlap)), next_(layout.pp), stage_of_(layout.chunks.size()) {
-    for (int chunk = 0; chunk < length(stage_of_); ++chunk) stage_of_[chunk] = layout.stage_of(chunk);
+      : stages_(pipeline_schedule(layout, overlap)),
+        next_(layout.pp),
+        stage_of_(layout.chunks.size()) {
+    for (int chunk = 0; chunk < length(stage_of_); ++chunk)
+      stage_of_[chunk] = layout.stage_of(chunk);
     // A message is one step, and has a task at each end.
     const auto is_step = [](const ScheduledTask& task) {
       return task.phase != Phase::ReceiveInput && task.phase != Phase::ReceiveGradient;

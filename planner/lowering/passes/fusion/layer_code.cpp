@@ -72,8 +72,9 @@ LayerCode::LayerCode(std::vector<Loop*> loops, int first_buffer, const Block& bl
   for (const Loop* loop : this->loops) {
     std::vector<std::uint64_t>& masks = masks_.emplace_back(loop->instructions.size());
     for (int position = 0; position < length(masks); ++position) {
-      for_each_buffer(loop->instructions[position].action,
-                      [&](const BufferRef& ref, bool, bool) { masks[position] |= bit_of(ref.buffer); });
+      for_each_buffer(loop->instructions[position].action, [&](const BufferRef& ref, bool, bool) {
+        masks[position] |= bit_of(ref.buffer);
+      });
     }
   }
 }
@@ -93,7 +94,8 @@ std::vector<LayerCode::OperandUse> LayerCode::plain_uses(const Operand& operand)
   for (int loop = 0; loop < length(loops); ++loop) {
     const std::span masks(masks_[loop]);
     const auto may_use = [bit = bit_of(buffer)](std::uint64_t mask) { return (mask & bit) != 0; };
-    for (auto mask = masks.begin(); (mask = std::find_if(mask, masks.end(), may_use)) != masks.end(); ++mask) {
+    for (auto mask = masks.begin();
+         (mask = std::find_if(mask, masks.end(), may_use)) != masks.end(); ++mask) {
       Instruction& instruction = loops[loop]->instructions[mask - masks.begin()];
       if (auto* const kernel = std::get_if<Kernel>(&instruction.action)) {
         note_operand_uses(*kernel, buffer, uses);
