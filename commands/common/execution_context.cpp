@@ -90,32 +90,31 @@ bool runs_fp8_cache(const Plan& plan) {
          std::ranges::none_of(plan.graph.ops, is_sparse);
 }
 
-Program program_to_run(Plan& plan, LoweringOptions options, const ExecutionContext& context,
-                       const Reporter& reporter) {
+std::optional<InputError> run_refusal(const Plan& plan, bool has_gpus) {
   if (const OptimizerInfo& optimizer = info_of(plan.workload.optimizer);
       optimizer.runs_as != plan.workload.optimizer) {
-    throw InputError(
+    return InputError(
         fmt::format("workload.optimizer: {} is priced, but no backend runs it", optimizer.name),
         fmt::format(
             "plan with --optimizer adamw or sgd; `verify` checks this plan's sharding with {}",
             name_of(optimizer.runs_as)));
   }
   if (const auto method = packing_method(plan)) {
-    throw InputError(
+    return InputError(
         fmt::format("model: weights that are quantised by {} are priced, but no backend runs them",
                     *method),
-        "plan the config without quantization_config; `verify` checks this plan's sharding in "
-        "fp32");
+        "plan without --base-weights, and from a config that has no quantization_config; `verify` "
+        "checks this plan's sharding in fp32");
   }
   if (is_block_scaled(plan.workload.precision())) {
-    throw InputError(fmt::format("workload.dtype: {} is priced, but no backend runs it",
-                                 name_of(plan.workload.precision())),
-                     "add --dtype bf16 to run the same sharding; `verify` checks it in fp32");
+    return InputError(fmt::format("workload.dtype: {} is priced, but no backend runs it",
+                                  name_of(plan.workload.precision())),
+                      "add --dtype bf16 to run the same sharding; `verify` checks it in fp32");
   }
   if (const auto& inference = plan.workload.inference;
       inference && inference->kv_dtype != plan.workload.dtype && !runs_fp8_cache(plan) &&
-      (context.gpus != nullptr || is_quantised(inference->kv_dtype))) {
-    throw InputError(
+      (has_gpus || is_quantised(inference->kv_dtype))) {
+    return InputError(
         fmt::format(
             "workload.kv_dtype: a cache in {} {} is priced, but this backend does not run it",
             name_of(inference->kv_dtype),
@@ -126,6 +125,12 @@ Program program_to_run(Plan& plan, LoweringOptions options, const ExecutionConte
             "add --dtype {} to run the same sharding with both in that; `verify` checks it in fp32",
             name_of(plan.workload.dtype)));
   }
+  return std::nullopt;
+}
+
+Program program_to_run(Plan& plan, LoweringOptions options, const ExecutionContext& context,
+                       const Reporter& reporter) {
+  if (const auto refusal = run_refusal(plan, context.gpus != nullptr)) throw InputError(*refusal);
   options.whole_generation = true;
   Program program = lower(plan, options);
   check_custom_kernels(program);

@@ -28,6 +28,9 @@ Plan for_context(const Plan& plan, const ExecutionContext& context, std::optiona
 /// Whether the plan has a KV cache in fp8, and only kernels that can read one.
 bool runs_fp8_cache(const Plan& plan);
 
+/// Set if the plan has a setting that is priced, but that the backend does not run.
+std::optional<InputError> run_refusal(const Plan& plan, bool has_gpus);
+
 /// Lowers a plan, and throws if it fails the simulator's checks or cannot run in this context. If
 /// fused attention fails its check, the plan is changed to tiled attention.
 Program program_to_run(Plan& plan, LoweringOptions options, const ExecutionContext& context,

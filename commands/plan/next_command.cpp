@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "commands/common/execution_context.hpp"
 #include "commands/common/metrics.hpp"
 #include "commands/plan/command_line.hpp"
 #include "core/arithmetic.hpp"
@@ -26,8 +27,8 @@ std::string command_for(const Plan& plan, const std::string& file) {
   if (has_export(plan)) return shell_line({"tp-plan", "export", file});
   if (!plan.target->traits.own_backend)
     return shell_line({"tp-plan", "report", file, "-o", "report.html"});
-  return shell_line(
-      {"tp-plan", plan.cluster.device.kind == DeviceKind::Cpu ? "run" : "verify", file});
+  const bool runs_here = plan.cluster.device.kind == DeviceKind::Cpu && !run_refusal(plan, false);
+  return shell_line({"tp-plan", runs_here ? "run" : "verify", file});
 }
 
 /// The best offer among the frameworks that have an export. Null if there is none.

@@ -107,6 +107,15 @@ TEST_CASE("the answer ends with a command that leads to a launch") {
   check_holds(last, {"tp-plan export"});
 }
 
+TEST_CASE("the next command is `run` only for a plan that CPU ranks can run") {
+  const std::string job = "plan llama-tiny --cluster cpu:2 --seq-len 32";
+  check_holds(command(typed(job)).out, {"&& tp-plan run plan.json"});
+  for (const char* priced_only : {" --lora-rank 8 --base-weights nf4", " --optimizer adam8bit"}) {
+    INFO(priced_only);
+    check_holds(command(typed(job + priced_only)).out, {"&& tp-plan verify plan.json"});
+  }
+}
+
 TEST_CASE("operators are listed where pins can change them, or on request") {
   const auto lists = [](const std::string& flags) {
     return command(typed("plan llama-3-8b --cluster h100:8 " + flags)).out.find("Operators and") !=
